@@ -1,0 +1,65 @@
+# mla_add_library(name platform): the shared library. The tests make a second one for the simulator.
+
+# kernels/cpu/simd.cpp for one instruction set.
+function(mla_add_simd library table)
+  add_library(${library}_${table} OBJECT ${mla_SOURCE_DIR}/kernels/cpu/simd.cpp)
+  mla_configure(${library}_${table})
+  target_compile_definitions(${library}_${table} PRIVATE MLA_SIMD=${table})
+  target_compile_options(${library}_${table} PRIVATE -ffp-contract=fast ${ARGN})
+  target_sources(${library} PRIVATE $<TARGET_OBJECTS:${library}_${table}>)
+endfunction()
+
+function(mla_add_hopper library)
+  add_library(${library}_hopper OBJECT
+    ${mla_SOURCE_DIR}/kernels/hopper/attention.cu ${mla_SOURCE_DIR}/kernels/hopper/tensor_map.cpp)
+  mla_configure(${library}_hopper)
+  mla_use_platform(${library}_hopper cuda)
+  # wgmma exists on sm_90a alone, which CMake 3.25 cannot spell.
+  set_target_properties(${library}_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(${library}_hopper PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills>")
+  target_sources(${library} PRIVATE $<TARGET_OBJECTS:${library}_hopper>)
+endfunction()
+
+function(mla_add_library name platform)
+  set(sources
+    src/api/attention.cpp src/api/context.cpp src/api/describe.cpp src/api/layout.cpp
+    src/api/memory.cpp src/api/status.cpp
+    src/core/context.cpp src/core/decode.cpp src/core/kernel_table.cpp
+    src/runtime/cpu_device.cpp src/runtime/thread_pool.cpp
+    kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp)
+  list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
+  add_library(${name} SHARED ${sources})
+  mla_configure(${name})
+  mla_use_platform(${name} ${platform})
+
+  mla_add_simd(${name} kPortableSimd)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    mla_add_simd(${name} kAvx2Simd -mavx2 -mfma)
+    mla_add_simd(${name} kAvx512Simd -mavx512f -mavx512bw)
+  endif()
+
+  if(NOT platform STREQUAL "none")
+    set(kernels attention.hip merge.hip plan.hip)
+    list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
+    string(TOUPPER ${platform} language)
+    string(REPLACE SIM CXX language ${language})
+    set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
+    target_sources(${name} PRIVATE ${kernels} ${mla_SOURCE_DIR}/src/runtime/gpu_device.cpp)
+  endif()
+  if(MLA_HOPPER)
+    mla_add_hopper(${name})
+  endif()
+
+  target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>)
+  configure_file(${mla_SOURCE_DIR}/src/api/build_info.hpp.in ${name}_generated/build_info.hpp @ONLY)
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}_generated)
+
+  target_include_directories(${name} INTERFACE
+    $<BUILD_INTERFACE:${mla_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  set(exports ${mla_SOURCE_DIR}/cmake/exports.map)
+  target_link_options(${name} PRIVATE LINKER:--version-script=${exports})
+  # Every release runs the programs of the ones before, so the SONAME stays.
+  set_target_properties(${name} PROPERTIES
+    VERSION ${mla_VERSION} SOVERSION 0 LINK_DEPENDS ${exports} LINKER_LANGUAGE CXX)
+endfunction()

@@ -1,0 +1,29 @@
+# The mla program, and the harness that it shares with the tests. Both use only the public API, so
+# the same objects also link against the simulator's library.
+
+add_library(mla_harness_objects OBJECT
+  src/harness/accuracy.cpp src/harness/case.cpp src/harness/client.cpp src/harness/generate.cpp
+  src/reference/reference.cpp)
+mla_configure(mla_harness_objects)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/cli/workloads.csv)
+file(READ src/cli/workloads.csv workloads_csv)
+configure_file(src/cli/standard_workloads.cpp.in standard_workloads.cpp @ONLY)
+add_library(mla_program_objects OBJECT
+  src/cli/bench.cpp src/cli/case_folder.cpp src/cli/check.cpp src/cli/csv.cpp src/cli/demo.cpp
+  src/cli/info.cpp src/cli/main.cpp src/cli/options.cpp src/cli/text.cpp src/cli/timing.cpp
+  src/cli/workloads.cpp ${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp)
+mla_configure(mla_program_objects)
+
+function(mla_add_harness name library platform)
+  add_library(${name} STATIC ${mla_SOURCE_DIR}/src/harness/replay.cpp $<TARGET_OBJECTS:mla_harness_objects>)
+  mla_configure(${name})
+  mla_use_platform(${name} ${platform})
+  target_link_libraries(${name} PUBLIC ${library})
+endfunction()
+
+function(mla_add_program name harness)
+  add_executable(${name} $<TARGET_OBJECTS:mla_program_objects>)
+  target_link_libraries(${name} PRIVATE ${harness})
+  set_target_properties(${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+endfunction()

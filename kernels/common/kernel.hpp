@@ -1,0 +1,47 @@
+// What the kernel table needs from a kernel.
+#pragma once
+
+#include <string>
+
+#include "kernels/common/plan.hpp"
+#include "src/runtime/device.hpp"
+
+namespace mla {
+
+// The shape of a kernel's launch, from which the core derives a Schedule.
+struct Tiling {
+  int block_rows;        // query rows that a block takes at once
+  int blocks;            // blocks that the chip runs at once; at most kPlanCuts
+  int max_gang;          // the most blocks worth pointing at the same keys
+  int unit_cost;         // see Schedule; at least 1
+  size_t scratch_bytes;  // of workspace for each block, a multiple of 64
+};
+
+struct Launch {
+  const Problem& problem;
+  const Schedule& schedule;
+  char* scratch;
+  Device& device;
+  void* stream;
+};
+
+struct Kernel {
+  const char* name;
+  const char* description;
+  Platform platform;
+
+  // Readies the kernel on the current device. Returns why it cannot run there, or "".
+  std::string (*load)(Device&);
+  // Returns why it cannot serve a problem, or null.
+  const char* (*declines)(const Problem&);
+  // Depends on the problem's rows alone, and needs no less workspace when they grow.
+  Tiling (*tiling)(const Problem&, const Device&);
+
+  void (*plan)(const Launch&);
+  void (*attend)(const Launch&);
+  void (*merge)(const Launch&);
+};
+
+inline const char* accepts_all(const Problem& /*problem*/) { return nullptr; }
+
+}  // namespace mla

@@ -1,0 +1,23 @@
+// Programmatic dependent launch: on sm_90 and later a kernel starts while the one before it in the
+// stream is finishing, which hides its launch. Elsewhere these do nothing.
+#pragma once
+
+#include "kernels/common/base.hpp"
+
+namespace mla {
+
+// Returns once the prior kernel has finished and its writes are visible.
+MLA_DEVICE void wait_for_prior_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has said this, the next kernel may start.
+MLA_DEVICE void allow_next_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace mla

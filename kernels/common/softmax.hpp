@@ -1,0 +1,51 @@
+// The running softmax, in base 2: logits are scores times softmax_scale * log2(e).
+#pragma once
+
+#include <cmath>
+
+#include "kernels/common/base.hpp"
+
+namespace mla {
+
+MLA_INLINE float fast_exp2(float x) {
+#if defined(__CUDA_ARCH__)
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_exp2f(x);
+#else
+  return exp2f(x);
+#endif
+}
+
+// One row's state. Weights are exp2(logit - origin()), and `sum` is their total.
+struct Softmax {
+  float max = -kInfinity;
+  float sum = 0;
+
+  // Zero while the row has seen nothing, because -inf - -inf is NaN.
+  MLA_INLINE float origin() const { return max == -kInfinity ? 0.0F : max; }
+
+  // Makes room for logits up to `logit`. Returns the factor for what was accumulated so far.
+  MLA_INLINE float raise_max(float logit) {
+    const float before = max;
+    max = fmaxf(max, logit);
+    const float factor = fast_exp2(before - origin());
+    sum *= factor;
+    return factor;
+  }
+
+  // Adds one logit, already covered by raise_max, and returns its weight.
+  MLA_INLINE float add(float score, float scale = 1.0F) {
+    const float weight = fast_exp2(fmaf(score, scale, -origin()));
+    sum += weight;
+    return weight;
+  }
+
+  // A NaN sum stays NaN in both, so that bad input shows.
+  MLA_INLINE float normalizer() const { return sum == 0 ? 0.0F : 1.0F / sum; }
+  MLA_INLINE float lse2() const { return sum == 0 ? -kInfinity : max + log2f(sum); }
+};
+
+}  // namespace mla

@@ -1,0 +1,53 @@
+// Views of the caller's buffers. All strides are in bytes.
+#pragma once
+
+#include "kernels/common/numbers.hpp"
+
+namespace mla {
+
+// The widest load and store, and the values that it moves.
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunkValues = kChunkBytes / kValueBytes;
+
+// The widest key and value that kernels make room for.
+inline constexpr int kMaxDqk = 576;
+inline constexpr int kMaxDv = 512;
+
+struct RowIndex {
+  int outer;  // the request for queries and results, the page for keys
+  int token;
+  int head;
+};
+
+struct Tensor {
+  char* data = nullptr;
+  int64_t outer_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  MLA_INLINE char* row(RowIndex at) const {
+    return data + (at.outer * outer_stride + at.token * token_stride + at.head * head_stride);
+  }
+};
+
+// A query or key, whose values from `split` on may lie in a second buffer.
+struct SplitRow {
+  const char* latent = nullptr;
+  const char* rope = nullptr;
+  int split = 0;
+
+  MLA_INLINE const char* column(int col) const {
+    return col < split ? latent + ptrdiff_t{col} * kValueBytes
+                       : rope + ptrdiff_t{col - split} * kValueBytes;
+  }
+};
+
+struct SplitTensor {
+  Tensor latent;
+  Tensor rope;    // all zero when joined
+  int split = 0;  // d_qk when joined
+
+  MLA_INLINE SplitRow row(RowIndex at) const { return {latent.row(at), rope.row(at), split}; }
+};
+
+}  // namespace mla

@@ -1,0 +1,180 @@
+// Attention on the CPU. A thread is a worker: it widens a tile of keys to floats once, and takes
+// each panel of its query rows through it. Its buffers are a piece of the caller's workspace.
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "kernels/common/segments.hpp"
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/simd.hpp"
+#include "src/runtime/cpu_device.hpp"
+
+namespace mla::cpu {
+namespace {
+
+constexpr int kPanels = 8;
+constexpr int kKeys = 32;
+static_assert(kKeys % Simd::kBlock == 0 && kMaxDv % Simd::kBlock == 0, "products go by blocks");
+
+struct Panel {
+  Column q[kMaxDqk];
+  Column out[kMaxDv];
+  Column max;
+  Column sum;
+};
+
+struct Buffers {
+  Panel panels[kPanels];
+  Column scores[kKeys];
+  float keys[kKeys][kMaxDqk];
+  bool present[kKeys];
+};
+
+class SegmentAttention {
+ public:
+  SegmentAttention(const Launch& launch, const Simd& simd, const Segment& segment, Buffers& buffers)
+      : p_(launch.problem),
+        s_(launch.schedule),
+        simd_(simd),
+        segment_(segment),
+        buffers_(buffers),
+        panels_(ceil_div(segment.block.rows, kPanelRows)),
+        out_cols_(round_up(p_.d_v, Simd::kBlock)) {}
+
+  void run() {
+    for (int panel = 0; panel < panels_; ++panel) start(panel);
+    for (int key = segment_.begin_key; key < segment_.end_key; key += kKeys) {
+      load_keys(key);
+      for (int panel = 0; panel < panels_; ++panel) attend(panel, key);
+    }
+    for (int row = 0; row < segment_.block.rows; ++row) store(row);
+  }
+
+ private:
+  void widen(SplitRow row, float* to) const {
+    const auto convert = p_.format == Format::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16;
+    convert(reinterpret_cast<const uint16_t*>(row.latent), to, row.split);
+    convert(reinterpret_cast<const uint16_t*>(row.rope), to + row.split, p_.d_qk - row.split);
+  }
+
+  void start(int index) {
+    Panel& panel = buffers_.panels[index];
+    for (int lane = 0; lane < kPanelRows; ++lane) {
+      const int row = index * kPanelRows + lane;
+      std::array<float, kMaxDqk> query{};
+      if (row < segment_.block.rows) widen(p_.q.row(segment_.block.locate(p_, row)), query.data());
+      for (int col = 0; col < p_.d_qk; ++col) panel.q[col].rows[lane] = query[col];
+    }
+    std::fill_n(panel.out, out_cols_, Column{});
+    std::fill_n(panel.max.rows, kPanelRows, -kInfinity);
+    panel.sum = {};
+  }
+
+  void load_keys(int first_key) {
+    for (int key = 0; key < kKeys; ++key) {
+      const KeySlot slot =
+          p_.keys.locate(segment_.pages, first_key + key, segment_.end_key, p_.faults);
+      float* row = buffers_.keys[key];
+      buffers_.present[key] = slot.present();
+      if (slot.present()) widen(p_.cache.row({slot.page, slot.token, segment_.block.kv_head}), row);
+      std::fill(row + (slot.present() ? p_.d_qk : 0), row + greater(p_.d_qk, out_cols_), 0.0F);
+    }
+  }
+
+  void attend(int index, int first_key) {
+    Panel& panel = buffers_.panels[index];
+    Column* scores = buffers_.scores;
+    const auto* keys = reinterpret_cast<const float*>(buffers_.keys);
+    std::fill_n(scores, kKeys, Column{});
+    simd_.multiply_add(scores, kKeys, keys, kMaxDqk, 1, panel.q, p_.d_qk);
+    mask(index, first_key);
+    simd_.softmax(scores, kKeys, p_.scale_log2, panel.max, panel.sum, panel.out, out_cols_);
+    simd_.multiply_add(panel.out, out_cols_, keys, 1, kMaxDqk, scores, kKeys);
+  }
+
+  void mask(int index, int first_key) {
+    for (int key = 0; key < kKeys; ++key) {
+      if (!buffers_.present[key]) std::fill_n(buffers_.scores[key].rows, kPanelRows, -kInfinity);
+    }
+    for (int lane = 0; lane < kPanelRows; ++lane) {
+      const int visible = segment_.visible_end(p_, index * kPanelRows + lane) - first_key;
+      for (int key = greater(visible, 0); key < kKeys; ++key) {
+        buffers_.scores[key].rows[lane] = -kInfinity;
+      }
+    }
+  }
+
+  void store(int row) const {
+    const Panel& panel = buffers_.panels[row / kPanelRows];
+    const int lane = row % kPanelRows;
+    const Softmax softmax{panel.max.rows[lane], panel.sum.rows[lane]};
+    std::array<float, kMaxDv> whole{};
+    float* out = segment_.is_partial() ? segment_.partial_out(s_, row) : whole.data();
+    const float normalizer = softmax.normalizer();
+    for (int col = 0; col < p_.d_v; ++col) out[col] = panel.out[col].rows[lane] * normalizer;
+    if (!segment_.is_partial()) store_row(p_, segment_.block.locate(p_, row), out);
+    segment_.store_lse(p_, s_, row, softmax.lse2());
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  const Simd& simd_;
+  const Segment& segment_;
+  Buffers& buffers_;
+  int panels_;
+  int out_cols_;
+};
+
+Tiling tiling(const Problem& /*problem*/, const Device& device) {
+  return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(Buffers)};
+}
+
+template <const Simd& kSimd>
+void attend(const Launch& launch) {
+  thread_pool(launch.device).run(launch.schedule.workers, [&](int worker) {
+    auto& buffers = *new (launch.scratch + worker * sizeof(Buffers)) Buffers;
+    SegmentWalker walker(launch.problem, launch.schedule, worker);
+    Segment segment;
+    while (walker.next(launch.problem, launch.schedule, 0, segment)) {
+      SegmentAttention(launch, kSimd, segment, buffers).run();
+    }
+  });
+}
+
+template <const Simd& kSimd>
+Kernel kernel(const char* name, const char* description, std::string (*load)(Device&)) {
+  return {.name = name,
+          .description = description,
+          .platform = Platform::kCpu,
+          .load = load,
+          .declines = accepts_all,
+          .tiling = tiling,
+          .plan = plan,
+          .attend = attend<kSimd>,
+          .merge = merge};
+}
+
+}  // namespace
+
+#ifdef __x86_64__
+Kernel avx512_kernel() {
+  return kernel<kAvx512Simd>("cpu_avx512", "threads and AVX-512", [](Device&) -> std::string {
+    const bool supported = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    return supported ? "" : "this processor has no AVX-512";
+  });
+}
+
+Kernel avx2_kernel() {
+  return kernel<kAvx2Simd>("cpu_avx2", "threads and AVX2", [](Device&) -> std::string {
+    const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    return supported ? "" : "this processor has no AVX2 with FMA";
+  });
+}
+#endif
+
+Kernel portable_kernel() {
+  return kernel<kPortableSimd>("cpu_portable", "threads and 128-bit vectors; any processor",
+                               [](Device&) { return std::string(); });
+}
+
+}  // namespace mla::cpu

@@ -1,0 +1,20 @@
+// The CPU rows of the kernel table, and the steps that they share.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+
+namespace mla::cpu {
+
+#ifdef __x86_64__
+Kernel avx512_kernel();
+Kernel avx2_kernel();
+#endif
+Kernel portable_kernel();
+
+void plan(const Launch& launch);
+void merge(const Launch& launch);
+
+// Rounds d_v values into a row of the output.
+void store_row(const Problem& p, RowIndex at, const float* values);
+
+}  // namespace mla::cpu

@@ -1,0 +1,252 @@
+// Flash attention over a small matrix instruction, for any width, layout and page size.
+//
+// A block is kTeams teams of kTeamWaves waves, and a team owns 16 query rows. Its waves share out
+// the depth of Q K^T, add up their parts, each do the same softmax, and share out the columns of O.
+// Q, P and O stay in registers.
+//
+// Shared memory holds one tile of 32 keys, which the barriers in TileLoader::commit protect, and the
+// parts of the scores, which are written before the barrier in score() and read after it.
+#pragma once
+
+#include "kernels/common/launch_order.hpp"
+#include "kernels/common/segments.hpp"
+#include "kernels/hip/store.hpp"
+#include "kernels/hip/tile_loader.hpp"
+
+namespace mla::hip {
+
+template <int kTeamCount, int kWavesPerTeam>
+struct BlockShape {
+  static constexpr int kTeams = kTeamCount;
+  static constexpr int kTeamWaves = kWavesPerTeam;
+  static constexpr int kThreads = kTeams * kTeamWaves * kWaveLanes;
+  static constexpr int kRows = kTeams * kMmaSize;
+  static constexpr int kScoreSums = Tile::kRows / kMmaSize;
+
+  struct Shared {
+    Tile tile;
+    Quad parts[kTeams][kTeamWaves][kScoreSums][kLaneLines][kWaveLanes];
+  };
+  static_assert(sizeof(Shared) <= size_t{64} * 1024, "gfx90a and gfx942 have 64 KiB of LDS");
+};
+
+template <class T, class Shape>
+class BlockAttention {
+ public:
+  MLA_DEVICE BlockAttention(const Problem& p, const Schedule& s, const Segment& segment)
+      : p_(p),
+        s_(s),
+        segment_(segment),
+        shared_(shared_memory<typename Shape::Shared>()),
+        team_(wave_index() / Shape::kTeamWaves),
+        member_(wave_index() % Shape::kTeamWaves) {}
+
+  MLA_DEVICE void run() {
+    if (segment_.begin_key < segment_.end_key) {
+      load_queries();
+      fetch_keys(segment_.begin_key);
+    }
+    for (int key = segment_.begin_key; key < segment_.end_key; key += Tile::kRows) {
+      loader_.commit(p_, shared_.tile);
+      fetch_keys(key + Tile::kRows);
+      Sum scores[Shape::kScoreSums];
+      score(scores);
+      accumulate(weigh(scores, key));
+    }
+    store();
+  }
+
+ private:
+  using Loader = TileLoader<Shape::kThreads>;
+
+  // A lane reads 4 adjacent values of each of 8 keys, and transposes them into four operands. So a
+  // panel is four sums, and column c of sum t is the panel's column 4c + t.
+  static constexpr int kPanelCols = kQuadValues * kMmaSize;
+  static constexpr int kPanels = kMaxDv / kPanelCols / Shape::kTeamWaves;
+  static constexpr int kDepthSteps = ceil_div(kMaxDqk / kMmaDepth, Shape::kTeamWaves);
+
+  MLA_DEVICE int row(int line) const { return team_ * kMmaSize + Mma::line(line); }
+  MLA_DEVICE int depth_col(int step) const { return (step * Shape::kTeamWaves + member_) * kMmaDepth; }
+  MLA_DEVICE int panel_col(int panel) const { return (panel * Shape::kTeamWaves + member_) * kPanelCols; }
+
+  // The key of a lane's score `index`, counting through both sums.
+  MLA_DEVICE static int key_of(int index) {
+    return index / kLaneCols * kMmaSize + Mma::col(index % kLaneCols);
+  }
+
+  MLA_DEVICE Operand read_rows(int first_row, int col) const {
+    Operand operand;
+    MLA_UNROLL
+    for (int line = 0; line < kLaneLines; ++line) {
+      operand.lines[line] =
+          shared_.tile.chunks[first_row + Mma::line(line)][col / kChunkValues + Mma::group()];
+    }
+    return operand;
+  }
+
+  MLA_DEVICE void load_queries() {
+    MLA_NO_UNROLL
+    for (int first = 0; first < Shape::kRows; first += Tile::kRows) {
+      const int mine = first + Loader::row();
+      loader_.fetch(p_, p_.q, segment_.block.locate(p_, mine), mine < segment_.block.rows);
+      loader_.commit(p_, shared_.tile);
+      const int within = team_ * kMmaSize - first;
+      if (within < 0 || within >= Tile::kRows) continue;
+      MLA_UNROLL
+      for (int step = 0; step < kDepthSteps; ++step) {
+        if (depth_col(step) < p_.d_qk) q_[step] = read_rows(within, depth_col(step));
+      }
+    }
+  }
+
+  MLA_DEVICE void fetch_keys(int first_key) {
+    const KeySlot slot =
+        p_.keys.locate(segment_.pages, first_key + Loader::row(), segment_.end_key, p_.faults);
+    loader_.fetch(p_, p_.cache, {slot.page, slot.token, segment_.block.kv_head}, slot.present());
+  }
+
+  MLA_DEVICE void score(Sum (&scores)[Shape::kScoreSums]) {
+    auto& parts = shared_.parts[team_];
+    MLA_UNROLL
+    for (int sum = 0; sum < Shape::kScoreSums; ++sum) {
+      Sum part{};
+      MLA_UNROLL
+      for (int step = 0; step < kDepthSteps; ++step) {
+        const int col = depth_col(step);
+        if (col < p_.d_qk) Mma::add<T>(part, q_[step], read_rows(sum * kMmaSize, col));
+      }
+      MLA_UNROLL
+      for (int line = 0; line < kLaneLines; ++line) {
+        parts[member_][sum][line][lane_index()] = part.rows[line];
+      }
+      scores[sum] = {};
+    }
+    __syncthreads();
+    // Every wave adds in the same order, so that they agree to the bit.
+    MLA_UNROLL
+    for (int wave = 0; wave < Shape::kTeamWaves; ++wave) {
+      MLA_UNROLL
+      for (int i = 0; i < Shape::kScoreSums * kLaneLines; ++i) {
+        const Quad part = parts[wave][i / kLaneLines][i % kLaneLines][lane_index()];
+        MLA_UNROLL
+        for (int col = 0; col < kLaneCols; ++col) {
+          scores[i / kLaneLines].rows[i % kLaneLines].at[col] += part.at[col];
+        }
+      }
+    }
+  }
+
+  // Masks the scores, advances the softmax and returns the probabilities.
+  MLA_DEVICE Operand weigh(const Sum (&scores)[Shape::kScoreSums], int first_key) {
+    constexpr int kCount = Shape::kScoreSums * kLaneCols;
+    Operand weights;
+    MLA_UNROLL
+    for (int line = 0; line < kLaneLines; ++line) {
+      const int visible = segment_.visible_end(p_, row(line)) - first_key;
+      float masked[kCount];
+      float top = -kInfinity;
+      MLA_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const bool seen = shared_.tile.present[key_of(i)] != 0 && key_of(i) < visible;
+        masked[i] = seen ? scores[i / kLaneCols].rows[line].at[i % kLaneCols] : -kInfinity;
+        top = fmaxf(top, masked[i]);
+      }
+      top = across_row(top, [](float a, float b) { return fmaxf(a, b); });
+      rescale(line, softmax_[line].raise_max(top * p_.scale_log2));
+      MLA_UNROLL
+      for (int i = 0; i < kCount; i += 2) {
+        const float first = softmax_[line].add(masked[i], p_.scale_log2);
+        const float second = softmax_[line].add(masked[i + 1], p_.scale_log2);
+        weights.lines[line].at[i / 2] = T::encode_pair(first, second);
+      }
+    }
+    return weights;
+  }
+
+  MLA_DEVICE void rescale(int line, float factor) {
+    if (factor == 1.0F) return;
+    MLA_UNROLL
+    for (auto& panel : out_) {
+      MLA_UNROLL
+      for (Sum& sum : panel) sum.rows[line] = scaled(sum.rows[line], factor);
+    }
+  }
+
+  MLA_DEVICE void accumulate(const Operand& weights) {
+    using Four = Vector<uint32_t, 2>;
+    MLA_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (panel_col(panel) >= p_.d_v) continue;
+      Operand values[kQuadValues];
+      MLA_UNROLL
+      for (int i = 0; i < kLaneLines * 4; ++i) {
+        const int line = i / 4;
+        const int word = i % 4;
+        const int four = panel_col(panel) / kQuadValues + Mma::line(line);
+        const Four even = reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word)])[four];
+        const Four odd = reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word + 1)])[four];
+        MLA_UNROLL
+        for (int t = 0; t < kQuadValues; ++t) {
+          values[t].lines[line].at[word] = zip_halves(even.at[t / 2], odd.at[t / 2], t % 2 != 0);
+        }
+      }
+      MLA_UNROLL
+      for (int t = 0; t < kQuadValues; ++t) Mma::add<T>(out_[panel][t], weights, values[t]);
+    }
+  }
+
+  MLA_DEVICE void store() {
+    MLA_UNROLL
+    for (int line = 0; line < kLaneLines; ++line) {
+      Softmax& softmax = softmax_[line];
+      softmax.sum = across_row(softmax.sum, [](float a, float b) { return a + b; });
+      if (row(line) >= segment_.block.rows) continue;
+      if (member_ == 0 && Mma::group() == 0) segment_.store_lse(p_, s_, row(line), softmax.lse2());
+      store_row(line, softmax.normalizer());
+    }
+  }
+
+  MLA_DEVICE void store_row(int line, float normalizer) const {
+    char* out_row = p_.out.row(segment_.block.locate(p_, row(line)));
+    MLA_UNROLL
+    for (int i = 0; i < kPanels * kLaneCols; ++i) {
+      const int col = panel_col(i / kLaneCols) + kQuadValues * Mma::col(i % kLaneCols);
+      if (col >= p_.d_v) continue;
+      Quad quad;
+      MLA_UNROLL
+      for (int t = 0; t < kQuadValues; ++t) {
+        quad.at[t] = out_[i / kLaneCols][t].rows[line].at[i % kLaneCols] * normalizer;
+      }
+      if (segment_.is_partial()) {
+        *reinterpret_cast<Quad*>(segment_.partial_out(s_, row(line)) + col) = quad;
+      } else {
+        store_quad<T>(p_, out_row, col, quad);
+      }
+    }
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  const Segment& segment_;
+  typename Shape::Shared& shared_;
+  int team_;
+  int member_;
+  Loader loader_;
+  Operand q_[kDepthSteps];
+  Softmax softmax_[kLaneLines];
+  Sum out_[kPanels][kQuadValues] = {};
+};
+
+template <class T, class Shape>
+__global__ __launch_bounds__(Shape::kThreads) void attention_kernel(const Problem p,
+                                                                    const Schedule s) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
+  Segment segment;
+  while (walker.next(p, s, static_cast<int>(blockIdx.x), segment)) {
+    if (segment.block.rows > 0) BlockAttention<T, Shape>(p, s, segment).run();
+  }
+}
+
+}  // namespace mla::hip

@@ -1,0 +1,25 @@
+// The HIP row of the kernel table, and the steps that every GPU kernel shares.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+
+namespace mla::hip {
+
+Kernel mma_kernel();
+
+void plan(const Launch& launch);
+void merge(const Launch& launch);
+
+// Each returns why the device cannot run the kernel, or "".
+std::string load_plan(Device& device);
+std::string load_merge(Device& device);
+
+inline std::string load_plan_and_merge(Device& device) {
+  const std::string reason = load_plan(device);
+  return reason.empty() ? load_merge(device) : reason;
+}
+
+// Whether the code that the current device would run has wait_for_prior_kernel() compiled in.
+bool waits_for_prior_kernel();
+
+}  // namespace mla::hip

@@ -1,0 +1,92 @@
+// The planner, one block. Each thread adds up the cost of a run of requests, a scan in shared memory
+// turns those into starting costs, and then each thread finds the run and the request of a cut.
+#include "kernels/common/launch_order.hpp"
+#include "kernels/hip/kernels.hpp"
+#include "kernels/hip/wave.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::hip {
+namespace {
+
+// The scan has two levels of this many, so that it takes two barriers.
+constexpr int kFanOut = 16;
+constexpr int kThreads = kFanOut * kFanOut;
+
+struct Shared {
+  int64_t run_costs[kThreads];
+  int64_t fan_costs[kFanOut];
+  int64_t run_starts[kThreads];
+};
+
+MLA_DEVICE int64_t sum_first(const int64_t* values, int count) {
+  int64_t sum = 0;
+  MLA_UNROLL
+  for (int i = 0; i < kFanOut; ++i) sum += i < count ? values[i] : 0;
+  return sum;
+}
+
+// The last run that starts at or before `cost`.
+MLA_DEVICE int find_run(const Shared& shared, int64_t cost) {
+  int run = 0;
+  MLA_UNROLL
+  for (int step = kThreads / 2; step > 0; step /= 2) {
+    if (shared.run_starts[run + step] <= cost) run += step;
+  }
+  return run;
+}
+
+__global__ __launch_bounds__(kThreads) void plan_kernel(const Problem p, const Schedule s) {
+  auto& shared = shared_memory<Shared>();
+  const int thread = thread_index();
+  const int run_length = ceil_div(p.batch, kThreads);
+  wait_for_prior_kernel();
+  allow_next_kernel();
+
+  int64_t cost = 0;
+  const int end = lesser((thread + 1) * run_length, p.batch);
+  for (int request = thread * run_length; request < end; ++request) {
+    cost += RequestCost(p, s, request).total();
+  }
+  shared.run_costs[thread] = cost;
+  __syncthreads();
+  const int place = thread % kFanOut;
+  const int64_t before_in_fan = sum_first(&shared.run_costs[thread - place], place);
+  if (place == kFanOut - 1) shared.fan_costs[thread / kFanOut] = before_in_fan + cost;
+  __syncthreads();
+  shared.run_starts[thread] = sum_first(shared.fan_costs, thread / kFanOut) + before_in_fan;
+  const Shares shares(s, sum_first(shared.fan_costs, kFanOut));
+  __syncthreads();
+
+  for (int index = thread; index < kPlanCuts; index += kThreads) {
+    Cut cut{p.batch, 0, 0, 0};
+    if (index < shares.count()) {
+      const int run = find_run(shared, shares.start(index));
+      cut = CutFinder{run * run_length, shared.run_starts[run]}.advance_to(p, s, shares.start(index));
+    }
+    s.cuts[index] = cut;
+  }
+}
+
+}  // namespace
+
+std::string load_plan(Device& device) { return gpu::load(device, plan_kernel, sizeof(Shared)); }
+
+void plan(const Launch& launch) {
+  gpu::launch(launch.device, launch.stream, {dim3(1), kThreads, sizeof(Shared)}, plan_kernel,
+              launch.problem, launch.schedule);
+}
+
+bool waits_for_prior_kernel() {
+#if MLA_GPU_CUDA
+  // Code compiled for an older GPU also runs on a newer one, so the device does not tell.
+  constexpr int kFirstWithWait = 90;
+  cudaFuncAttributes attributes{};
+  const cudaError_t result = cudaFuncGetAttributes(&attributes, plan_kernel);
+  if (result != cudaSuccess) gpu::take_error(result);
+  return attributes.ptxVersion >= kFirstWithWait;
+#else
+  return false;
+#endif
+}
+
+}  // namespace mla::hip

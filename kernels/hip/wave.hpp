@@ -1,0 +1,60 @@
+// The few wave and block operations that HIP and CUDA spell differently.
+#pragma once
+
+#include "kernels/common/base.hpp"
+#include "src/runtime/gpu_api.hpp"
+
+#if MLA_GPU_CUDA
+#define MLA_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
+#else
+#define MLA_DYNAMIC_SHARED(type, name) HIP_DYNAMIC_SHARED(type, name)
+#endif
+
+namespace mla::hip {
+
+inline constexpr int kWaveLanes = MLA_GPU_CUDA ? 32 : 64;
+
+// Vectors that move as one load or store.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+using Chunk = Vector<uint32_t, 4>;
+using Quad = Vector<float, 4>;
+
+MLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
+
+// The same in every lane, and known to the compiler to be.
+MLA_DEVICE int wave_index() {
+#if MLA_GPU_CUDA
+  return __shfl_sync(0xffffffffU, thread_index() / kWaveLanes, 0);
+#else
+  return __builtin_amdgcn_readfirstlane(thread_index() / kWaveLanes);
+#endif
+}
+
+MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
+#if MLA_GPU_CUDA
+  return __shfl_xor_sync(0xffffffffU, value, lane_mask);
+#else
+  return __shfl_xor(value, lane_mask);
+#endif
+}
+
+// The low or the high halves of two words, side by side.
+MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
+#if MLA_GPU_CUDA
+  return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+#else
+  return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+#endif
+}
+
+template <class Layout>
+MLA_DEVICE Layout& shared_memory() {
+  MLA_DYNAMIC_SHARED(Chunk, memory)
+  return *reinterpret_cast<Layout*>(memory);
+}
+
+}  // namespace mla::hip

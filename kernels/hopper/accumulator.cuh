@@ -1,0 +1,139 @@
+// The accumulator role: O += P V for one half of the value columns, and writing that half out.
+#pragma once
+
+#include "kernels/hopper/pipeline.cuh"
+
+namespace mla::hopper {
+
+template <class T>
+class OutputAccumulator {
+ public:
+  MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared& shared, int side)
+      : p_(p), s_(s), shared_(shared), side_(side) {}
+
+  MLA_DEVICE void run(int cluster_blocks) {
+    for (int open = 0;; open = next_open_segment(open)) {
+      // A segment's first tile holds its queries, which are only passed on.
+      uint32_t flags = acquire();
+      if ((flags & TileLabel::kStop) != 0) return;
+      release(cluster_blocks);
+
+      MLA_UNROLL
+      for (Panel& panel : panels_) panel = {};
+      while ((flags & TileLabel::kLast) == 0) {
+        flags = acquire();
+        scale_rows(shared_.factors[cursor_.stage]);
+        multiply();
+        release(cluster_blocks);
+      }
+      scale_rows(shared_.segments[open].normalizers);
+      store(shared_.segments[open].segment);
+    }
+  }
+
+ private:
+  // ptxas allows no wider wgmma in a block of 512 threads.
+  static constexpr int kPanelCols = 128;
+  static constexpr int kPanels = kHalfCols / kPanelCols;
+  using Panel = Accumulator<kPanelCols>;
+
+  MLA_DEVICE uint32_t acquire() {
+    shared_.scored[cursor_.stage][side_].wait(cursor_.parity);
+    return shared_.labels[cursor_.stage].flags;
+  }
+
+  MLA_DEVICE void release(int cluster_blocks) {
+    __syncwarp();
+    if (lane_index() < cluster_blocks) shared_.freed[cursor_.stage][side_].arrive_in(lane_index());
+    cursor_ = cursor_.next();
+  }
+
+  // Maxima soon stop growing, so most tiles skip this.
+  MLA_DEVICE void scale_rows(const float (&factors)[kMmaRows]) {
+    const float mine[2] = {factors[accumulator_row(0)], factors[accumulator_row(1)]};
+    if (__all_sync(kAllLanes, mine[0] == 1.0F && mine[1] == 1.0F)) return;
+    MLA_UNROLL
+    for (Panel& panel : panels_) {
+      MLA_UNROLL
+      for (int i = 0; i < Panel::kPerRow; ++i) {
+        panel.at(0, i) *= mine[0];
+        panel.at(1, i) *= mine[1];
+      }
+    }
+  }
+
+  MLA_DEVICE void multiply() {
+    MLA_UNROLL
+    for (Panel& panel : panels_) panel.pin();
+    begin_mmas();
+    MLA_UNROLL
+    for (int step = 0; step < kAtomSteps; ++step) {
+      MLA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const Descriptor values =
+            operand(shared_.halves[cursor_.half(side_)], panel * kPanelCols / kMmaDepth) +
+            step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
+        mma_add_untransposed<T>(panels_[panel], operand(shared_.ropes[cursor_.stage], step), values);
+      }
+    }
+    finish_mmas();
+    MLA_UNROLL
+    for (Panel& panel : panels_) panel.pin();
+  }
+
+  MLA_DEVICE void store(const Segment& segment) {
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = accumulator_row(half);
+      const bool wanted = row < segment.block.rows;
+      if (!__any_sync(kAllLanes, wanted)) return;
+      if (!segment.is_partial()) {
+        store_rounded(half, p_.out.row(segment.block.locate(p_, wanted ? row : 0)), wanted);
+      } else if (wanted) {
+        store_floats(half, segment.partial_out(s_, row));
+      }
+    }
+  }
+
+  MLA_DEVICE void store_floats(int half, float* row) {
+    MLA_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      float* first = row + side_ * kHalfCols + panel * kPanelCols + lane_column();
+      MLA_UNROLL
+      for (int i = 0; i < Panel::kPerRow; i += 2) {
+        *reinterpret_cast<float2*>(first + value_column(i)) = {panels_[panel].at(half, i),
+                                                               panels_[panel].at(half, i + 1)};
+      }
+    }
+  }
+
+  // Neighbouring lanes swap pairs of values, so that four lanes write a whole 32-byte sector.
+  MLA_DEVICE void store_rounded(int half, char* row, bool wanted) {
+    const bool odd = lane_index() % 2 != 0;
+    const int lane_first = side_ * kHalfCols + (odd ? value_column(2) - 2 : 0) + lane_column();
+    MLA_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Panel& from = panels_[panel];
+      char* first = row + ptrdiff_t{lane_first + panel * kPanelCols} * kValueBytes;
+      MLA_UNROLL
+      for (int i = 0; i < Panel::kPerRow; i += 4) {
+        const uint32_t left = T::encode_pair(from.at(half, i), from.at(half, i + 1));
+        const uint32_t right = T::encode_pair(from.at(half, i + 2), from.at(half, i + 3));
+        const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+        if (wanted) {
+          *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =
+              odd ? uint2{swapped, right} : uint2{left, swapped};
+        }
+      }
+    }
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  Shared& shared_;
+  int side_;
+  Cursor cursor_;
+  Panel panels_[kPanels];
+};
+
+}  // namespace mla::hopper

@@ -1,0 +1,10 @@
+// The Hopper row of the kernel table.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+
+namespace mla::hopper {
+
+Kernel wgmma_kernel();
+
+}  // namespace mla::hopper

@@ -1,0 +1,106 @@
+// The ring that joins the kernel's roles, and everything else in shared memory.
+//
+// Each segment sends its queries and then its key tiles round the ring. Each side of a tile goes
+//   loader --loaded--> scorer --scored--> that side's accumulator --freed--> loader
+// where an arrow is a barrier. The RoPE part and the label are loaded with the left side, and are
+// free once both sides are.
+//
+// Three tiles are in flight, but a left half is done with early, so five halves hold them: a tile's
+// right half reuses the left of the tile two before, and its left the right of the tile three before.
+#pragma once
+
+#include "kernels/common/segments.hpp"
+#include "kernels/hopper/tile.hpp"
+#include "kernels/hopper/wgmma.cuh"
+
+namespace mla::hopper {
+
+inline constexpr int kStages = 3;
+inline constexpr int kHalves = kStages * kSides - 1;
+inline constexpr int kWarpRows = kTileKeys / kGroupWarps;
+
+// While the accumulators write out one segment, each stage can hold the start of another.
+inline constexpr int kOpenSegments = kStages + 1;
+
+// What the loader tells the other roles of a tile. They know nothing else of where keys come from.
+struct alignas(16) TileLabel {
+  enum : uint32_t {
+    kLast = 1,    // of its segment; on queries, the segment has no keys
+    kMasked = 2,  // some row does not see all of these positions
+    kStop = 4,    // no tile: the block has no more work
+  };
+
+  uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
+  int first_key;
+  uint32_t flags;
+
+  MLA_DEVICE uint64_t present_bits() const { return bit_cast<uint64_t>(present); }
+  MLA_DEVICE bool all_present() const { return present_bits() == ~uint64_t{0}; }
+};
+
+struct OpenSegment {
+  Segment segment;
+  float normalizers[kMmaRows];  // published with the segment's last tile
+};
+
+// A role's place in the ring.
+struct Cursor {
+  int stage = 0;
+  int parity = 0;
+  int left_half = 0;
+
+  MLA_DEVICE int half(int side) const {
+    const int index = left_half + side;
+    return index < kHalves ? index : index - kHalves;
+  }
+
+  MLA_DEVICE Cursor next() const {
+    const bool wraps = stage == kStages - 1;
+    return {wraps ? 0 : stage + 1, wraps ? parity ^ 1 : parity, half(kSides)};
+  }
+
+  MLA_DEVICE int previous_stage() const { return stage == 0 ? kStages - 1 : stage - 1; }
+};
+
+MLA_DEVICE int next_open_segment(int index) { return (index + 1) % kOpenSegments; }
+
+struct Shared {
+  HalfPart halves[kHalves];
+  // RoPE keys are dead once the scores are computed, so the probabilities take their place.
+  RopePart ropes[kStages];
+  HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
+
+  TileLabel labels[kStages];
+  float factors[kStages][kMmaRows];  // by which the accumulators shrink before adding the tile
+  OpenSegment segments[kOpenSegments];
+
+  Barrier loaded[kStages][kSides];
+  Barrier scored[kStages][kSides];
+  Barrier freed[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
+
+  // Each warp of a role arrives once.
+  MLA_DEVICE void init_barriers(int cluster_blocks) {
+    const int index = static_cast<int>(threadIdx.x);
+    if (index >= kStages * kSides) return;
+    loaded[index / kSides][index % kSides].init(kGroupWarps);
+    scored[index / kSides][index % kSides].init(kGroupWarps);
+    freed[index / kSides][index % kSides].init(kGroupWarps * cluster_blocks);
+    publish_barriers();
+  }
+};
+
+inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
+static_assert(sizeof(Shared) <= kMaxSharedBytes, "the ring must fit one SM");
+static_assert(kTileKeys == kAtomCols, "a tile's probabilities must fit its RoPE part");
+
+// A wgmma's view of a part, from its `step`th 16 columns.
+inline constexpr int kAtomSteps = kAtomCols / kMmaDepth;
+inline constexpr int kStepBytes = kMmaDepth * kValueBytes;
+
+template <int kAtoms>
+MLA_DEVICE Descriptor operand(const Part<kAtoms>& part, int step = 0) {
+  return Descriptor(shared_address(&part), Part<kAtoms>::kBandBytes, kAtomBytes) +
+         (step / kAtomSteps * kAtomBytes + step % kAtomSteps * kStepBytes);
+}
+
+}  // namespace mla::hopper

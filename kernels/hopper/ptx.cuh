@@ -1,0 +1,190 @@
+// Named wrappers for Hopper's barriers, asynchronous copies and warp instructions.
+// Shared memory is addressed by 32-bit offsets, as the instructions take it.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/common/base.hpp"
+
+namespace mla::hopper {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * kWarpLanes;
+inline constexpr uint32_t kAllLanes = 0xffffffffU;
+
+MLA_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+MLA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }
+
+// The shuffle tells the compiler that the whole warp takes the same branch on this.
+MLA_DEVICE int warpgroup_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kGroupThreads), 0);
+}
+
+template <int kRegisters>
+MLA_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MLA_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A barrier for one warpgroup. Barrier 0 is __syncthreads.
+template <int kBarrier>
+MLA_DEVICE void sync_warpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kGroupThreads) : "memory");
+}
+
+MLA_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// Orders ordinary shared-memory accesses before those of wgmma and TMA.
+MLA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+MLA_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// An mbarrier. Its phases alternate between parity 0 and 1.
+class Barrier {
+ public:
+  MLA_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  // Predicated, since a branch between two wgmmas would serialize them.
+  MLA_DEVICE void arrive_if(bool condition) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+            address()),
+        "r"(int{condition})
+        : "memory");
+  }
+
+  // Arrives at this barrier's twin in block `rank` of the cluster.
+  MLA_DEVICE void arrive_in(int rank) {
+    asm volatile(
+        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+        " mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Arrives, and holds the phase open until TMA has delivered `bytes`.
+  MLA_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Holds the phase open until this thread's copy_chunk calls have landed.
+  MLA_DEVICE void await_chunks() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  MLA_DEVICE bool completed(int parity) {
+    uint32_t done;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.b32 %0, 1, 0, p;}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
+  MLA_DEVICE void wait(int parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        " @!p bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  MLA_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Starts copying 16 bytes to shared memory, or zeros without reading `source`.
+MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// L2 policies, as createpolicy encodes them for a whole access.
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
+inline constexpr uint64_t kEvictFirst = 0x12f0000000000000;
+
+// Where a box starts in a cache's tensor map (see tensor_map.hpp).
+struct BoxOrigin {
+  int token;
+  int atom;
+  int head;
+  int page;
+};
+
+MLA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+MLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin at, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {0, %1, %2, %3, %4}], %5;" ::
+          "l"(&map),
+      "r"(at.token), "r"(at.atom), "r"(at.head), "r"(at.page), "l"(policy)
+      : "memory");
+}
+
+MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin at,
+                         Barrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(at.token), "r"(at.atom), "r"(at.head), "r"(at.page), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+// The same, into both blocks of a cluster of two.
+MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, BoxOrigin at,
+                                 Barrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+          destination),
+      "l"(&map), "r"(at.token), "r"(at.atom), "r"(at.head), "r"(at.page), "r"(barrier.address()),
+      "h"(uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
+// A warp's 16x16 piece of a wgmma's A operand.
+struct Fragment {
+  uint32_t words[4];
+};
+
+// Lane l names row l % 16, columns 8 * (l / 16) on.
+MLA_DEVICE Fragment load_fragment(uint32_t address) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
+               : "r"(address)
+               : "memory");
+  return f;
+}
+
+MLA_DEVICE void store_fragment(uint32_t address, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
+               : "memory");
+}
+
+}  // namespace mla::hopper

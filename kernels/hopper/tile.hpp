@@ -1,0 +1,43 @@
+// How 64 queries or keys lie in shared memory.
+//
+// A tile has three parts: the left and right halves of the 512 values, and the RoPE columns. Each
+// part is a stack of bands. A band is 8 rows, cut into atoms of 64 columns whose 16-byte chunks are
+// swizzled. So one TMA box fills a band from 8 consecutive tokens, whatever the page size.
+#pragma once
+
+#include "kernels/common/plan.hpp"
+
+namespace mla::hopper {
+
+inline constexpr int kBandRows = 8;
+inline constexpr int kTileBands = kTileKeys / kBandRows;
+
+inline constexpr int kAtomCols = 64;
+inline constexpr int kAtomRowBytes = kAtomCols * kValueBytes;
+inline constexpr int kAtomBytes = kBandRows * kAtomRowBytes;
+
+enum Side : int { kLeft, kRight };
+inline constexpr int kSides = 2;
+inline constexpr int kHalfCols = kMaxDv / kSides;
+inline constexpr int kHalfAtoms = kHalfCols / kAtomCols;
+
+// One part of a tile, `kAtoms` wide.
+template <int kAtomCount>
+struct alignas(kAtomBytes) Part {
+  static constexpr int kAtoms = kAtomCount;
+  static constexpr int kBandBytes = kAtoms * kAtomBytes;
+
+  // Of a row's chunk in the first atom of its band.
+  MLA_INLINE static constexpr uint32_t chunk_offset(int row, int chunk) {
+    return row / kBandRows * kBandBytes + row % kBandRows * kAtomRowBytes +
+           (chunk ^ (row % kBandRows)) * kChunkBytes;
+  }
+
+  char bytes[kTileBands * kBandBytes];
+};
+
+using HalfPart = Part<kHalfAtoms>;
+using RopePart = Part<1>;
+static_assert(kMaxDqk == kMaxDv + kAtomCols, "the RoPE columns are one atom wide");
+
+}  // namespace mla::hopper

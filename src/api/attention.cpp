@@ -1,0 +1,75 @@
+// Entry points for attention.
+#include "src/api/boundary.hpp"
+#include "src/api/describe.hpp"
+#include "src/core/decode.hpp"
+
+using namespace mla;
+using namespace mla::api;
+
+namespace {
+
+void require_buffer(const char* field, const void* pointer, uint64_t bytes, size_t needed) {
+  require_aligned(field, require_pointer(field, pointer), kChunkBytes);
+  if (bytes < needed) {
+    reject("{}_bytes is {}; this call needs {} (see mla_decode_query)", field, bytes, needed);
+  }
+}
+
+void require_plan_outside_workspace(const mla_attention_args& a, size_t workspace_used) {
+  const auto plan = reinterpret_cast<uintptr_t>(a.plan);
+  const auto workspace = reinterpret_cast<uintptr_t>(a.workspace);
+  if (plan < workspace + workspace_used && workspace < plan + kPlanBytes) {
+    reject("plan is {}, which overlaps the workspace; it needs memory of its own", a.plan);
+  }
+}
+
+}  // namespace
+
+mla_status mla_decode_query(mla_context* context, const mla_attention_args* args,
+                            mla_call_info* info) {
+  return guarded(__func__, [&] {
+    const Context& ctx = open(context);
+    const mla_attention_args a = read_struct("args", args);
+    const Problem problem = describe(a, Needs::kShapes, ctx.device().faults());
+    std::string reasons;
+    const Kernel& kernel = ctx.select(problem, a.kernel, &reasons);
+    thread_local std::string declined;
+    declined.swap(reasons);
+    write_struct("info", info,
+                 {.struct_size = 0,
+                  .reserved = 0,
+                  .plan_bytes = kPlanBytes,
+                  .workspace_bytes = workspace_bytes(ctx, problem),
+                  .kernel = kernel.name,
+                  .declined = declined.c_str()});
+  });
+}
+
+mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    const Context& ctx = open(context);
+    const mla_attention_args a = read_struct("args", args);
+    const Problem problem = describe(a, Needs::kLengths, ctx.device().faults());
+    const Kernel& kernel = ctx.select(problem, a.kernel);
+    if (problem.queries.tokens == 0) return;
+    require_buffer("plan", a.plan, a.plan_bytes, kPlanBytes);
+    make_plan(ctx, kernel, problem, a.plan, stream);
+  });
+}
+
+mla_status mla_decode(mla_context* context, const mla_attention_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    const Context& ctx = open(context);
+    const mla_attention_args a = read_struct("args", args);
+    const Problem problem = describe(a, Needs::kTensors, ctx.device().faults());
+    const Kernel& kernel = ctx.select(problem, a.kernel);
+    if (problem.queries.tokens == 0) return;
+    const size_t workspace_used = workspace_bytes(ctx, problem);
+    require_buffer("workspace", a.workspace, a.workspace_bytes, workspace_used);
+    if (a.plan != nullptr) {
+      require_buffer("plan", a.plan, a.plan_bytes, kPlanBytes);
+      require_plan_outside_workspace(a, workspace_used);
+    }
+    decode(ctx, kernel, problem, a.plan, a.workspace, stream);
+  });
+}

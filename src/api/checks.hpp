@@ -1,0 +1,79 @@
+// Checks of the caller's arguments. Each failure names the field, its value and what is accepted.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "src/runtime/error.hpp"
+
+namespace mla::api {
+
+template <class... Args>
+[[noreturn]] void reject(fmt::format_string<Args...> message, Args&&... args) {
+  throw Error(MLA_ERROR_INVALID_ARGUMENT, fmt::format(message, std::forward<Args>(args)...));
+}
+
+template <class T>
+T* require_pointer(const char* field, T* pointer) {
+  if (pointer == nullptr) reject("{} is NULL; it is required", field);
+  return pointer;
+}
+
+// Returns the value, which the bounds show to fit an int.
+inline int require_range(const char* field, int64_t value, int low, int high) {
+  if (value < low || value > high) reject("{} is {}; it must be {} to {}", field, value, low, high);
+  return static_cast<int>(value);
+}
+
+inline void require_zero(const char* field, int64_t value, const char* when = "") {
+  if (value != 0) reject("{} is {}; it must be 0{}", field, value, when);
+}
+
+inline void require_aligned(const char* field, const void* pointer, size_t alignment) {
+  if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) {
+    reject("{} is {}; it must be aligned to {} bytes", field, pointer, alignment);
+  }
+}
+
+// The size that the caller's struct claims. No field straddles a multiple of 8, so neither does the
+// end of an older struct.
+template <class Struct>
+size_t claimed_size(const char* name, const Struct* given) {
+  constexpr uint32_t kLargest = 4096;
+  uint32_t size = 0;
+  std::memcpy(&size, require_pointer(name, given), sizeof size);
+  if (size == 0 || size % 8 != 0 || size > kLargest) {
+    reject("{}->struct_size is {}; it must be the struct's size, {}, as its _INIT macro sets it",
+           name, size, sizeof(Struct));
+  }
+  return size;
+}
+
+// Copies an argument struct from a header of any age. Fields that it lacks are zero.
+template <class Struct>
+Struct read_struct(const char* name, const Struct* given) {
+  const size_t size = claimed_size(name, given);
+  const auto* bytes = reinterpret_cast<const unsigned char*>(given);
+  const size_t known = std::min(size, sizeof(Struct));
+  if (std::any_of(bytes + known, bytes + size, [](unsigned char byte) { return byte != 0; })) {
+    throw Error(MLA_ERROR_UNSUPPORTED,
+                fmt::format("{}->struct_size is {} and a field past the first {} bytes is set; that "
+                            "needs a newer libmla",
+                            name, size, sizeof(Struct)));
+  }
+  Struct copy{};
+  std::memcpy(&copy, given, known);
+  return copy;
+}
+
+// Fills as much of a result struct as both sides know.
+template <class Struct>
+void write_struct(const char* name, Struct* given, Struct value) {
+  const size_t size = claimed_size(name, given);
+  value.struct_size = static_cast<uint32_t>(size);
+  std::memcpy(given, &value, std::min(size, sizeof(Struct)));
+}
+
+}  // namespace mla::api

@@ -1,0 +1,15 @@
+// From the caller's arguments to a Problem: defaults filled in, and every host value checked.
+#pragma once
+
+#include <mla/mla.h>
+
+#include "kernels/common/problem.hpp"
+
+namespace mla::api {
+
+// Which device pointers the call will follow. Each includes those before it.
+enum class Needs { kShapes, kLengths, kTensors };
+
+Problem describe(const mla_attention_args& args, Needs needs, FaultFlags faults);
+
+}  // namespace mla::api

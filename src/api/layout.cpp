@@ -1,0 +1,62 @@
+#include "src/api/layout.hpp"
+
+#include <algorithm>
+
+#include "src/api/checks.hpp"
+
+namespace mla::api {
+namespace {
+
+// More than any address space, and far from overflow when added up.
+constexpr int64_t kMaxSpan = int64_t{1} << 56;
+
+struct Axis {
+  const char* name;
+  int64_t stride;
+  int64_t size;
+};
+
+int64_t span(const Layout& layout, const Axis& axis) {
+  if (axis.stride < 0 || axis.stride > kMaxSpan / std::max<int64_t>(axis.size, 1)) {
+    reject("{}.{} is {}; it must not be negative, and {} steps of it must fit the address space",
+           layout.strides_field, axis.name, axis.stride, axis.size);
+  }
+  return axis.stride * axis.size;
+}
+
+// Each axis must step over everything that the finer ones cover.
+void require_disjoint_rows(const Layout& layout, std::array<Axis, 3> axes) {
+  std::ranges::sort(axes, {}, &Axis::stride);
+  int64_t covered = layout.width;
+  for (const Axis& axis : axes) {
+    if (axis.size <= 1) continue;
+    if (axis.stride < covered) {
+      reject("{}.{} is {}; it must be at least {}, or rows of {} would overlap",
+             layout.strides_field, axis.name, axis.stride, covered, layout.field);
+    }
+    covered += axis.stride * (axis.size - 1);
+  }
+}
+
+}  // namespace
+
+Tensor make_tensor(const Layout& layout) {
+  require_aligned(layout.field, layout.data, layout.element_bytes);
+  std::array<Axis, 3> axes{{{layout.outer_axis, layout.strides[0], layout.sizes[0]},
+                            {"token", layout.strides[1], layout.sizes[1]},
+                            {"head", layout.strides[2], layout.sizes[2]}}};
+  int64_t packed = layout.width;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    if (axis->stride == 0) axis->stride = packed;
+    packed = span(layout, *axis);
+  }
+  if (layout.is_output) require_disjoint_rows(layout, axes);
+
+  const auto bytes = [&](const Axis& axis) {
+    return axis.size > 1 ? axis.stride * layout.element_bytes : 0;
+  };
+  return {static_cast<char*>(const_cast<void*>(layout.data)), bytes(axes[0]), bytes(axes[1]),
+          bytes(axes[2])};
+}
+
+}  // namespace mla::api

@@ -1,0 +1,80 @@
+#include <mla/mla.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <new>
+#include <vector>
+
+#include "src/cli/commands.hpp"
+#include "src/cli/text.hpp"
+
+namespace mla::cli {
+namespace {
+
+constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
+
+  info             the build, the devices, and the kernels that each can run
+  demo             a DeepSeek-V3-shaped decode loop, checked against float64
+                     --batch N  --steps N
+  check DIR...     replay case folders and compare with their stored results
+  bench [NAME...]  time the standard workloads, or the named ones (* is a wildcard)
+                     --list            print the workloads and stop
+                     --workloads FILE  take them from a CSV in that form
+                     --peers FILE      add the speed relative to a CSV of other times
+                     --csv             print CSV instead of a table
+                   or one shape, from any of
+                     --batch N  --q-len N  --heads N  --kv-len N
+                     --lengths equal|spread|skewed
+                   and for either
+                     --cache bf16|fp16  --d-qk N  --d-v N  --kv-heads N  --page-size N
+                     --split none|q|cache|both
+
+  --device auto|cpu|cuda[:N]|hip[:N]  where to run; auto prefers a GPU
+  --threads N                         for the CPU
+  --kernel NAME                       force a kernel (demo, check, bench)
+
+Exit status: 0 passed, 1 a result was wrong, 2 could not run.
+)";
+
+enum ExitStatus { kPassed, kWrong, kCouldNotRun };
+
+ExitStatus run(const std::vector<std::string>& arguments) {
+  if (arguments.empty()) {
+    fmt::print(stderr, "{}", kUsage);
+    return kCouldNotRun;
+  }
+  const auto asks_for_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
+  if (arguments[0] == "help" || std::ranges::any_of(arguments, asks_for_help)) {
+    fmt::print("{}", kUsage);
+    return kPassed;
+  }
+  if (arguments[0] == "--version") {
+    fmt::print("mla {}.{}.{}\n", MLA_VERSION_MAJOR, MLA_VERSION_MINOR, MLA_VERSION_PATCH);
+    return kPassed;
+  }
+  const std::array commands{run_info, run_demo, run_check, run_bench};
+  const size_t command = parse_choice(arguments[0], "the command", {"info", "demo", "check", "bench"});
+  return commands.at(command)(Arguments(arguments).subspan(1)) ? kPassed : kWrong;
+}
+
+int report(const char* message) {
+  static_cast<void>(std::fflush(stdout));
+  static_cast<void>(std::fprintf(stderr, "mla: %s\n", message));
+  return kCouldNotRun;
+}
+
+}  // namespace
+}  // namespace mla::cli
+
+int main(int argc, char** argv) {
+  using mla::cli::report;
+  try {
+    const int status = mla::cli::run({argv + 1, argv + argc});
+    return std::fflush(stdout) == 0 ? status : report("cannot write the output");
+  } catch (const std::bad_alloc&) {
+    return report("out of host memory");
+  } catch (const std::exception& error) {
+    return report(error.what());
+  }
+}

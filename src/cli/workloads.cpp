@@ -1,0 +1,148 @@
+#include "src/cli/workloads.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+
+#include "src/cli/csv.hpp"
+
+namespace mla::cli {
+namespace {
+
+constexpr int kSkewedLength = 131072;
+constexpr int kMaxCount = 1 << 24;
+
+// A workload's columns. Each is also a flag, which overrides it.
+struct Column {
+  const char* name;
+  const char* flag;
+  const char* fallback;
+  bool makes_own_shape;  // the flag alone asks for one shape instead of the standard ones
+};
+
+constexpr std::array kColumns{
+    Column{"batch", "batch", "32", true},        Column{"q_len", "q-len", "1", true},
+    Column{"heads", "heads", "16", true},        Column{"kv_len", "kv-len", "4096", true},
+    Column{"lengths", "lengths", "equal", true}, Column{"cache", "cache", "bf16", false},
+    Column{"d_qk", "d-qk", "576", false},        Column{"d_v", "d-v", "0", false},
+    Column{"kv_heads", "kv-heads", "1", false},  Column{"page_size", "page-size", "64", false},
+    Column{"split", "split", "none", false}};
+
+class Fields {
+ public:
+  // `record` is null for a shape from flags.
+  Fields(const Options& options, const Record* record) : options_(options), record_(record) {}
+
+  int number(std::string_view name, int low = 1) const {
+    const auto [text, what] = find(name);
+    return parse_int(text, what, low, kMaxCount);
+  }
+
+  size_t choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+    const auto [text, what] = find(name);
+    return parse_choice(text, what, choices);
+  }
+
+  std::string definition() const {
+    std::string cells;
+    for (const Column& column : kColumns) cells += fmt::format(",{}", lowercase(find(column.name).first));
+    return cells;
+  }
+
+ private:
+  std::pair<std::string, std::string> find(std::string_view name) const {
+    const Column& column = *std::ranges::find(kColumns, name, &Column::name);
+    const std::string flag = fmt::format("--{}", column.flag);
+    if (options_.has(column.flag)) return {options_.text(column.flag), flag};
+    if (record_ != nullptr && (column.makes_own_shape || record_->cells.contains(column.name))) {
+      return {record_->at(column.name), fmt::format("{}: {}", record_->where, name)};
+    }
+    return {column.fallback, flag};
+  }
+
+  const Options& options_;
+  const Record* record_;
+};
+
+harness::Shape make_shape(const Fields& fields) {
+  enum Lengths : size_t { kEqual, kSpread, kSkewed };
+  harness::Shape shape{.kv_lens = std::vector(fields.number("batch"), fields.number("kv_len"))};
+  const size_t lengths = fields.choice("lengths", {"equal", "spread", "skewed"});
+  if (lengths == kSkewed) shape.kv_lens[0] = kSkewedLength;
+  for (size_t i = 0; lengths == kSpread && i < shape.kv_lens.size(); ++i) {
+    const size_t length = shape.kv_lens[i];
+    shape.kv_lens[i] = static_cast<int>(length / 2 + length * (37 * i % 64) / 64);
+  }
+  shape.q_len = fields.number("q_len");
+  shape.causal = shape.q_len > 1;
+  shape.heads = fields.number("heads");
+  shape.kv_heads = fields.number("kv_heads");
+  shape.d_qk = fields.number("d_qk");
+  shape.d_v = fields.number("d_v", 0);
+  if (shape.d_v == 0) shape.d_v = std::min(shape.d_qk, 512);
+  shape.page_size = fields.number("page_size");
+  shape.format = fields.choice("cache", {"bf16", "fp16"}) == 0 ? MLA_FORMAT_BF16 : MLA_FORMAT_FP16;
+  const size_t split = fields.choice("split", {"none", "q", "cache", "both"});
+  shape.split_q = (split & 1) != 0;
+  shape.split_cache = (split & 2) != 0;
+  if (split != 0 && shape.d_v == shape.d_qk) shape.d_rope = std::min(64, shape.d_qk / 2);
+  return shape;
+}
+
+Workload make_workload(const std::string& name, const Fields& fields) {
+  return {name, make_shape(fields), quote_csv(name) + ",decode" + fields.definition(), ""};
+}
+
+}  // namespace
+
+std::vector<std::string> workload_options() {
+  std::vector<std::string> names{"workloads"};
+  for (const Column& column : kColumns) names.emplace_back(column.flag);
+  return names;
+}
+
+std::vector<Workload> select_workloads(const Options& options) {
+  const std::vector<std::string>& patterns = options.words();
+  const char* file = options.text("workloads");
+  const bool own_shape = std::ranges::any_of(
+      kColumns, [&](const Column& column) { return column.makes_own_shape && options.has(column.flag); });
+  if (own_shape && patterns.empty() && file == nullptr) return {make_workload("custom", {options, nullptr})};
+
+  const std::vector<Record> records =
+      file != nullptr ? parse_csv(read_file(file), file) : parse_csv(kStandardWorkloads, "workloads.csv");
+  const auto matches = [](const std::string& pattern, const Record& record) {
+    return fnmatch(pattern.c_str(), record.at("name").c_str(), 0) == 0;
+  };
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::none_of(records, [&](const Record& record) { return matches(pattern, record); })) {
+      fail("no workload is named '{}'; see mla bench --list{}", pattern,
+           options.has("csv") ? ". --csv takes no file: it prints, so add > FILE" : "");
+    }
+  }
+
+  std::vector<Workload> workloads;
+  for (const Record& record : records) {
+    const auto selects = [&](const std::string& pattern) { return matches(pattern, record); };
+    if (!patterns.empty() && std::ranges::none_of(patterns, selects)) continue;
+    const bool is_decode = parse_choice(record.at("op"), record.where + ": op",
+                                        {"decode", "sparse_decode", "sparse_prefill", "dense_prefill"}) == 0;
+    if (is_decode) {
+      workloads.push_back(make_workload(record.at("name"), {options, &record}));
+    } else {
+      workloads.push_back({record.at("name"), {}, "", "this version has no " + record.at("op")});
+    }
+  }
+  return workloads;
+}
+
+void print_workloads(const std::vector<Workload>& workloads) {
+  fmt::print("name,op");
+  for (const Column& column : kColumns) fmt::print(",{}", column.name);
+  fmt::print("\n");
+  for (const Workload& workload : workloads) {
+    fmt::print("{}\n", workload.skipped.empty() ? workload.definition : fmt::format("# {}: {}", workload.name, workload.skipped));
+  }
+}
+
+}  // namespace mla::cli

@@ -1,0 +1,27 @@
+// What mla bench times: the standard workloads, a file of them, or one shape from flags.
+#pragma once
+
+#include "src/cli/options.hpp"
+#include "src/harness/generate.hpp"
+
+namespace mla::cli {
+
+struct Workload {
+  std::string name;
+  harness::Shape shape;
+  std::string definition;  // a CSV row of every column
+  std::string skipped;  // why it cannot be run, if so
+};
+
+// The text of workloads.csv.
+extern const char* const kStandardWorkloads;
+
+// The options that select_workloads reads.
+std::vector<std::string> workload_options();
+
+std::vector<Workload> select_workloads(const Options& options);
+
+// As a CSV that --workloads reads.
+void print_workloads(const std::vector<Workload>& workloads);
+
+}  // namespace mla::cli

@@ -1,0 +1,100 @@
+#include "src/core/context.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/hip/kernels.hpp"
+#include "src/core/kernel_table.hpp"
+#include "src/runtime/cpu_device.hpp"
+#include "src/runtime/error.hpp"
+#include "src/runtime/gpu_device.hpp"
+
+namespace mla {
+namespace {
+
+const char* platform_name(Platform platform) {
+  if (platform == Platform::kCpu) return "cpu";
+  return platform == Platform::kCuda ? "cuda" : "hip";
+}
+
+std::unique_ptr<Device> open_device(Platform platform, int index, int cpu_threads) {
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  if (platform == kGpuPlatform) return open_gpu(index, hip::waits_for_prior_kernel);
+#endif
+  if (platform != Platform::kCpu) {
+    throw Error(MLA_ERROR_NO_DEVICE,
+                fmt::format("backend is {0}, which this build lacks; configure with -DMLA_GPU={0}",
+                            platform_name(platform)));
+  }
+  if (index != 0) {
+    throw Error(MLA_ERROR_NO_DEVICE, fmt::format("device is {}; the CPU is device 0", index));
+  }
+  return open_cpu(cpu_threads);
+}
+
+}  // namespace
+
+int count_devices(Platform platform) {
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  if (platform == kGpuPlatform) return count_gpus();
+#endif
+  return platform == Platform::kCpu ? 1 : 0;
+}
+
+Context::Context(Platform platform, int device, int cpu_threads)
+    : device_(open_device(platform, device, cpu_threads)) {
+  const DeviceScope scope(*device_);
+  std::string last_reason;  // of the platform's last kernel, which is its most general
+  for (const Kernel& kernel : kernel_table()) {
+    if (kernel.platform == platform) last_reason = kernel.load(*device_);
+    unavailable_.push_back(kernel.platform == platform
+                               ? last_reason
+                               : fmt::format("needs a {} context", platform_name(kernel.platform)));
+  }
+  if (!last_reason.empty()) {
+    throw Error(MLA_ERROR_NO_DEVICE, fmt::format("device {} ({}) cannot be used: {}", device,
+                                                 device_->properties().name, last_reason));
+  }
+}
+
+const std::string& Context::unavailable(const Kernel& kernel) const {
+  return unavailable_[&kernel - kernel_table().data()];
+}
+
+const char* Context::refusal(const Kernel& kernel, const Problem& problem) const {
+  const std::string& reason = unavailable(kernel);
+  return reason.empty() ? kernel.declines(problem) : reason.c_str();
+}
+
+const Kernel& Context::select(const Problem& problem, const char* forced,
+                              std::string* declined) const {
+  if (forced != nullptr) return force(problem, forced);
+  for (const Kernel& kernel : kernel_table()) {
+    if (kernel.platform != device_->properties().platform) continue;
+    const char* reason = refusal(kernel, problem);
+    if (reason == nullptr) return kernel;
+    if (declined != nullptr) *declined += fmt::format("{}: {}\n", kernel.name, reason);
+  }
+  throw Error(MLA_ERROR_INTERNAL, "no kernel accepts the call");
+}
+
+const Kernel& Context::force(const Problem& problem, const char* name) const {
+  const auto table = kernel_table();
+  const auto found = std::ranges::find_if(
+      table, [&](const Kernel& kernel) { return std::strcmp(kernel.name, name) == 0; });
+  if (found == table.end()) {
+    std::string names;
+    for (const Kernel& kernel : table) names += fmt::format("{}{}", names.empty() ? "" : ", ", kernel.name);
+    throw Error(MLA_ERROR_INVALID_ARGUMENT,
+                fmt::format("kernel is \"{:.64}\"; it must be NULL or one of {}", name, names));
+  }
+  if (const char* reason = refusal(*found, problem)) {
+    throw Error(MLA_ERROR_UNSUPPORTED,
+                fmt::format("kernel is \"{}\", which declines: {}", name, reason));
+  }
+  return *found;
+}
+
+}  // namespace mla

@@ -1,0 +1,20 @@
+// A decode call, from a Problem and a kernel to launches: the schedule and the workspace.
+#pragma once
+
+#include "src/core/context.hpp"
+
+namespace mla {
+
+inline constexpr size_t kPlanBytes = kPlanCuts * sizeof(Cut);
+
+// Enough for any kernel that the context can run.
+size_t workspace_bytes(const Context& context, const Problem& problem);
+
+void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+               void* stream);
+
+// Makes a plan in the workspace if `plan` is null.
+void decode(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+            void* workspace, void* stream);
+
+}  // namespace mla

@@ -1,0 +1,12 @@
+// Every kernel in this build, fastest first.
+#pragma once
+
+#include <span>
+
+#include "kernels/common/kernel.hpp"
+
+namespace mla {
+
+std::span<const Kernel> kernel_table();
+
+}  // namespace mla

@@ -1,0 +1,108 @@
+#include "src/harness/accuracy.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <limits>
+#include <thread>
+
+namespace mla::harness {
+namespace {
+
+constexpr double kBf16Limit = 4e-3;
+constexpr double kFp16Limit = 6e-4;
+constexpr double kLseAbsoluteLimit = 1e-4;
+constexpr double kLseRelativeLimit = 1e-5;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Row {
+  reference::Query query;
+  bool sampled;
+  double error_squared = 0;
+  double norm_squared = 0;
+  double lse_error = 0;
+  bool lse_passed = true;
+};
+
+void compare(Row& row, const reference::Result& got, const reference::Result& expected) {
+  for (size_t col = 0; col < got.out.size(); ++col) {
+    const double error = got.out[col] - expected.out[col];
+    row.error_squared += error * error;
+    row.norm_squared += expected.out[col] * expected.out[col];
+  }
+  if (expected.lse == -kInfinity && row.error_squared != 0) row.error_squared = kInfinity;
+  if (got.lse == expected.lse) return;
+  row.lse_error = std::isfinite(got.lse - expected.lse) ? std::abs(got.lse - expected.lse) : kInfinity;
+  row.lse_passed = row.lse_error < kInfinity &&
+                   row.lse_error <= kLseAbsoluteLimit + kLseRelativeLimit * std::abs(expected.lse);
+}
+
+std::vector<Row> list_rows(const reference::Decode& call, int max_rows) {
+  std::vector<Row> rows;
+  for (int request = 0; request < call.batch(); ++request) {
+    const int count = call.q_len(request) * call.heads();
+    // The phase moves with the request, so that a large batch covers every head.
+    const int step = (count - 1) / max_rows + 1;
+    for (int row = 0; row < count; ++row) {
+      rows.push_back({{request, row / call.heads(), row % call.heads()}, (row + request) % step == 0});
+    }
+  }
+  return rows;
+}
+
+}  // namespace
+
+std::string Accuracy::describe() const {
+  return fmt::format("output error {:.2e} (limit {:.0e}{}), LSE error {:.1e}{}", out_error, out_limit,
+                     out_error <= out_limit ? "" : fmt::format(", request {}", worst_request),
+                     lse_error, lse_passed ? "" : " (over the limit)");
+}
+
+Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
+  const reference::Decode call(results.bind_host());
+  const bool has_lse = !results.bytes(Array::kLse).empty();
+  std::vector<Row> rows = list_rows(call, max_rows);
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t index = next++; index < rows.size(); index = next++) {
+      Row& row = rows[index];
+      reference::Result got = call.stored(row.query);
+      const reference::Result wanted = row.sampled ? expected(row.query) : got;
+      if (!has_lse) got.lse = wanted.lse;
+      compare(row, got, wanted);
+      if (!row.sampled) row.norm_squared = 0;
+    }
+  };
+  {
+    std::vector<std::jthread> threads(std::clamp(std::thread::hardware_concurrency(), 1U, 32U));
+    for (std::jthread& thread : threads) thread = std::jthread(work);
+  }
+
+  Accuracy accuracy;
+  accuracy.out_limit = call.format() == MLA_FORMAT_BF16 ? kBf16Limit : kFp16Limit;
+  std::vector<double> errors(call.batch());
+  std::vector<double> norms(call.batch());
+  for (const Row& row : rows) {
+    errors[row.query.request] += row.error_squared;
+    norms[row.query.request] += row.norm_squared;
+    accuracy.lse_error = std::max(accuracy.lse_error, row.lse_error);
+    accuracy.lse_passed = accuracy.lse_passed && row.lse_passed;
+  }
+  for (int request = 0; request < call.batch(); ++request) {
+    double error = errors[request] == 0 ? 0 : std::sqrt(errors[request] / norms[request]);
+    if (std::isnan(error)) error = kInfinity;
+    if (error <= accuracy.out_error) continue;
+    accuracy.out_error = error;
+    accuracy.worst_request = request;
+  }
+  return accuracy;
+}
+
+Accuracy measure(HostCase& results, int max_rows) {
+  const reference::Decode call(results.bind_host());
+  return measure(results, [&](reference::Query query) { return call.compute(query); }, max_rows);
+}
+
+}  // namespace mla::harness

@@ -1,0 +1,73 @@
+#include "src/harness/replay.hpp"
+
+#include <chrono>
+
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+#include "src/runtime/gpu_api.hpp"
+#endif
+
+namespace mla::harness {
+namespace {
+
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+
+// A shared owner of a runtime handle, which `create` fills in.
+template <class Handle, class Create>
+auto own(gpu::Result (*destroy)(Handle), const char* action, Create create) {
+  Handle handle = nullptr;
+  gpu::check(create(&handle), action);
+  return std::shared_ptr<std::remove_pointer_t<Handle>>(
+      handle, [destroy](Handle owned) { static_cast<void>(destroy(owned)); });
+}
+
+// Capture is global, the strictest mode: it fails if a call allocates or synchronizes.
+Replay record_graph(const Client& client, const std::function<void()>& calls) {
+  auto* const stream = static_cast<gpu::Stream>(client.stream());
+  gpu::check(MLA_GPU_API(SetDevice)(client.device().device), "selecting the device");
+  gpu::check(MLA_GPU_API(StreamBeginCapture)(stream, MLA_GPU_API(StreamCaptureModeGlobal)),
+             "starting a capture");
+  const auto end_capture = [&] {
+    return own(MLA_GPU_API(GraphDestroy), "capturing a graph",
+               [&](auto* graph) { return MLA_GPU_API(StreamEndCapture)(stream, graph); });
+  };
+  try {
+    calls();
+  } catch (...) {
+    end_capture();
+    throw;
+  }
+  const auto graph = end_capture();
+  const auto ready = own(MLA_GPU_API(GraphExecDestroy), "instantiating a graph", [&](auto* exec) {
+    return MLA_GPU_API(GraphInstantiateWithFlags)(exec, graph.get(), 0);
+  });
+  const auto make_event = [] {
+    return own(MLA_GPU_API(EventDestroy), "creating an event",
+               [](auto* event) { return MLA_GPU_API(EventCreate)(event); });
+  };
+  return [stream, ready, start = make_event(), stop = make_event()] {
+    gpu::check(MLA_GPU_API(EventRecord)(start.get(), stream), "recording an event");
+    gpu::check(MLA_GPU_API(GraphLaunch)(ready.get(), stream), "launching a graph");
+    gpu::check(MLA_GPU_API(EventRecord)(stop.get(), stream), "recording an event");
+    gpu::check(MLA_GPU_API(StreamSynchronize)(stream), "running a graph");
+    float milliseconds = 0;
+    gpu::check(MLA_GPU_API(EventElapsedTime)(&milliseconds, start.get(), stop.get()), "timing");
+    return milliseconds / 1e3;
+  };
+}
+
+#endif
+
+}  // namespace
+
+Replay record([[maybe_unused]] const Client& client, const std::function<void()>& calls) {
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  if (client.device().backend != MLA_BACKEND_CPU) return record_graph(client, calls);
+#endif
+  return [calls] {
+    const auto start = std::chrono::steady_clock::now();
+    calls();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
+}
+
+}  // namespace mla::harness

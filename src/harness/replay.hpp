@@ -1,0 +1,16 @@
+// Calls recorded once and run many times: a graph on a GPU, the calls themselves on the CPU.
+#pragma once
+
+#include <functional>
+
+#include "src/harness/client.hpp"
+
+namespace mla::harness {
+
+// Runs the recorded calls, waits for them, and returns the seconds that they took.
+using Replay = std::function<double()>;
+
+// `calls` must use the client's stream.
+Replay record(const Client& client, const std::function<void()>& calls);
+
+}  // namespace mla::harness

@@ -1,0 +1,86 @@
+#include "src/runtime/cpu_device.hpp"
+
+#include <fmt/format.h>
+#include <sched.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "src/runtime/error.hpp"
+
+namespace mla {
+namespace {
+
+constexpr size_t kAlignment = 256;
+
+int usable_cores() {
+  cpu_set_t set;
+  const int cores = sched_getaffinity(0, sizeof set, &set) == 0
+                        ? CPU_COUNT(&set)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(cores, 1, kMaxCpuThreads);
+}
+
+std::string processor_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    const size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "CPU";
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) : pool_(threads) {
+    utsname system{};
+    uname(&system);
+    properties_.compute_units = threads;
+    properties_.memory_bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+    properties_.name = processor_name();
+    properties_.architecture = system.machine;
+    faults_.words = fault_words_.data();
+  }
+
+  ThreadPool& pool() { return pool_; }
+
+  int enter() override { return 0; }
+  void leave(int /*previous*/) noexcept override {}
+
+  void* allocate(size_t bytes) override {
+    void* pointer = nullptr;
+    if (posix_memalign(&pointer, kAlignment, bytes) != 0) {
+      throw Error(MLA_ERROR_OUT_OF_MEMORY, fmt::format("allocating {} bytes failed", bytes));
+    }
+    return pointer;
+  }
+
+  void release(void* pointer) override { std::free(pointer); }
+
+  void copy(void* destination, const void* source, size_t bytes, void* /*stream*/) override {
+    std::memmove(destination, source, bytes);
+  }
+
+  void* create_stream() override { return nullptr; }
+  void destroy_stream(void* /*stream*/) override {}
+  void synchronize(void* /*stream*/) override {}
+
+ private:
+  ThreadPool pool_;
+  std::array<uint32_t, kFaultKinds> fault_words_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cpu(int threads) {
+  return std::make_unique<CpuDevice>(threads > 0 ? threads : usable_cores());
+}
+
+ThreadPool& thread_pool(Device& device) { return static_cast<CpuDevice&>(device).pool(); }
+
+}  // namespace mla

@@ -1,0 +1,67 @@
+// A place where kernels run: its memory, streams and fault flags.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "kernels/common/faults.hpp"
+
+namespace mla {
+
+// The values are those of mla_backend.
+enum class Platform : int32_t { kCpu = 1, kCuda = 2, kHip = 3 };
+
+struct DeviceProperties {
+  Platform platform = Platform::kCpu;
+  int index = 0;
+  int compute_units = 0;
+  int wave_lanes = 0;
+  uint64_t memory_bytes = 0;
+  std::string name;
+  std::string architecture;
+  // Whether a kernel may start while the one before it in the stream finishes.
+  bool overlaps_launches = false;
+};
+
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  const DeviceProperties& properties() const { return properties_; }
+  FaultFlags faults() const { return faults_; }
+
+  // Makes this the thread's current device, and returns what `leave` needs to undo that.
+  virtual int enter() = 0;
+  virtual void leave(int previous) noexcept = 0;
+
+  // These need the device to be current.
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void release(void* pointer) = 0;
+  virtual void copy(void* destination, const void* source, size_t bytes, void* stream) = 0;
+  virtual void* create_stream() = 0;
+  virtual void destroy_stream(void* stream) = 0;
+  virtual void synchronize(void* stream) = 0;
+
+ protected:
+  DeviceProperties properties_;
+  FaultFlags faults_;
+};
+
+// Keeps a device current for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device& device) : device_(device), previous_(device.enter()) {}
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() { device_.leave(previous_); }
+
+ private:
+  Device& device_;
+  int previous_;
+};
+
+}  // namespace mla

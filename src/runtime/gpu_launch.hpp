@@ -1,0 +1,74 @@
+// Loading and launching GPU kernels. For files that the GPU compiler builds.
+#pragma once
+
+#include "src/runtime/gpu_api.hpp"
+
+namespace mla::gpu {
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;  // consecutive blocks along x; Hopper only
+};
+
+// A kernel's address as the runtimes take it, which still knows its parameters.
+template <class... Params>
+struct Entry {
+  void (*function)(Params...);
+
+  // NOLINTNEXTLINE(google-explicit-constructor): stands in for a pointer
+  operator const void*() const { return reinterpret_cast<const void*>(function); }
+};
+
+// Loads a kernel now, so that no launch has to. Returns why the device cannot run it, or "".
+template <class... Params>
+std::string load(const Device& device, void (*kernel)(Params...), size_t shared_bytes = 0) {
+  const void* function = Entry<Params...>{kernel};
+  MLA_GPU_API(FuncAttributes) attributes{};
+  if (const Result result = MLA_GPU_API(FuncGetAttributes)(&attributes, function);
+      result != MLA_GPU_API(Success)) {
+    return "this build has no code for " + device.properties().architecture + " (" +
+           take_error(result) + "); add it to " + kArchitecturesVariable;
+  }
+#if MLA_GPU_CUDA
+  if (const Result result = cudaFuncSetAttribute(
+          function, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
+      result != cudaSuccess) {
+    return "needs " + std::to_string(shared_bytes) + " bytes of shared memory (" +
+           take_error(result) + ")";
+  }
+#else
+  static_cast<void>(shared_bytes);  // HIP needs no opt-in
+#endif
+  return {};
+}
+
+// The kernel must call wait_for_prior_kernel() before it relies on, or writes, global memory.
+template <class... Params>
+void launch([[maybe_unused]] const Device& device, void* stream, const Grid& grid,
+            void (*kernel)(Params...), const Params&... params) {
+#if MLA_GPU_CUDA
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (device.properties().overlaps_launches) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks,  dim3(grid.threads), grid.shared_bytes,
+                                  static_cast<Stream>(stream), attributes,         count};
+  check(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
+#else
+  // Not hipLaunchKernelGGL: it reports through hipGetLastError, which the caller's code shares.
+  void* arguments[] = {const_cast<Params*>(&params)...};
+  check(hipLaunchKernel(Entry<Params...>{kernel}, grid.blocks, dim3(grid.threads), arguments, grid.shared_bytes,
+                        static_cast<Stream>(stream)),
+        "launching a kernel");
+#endif
+}
+
+}  // namespace mla::gpu

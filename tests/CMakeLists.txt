@@ -1,0 +1,31 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# The tests spend their time in the library and the harness, and this halves their build.
+add_compile_options(-O0)
+
+# These use only the public API, so they run against the real library and the simulator's alike.
+add_library(mla_api_tests OBJECT
+  arguments_test.cpp context_test.cpp decode_test.cpp faults_test.cpp layout_test.cpp plan_test.cpp
+  program_test.cpp tester.cpp)
+mla_configure(mla_api_tests)
+target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
+
+function(mla_add_tests name harness program prefix)
+  add_executable(${name} $<TARGET_OBJECTS:mla_api_tests> ${ARGN})
+  mla_configure(${name})
+  target_link_libraries(${name} PRIVATE ${harness} GTest::gtest_main)
+  add_dependencies(${name} ${program})
+  set_target_properties(${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+  gtest_discover_tests(${name} TEST_PREFIX "${prefix}" NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
+    DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}>)
+endfunction()
+
+mla_add_tests(mla_tests mla_harness mla_program "" numbers_test.cpp reference_test.cpp)
+
+add_test(NAME Example.Decode COMMAND mla_example_decode)
+add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
+  -DBUILD=${mla_BINARY_DIR} -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+
+add_subdirectory(sim)

@@ -1,0 +1,209 @@
+// What the host checks, and what a size query promises.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "tests/tester.hpp"
+
+namespace mla::test {
+namespace {
+
+class Arguments : public testing::Test {
+ protected:
+  using Change = std::function<void(mla_attention_args&, mla_cache&)>;
+
+  // The changed call fails, says `message`, and writes nothing.
+  void expect_refusal(const std::string& message, const Change& change, mla_status status = MLA_ERROR_INVALID_ARGUMENT) {
+    mla_attention_args args = device_.args;
+    mla_cache cache = device_.cache;
+    args.cache = &cache;
+    change(args, cache);
+    EXPECT_EQ(decode(&args), status) << message;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "mla_decode: " + message, std::string(mla_last_error()));
+    device_.download_results(host_);
+    for (const Array array : {Array::kOut, Array::kLse}) {
+      EXPECT_EQ(std::ranges::count(host_.bytes(array), harness::kPoison), host_.bytes(array).size());
+    }
+  }
+
+  mla_status decode(const void* args) const {
+    return mla_decode(client_.context(), static_cast<const mla_attention_args*>(args), client_.stream());
+  }
+
+  mla_call_info query(const mla_attention_args& args) const {
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    EXPECT_EQ(mla_decode_query(client_.context(), &args, &info), MLA_OK) << mla_last_error();
+    return info;
+  }
+
+  void expect_decodes(const void* args) {
+    device_.plan();
+    ASSERT_EQ(decode(args), MLA_OK) << mla_last_error();
+    device_.download_results(host_);
+    expect_accurate(host_);
+  }
+
+  harness::Client client_{MLA_BACKEND_AUTO};
+  RandomCase host_{{.kv_lens = {70, 5}, .q_len = 2, .heads = 4}};
+  DeviceCase device_{client_, host_};
+};
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the second argument is a statement
+#define EXPECT_REFUSAL(message, statement) \
+  expect_refusal(message, []([[maybe_unused]] mla_attention_args& a, [[maybe_unused]] mla_cache& c) { statement; })
+// NOLINTEND(bugprone-macro-parentheses)
+
+template <class T>
+T* plus_bytes(T* pointer, size_t bytes) {
+  return reinterpret_cast<T*>(const_cast<char*>(reinterpret_cast<const char*>(pointer)) + bytes);
+}
+
+TEST_F(Arguments, NullPointers) {
+  EXPECT_REFUSAL("q is NULL", a.q = nullptr);
+  EXPECT_REFUSAL("out is NULL", a.out = nullptr);
+  EXPECT_REFUSAL("cache is NULL", a.cache = nullptr);
+  EXPECT_REFUSAL("cache->data is NULL", c.data = nullptr);
+  EXPECT_REFUSAL("kv_lens is NULL", a.kv_lens = nullptr);
+  EXPECT_REFUSAL("page_table is NULL", a.page_table = nullptr);
+  EXPECT_REFUSAL("workspace is NULL", a.workspace = nullptr);
+  EXPECT_EQ(decode(nullptr), MLA_ERROR_INVALID_ARGUMENT);
+  EXPECT_STREQ(mla_last_error(), "mla_decode: args is NULL; it is required");
+  EXPECT_EQ(mla_decode(nullptr, &device_.args, nullptr), MLA_ERROR_INVALID_ARGUMENT);
+  EXPECT_STREQ(mla_last_error(), "mla_decode: context is NULL; it is required");
+  device_.args.plan = nullptr;
+  EXPECT_EQ(mla_get_sched_meta(client_.context(), &device_.args, nullptr), MLA_ERROR_INVALID_ARGUMENT);
+  EXPECT_STREQ(mla_last_error(), "mla_get_sched_meta: plan is NULL; it is required");
+}
+
+TEST_F(Arguments, Sizes) {
+  EXPECT_REFUSAL("batch is -1; it must be 0 to", a.batch = -1);
+  EXPECT_REFUSAL("heads is 0; it must be 1 to", a.heads = 0);
+  EXPECT_REFUSAL("q_len is -2", a.q_len = -2);
+  EXPECT_REFUSAL("q_len is 2147483647", a.q_len = INT32_MAX);
+  EXPECT_REFUSAL("q_tokens is 5; without q_offsets", a.q_tokens = 5);
+  EXPECT_REFUSAL("cache->kv_heads is 3; it must divide heads, which is 4", c.kv_heads = 3);
+  EXPECT_REFUSAL("cache->d_qk is 0; it must be 1 to 576", c.d_qk = 0);
+  EXPECT_REFUSAL("cache->d_qk is 577", c.d_qk = 577);
+  EXPECT_REFUSAL("cache->d_v is 512; it must be 1 to 128", c.d_qk = 128);
+  EXPECT_REFUSAL("cache->d_rope is 576", c.d_rope = 576);
+  EXPECT_REFUSAL("cache->d_rope is 0", (c.d_qk = 512, c.d_rope = 0, a.q_rope = a.q));
+  EXPECT_REFUSAL("cache->page_size is 0", c.page_size = 0);
+  EXPECT_REFUSAL("cache->num_pages is 0", c.num_pages = 0);
+  EXPECT_REFUSAL("cache->num_pages is 4294967297", c.num_pages = (int64_t{1} << 32) + 1);
+  EXPECT_REFUSAL("page_table_len is 0", a.page_table_len = 0);
+}
+
+TEST_F(Arguments, EnumsAndScale) {
+  EXPECT_REFUSAL("cache->format is 0; it must be MLA_FORMAT_BF16 or MLA_FORMAT_FP16", c.format = 0);
+  EXPECT_REFUSAL("q_format is 2", a.q_format = MLA_FORMAT_FP16);
+  EXPECT_REFUSAL("mask is 9", a.mask = 9);
+  EXPECT_REFUSAL("reserved is 1", a.reserved = 1);
+  EXPECT_REFUSAL("cache->reserved is 1", c.reserved = 1);
+  EXPECT_REFUSAL("softmax_scale is -1", a.softmax_scale = -1);
+  EXPECT_REFUSAL("softmax_scale is nan", a.softmax_scale = NAN);
+  EXPECT_REFUSAL("softmax_scale is inf", a.softmax_scale = INFINITY);
+}
+
+TEST_F(Arguments, FieldsThatContradictEachOther) {
+  EXPECT_REFUSAL("q_len is 2; it must be 0 when q_offsets is set", a.q_offsets = a.kv_lens);
+  EXPECT_REFUSAL("q_tokens is 0", (a.q_offsets = a.kv_lens, a.q_len = 0));
+  EXPECT_REFUSAL("q_strides.request is 8", (a.q_offsets = a.kv_lens, a.q_len = 0, a.q_tokens = 4, a.q_strides.request = 8));
+  EXPECT_REFUSAL("page_table_stride is 2; it must be 0", (a.page_offsets = a.kv_lens, a.page_table_stride = 2));
+  EXPECT_REFUSAL("page_table_stride is 1; it must be 2 to", a.page_table_stride = 1);
+}
+
+TEST_F(Arguments, StridesAndAlignment) {
+  EXPECT_REFUSAL("q_strides.head is -576", a.q_strides.head = -576);
+  EXPECT_REFUSAL("cache->strides.page is 9223372036854775807", c.strides.page = INT64_MAX);
+  EXPECT_REFUSAL("out_strides.head is 256; it must be at least 512", a.out_strides.head = 256);
+  EXPECT_REFUSAL("lse_strides.token is 3; it must be at least 4", a.lse_strides.token = 3);
+  EXPECT_REFUSAL("q is 0x", a.q = plus_bytes(a.q, 1));
+  EXPECT_REFUSAL("lse is 0x", a.lse = plus_bytes(a.lse, 2));
+  EXPECT_REFUSAL("kv_lens is 0x", a.kv_lens = plus_bytes(a.kv_lens, 2));
+  EXPECT_REFUSAL("out is 0x", a.q = a.out);
+}
+
+TEST_F(Arguments, PlanAndWorkspace) {
+  EXPECT_REFUSAL("workspace_bytes is ", --a.workspace_bytes);
+  EXPECT_REFUSAL("plan_bytes is 0; this call needs ", a.plan_bytes = 0);
+  EXPECT_REFUSAL("workspace is 0x", a.workspace = plus_bytes(a.workspace, 8));
+  EXPECT_REFUSAL("plan is 0x", a.plan = plus_bytes(a.workspace, 16));
+}
+
+TEST_F(Arguments, ForcedKernels) {
+  EXPECT_REFUSAL("kernel is \"fastest\"; it must be NULL or one of ", a.kernel = "fastest");
+  for (const mla_kernel_info& kernel : client_.kernels()) {
+    if (kernel.unavailable == nullptr) continue;
+    expect_refusal(std::string("kernel is \"") + kernel.name + "\", which declines: " + kernel.unavailable,
+                   [&](mla_attention_args& a, mla_cache&) { a.kernel = kernel.name; }, MLA_ERROR_UNSUPPORTED);
+  }
+}
+
+TEST_F(Arguments, Fp16FollowsTheBuildOption) {
+  device_.cache.format = MLA_FORMAT_FP16;
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  EXPECT_EQ(mla_decode_query(client_.context(), &device_.args, &info), MLA_FP16 ? MLA_OK : MLA_ERROR_UNSUPPORTED);
+}
+
+TEST_F(Arguments, StructSizes) {
+  EXPECT_REFUSAL("args->struct_size is 0", a.struct_size = 0);
+  EXPECT_REFUSAL("args->struct_size is 100", a.struct_size = 100);
+  EXPECT_REFUSAL("cache->struct_size is 1048576", c.struct_size = 1 << 20);
+}
+
+TEST_F(Arguments, AShorterStructWorks) {
+  device_.args.kernel = "past the end of the struct";
+  device_.args.struct_size = offsetof(mla_attention_args, kernel);
+  device_.cache.rope = &host_;
+  device_.cache.struct_size = offsetof(mla_cache, rope);
+  expect_decodes(&device_.args);
+}
+
+TEST_F(Arguments, ALongerStructWorksUnlessItAsksForMore) {
+  struct {
+    mla_attention_args known;
+    int64_t added;
+  } longer{device_.args, 1};
+  longer.known.struct_size = sizeof longer;
+  EXPECT_EQ(decode(&longer), MLA_ERROR_UNSUPPORTED);
+  longer.added = 0;
+  expect_decodes(&longer);
+}
+
+TEST_F(Arguments, AnEmptyBatchNeedsNoBuffers) {
+  host_.args.batch = 0;
+  host_.args.cache = &host_.cache;
+  EXPECT_EQ(mla_get_sched_meta(client_.context(), &host_.args, nullptr), MLA_OK) << mla_last_error();
+  EXPECT_EQ(decode(&host_.args), MLA_OK) << mla_last_error();
+}
+
+TEST_F(Arguments, AWorkspaceServesAnyBatchAndFewerQueries) {
+  mla_attention_args args = host_.args;  // with no device pointers
+  args.cache = &host_.cache;
+  uint64_t previous = 0;
+  for (args.q_len = 1; args.q_len <= 300; ++args.q_len) {
+    args.batch = 1;
+    const uint64_t bytes = query(args).workspace_bytes;
+    EXPECT_GE(bytes, previous) << args.q_len;
+    args.batch = 100000;
+    EXPECT_EQ(query(args).workspace_bytes, bytes);
+    previous = bytes;
+  }
+}
+
+TEST_F(Arguments, AQueryNamesTheKernelAndThoseThatDeclined) {
+  device_.cache.d_qk = 320;
+  device_.cache.d_v = 256;
+  const mla_call_info info = query(device_.args);
+  const std::string declined = info.declined;
+  for (const mla_kernel_info& kernel : client_.kernels()) {
+    if (kernel.backend != client_.device().backend) continue;
+    const bool chosen = std::strcmp(kernel.name, info.kernel) == 0;
+    EXPECT_EQ(declined.find(std::string(kernel.name) + ": ") == std::string::npos, chosen) << declined;
+    if (chosen) return;
+  }
+  FAIL() << info.kernel << " is not a kernel of this back end";
+}
+
+}  // namespace
+}  // namespace mla::test

@@ -1,0 +1,166 @@
+// Shapes, masks and values.
+#include <cmath>
+
+#include "tests/tester.hpp"
+
+namespace mla::test {
+namespace {
+
+TEST_P(KernelTest, LengthsAroundTileEdges) {
+  check({.kv_lens = {1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 200}});
+}
+
+TEST_P(KernelTest, Fp16) {
+  check({.kv_lens = {1, 300, 65}, .format = MLA_FORMAT_FP16});
+  check({.kv_lens = {130, 40}, .q_len = 2, .heads = 64, .format = MLA_FORMAT_FP16, .causal = true});
+  check({.kv_lens = {130}, .d_qk = 512, .format = MLA_FORMAT_FP16});
+}
+
+TEST_P(KernelTest, AnyHeadCount) {
+  for (const int heads : {1, 3, 4, 8, 20, 33, 64, 96, 126, 128}) {
+    SCOPED_TRACE(heads);
+    check({.kv_lens = {150, 13}, .heads = heads});
+  }
+}
+
+TEST_P(KernelTest, KvHeads) {
+  check({.kv_lens = {140, 9}, .heads = 32, .kv_heads = 2});
+  check({.kv_lens = {70}, .heads = 5, .kv_heads = 5});
+  check({.kv_lens = {200, 66}, .q_len = 3, .heads = 72, .kv_heads = 3, .causal = true});
+}
+
+TEST_P(KernelTest, Width512) {
+  check({.kv_lens = {260, 1, 64}, .d_qk = 512});
+  check({.kv_lens = {200}, .heads = 128, .d_qk = 512});
+}
+
+TEST_P(KernelTest, OtherWidths) {
+  for (const auto& [d_qk, d_v] : {std::pair{320, 256}, {288, 256}, {576, 64}, {64, 64}, {8, 8}, {100, 70}, {575, 511}, {1, 1}}) {
+    SCOPED_TRACE(testing::Message() << d_qk << "/" << d_v);
+    check({.kv_lens = {140, 5}, .heads = d_qk % 64 == 0 ? 16 : 40, .d_qk = d_qk, .d_v = d_v});
+  }
+}
+
+TEST_P(KernelTest, SeveralQueries) {
+  for (const bool causal : {false, true}) {
+    check({.kv_lens = {131, 64, 4}, .q_len = 4, .causal = causal});
+    check({.kv_lens = {129}, .q_len = 2, .heads = 128, .causal = causal});
+  }
+}
+
+TEST_P(KernelTest, ASplitWhollyMaskedForSomeRows) { check({.kv_lens = {260}, .q_len = 8, .causal = true}); }
+
+TEST_P(KernelTest, FewerKeysThanCausalQueries) { check({.kv_lens = {3, 1, 0}, .q_len = 6, .causal = true}); }
+
+TEST_P(KernelTest, EmptyRequests) {
+  check({.kv_lens = {70, 5, 130, 1, 64, 0, 0, 0}});
+  check({.kv_lens = {0, 0}, .heads = 128});
+}
+
+TEST_P(KernelTest, RaggedQueries) {
+  for (const bool causal : {false, true}) {
+    check({.kv_lens = {100, 130, 50, 2}, .q_lens = {1, 4, 0, 2}, .causal = causal});
+  }
+  // Some blocks of a gang, or of a pair, have no rows of a request.
+  check({.kv_lens = {70, 140, 9, 66}, .q_lens = {1, 7, 0, 3}, .heads = 40, .causal = true});
+  check({.kv_lens = {70, 5}, .q_lens = {0, 0}});
+}
+
+TEST_P(KernelTest, MoreRowsThanAGangHolds) {
+  check({.kv_lens = {135}, .q_len = 70, .heads = 10, .causal = true});
+  check({.kv_lens = {20, 100}, .q_lens = {3, 90}, .heads = 7, .causal = true});
+}
+
+TEST_P(KernelTest, OneLongRequestOverTheWholeChip) {
+  check({.kv_lens = {compute_units() * 64 * 7 + 5}}, 4);
+  check({.kv_lens = {compute_units() * 64 + 5}, .heads = 128}, 32);
+}
+
+TEST_P(KernelTest, ManyRequestsForEachWorker) {
+  check({.kv_lens = mixed_lengths(compute_units() * 8, 0, 150), .heads = 3});
+  check({.kv_lens = mixed_lengths(compute_units() * 2, 0, 100), .heads = 128}, 8);
+}
+
+TEST_P(KernelTest, ManyTilesForEachGang) {
+  for (const int q_len : {1, 2}) {
+    check({.kv_lens = mixed_lengths(compute_units() / 4, 300, 900), .q_len = q_len, .heads = 96, .causal = true}, 16);
+  }
+}
+
+// No grid dimension follows the batch or the queries. The simulator would take minutes over that many.
+TEST_P(KernelTest, HugeCounts) {
+  if (std::string_view(client().device().architecture).starts_with("simulated")) GTEST_SKIP() << "too slow to simulate";
+  const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : 512;
+  check({.kv_lens = mixed_lengths(65536, 0, 2), .heads = 1, .d_qk = width, .d_v = width, .page_size = 2});
+  check({.kv_lens = {40}, .q_len = 65536, .heads = 1, .d_qk = width, .d_v = width}, 512);
+  check({.kv_lens = {70}, .q_len = 4096, .heads = 128, .d_qk = width, .d_v = width}, 512);
+}
+
+TEST_P(KernelTest, FlatAndPeakedSoftmax) {
+  for (const double deviation : {0.01, 1.0, 4.0}) check({.kv_lens = {500, 33}, .logit_deviation = deviation});
+}
+
+// Gives every row the logit `logit(position)`, plus noise from the other columns.
+template <class Logit>
+void set_logits(RandomCase& host, int length, Logit logit) {
+  constexpr int kColumn = 575;
+  constexpr double kQuery = 64;
+  host.args.softmax_scale = 1.0F / 16;
+  for (int head = 0; head < host.args.heads; ++head) {
+    host.query(0, 0, head)[kColumn] = reference::bits_of(MLA_FORMAT_BF16, kQuery);
+  }
+  for (int position = 0; position < length; ++position) {
+    host.key(0, position)[kColumn] =
+        reference::bits_of(MLA_FORMAT_BF16, logit(position) / kQuery / host.args.softmax_scale);
+  }
+}
+
+TEST_P(KernelTest, ExtremeLogits) {
+  constexpr int kLength = 400;
+  RandomCase host({.kv_lens = {kLength}});
+  for (const double level : {1e4, -1e4}) {
+    set_logits(host, kLength, [&](int) { return level; });
+    check(host);
+  }
+  for (const double slope : {0.5, -0.5}) {
+    set_logits(host, kLength, [&](int position) { return slope * position; });
+    check(host);
+  }
+}
+
+TEST_P(KernelTest, NanInOneRequestStaysThere) {
+  RandomCase host({.kv_lens = std::vector(compute_units() * 3, 70), .heads = 4});
+  host.key(1, 3)[0] = reference::bits_of(MLA_FORMAT_BF16, NAN);
+  const DeviceCase device(client(), host, kernel());
+  device.plan();
+  device.decode();
+  device.download_results(host);
+  const reference::Decode call(host.bind_host());
+  for (int request = 0; request < host.args.batch; ++request) {
+    const reference::Result result = call.stored({request, 0, 2});
+    EXPECT_EQ(std::isnan(result.out[100]), request == 1) << request;
+    EXPECT_EQ(std::isnan(result.lse), request == 1) << request;
+  }
+}
+
+TEST_P(KernelTest, DefaultsAndNoLse) {
+  RandomCase host({.kv_lens = {300, 10}});
+  host.args.softmax_scale = 0;
+  host.args.q_len = 0;
+  host.cache.kv_heads = 0;
+  host.cache.d_rope = 0;
+  host.bytes(Array::kLse).clear();
+  check(host);
+}
+
+TEST_P(KernelTest, SameBitsEveryTime) {
+  RandomCase host({.kv_lens = {700, 90}, .heads = 20});
+  check(host);
+  HostCase again = host;
+  check(again);
+  EXPECT_TRUE(again.bytes(Array::kOut) == host.bytes(Array::kOut));
+  EXPECT_TRUE(again.bytes(Array::kLse) == host.bytes(Array::kLse));
+}
+
+}  // namespace
+}  // namespace mla::test

@@ -1,0 +1,26 @@
+# The library exports exactly the header's functions, and an installed prefix still serves
+# find_package after it has been moved.
+
+execute_process(COMMAND ${NM} -D --defined-only -j ${LIBRARY} OUTPUT_VARIABLE exported COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[^\n]+" exported "${exported}")
+file(READ ${SOURCE}/include/mla/mla.h header)
+string(REGEX MATCHALL "\nMLA_API [^(]*" declared "${header}")
+list(TRANSFORM declared REPLACE ".* " "")
+list(SORT exported)
+list(SORT declared)
+if(NOT exported STREQUAL declared)
+  message(FATAL_ERROR "exported: ${exported}\ndeclared: ${declared}")
+endif()
+
+set(work ${BUILD}/tests/package)
+file(REMOVE_RECURSE ${work})
+function(run)
+  execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${work}/staged)
+file(RENAME ${work}/staged ${work}/moved)
+run(${work}/moved/bin/mla info)
+run(${CMAKE_COMMAND} -S ${SOURCE}/examples -B ${work}/build -DCMAKE_PREFIX_PATH=${work}/moved)
+run(${CMAKE_COMMAND} --build ${work}/build)
+run(${work}/build/mla_example_decode)
+file(REMOVE_RECURSE ${work})

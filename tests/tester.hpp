@@ -1,0 +1,52 @@
+// The one tester. A KernelTest runs once for every kernel in the table, through the public API.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <optional>
+
+#include "src/harness/accuracy.hpp"
+#include "src/harness/generate.hpp"
+
+namespace mla::test {
+
+using harness::Array;
+using harness::DeviceCase;
+using harness::HostCase;
+using harness::Layout;
+using harness::RandomCase;
+using harness::Shape;
+
+// The results are within the limits of the reference, and all else in their arrays is still poison.
+void expect_accurate(HostCase& results, int max_rows = INT_MAX);
+
+// Skips where the kernel cannot run.
+class KernelTest : public testing::TestWithParam<mla_kernel_info> {
+ protected:
+  void SetUp() override;
+
+  const harness::Client& client() const { return *client_; }
+  const char* kernel() const { return GetParam().name; }
+
+  // For sizing a batch so that every worker has several tiles or requests.
+  int compute_units() const { return client().device().compute_units; }
+
+  // False, and the test is marked as skipped, if the kernel or the build declines the case.
+  bool accepts(HostCase& host) const;
+
+  // Plans, decodes and checks. Leaves the results in `host`.
+  void check(HostCase& host, uint32_t expected_faults = 0, int max_rows = INT_MAX) const;
+  void check(const Shape& shape, int max_rows = INT_MAX) const;
+
+  // Checks what a device case holds once its stream is done.
+  void check_results(const DeviceCase& device, HostCase& host, uint32_t expected_faults = 0,
+                     int max_rows = INT_MAX) const;
+
+ private:
+  std::unique_ptr<harness::Client> client_;
+};
+
+// `count` lengths from `shortest` to `longest`, in no order.
+std::vector<int> mixed_lengths(int count, int shortest, int longest);
+
+}  // namespace mla::test
