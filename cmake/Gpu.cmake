@@ -99,6 +99,8 @@ elseif(MLA_PLATFORM STREQUAL "hip")
   target_include_directories(mla_hip_runtime SYSTEM INTERFACE ${MLA_HIP_INCLUDE_DIR})
   target_compile_definitions(mla_hip_runtime INTERFACE __HIP_PLATFORM_AMD__=1)
   target_link_libraries(mla_hip_runtime INTERFACE ${MLA_HIP_LIBRARY})
+  # The runtime may bring a newer libstdc++ of its own, which only the loader finds.
+  target_link_options(mla_hip_runtime INTERFACE LINKER:--allow-shlib-undefined)
 endif()
 
 message(STATUS "libmla GPU platform: ${MLA_PLATFORM} ${MLA_ARCHITECTURES}")

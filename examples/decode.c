@@ -66,7 +66,8 @@ int main(void) {
   const int right = out[0][0][0] == BF16_TWO && out[1][HEADS - 1][D_V - 1] == BF16_ONE;
   printf("%s gave %s\n", info.kernel, right ? "the means 2 and 1" : "a wrong result");
 
-  const void* owned[] = {cache.data, args.q, args.kv_lens, args.page_table, args.out, args.plan, args.workspace};
+  const void* owned[] = {cache.data, args.q,    args.kv_lens,  args.page_table,
+                         args.out,   args.plan, args.workspace};
   for (size_t i = 0; i < sizeof owned / sizeof *owned; ++i) check(mla_free(ctx, (void*)owned[i]));
   mla_context_destroy(ctx);
   return !right;

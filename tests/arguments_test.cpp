@@ -13,21 +13,25 @@ class Arguments : public testing::Test {
   using Change = std::function<void(mla_attention_args&, mla_cache&)>;
 
   // The changed call fails, says `message`, and writes nothing.
-  void expect_refusal(const std::string& message, const Change& change, mla_status status = MLA_ERROR_INVALID_ARGUMENT) {
+  void expect_refusal(const std::string& message, const Change& change,
+                      mla_status status = MLA_ERROR_INVALID_ARGUMENT) {
     mla_attention_args args = device_.args;
     mla_cache cache = device_.cache;
     args.cache = &cache;
     change(args, cache);
     EXPECT_EQ(decode(&args), status) << message;
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, "mla_decode: " + message, std::string(mla_last_error()));
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "mla_decode: " + message,
+                        std::string(mla_last_error()));
     device_.download_results(host_);
     for (const Array array : {Array::kOut, Array::kLse}) {
-      EXPECT_EQ(std::ranges::count(host_.bytes(array), harness::kPoison), host_.bytes(array).size());
+      EXPECT_EQ(std::ranges::count(host_.bytes(array), harness::kPoison),
+                host_.bytes(array).size());
     }
   }
 
   mla_status decode(const void* args) const {
-    return mla_decode(client_.context(), static_cast<const mla_attention_args*>(args), client_.stream());
+    return mla_decode(client_.context(), static_cast<const mla_attention_args*>(args),
+                      client_.stream());
   }
 
   mla_call_info query(const mla_attention_args& args) const {
@@ -49,8 +53,9 @@ class Arguments : public testing::Test {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the second argument is a statement
-#define EXPECT_REFUSAL(message, statement) \
-  expect_refusal(message, []([[maybe_unused]] mla_attention_args& a, [[maybe_unused]] mla_cache& c) { statement; })
+#define EXPECT_REFUSAL(message, statement)                           \
+  expect_refusal(message, []([[maybe_unused]] mla_attention_args& a, \
+                             [[maybe_unused]] mla_cache& c) { statement; })
 // NOLINTEND(bugprone-macro-parentheses)
 
 template <class T>
@@ -71,7 +76,8 @@ TEST_F(Arguments, NullPointers) {
   EXPECT_EQ(mla_decode(nullptr, &device_.args, nullptr), MLA_ERROR_INVALID_ARGUMENT);
   EXPECT_STREQ(mla_last_error(), "mla_decode: context is NULL; it is required");
   device_.args.plan = nullptr;
-  EXPECT_EQ(mla_get_sched_meta(client_.context(), &device_.args, nullptr), MLA_ERROR_INVALID_ARGUMENT);
+  EXPECT_EQ(mla_get_sched_meta(client_.context(), &device_.args, nullptr),
+            MLA_ERROR_INVALID_ARGUMENT);
   EXPECT_STREQ(mla_last_error(), "mla_get_sched_meta: plan is NULL; it is required");
 }
 
@@ -107,8 +113,10 @@ TEST_F(Arguments, EnumsAndScale) {
 TEST_F(Arguments, FieldsThatContradictEachOther) {
   EXPECT_REFUSAL("q_len is 2; it must be 0 when q_offsets is set", a.q_offsets = a.kv_lens);
   EXPECT_REFUSAL("q_tokens is 0", (a.q_offsets = a.kv_lens, a.q_len = 0));
-  EXPECT_REFUSAL("q_strides.request is 8", (a.q_offsets = a.kv_lens, a.q_len = 0, a.q_tokens = 4, a.q_strides.request = 8));
-  EXPECT_REFUSAL("page_table_stride is 2; it must be 0", (a.page_offsets = a.kv_lens, a.page_table_stride = 2));
+  EXPECT_REFUSAL("q_strides.request is 8",
+                 (a.q_offsets = a.kv_lens, a.q_len = 0, a.q_tokens = 4, a.q_strides.request = 8));
+  EXPECT_REFUSAL("page_table_stride is 2; it must be 0",
+                 (a.page_offsets = a.kv_lens, a.page_table_stride = 2));
   EXPECT_REFUSAL("page_table_stride is 1; it must be 2 to", a.page_table_stride = 1);
 }
 
@@ -134,15 +142,17 @@ TEST_F(Arguments, ForcedKernels) {
   EXPECT_REFUSAL("kernel is \"fastest\"; it must be NULL or one of ", a.kernel = "fastest");
   for (const mla_kernel_info& kernel : client_.kernels()) {
     if (kernel.unavailable == nullptr) continue;
-    expect_refusal(std::string("kernel is \"") + kernel.name + "\", which declines: " + kernel.unavailable,
-                   [&](mla_attention_args& a, mla_cache&) { a.kernel = kernel.name; }, MLA_ERROR_UNSUPPORTED);
+    expect_refusal(
+        std::string("kernel is \"") + kernel.name + "\", which declines: " + kernel.unavailable,
+        [&](mla_attention_args& a, mla_cache&) { a.kernel = kernel.name; }, MLA_ERROR_UNSUPPORTED);
   }
 }
 
 TEST_F(Arguments, Fp16FollowsTheBuildOption) {
   device_.cache.format = MLA_FORMAT_FP16;
   mla_call_info info = MLA_CALL_INFO_INIT;
-  EXPECT_EQ(mla_decode_query(client_.context(), &device_.args, &info), MLA_FP16 ? MLA_OK : MLA_ERROR_UNSUPPORTED);
+  EXPECT_EQ(mla_decode_query(client_.context(), &device_.args, &info),
+            MLA_FP16 ? MLA_OK : MLA_ERROR_UNSUPPORTED);
 }
 
 TEST_F(Arguments, StructSizes) {
@@ -173,7 +183,8 @@ TEST_F(Arguments, ALongerStructWorksUnlessItAsksForMore) {
 TEST_F(Arguments, AnEmptyBatchNeedsNoBuffers) {
   host_.args.batch = 0;
   host_.args.cache = &host_.cache;
-  EXPECT_EQ(mla_get_sched_meta(client_.context(), &host_.args, nullptr), MLA_OK) << mla_last_error();
+  EXPECT_EQ(mla_get_sched_meta(client_.context(), &host_.args, nullptr), MLA_OK)
+      << mla_last_error();
   EXPECT_EQ(decode(&host_.args), MLA_OK) << mla_last_error();
 }
 
@@ -199,7 +210,8 @@ TEST_F(Arguments, AQueryNamesTheKernelAndThoseThatDeclined) {
   for (const mla_kernel_info& kernel : client_.kernels()) {
     if (kernel.backend != client_.device().backend) continue;
     const bool chosen = std::strcmp(kernel.name, info.kernel) == 0;
-    EXPECT_EQ(declined.find(std::string(kernel.name) + ": ") == std::string::npos, chosen) << declined;
+    EXPECT_EQ(declined.find(std::string(kernel.name) + ": ") == std::string::npos, chosen)
+        << declined;
     if (chosen) return;
   }
   FAIL() << info.kernel << " is not a kernel of this back end";

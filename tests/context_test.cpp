@@ -60,7 +60,8 @@ TEST(Context, BadArguments) {
   const harness::Client client(MLA_BACKEND_CPU, 0, 3);
   EXPECT_EQ(client.device().compute_units, 3);
   mla_kernel_info kernel = MLA_KERNEL_INFO_INIT;
-  EXPECT_EQ(mla_get_kernel_info(client.context(), mla_kernel_count(), &kernel), MLA_ERROR_INVALID_ARGUMENT);
+  EXPECT_EQ(mla_get_kernel_info(client.context(), mla_kernel_count(), &kernel),
+            MLA_ERROR_INVALID_ARGUMENT);
   EXPECT_EQ(mla_get_faults(client.context(), nullptr), MLA_ERROR_INVALID_ARGUMENT);
 }
 
@@ -68,7 +69,8 @@ TEST(Context, AShorterResultStructIsNotOverrun) {
   mla_build_info info{};
   info.struct_size = offsetof(mla_build_info, host_compiler);
   ASSERT_EQ(mla_get_build_info(&info), MLA_OK);
-  EXPECT_EQ(info.version, std::to_string(MLA_VERSION_MAJOR) + "." + std::to_string(MLA_VERSION_MINOR) + "." +
+  EXPECT_EQ(info.version, std::to_string(MLA_VERSION_MAJOR) + "." +
+                              std::to_string(MLA_VERSION_MINOR) + "." +
                               std::to_string(MLA_VERSION_PATCH));
   EXPECT_EQ(info.host_compiler, nullptr);
   EXPECT_EQ(info.struct_size, offsetof(mla_build_info, host_compiler));
@@ -100,7 +102,8 @@ TEST(Memory, CopiesInEveryDirection) {
   std::string back(text.size(), ' ');
   second.read(std::as_writable_bytes(std::span(back)));
   EXPECT_EQ(back, text);
-  EXPECT_EQ(mla_copy(client.context(), nullptr, first.data(), 1, nullptr), MLA_ERROR_INVALID_ARGUMENT);
+  EXPECT_EQ(mla_copy(client.context(), nullptr, first.data(), 1, nullptr),
+            MLA_ERROR_INVALID_ARGUMENT);
 }
 
 TEST(Memory, AFailedAllocationIsAStatusAndLeavesTheContextUsable) {

@@ -35,7 +35,14 @@ TEST_P(KernelTest, Width512) {
 }
 
 TEST_P(KernelTest, OtherWidths) {
-  for (const auto& [d_qk, d_v] : {std::pair{320, 256}, {288, 256}, {576, 64}, {64, 64}, {8, 8}, {100, 70}, {575, 511}, {1, 1}}) {
+  for (const auto& [d_qk, d_v] : {std::pair{320, 256},
+                                  {288, 256},
+                                  {576, 64},
+                                  {64, 64},
+                                  {8, 8},
+                                  {100, 70},
+                                  {575, 511},
+                                  {1, 1}}) {
     SCOPED_TRACE(testing::Message() << d_qk << "/" << d_v);
     check({.kv_lens = {140, 5}, .heads = d_qk % 64 == 0 ? 16 : 40, .d_qk = d_qk, .d_v = d_v});
   }
@@ -48,9 +55,13 @@ TEST_P(KernelTest, SeveralQueries) {
   }
 }
 
-TEST_P(KernelTest, ASplitWhollyMaskedForSomeRows) { check({.kv_lens = {260}, .q_len = 8, .causal = true}); }
+TEST_P(KernelTest, ASplitWhollyMaskedForSomeRows) {
+  check({.kv_lens = {260}, .q_len = 8, .causal = true});
+}
 
-TEST_P(KernelTest, FewerKeysThanCausalQueries) { check({.kv_lens = {3, 1, 0}, .q_len = 6, .causal = true}); }
+TEST_P(KernelTest, FewerKeysThanCausalQueries) {
+  check({.kv_lens = {3, 1, 0}, .q_len = 6, .causal = true});
+}
 
 TEST_P(KernelTest, EmptyRequests) {
   check({.kv_lens = {70, 5, 130, 1, 64, 0, 0, 0}});
@@ -83,21 +94,32 @@ TEST_P(KernelTest, ManyRequestsForEachWorker) {
 
 TEST_P(KernelTest, ManyTilesForEachGang) {
   for (const int q_len : {1, 2}) {
-    check({.kv_lens = mixed_lengths(compute_units() / 4, 300, 900), .q_len = q_len, .heads = 96, .causal = true}, 16);
+    check({.kv_lens = mixed_lengths(compute_units() / 4, 300, 900),
+           .q_len = q_len,
+           .heads = 96,
+           .causal = true},
+          16);
   }
 }
 
-// No grid dimension follows the batch or the queries. The simulator would take minutes over that many.
+// No grid dimension follows the batch or the queries. The simulator would take minutes over that
+// many.
 TEST_P(KernelTest, HugeCounts) {
-  if (std::string_view(client().device().architecture).starts_with("simulated")) GTEST_SKIP() << "too slow to simulate";
+  if (std::string_view(client().device().architecture).starts_with("simulated"))
+    GTEST_SKIP() << "too slow to simulate";
   const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : 512;
-  check({.kv_lens = mixed_lengths(65536, 0, 2), .heads = 1, .d_qk = width, .d_v = width, .page_size = 2});
+  check({.kv_lens = mixed_lengths(65536, 0, 2),
+         .heads = 1,
+         .d_qk = width,
+         .d_v = width,
+         .page_size = 2});
   check({.kv_lens = {40}, .q_len = 65536, .heads = 1, .d_qk = width, .d_v = width}, 512);
   check({.kv_lens = {70}, .q_len = 4096, .heads = 128, .d_qk = width, .d_v = width}, 512);
 }
 
 TEST_P(KernelTest, FlatAndPeakedSoftmax) {
-  for (const double deviation : {0.01, 1.0, 4.0}) check({.kv_lens = {500, 33}, .logit_deviation = deviation});
+  for (const double deviation : {0.01, 1.0, 4.0})
+    check({.kv_lens = {500, 33}, .logit_deviation = deviation});
 }
 
 // Gives every row the logit `logit(position)`, plus noise from the other columns.

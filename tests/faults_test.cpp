@@ -6,7 +6,8 @@ namespace {
 
 TEST_P(KernelTest, PageIdsOutsideTheCache) {
   for (const int page_size : {64, 8, 5}) {
-    RandomCase host({.kv_lens = {300, 100, 4, 70}, .heads = page_size == 8 ? 128 : 16, .page_size = page_size});
+    RandomCase host(
+        {.kv_lens = {300, 100, 4, 70}, .heads = page_size == 8 ? 128 : 16, .page_size = page_size});
     host.page_entry(0, 0) = -1;
     host.page_entry(0, 2) = static_cast<int32_t>(host.cache.num_pages);
     host.page_entry(1, 1) = INT32_MIN;
@@ -18,7 +19,8 @@ TEST_P(KernelTest, PageIdsOutsideTheCache) {
 TEST_P(KernelTest, LengthsThatAreNegativeOrPastTheTable) {
   for (const int length : {-1, INT32_MIN, 129, INT32_MAX}) {
     for (const bool csr : {false, true}) {
-      RandomCase host({.kv_lens = {70, 128, 5}, .q_len = 3, .heads = 4, .causal = true, .csr = csr});
+      RandomCase host(
+          {.kv_lens = {70, 128, 5}, .q_len = 3, .heads = 4, .causal = true, .csr = csr});
       host.view<int32_t>(Array::kKvLens)[1] = length;
       check(host, MLA_FAULT_KV_LENGTH);
     }

@@ -18,11 +18,13 @@ TEST_P(KernelTest, AnyPageSizeGivesTheSameBits) {
 }
 
 TEST_P(KernelTest, SmallPagesWithManyHeads) {
-  for (const int page_size : {1, 24}) check({.kv_lens = {290}, .heads = 128, .page_size = page_size});
+  for (const int page_size : {1, 24})
+    check({.kv_lens = {290}, .heads = 128, .page_size = page_size});
 }
 
 TEST_P(KernelTest, CsrPageTable) {
-  for (const int page_size : {1, 64}) check({.kv_lens = {130, 0, 64, 7}, .page_size = page_size, .csr = true});
+  for (const int page_size : {1, 64})
+    check({.kv_lens = {130, 0, 64, 7}, .page_size = page_size, .csr = true});
 }
 
 TEST_P(KernelTest, SplitQueriesAndCache) {
@@ -42,8 +44,15 @@ TEST_P(KernelTest, OddSplits) {
 TEST_P(KernelTest, Strides) {
   for (const Layout layout : {Layout::kPadded, Layout::kHeadMajor}) {
     for (const bool split : {false, true}) {
-      Shape shape{.kv_lens = {150, 20}, .q_len = 3, .heads = 12, .kv_heads = 2, .page_size = 16, .causal = true,
-                  .split_q = split, .split_cache = split, .layout = layout};
+      Shape shape{.kv_lens = {150, 20},
+                  .q_len = 3,
+                  .heads = 12,
+                  .kv_heads = 2,
+                  .page_size = 16,
+                  .causal = true,
+                  .split_q = split,
+                  .split_cache = split,
+                  .layout = layout};
       check(shape);
       shape.q_lens = {2, 3};
       check(shape);
@@ -53,7 +62,11 @@ TEST_P(KernelTest, Strides) {
 
 TEST_P(KernelTest, MisalignedBuffers) {
   check({.kv_lens = {150, 20}, .q_len = 2, .heads = 5, .layout = Layout::kMisaligned});
-  check({.kv_lens = {150}, .heads = 70, .split_q = true, .split_cache = true, .layout = Layout::kMisaligned});
+  check({.kv_lens = {150},
+         .heads = 70,
+         .split_q = true,
+         .split_cache = true,
+         .layout = Layout::kMisaligned});
 }
 
 TEST_P(KernelTest, RequestsSharePages) {
@@ -68,12 +81,14 @@ TEST_P(KernelTest, PagesPastFourGibibytes) {
   constexpr size_t kPageBytes = size_t{64} * 576 * 2;
   constexpr size_t kStrideBytes = (size_t{2} << 30) - kPageBytes / 4;  // page 2 straddles 4 GiB
   constexpr size_t kBytes = kPages * kStrideBytes + kPageBytes;
-  if (client().device().memory_bytes < kBytes + (size_t{1} << 30)) GTEST_SKIP() << "needs 7 GiB of device memory";
+  if (client().device().memory_bytes < kBytes + (size_t{1} << 30))
+    GTEST_SKIP() << "needs 7 GiB of device memory";
   RandomCase host({.kv_lens = {kPages * 64 - 3}});
   DeviceCase device(client(), host, kernel());
   const harness::Buffer spread(client(), kBytes);
   for (size_t page = 0; page <= kPages; ++page) {
-    spread.write(std::span(host.bytes(Array::kCache)).subspan(page * kPageBytes, kPageBytes), page * kStrideBytes);
+    spread.write(std::span(host.bytes(Array::kCache)).subspan(page * kPageBytes, kPageBytes),
+                 page * kStrideBytes);
   }
   device.cache.data = spread.data();
   device.cache.strides.page = kStrideBytes / sizeof(uint16_t);

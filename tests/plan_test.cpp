@@ -13,7 +13,8 @@ void grow(RandomCase& host, const DeviceCase& device, int tokens) {
     for (int token = 0; token < tokens; ++token) host.append(request);
   }
   host.draw_queries();
-  for (const Array array : {Array::kQ, Array::kCache, Array::kKvLens, Array::kPageTable}) device.upload(host, array);
+  for (const Array array : {Array::kQ, Array::kCache, Array::kKvLens, Array::kPageTable})
+    device.upload(host, array);
   device.poison_results();
 }
 
@@ -36,7 +37,8 @@ TEST_P(KernelTest, PlansFromShapesAndLengthsAlone) {
   args.q = args.out = args.workspace = nullptr;
   args.page_table = nullptr;
   args.page_table_len = 0;
-  ASSERT_EQ(mla_get_sched_meta(client().context(), &args, client().stream()), MLA_OK) << mla_last_error();
+  ASSERT_EQ(mla_get_sched_meta(client().context(), &args, client().stream()), MLA_OK)
+      << mla_last_error();
   device.decode();
   check_results(device, host);
 }
@@ -75,9 +77,10 @@ TEST_P(KernelTest, LayersShareAPlanAndAWorkspace) {
 }
 
 TEST_P(KernelTest, APlanForAnotherBatchIsOnlySlower) {
-  const Shape shapes[] = {{.kv_lens = {900, 40, 300}},
-                          {.kv_lens = {10, 200, 0, 70, 64, 1, 130, 5}},
-                          {.kv_lens = {100, 260}, .q_lens = {6, 1}, .heads = 48, .kv_heads = 2, .causal = true}};
+  const Shape shapes[] = {
+      {.kv_lens = {900, 40, 300}},
+      {.kv_lens = {10, 200, 0, 70, 64, 1, 130, 5}},
+      {.kv_lens = {100, 260}, .q_lens = {6, 1}, .heads = 48, .kv_heads = 2, .causal = true}};
   for (const Shape& planned : shapes) {
     const DeviceCase planner(client(), RandomCase(planned), kernel());
     planner.plan();

@@ -14,7 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void expect_run(const std::string& arguments, int status, std::initializer_list<std::string> phrases) {
+void expect_run(const std::string& arguments, int status,
+                std::initializer_list<std::string> phrases) {
   const char* program = std::getenv("MLA_PROGRAM");
   if (program == nullptr) GTEST_SKIP() << "MLA_PROGRAM is not set";
   // NOLINTNEXTLINE(cert-env33-c,bugprone-command-processor): the command is this test's own
@@ -24,14 +25,16 @@ void expect_run(const std::string& arguments, int status, std::initializer_list<
   for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) output += static_cast<char>(c);
   const int ending = pclose(pipe);
   EXPECT_EQ(WIFEXITED(ending) ? WEXITSTATUS(ending) : -1, status) << arguments << "\n" << output;
-  for (const std::string& phrase : phrases) EXPECT_PRED_FORMAT2(testing::IsSubstring, phrase, output);
+  for (const std::string& phrase : phrases)
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, phrase, output);
 }
 
 TEST_P(KernelTest, MatchesFlashMlaVectors) {
   const char* folder = std::getenv("MLA_VECTORS");
   if (folder == nullptr) GTEST_SKIP() << "MLA_VECTORS is not set";
   for (const char* name : {"decode-bf16", "decode-fp16-causal"}) {
-    if (MLA_FP16 == 0 && std::string_view(name) != "decode-bf16") GTEST_SKIP() << "built without FP16";
+    if (MLA_FP16 == 0 && std::string_view(name) != "decode-bf16")
+      GTEST_SKIP() << "built without FP16";
     expect_run(fmt::format("check '{}/{}' --kernel {}", folder, name, kernel()), 0,
                {"PASS", fmt::format("{} on {}", name, kernel())});
   }
@@ -49,8 +52,12 @@ class Program : public testing::Test {
 
   // A case with one key, whose value is therefore the output. Returns the command that checks it.
   std::string write_case(std::string_view manifest, double stored_output = 3) const {
-    const auto bytes = [](auto value) { return std::string(reinterpret_cast<const char*>(&value), sizeof value); };
-    const auto bf16 = [&](double value) { return bytes(reference::bits_of(MLA_FORMAT_BF16, value)); };
+    const auto bytes = [](auto value) {
+      return std::string(reinterpret_cast<const char*>(&value), sizeof value);
+    };
+    const auto bf16 = [&](double value) {
+      return bytes(reference::bits_of(MLA_FORMAT_BF16, value));
+    };
     write("q.bin", bf16(2));
     write("cache.bin", bf16(3));
     write("block_table.bin", bytes(0));
@@ -64,7 +71,8 @@ class Program : public testing::Test {
   static std::string manifest(const std::string& from = "", const std::string& to = "") {
     std::string text =
         "op decode\nsoftmax_scale 0.5\ntensor q bf16 1 1 1 1\ntensor cache bf16 1 1 1 1\n"
-        "tensor block_table i32 1 1\ntensor kv_lens i32 1\ntensor out bf16 1 1 1 1\ntensor lse f32 1 1 1\n";
+        "tensor block_table i32 1 1\ntensor kv_lens i32 1\ntensor out bf16 1 1 1 1\ntensor lse f32 "
+        "1 1 1\n";
     return text.replace(text.find(from), from.size(), to);
   }
 
@@ -77,40 +85,52 @@ TEST_F(Program, InfoListsEveryKernel) {
   }
 }
 
-TEST_F(Program, Demo) { expect_run("demo --device cpu --batch 2 --steps 3", 0, {"kernel  cpu_", "GB/s", "PASS"}); }
+TEST_F(Program, Demo) {
+  expect_run("demo --device cpu --batch 2 --steps 3", 0, {"kernel  cpu_", "GB/s", "PASS"});
+}
 
 TEST_F(Program, CheckPassesRightResultsAndFailsWrongOnes) {
   expect_run(write_case(manifest()), 0, {"PASS"});
   expect_run(write_case(manifest(), 3.1), 1, {"FAIL"});
-  expect_run(write_case(manifest("op decode\n", "\xef\xbb\xbf# note\r\n\r\n  op \t decode \r\n")), 0, {"PASS"});
+  expect_run(write_case(manifest("op decode\n", "\xef\xbb\xbf# note\r\n\r\n  op \t decode \r\n")),
+             0, {"PASS"});
 }
 
 TEST_F(Program, CheckNamesWhatIsWrongWithAFolder) {
   expect_run("check no/such/folder", 2, {"cannot read the file no/such/folder/case.txt"});
   expect_run(write_case(manifest("0.5", "0,5")), 2, {"case.txt:2: softmax_scale is '0,5'"});
-  expect_run(write_case(manifest("op decode", "op decode\ncasual 1")), 2, {"case.txt:2: 'casual' is not part"});
+  expect_run(write_case(manifest("op decode", "op decode\ncasual 1")), 2,
+             {"case.txt:2: 'casual' is not part"});
   expect_run(write_case(manifest("tensor kv_lens i32 1\n")), 2, {"has no 'tensor kv_lens' line"});
-  expect_run(write_case(manifest("lse f32 1 1 1", "lse f32 1 1 2")), 2, {"case.txt:8: axis 2 of lse is 2"});
-  expect_run(write_case(manifest("cache bf16", "cache f16")), 2, {"case.txt:4: the type of cache is 'f16'"});
-  expect_run(write_case(manifest("i32 1 1", "i32 1 9")), 2, {"block_table.bin has 4 bytes; i32 [1, 9] needs 36"});
+  expect_run(write_case(manifest("lse f32 1 1 1", "lse f32 1 1 2")), 2,
+             {"case.txt:8: axis 2 of lse is 2"});
+  expect_run(write_case(manifest("cache bf16", "cache f16")), 2,
+             {"case.txt:4: the type of cache is 'f16'"});
+  expect_run(write_case(manifest("i32 1 1", "i32 1 9")), 2,
+             {"block_table.bin has 4 bytes; i32 [1, 9] needs 36"});
 }
 
 TEST_F(Program, BenchTimesAShapeFromFlags) {
-  expect_run("bench --device cpu --batch 2 --kv-len 40 --d-qk 64 --page-size=4", 0, {"[1/1] custom", "TFLOP/s", "cpu_"});
+  expect_run("bench --device cpu --batch 2 --kv-len 40 --d-qk 64 --page-size=4", 0,
+             {"[1/1] custom", "TFLOP/s", "cpu_"});
 }
 
 TEST_F(Program, BenchReadsWorkloadsAndPeers) {
-  const std::string workloads = write("workloads.csv",
-                                      "Name;Op;batch;q_len;heads;kv_len;lengths;d_qk\r\n;;;\r\n"
-                                      "\"a, b\";decode;2;2;4;30;spread;32\r\nlater;dense_prefill\r\n");
-  const std::string peers = write("peers.csv", "name,gpu,peer_us\n\"a, b\",,12.5\n\"a, b\",another card,99\n");
+  const std::string workloads =
+      write("workloads.csv",
+            "Name;Op;batch;q_len;heads;kv_len;lengths;d_qk\r\n;;;\r\n"
+            "\"a, b\";decode;2;2;4;30;spread;32\r\nlater;dense_prefill\r\n");
+  const std::string peers =
+      write("peers.csv", "name,gpu,peer_us\n\"a, b\",,12.5\n\"a, b\",another card,99\n");
   expect_run(fmt::format("bench --device cpu --csv --workloads {} --peers {}", workloads, peers), 0,
              {"later skipped", "name,device,kernel,time_us", "\n\"a, b\",", ",1,12.5,"});
-  expect_run("bench --workloads " + write("bad.csv", "name,op,batch,kv_len\nx,decode,many,1"), 2, {"bad.csv:2: "});
+  expect_run("bench --workloads " + write("bad.csv", "name,op,batch,kv_len\nx,decode,many,1"), 2,
+             {"bad.csv:2: "});
 }
 
 TEST_F(Program, BenchListsTheStandardWorkloads) {
-  expect_run("bench --list 'dense-s*' --page-size 16", 0, {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,1,16,none"});
+  expect_run("bench --list 'dense-s*' --page-size 16", 0,
+             {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,1,16,none"});
 }
 
 TEST_F(Program, BadCommandLines) {

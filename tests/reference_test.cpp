@@ -16,9 +16,16 @@ TEST(Reference, KnownCodes) {
 }
 
 TEST(Reference, ThreeCausalQueriesOverTwoKeys) {
-  RandomCase host({.kv_lens = {2}, .q_len = 3, .heads = 1, .d_qk = 2, .d_v = 1, .page_size = 1, .causal = true});
+  RandomCase host({.kv_lens = {2},
+                   .q_len = 3,
+                   .heads = 1,
+                   .d_qk = 2,
+                   .d_v = 1,
+                   .page_size = 1,
+                   .causal = true});
   host.args.softmax_scale = 0.5;
-  for (int token = 0; token < 3; ++token) std::ranges::copy(std::array{bf16(0), bf16(2)}, host.query(0, token, 0).begin());
+  for (int token = 0; token < 3; ++token)
+    std::ranges::copy(std::array{bf16(0), bf16(2)}, host.query(0, token, 0).begin());
   std::ranges::copy(std::array{bf16(10), bf16(1)}, host.key(0, 0).begin());
   std::ranges::copy(std::array{bf16(20), bf16(3)}, host.key(0, 1).begin());
 

@@ -78,7 +78,7 @@ MLA_API const char* mla_last_error(void);
 
 typedef int32_t mla_backend;
 enum {
-  MLA_BACKEND_AUTO = 0, /* the GPU if the machine has one that this build can use, else the CPU */
+  MLA_BACKEND_AUTO = 0, /* the build's GPU platform if it has a device, else the CPU */
   MLA_BACKEND_CPU = 1,
   MLA_BACKEND_CUDA = 2,
   MLA_BACKEND_HIP = 3

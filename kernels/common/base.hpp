@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numbers>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define MLA_INLINE __host__ __device__ inline __attribute__((always_inline))
@@ -19,7 +20,7 @@
 namespace mla {
 
 inline constexpr float kInfinity = __builtin_huge_valf();
-inline constexpr float kLn2 = 0.693147180559945309F;
+inline constexpr float kLn2 = std::numbers::ln2_v<float>;
 
 template <class T>
 MLA_INLINE constexpr T lesser(T a, T b) {

@@ -14,6 +14,7 @@ struct Tiling {
   int blocks;            // blocks that the chip runs at once; at most kPlanCuts
   int max_gang;          // the most blocks worth pointing at the same keys
   int unit_cost;         // see Schedule; at least 1
+  size_t partial_bytes;  // of one row of a partial result
   size_t scratch_bytes;  // of workspace for each block, a multiple of 64
 };
 

@@ -30,15 +30,24 @@ struct Bf16 {
 };
 
 struct Fp16 {
-  // Free of branches and of float subnormals, so that loops vectorize and flush-to-zero is harmless.
   MLA_INLINE static float decode(uint16_t bits) {
+#if defined(__CUDA_ARCH__)
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#elif defined(__HIP_DEVICE_COMPILE__)
+    return bit_cast<_Float16>(bits);
+#else
+    // Free of branches and float subnormals, so that loops vectorize and flush-to-zero is harmless.
     const uint32_t shifted = (bits & 0x7fffU) << 13;
     const uint32_t is_subnormal = 0U - uint32_t{shifted < (1U << 23)};
     const uint32_t is_special = 0U - uint32_t{shifted >= (31U << 23)};
     // A subnormal is read with an implicit one, which is then subtracted.
-    const uint32_t biased = shifted + kRebias + (is_special & kRebias) + (is_subnormal & (1U << 23));
+    const uint32_t biased =
+        shifted + kRebias + (is_special & kRebias) + (is_subnormal & (1U << 23));
     const float magnitude = bit_cast<float>(biased) - bit_cast<float>(is_subnormal & kMinNormal);
     return bit_cast<float>(bit_cast<uint32_t>(magnitude) | (bits & 0x8000U) << 16);
+#endif
   }
 
   MLA_INLINE static uint16_t encode(float value) {

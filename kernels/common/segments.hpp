@@ -54,10 +54,6 @@ struct Segment {
     return visibility.end(p.queries.heads_per_kv.quotient(unit_row));
   }
 
-  MLA_INLINE float* partial_out(const Schedule& s, int row) const {
-    return s.partial_out + ptrdiff_t{partial_row + row} * s.partial_width;
-  }
-
   MLA_INLINE void store_lse(const Problem& p, const Schedule& s, int row, float lse2) const {
     if (is_partial()) {
       s.partial_lse[partial_row + row] = lse2;

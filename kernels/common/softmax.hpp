@@ -19,6 +19,23 @@ MLA_INLINE float fast_exp2(float x) {
 #endif
 }
 
+// These two skip the care for subnormals: the sum of a softmax is about 1 or more.
+MLA_INLINE float fast_log2(float x) {
+#ifdef __CUDA_ARCH__
+  return __log2f(x);
+#else
+  return log2f(x);
+#endif
+}
+
+MLA_INLINE float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0F, x);
+#else
+  return 1.0F / x;
+#endif
+}
+
 // One row's state. Weights are exp2(logit - origin()), and `sum` is their total.
 struct Softmax {
   float max = -kInfinity;
@@ -43,9 +60,16 @@ struct Softmax {
     return weight;
   }
 
+  // Adds another state, whose max is already covered, and returns the factor for its weights.
+  MLA_INLINE float add_state(Softmax other) {
+    const float factor = fast_exp2(other.max - origin());
+    sum += factor * other.sum;
+    return factor;
+  }
+
   // A NaN sum stays NaN in both, so that bad input shows.
-  MLA_INLINE float normalizer() const { return sum == 0 ? 0.0F : 1.0F / sum; }
-  MLA_INLINE float lse2() const { return sum == 0 ? -kInfinity : max + log2f(sum); }
+  MLA_INLINE float normalizer() const { return sum == 0 ? 0.0F : fast_reciprocal(sum); }
+  MLA_INLINE float lse2() const { return sum == 0 ? -kInfinity : max + fast_log2(sum); }
 };
 
 }  // namespace mla

@@ -108,8 +108,9 @@ class SegmentAttention {
     const Panel& panel = buffers_.panels[row / kPanelRows];
     const int lane = row % kPanelRows;
     const Softmax softmax{panel.max.rows[lane], panel.sum.rows[lane]};
-    std::array<float, kMaxDv> whole{};
-    float* out = segment_.is_partial() ? segment_.partial_out(s_, row) : whole.data();
+    FloatRow whole{};
+    FloatRow& out =
+        segment_.is_partial() ? *s_.partial<FloatRow>(segment_.partial_row + row) : whole;
     const float normalizer = softmax.normalizer();
     for (int col = 0; col < p_.d_v; ++col) out[col] = panel.out[col].rows[lane] * normalizer;
     if (!segment_.is_partial()) store_row(p_, segment_.block.locate(p_, row), out);
@@ -126,7 +127,8 @@ class SegmentAttention {
 };
 
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
-  return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(Buffers)};
+  return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(FloatRow),
+          sizeof(Buffers)};
 }
 
 template <const Simd& kSimd>

@@ -1,6 +1,8 @@
 // The CPU rows of the kernel table, and the steps that they share.
 #pragma once
 
+#include <array>
+
 #include "kernels/common/kernel.hpp"
 
 namespace mla::cpu {
@@ -11,10 +13,13 @@ Kernel avx2_kernel();
 #endif
 Kernel portable_kernel();
 
+// A result before rounding, whole or partial.
+using FloatRow = std::array<float, kMaxDv>;
+
 void plan(const Launch& launch);
 void merge(const Launch& launch);
 
 // Rounds d_v values into a row of the output.
-void store_row(const Problem& p, RowIndex at, const float* values);
+void store_row(const Problem& p, RowIndex at, const FloatRow& values);
 
 }  // namespace mla::cpu

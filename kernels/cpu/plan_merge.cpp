@@ -1,8 +1,8 @@
 // Planning and merging on the CPU.
 #include <algorithm>
-#include <array>
 
 #include "kernels/common/merge.hpp"
+#include "kernels/common/planner.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "src/runtime/cpu_device.hpp"
 
@@ -14,23 +14,24 @@ void merge_row(const Problem& p, const Schedule& s, const SplitUnit& unit, int r
   for (int part = 0; part < unit.parts(); ++part) {
     softmax.raise_max(s.partial_lse[unit.partial_row(s, part, row)]);
   }
-  std::array<float, kMaxDv> out{};
+  FloatRow out{};
   for (int part = 0; part < unit.parts(); ++part) {
-    const ptrdiff_t at = unit.partial_row(s, part, row);
+    const int at = unit.partial_row(s, part, row);
     const float weight = softmax.add(s.partial_lse[at]);
-    const float* values = s.partial_out + at * s.partial_width;
+    const FloatRow& values = *s.partial<FloatRow>(at);
     for (int col = 0; col < p.d_v; ++col) out[col] += weight * values[col];
   }
   for (float& value : out) value *= softmax.normalizer();
-  store_row(p, unit.block.locate(p, row), out.data());
+  store_row(p, unit.block.locate(p, row), out);
   unit.block.store_lse(p, row, softmax.lse2());
 }
 
 }  // namespace
 
-void store_row(const Problem& p, RowIndex at, const float* values) {
+void store_row(const Problem& p, RowIndex at, const FloatRow& values) {
   with_format(p.format, [&]<class T>(T) {
-    std::transform(values, values + p.d_v, reinterpret_cast<uint16_t*>(p.out.row(at)),
+    std::transform(values.begin(), values.begin() + p.d_v,
+                   reinterpret_cast<uint16_t*>(p.out.row(at)),
                    [](float value) { return T::encode(value); });
   });
 }
@@ -38,13 +39,15 @@ void store_row(const Problem& p, RowIndex at, const float* values) {
 void plan(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  int64_t total = 0;
-  for (int request = 0; request < p.batch; ++request) total += RequestCost(p, s, request).total();
-  const Shares shares(s, total);
+  const Shares shares(p, s, [&](Pricing pricing) {
+    int64_t total = 0;
+    for (int request = 0; request < p.batch; ++request)
+      total += RequestCost(p, s, pricing, request).total();
+    return total;
+  });
   CutFinder finder{0, 0};
-  for (int index = 0; index < kPlanCuts; ++index) {
-    s.cuts[index] = finder.advance_to(p, s, index < shares.count() ? shares.start(index) : total);
-  }
+  for (int index = 0; index < kPlanCuts; ++index)
+    s.cuts[index] = finder.advance_to(p, s, shares, index);
 }
 
 // As on the GPU, the cuts inside a unit share out its rows.
@@ -57,10 +60,11 @@ void merge(const Launch& launch) {
     if (cut.tile == 0) return;
     int first = index;
     int end = index + 1;
-    while (divides_unit(p, s, first - 1, cut)) --first;
-    while (divides_unit(p, s, end, cut)) ++end;
+    while (s.cut(p, first - 1).divides_unit_of(cut)) --first;
+    while (s.cut(p, end).divides_unit_of(cut)) ++end;
     const SplitUnit unit = SplitUnit::of(p, s, cut, first, end - first);
-    for (int row = index - first; row < unit.block.rows; row += unit.cuts) merge_row(p, s, unit, row);
+    for (int row = index - first; row < unit.block.rows; row += unit.cuts)
+      merge_row(p, s, unit, row);
   });
 }
 

@@ -32,7 +32,9 @@ Floats exp2(Floats x) {
   const Floats shifted = x + kRounder;
   const Floats f = (x - (shifted - kRounder)) * kLn2;
   const Floats series =
-      1.0F + f * (1.0F + f * (1.0F / 2 + f * (1.0F / 6 + f * (1.0F / 24 + f * (1.0F / 120 + f * (1.0F / 720))))));
+      1.0F +
+      f * (1.0F +
+           f * (1.0F / 2 + f * (1.0F / 6 + f * (1.0F / 24 + f * (1.0F / 120 + f * (1.0F / 720))))));
   const Ints exponent = (reinterpret_cast<Ints>(shifted) & 0xff) << 23;
   return x < -100.0F ? Floats{} : series * reinterpret_cast<Floats>(exponent);
 }

@@ -1,6 +1,5 @@
 // The block shapes of the matrix-instruction kernel, and its row of the kernel table.
 #include "kernels/hip/attention.hpp"
-
 #include "kernels/hip/kernels.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
@@ -18,7 +17,8 @@ std::string load(Device& device) {
   }
   std::string reason = load_plan_and_merge(device);
   for_each_format([&]<class T>(T) {
-    if (reason.empty()) reason = gpu::load(device, attention_kernel<T, Narrow>, sizeof(Narrow::Shared));
+    if (reason.empty())
+      reason = gpu::load(device, attention_kernel<T, Narrow>, sizeof(Narrow::Shared));
     if (reason.empty()) reason = gpu::load(device, attention_kernel<T, Wide>, sizeof(Wide::Shared));
   });
   return reason;
@@ -26,9 +26,10 @@ std::string load(Device& device) {
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int units = device.properties().compute_units;
-  if (p.queries.max_rows() > Narrow::kRows) return {Wide::kRows, units, 8, 1, 0};
+  if (p.queries.max_rows() > Narrow::kRows)
+    return {Wide::kRows, units, 8, 1, sizeof(PartialRow), 0};
   // Two narrow blocks fit an SM, but only one fits a CU's 64 KiB.
-  return {Narrow::kRows, MLA_GPU_CUDA ? 2 * units : units, 1, 1, 0};
+  return {Narrow::kRows, MLA_GPU_CUDA ? 2 * units : units, 1, 1, sizeof(PartialRow), 0};
 }
 
 template <class Shape>

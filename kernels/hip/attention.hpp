@@ -4,12 +4,13 @@
 // the depth of Q K^T, add up their parts, each do the same softmax, and share out the columns of O.
 // Q, P and O stay in registers.
 //
-// Shared memory holds one tile of 32 keys, which the barriers in TileLoader::commit protect, and the
-// parts of the scores, which are written before the barrier in score() and read after it.
+// Shared memory holds one tile of 32 keys, which the barriers in TileLoader::commit protect, and
+// the parts of the scores, which are written before the barrier in score() and read after it.
 #pragma once
 
 #include "kernels/common/launch_order.hpp"
 #include "kernels/common/segments.hpp"
+#include "kernels/hip/partials.hpp"
 #include "kernels/hip/store.hpp"
 #include "kernels/hip/tile_loader.hpp"
 
@@ -57,6 +58,7 @@ class BlockAttention {
   }
 
  private:
+  using Four = Vector<uint32_t, 2>;  // 16-bit values
   using Loader = TileLoader<Shape::kThreads>;
 
   // A lane reads 4 adjacent values of each of 8 keys, and transposes them into four operands. So a
@@ -66,8 +68,12 @@ class BlockAttention {
   static constexpr int kDepthSteps = ceil_div(kMaxDqk / kMmaDepth, Shape::kTeamWaves);
 
   MLA_DEVICE int row(int line) const { return team_ * kMmaSize + Mma::line(line); }
-  MLA_DEVICE int depth_col(int step) const { return (step * Shape::kTeamWaves + member_) * kMmaDepth; }
-  MLA_DEVICE int panel_col(int panel) const { return (panel * Shape::kTeamWaves + member_) * kPanelCols; }
+  MLA_DEVICE int depth_col(int step) const {
+    return (step * Shape::kTeamWaves + member_) * kMmaDepth;
+  }
+  MLA_DEVICE int panel_col(int panel) const {
+    return (panel * Shape::kTeamWaves + member_) * kPanelCols;
+  }
 
   // The key of a lane's score `index`, counting through both sums.
   MLA_DEVICE static int key_of(int index) {
@@ -151,7 +157,7 @@ class BlockAttention {
         masked[i] = seen ? scores[i / kLaneCols].rows[line].at[i % kLaneCols] : -kInfinity;
         top = fmaxf(top, masked[i]);
       }
-      top = across_row(top, [](float a, float b) { return fmaxf(a, b); });
+      top = row_max(top);
       rescale(line, softmax_[line].raise_max(top * p_.scale_log2));
       MLA_UNROLL
       for (int i = 0; i < kCount; i += 2) {
@@ -173,7 +179,6 @@ class BlockAttention {
   }
 
   MLA_DEVICE void accumulate(const Operand& weights) {
-    using Four = Vector<uint32_t, 2>;
     MLA_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       if (panel_col(panel) >= p_.d_v) continue;
@@ -183,8 +188,10 @@ class BlockAttention {
         const int line = i / 4;
         const int word = i % 4;
         const int four = panel_col(panel) / kQuadValues + Mma::line(line);
-        const Four even = reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word)])[four];
-        const Four odd = reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word + 1)])[four];
+        const Four even =
+            reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word)])[four];
+        const Four odd =
+            reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word + 1)])[four];
         MLA_UNROLL
         for (int t = 0; t < kQuadValues; ++t) {
           values[t].lines[line].at[word] = zip_halves(even.at[t / 2], odd.at[t / 2], t % 2 != 0);
@@ -199,29 +206,62 @@ class BlockAttention {
     MLA_UNROLL
     for (int line = 0; line < kLaneLines; ++line) {
       Softmax& softmax = softmax_[line];
-      softmax.sum = across_row(softmax.sum, [](float a, float b) { return a + b; });
-      if (row(line) >= segment_.block.rows) continue;
-      if (member_ == 0 && Mma::group() == 0) segment_.store_lse(p_, s_, row(line), softmax.lse2());
-      store_row(line, softmax.normalizer());
+      softmax.sum = row_sum(softmax.sum);
+      const bool wanted = row(line) < segment_.block.rows;
+      if (wanted && member_ == 0 && Mma::group() == 0)
+        segment_.store_lse(p_, s_, row(line), softmax.lse2());
+      MLA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        if (segment_.is_partial()) {
+          store_partial(line, panel, wanted);
+        } else if (wanted) {
+          store_whole(line, panel);
+        }
+      }
     }
   }
 
-  MLA_DEVICE void store_row(int line, float normalizer) const {
-    char* out_row = p_.out.row(segment_.block.locate(p_, row(line)));
+  // A lane's `index`th four adjacent columns of a panel.
+  MLA_DEVICE int quad_col(int panel, int index) const {
+    return panel_col(panel) + kQuadValues * Mma::col(index);
+  }
+
+  MLA_DEVICE Quad quad(int line, int panel, int index) const {
+    Quad values;
     MLA_UNROLL
-    for (int i = 0; i < kPanels * kLaneCols; ++i) {
-      const int col = panel_col(i / kLaneCols) + kQuadValues * Mma::col(i % kLaneCols);
-      if (col >= p_.d_v) continue;
-      Quad quad;
-      MLA_UNROLL
-      for (int t = 0; t < kQuadValues; ++t) {
-        quad.at[t] = out_[i / kLaneCols][t].rows[line].at[i % kLaneCols] * normalizer;
-      }
-      if (segment_.is_partial()) {
-        *reinterpret_cast<Quad*>(segment_.partial_out(s_, row(line)) + col) = quad;
-      } else {
-        store_quad<T>(p_, out_row, col, quad);
-      }
+    for (int t = 0; t < kQuadValues; ++t) values.at[t] = out_[panel][t].rows[line].at[index];
+    return values;
+  }
+
+  MLA_DEVICE void store_whole(int line, int panel) const {
+    char* out = p_.out.row(segment_.block.locate(p_, row(line)));
+    MLA_UNROLL
+    for (int i = 0; i < kLaneCols; ++i) {
+      if (quad_col(panel, i) >= p_.d_v) continue;
+      store_output<T>(p_, out, quad_col(panel, i),
+                      scaled(quad(line, panel, i), softmax_[line].normalizer()));
+    }
+  }
+
+  MLA_DEVICE void store_partial(int line, int panel, bool wanted) const {
+    static_assert(kPanelCols == PartialRow::kGroupCols, "a panel has one scale");
+    // Columns past d_v hold RoPE sums, which must not set the scale.
+    float largest = 0;
+    MLA_UNROLL
+    for (int i = 0; i < kLaneCols * kQuadValues; ++i) {
+      const float value = quad(line, panel, i / kQuadValues).at[i % kQuadValues];
+      if (quad_col(panel, i / kQuadValues) + i % kQuadValues < p_.d_v)
+        largest = fmaxf(largest, fabsf(value));
+    }
+    const PartialScale scale(row_max(largest));
+    if (!wanted) return;
+    PartialRow& partial = *s_.partial<PartialRow>(segment_.partial_row + row(line));
+    if (Mma::group() == 0)
+      partial.scales[panel_col(panel) / kPanelCols] = scale.decode * softmax_[line].normalizer();
+    MLA_UNROLL
+    for (int i = 0; i < kLaneCols; ++i) {
+      *reinterpret_cast<Four*>(&partial.values[quad_col(panel, i)]) =
+          rounded<Fp16>(scaled(quad(line, panel, i), scale.encode));
     }
   }
 

@@ -2,8 +2,8 @@
 // 16 columns and a depth of 32.
 //
 // The wave is four groups of lanes. A lane holds 8 of the depth for each of its `lines`, which are
-// rows of x and columns of y; any 8 will do if x and y agree. Of the sum it holds 4 columns for each
-// of its rows. Two sums are therefore an x as they stand, and P never leaves its registers.
+// rows of x and columns of y; any 8 will do if x and y agree. Of the sum it holds 4 columns for
+// each of its rows. Two sums are therefore an x as they stand, and P never leaves its registers.
 #pragma once
 
 #include <type_traits>
@@ -45,12 +45,13 @@ struct Mma {
       for (int half = 0; half < 2; ++half) {
         float* upper = &sum.rows[0].at[2 * half];
         float* lower = &sum.rows[1].at[2 * half];
-#define MLA_MMA(type)                                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                      \
-      : "r"(x.lines[0].at[word]), "r"(x.lines[1].at[word]), "r"(x.lines[0].at[word + 1]),   \
-        "r"(x.lines[1].at[word + 1]), "r"(y.lines[half].at[word]), "r"(y.lines[half].at[word + 1]))
+#define MLA_MMA(type)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                    \
+      : "r"(x.lines[0].at[word]), "r"(x.lines[1].at[word]), "r"(x.lines[0].at[word + 1]), \
+        "r"(x.lines[1].at[word + 1]), "r"(y.lines[half].at[word]),                        \
+        "r"(y.lines[half].at[word + 1]))
         if constexpr (std::is_same_v<T, Bf16>) {
           MLA_MMA("bf16");
         } else {
@@ -64,7 +65,8 @@ struct Mma {
 
 #else
 
-// Two 16x16x16 MFMAs. They compute the transpose, with y as A: a lane's 4 results are then in one row.
+// Two 16x16x16 MFMAs. They compute the transpose, with y as A: a lane's 4 results are then in one
+// row.
 struct Mma {
   static constexpr int kGroupStride = kMmaSize;
 
@@ -96,11 +98,15 @@ struct Mma {
 
 #endif
 
-// Combines a value over the four lanes that share a row.
-template <class Combine>
-MLA_DEVICE float across_row(float value, Combine combine) {
-  value = combine(value, shuffle_xor(value, Mma::kGroupStride));
-  return combine(value, shuffle_xor(value, 2 * Mma::kGroupStride));
+// Over the four lanes that share a row.
+MLA_DEVICE float row_max(float value) {
+  value = fmaxf(value, shuffle_xor(value, Mma::kGroupStride));
+  return fmaxf(value, shuffle_xor(value, 2 * Mma::kGroupStride));
+}
+
+MLA_DEVICE float row_sum(float value) {
+  value += shuffle_xor(value, Mma::kGroupStride);
+  return value + shuffle_xor(value, 2 * Mma::kGroupStride);
 }
 
 }  // namespace mla::hip

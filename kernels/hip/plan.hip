@@ -1,6 +1,8 @@
-// The planner, one block. Each thread adds up the cost of a run of requests, a scan in shared memory
-// turns those into starting costs, and then each thread finds the run and the request of a cut.
+// The planner, one block. Each thread adds up the cost of a run of requests, a scan in shared
+// memory turns those into starting costs, and then each thread finds the run and the request of a
+// cut.
 #include "kernels/common/launch_order.hpp"
+#include "kernels/common/planner.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hip/wave.hpp"
 #include "src/runtime/gpu_launch.hpp"
@@ -35,17 +37,14 @@ MLA_DEVICE int find_run(const Shared& shared, int64_t cost) {
   return run;
 }
 
-__global__ __launch_bounds__(kThreads) void plan_kernel(const Problem p, const Schedule s) {
+// Fills run_starts, and returns the cost of the batch.
+MLA_DEVICE int64_t scan_runs(const Problem& p, const Schedule& s, Pricing pricing, int run_length) {
   auto& shared = shared_memory<Shared>();
   const int thread = thread_index();
-  const int run_length = ceil_div(p.batch, kThreads);
-  wait_for_prior_kernel();
-  allow_next_kernel();
-
   int64_t cost = 0;
   const int end = lesser((thread + 1) * run_length, p.batch);
   for (int request = thread * run_length; request < end; ++request) {
-    cost += RequestCost(p, s, request).total();
+    cost += RequestCost(p, s, pricing, request).total();
   }
   shared.run_costs[thread] = cost;
   __syncthreads();
@@ -54,16 +53,21 @@ __global__ __launch_bounds__(kThreads) void plan_kernel(const Problem p, const S
   if (place == kFanOut - 1) shared.fan_costs[thread / kFanOut] = before_in_fan + cost;
   __syncthreads();
   shared.run_starts[thread] = sum_first(shared.fan_costs, thread / kFanOut) + before_in_fan;
-  const Shares shares(s, sum_first(shared.fan_costs, kFanOut));
-  __syncthreads();
+  return sum_first(shared.fan_costs, kFanOut);
+}
 
-  for (int index = thread; index < kPlanCuts; index += kThreads) {
-    Cut cut{p.batch, 0, 0, 0};
-    if (index < shares.count()) {
-      const int run = find_run(shared, shares.start(index));
-      cut = CutFinder{run * run_length, shared.run_starts[run]}.advance_to(p, s, shares.start(index));
-    }
-    s.cuts[index] = cut;
+__global__ __launch_bounds__(kThreads) void plan_kernel(const Problem p, const Schedule s) {
+  const auto& shared = shared_memory<Shared>();
+  const int run_length = ceil_div(p.batch, kThreads);
+  wait_for_prior_kernel();
+  allow_next_kernel();
+
+  const Shares shares(p, s, [&](Pricing pricing) { return scan_runs(p, s, pricing, run_length); });
+  __syncthreads();
+  for (int index = thread_index(); index < kPlanCuts; index += kThreads) {
+    const int run = index < shares.count() ? find_run(shared, shares.start(index)) : 0;
+    s.cuts[index] =
+        CutFinder{run * run_length, shared.run_starts[run]}.advance_to(p, s, shares, index);
   }
 }
 

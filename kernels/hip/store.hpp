@@ -1,4 +1,4 @@
-// Rounding results into the caller's output.
+// Rounding results to 16 bits and writing them.
 #pragma once
 
 #include "kernels/common/problem.hpp"
@@ -6,26 +6,34 @@
 
 namespace mla::hip {
 
-inline constexpr int kQuadValues = 4;
-
-MLA_DEVICE Quad scaled(Quad quad, float factor) {
+template <int kCount>
+MLA_DEVICE Vector<float, kCount> scaled(Vector<float, kCount> values, float factor) {
   MLA_UNROLL
-  for (float& value : quad.at) value *= factor;
-  return quad;
+  for (float& value : values.at) value *= factor;
+  return values;
 }
 
-// Writes four values from column `col` of an output row, short of d_v.
-template <class T>
-MLA_DEVICE void store_quad(const Problem& p, char* row, int col, const Quad& quad) {
+template <class T, int kCount>
+MLA_DEVICE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& values) {
+  Vector<uint32_t, kCount / 2> pairs;
+  MLA_UNROLL
+  for (int i = 0; i < kCount; i += 2)
+    pairs.at[i / 2] = T::encode_pair(values.at[i], values.at[i + 1]);
+  return pairs;
+}
+
+// Writes values from column `col` of an output row, short of d_v.
+template <class T, int kCount>
+MLA_DEVICE void store_output(const Problem& p, char* row, int col,
+                             const Vector<float, kCount>& values) {
   uint16_t* first = reinterpret_cast<uint16_t*>(row) + col;
-  const Vector<uint32_t, 2> pairs{
-      {T::encode_pair(quad.at[0], quad.at[1]), T::encode_pair(quad.at[2], quad.at[3])}};
+  const auto pairs = rounded<T>(values);
   if (p.aligned) {
-    *reinterpret_cast<Vector<uint32_t, 2>*>(first) = pairs;
+    *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(first) = pairs;
     return;
   }
   MLA_UNROLL
-  for (int i = 0; i < kQuadValues; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     if (col + i < p.d_v) first[i] = static_cast<uint16_t>(pairs.at[i / 2] >> (i % 2 * 16));
   }
 }

@@ -11,7 +11,8 @@ struct Tile {
   static constexpr int kRows = kMmaDepth;
   static constexpr int kRowChunks = kMaxDqk / kChunkValues;
 
-  // One chunk of padding starts each row in another bank. Absent rows, and columns past d_qk, are 0.
+  // One chunk of padding starts each row in another bank. Absent rows, and columns past d_qk, are
+  // 0.
   Chunk chunks[kRows][kRowChunks + 1];
   uint8_t present[kRows];
 };
@@ -28,8 +29,11 @@ class TileLoader {
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const int col = chunk(step) * kChunkValues;
-      chunks_[step] = {};
-      if (present && col < p.d_qk) chunks_[step] = *reinterpret_cast<const Chunk*>(source_.column(col));
+      Chunk loaded{};
+      if (present && col < p.d_qk) loaded = *reinterpret_cast<const Chunk*>(source_.column(col));
+      // Word by word: clang keeps an array that is only ever copied whole in scratch memory.
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word) chunks_[step].at[word] = loaded.at[word];
     }
   }
 
@@ -57,7 +61,9 @@ class TileLoader {
   static constexpr int kRowThreads = kThreads / Tile::kRows;
   static constexpr int kSteps = ceil_div(Tile::kRowChunks, kRowThreads);
 
-  MLA_DEVICE static int chunk(int step) { return step * kRowThreads + thread_index() % kRowThreads; }
+  MLA_DEVICE static int chunk(int step) {
+    return step * kRowThreads + thread_index() % kRowThreads;
+  }
 
   MLA_DEVICE uint32_t value(const Problem& p, int col) const {
     return col < p.d_qk ? *reinterpret_cast<const uint16_t*>(source_.column(col)) : 0;

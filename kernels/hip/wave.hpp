@@ -16,11 +16,12 @@ inline constexpr int kWaveLanes = MLA_GPU_CUDA ? 32 : 64;
 
 // Vectors that move as one load or store.
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Vector {
+struct alignas(lesser<size_t>(sizeof(T) * kCount, 16)) Vector {
   T at[kCount];
 };
 using Chunk = Vector<uint32_t, 4>;
-using Quad = Vector<float, 4>;
+inline constexpr int kQuadValues = 4;
+using Quad = Vector<float, kQuadValues>;
 
 MLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }

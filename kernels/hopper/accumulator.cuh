@@ -1,6 +1,7 @@
 // The accumulator role: O += P V for one half of the value columns, and writing that half out.
 #pragma once
 
+#include "kernels/hip/partials.hpp"
 #include "kernels/hopper/pipeline.cuh"
 
 namespace mla::hopper {
@@ -22,12 +23,12 @@ class OutputAccumulator {
       for (Panel& panel : panels_) panel = {};
       while ((flags & TileLabel::kLast) == 0) {
         flags = acquire();
-        scale_rows(shared_.factors[cursor_.stage]);
+        rescale();
+        shared_.cued[cursor_.stage][side_].wait(cursor_.parity);
         multiply();
         release(cluster_blocks);
       }
-      scale_rows(shared_.segments[open].normalizers);
-      store(shared_.segments[open].segment);
+      store(shared_.segments[open]);
     }
   }
 
@@ -38,7 +39,7 @@ class OutputAccumulator {
   using Panel = Accumulator<kPanelCols>;
 
   MLA_DEVICE uint32_t acquire() {
-    shared_.scored[cursor_.stage][side_].wait(cursor_.parity);
+    shared_.scored[cursor_.stage].wait(cursor_.parity);
     return shared_.labels[cursor_.stage].flags;
   }
 
@@ -49,7 +50,8 @@ class OutputAccumulator {
   }
 
   // Maxima soon stop growing, so most tiles skip this.
-  MLA_DEVICE void scale_rows(const float (&factors)[kMmaRows]) {
+  MLA_DEVICE void rescale() {
+    const float* factors = shared_.factors[cursor_.stage];
     const float mine[2] = {factors[accumulator_row(0)], factors[accumulator_row(1)]};
     if (__all_sync(kAllLanes, mine[0] == 1.0F && mine[1] == 1.0F)) return;
     MLA_UNROLL
@@ -73,52 +75,69 @@ class OutputAccumulator {
         const Descriptor values =
             operand(shared_.halves[cursor_.half(side_)], panel * kPanelCols / kMmaDepth) +
             step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
-        mma_add_untransposed<T>(panels_[panel], operand(shared_.ropes[cursor_.stage], step), values);
+        mma_add_untransposed<T>(panels_[panel], operand(shared_.ropes[cursor_.stage], step),
+                                values);
       }
     }
-    finish_mmas();
+    commit_mmas();
+    wait_for_mmas();
     MLA_UNROLL
     for (Panel& panel : panels_) panel.pin();
   }
 
-  MLA_DEVICE void store(const Segment& segment) {
+  MLA_DEVICE void store(const OpenSegment& open) {
+    const Segment& segment = open.segment;
+    if (__all_sync(kAllLanes, accumulator_row(0) >= segment.block.rows)) return;
+    if (segment.is_partial()) {
+      store_partial(open);
+      return;
+    }
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = accumulator_row(half);
-      const bool wanted = row < segment.block.rows;
-      if (!__any_sync(kAllLanes, wanted)) return;
-      if (!segment.is_partial()) {
-        store_rounded(half, p_.out.row(segment.block.locate(p_, wanted ? row : 0)), wanted);
-      } else if (wanted) {
-        store_floats(half, segment.partial_out(s_, row));
-      }
+      store_row<T>(half, open.normalizers[row], p_.out.row(segment.block.locate(p_, row)),
+                   row < segment.block.rows);
     }
   }
 
-  MLA_DEVICE void store_floats(int half, float* row) {
+  MLA_DEVICE void store_partial(const OpenSegment& open) {
+    using hip::PartialRow;
+    static_assert(kHalfCols / PartialRow::kGroupCols == 4, "each lane of a row writes one scale");
+    float largest[2];
     MLA_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      float* first = row + side_ * kHalfCols + panel * kPanelCols + lane_column();
-      MLA_UNROLL
-      for (int i = 0; i < Panel::kPerRow; i += 2) {
-        *reinterpret_cast<float2*>(first + value_column(i)) = {panels_[panel].at(half, i),
-                                                               panels_[panel].at(half, i + 1)};
-      }
+    for (int half = 0; half < 2; ++half) {
+      largest[half] = largest_of<kPanels * Panel::kPerRow>(
+          [&](int i) { return fabsf(panels_[i / Panel::kPerRow].at(half, i % Panel::kPerRow)); });
+    }
+    reduce_rows(largest, [](float a, float b) { return fmaxf(a, b); });
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = accumulator_row(half);
+      const bool wanted = row < open.segment.block.rows;
+      const hip::PartialScale scale(largest[half]);
+      PartialRow& partial = *s_.partial<PartialRow>(open.segment.partial_row + row);
+      if (wanted)
+        partial.scales[side_ * 4 + lane_index() % 4] = scale.decode * open.normalizers[row];
+      store_row<Fp16>(half, scale.encode, reinterpret_cast<char*>(partial.values), wanted);
     }
   }
 
   // Neighbouring lanes swap pairs of values, so that four lanes write a whole 32-byte sector.
-  MLA_DEVICE void store_rounded(int half, char* row, bool wanted) {
+  template <class Format>
+  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted) {
     const bool odd = lane_index() % 2 != 0;
     const int lane_first = side_ * kHalfCols + (odd ? value_column(2) - 2 : 0) + lane_column();
     MLA_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      Panel& from = panels_[panel];
+      const auto pair = [&](int i) {
+        return Format::encode_pair(panels_[panel].at(half, i) * factor,
+                                   panels_[panel].at(half, i + 1) * factor);
+      };
       char* first = row + ptrdiff_t{lane_first + panel * kPanelCols} * kValueBytes;
       MLA_UNROLL
       for (int i = 0; i < Panel::kPerRow; i += 4) {
-        const uint32_t left = T::encode_pair(from.at(half, i), from.at(half, i + 1));
-        const uint32_t right = T::encode_pair(from.at(half, i + 2), from.at(half, i + 3));
+        const uint32_t left = pair(i);
+        const uint32_t right = pair(i + 2);
         const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
         if (wanted) {
           *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =

@@ -4,7 +4,6 @@
 // the softmax, and two accumulators own half of O each. Shared memory is a ring of three tiles
 // between them; pipeline.cuh has the barriers. When a gang has an even number of blocks they run
 // as clusters of two, and each fetches half of every tile for both.
-#include <cstdlib>
 #include "kernels/common/launch_order.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/accumulator.cuh"
@@ -28,21 +27,22 @@ static_assert((kLoaderRegisters + kScorerRegisters + kSides * kAccumulatorRegist
                   64 * 1024,
               "the roles share out the SM's whole register file");
 
-template <class T, int kDqk>
-__global__ __launch_bounds__(kThreads, 1) void attention_kernel(
-    const __grid_constant__ Problem p, const __grid_constant__ Schedule s,
-    const __grid_constant__ CacheMaps maps, int cluster_blocks) {
+template <class T, int kDqk, bool kPaired>
+__global__ __launch_bounds__(kThreads,
+                             1) void attention_kernel(const __grid_constant__ Problem p,
+                                                      const __grid_constant__ Schedule s,
+                                                      const __grid_constant__ CacheMaps maps) {
   extern __shared__ __align__(kAtomBytes) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const bool paired = cluster_blocks > 1;
+  constexpr int kClusterBlocks = kPaired ? 2 : 1;
 
-  shared.init_barriers(cluster_blocks);
+  if (threadIdx.x == 0) shared.init_barriers(kClusterBlocks);
   if (threadIdx.x == kWarpLanes && maps.usable) {
     prefetch_tensor_map(maps.halves);
     if (kDqk > kMaxDv) prefetch_tensor_map(maps.rope);
   }
   __syncthreads();
-  if (paired) sync_cluster();
+  if constexpr (kPaired) sync_cluster();
 
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
@@ -50,22 +50,24 @@ __global__ __launch_bounds__(kThreads, 1) void attention_kernel(
     // The other roles touch global memory only after they hear from this one.
     wait_for_prior_kernel();
     allow_next_kernel();
-    Loader<kDqk>(p, s, maps, shared)
-        .run(static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x), paired);
+    Loader<kDqk, kPaired>(p, s, maps, shared)
+        .run(static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x));
   } else if (group == kScorerGroup) {
     grow_registers<kScorerRegisters>();
     Scorer<T, kDqk>(p, s, shared, maps.usable).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
-    OutputAccumulator<T>(p, s, shared, group).run(cluster_blocks);
+    OutputAccumulator<T>(p, s, shared, group).run(kClusterBlocks);
   }
   // The other block of a pair may yet arrive at this one's barriers.
-  if (paired) sync_cluster();
+  if constexpr (kPaired) sync_cluster();
 }
 
 template <class T>
-auto kernel_for(int d_qk) {
-  return d_qk == kMaxDqk ? attention_kernel<T, kMaxDqk> : attention_kernel<T, kMaxDv>;
+auto kernel_for(int d_qk, bool paired) {
+  if (paired)
+    return d_qk == kMaxDqk ? attention_kernel<T, kMaxDqk, true> : attention_kernel<T, kMaxDv, true>;
+  return d_qk == kMaxDqk ? attention_kernel<T, kMaxDqk, false> : attention_kernel<T, kMaxDv, false>;
 }
 
 std::string load(Device& device) {
@@ -76,7 +78,9 @@ std::string load(Device& device) {
   if (reason.empty()) reason = load_map_encoder();
   for_each_format([&]<class T>(T) {
     for (const int d_qk : {kMaxDqk, kMaxDv}) {
-      if (reason.empty()) reason = gpu::load(device, kernel_for<T>(d_qk), sizeof(Shared));
+      for (const bool paired : {false, true}) {
+        if (reason.empty()) reason = gpu::load(device, kernel_for<T>(d_qk, paired), sizeof(Shared));
+      }
     }
   });
   return reason;
@@ -87,34 +91,29 @@ const char* declines(const Problem& p) {
     return "d_qk/d_v is not 576/512 or 512/512";
   }
   for (const int split : {p.q.split, p.cache.split}) {
-    if (split != p.d_qk && split != p.d_qk - kAtomCols) return "a separate RoPE part is not 64 wide";
+    if (split != p.d_qk && split != p.d_qk - kAtomCols)
+      return "a separate RoPE part is not 64 wide";
   }
   return p.aligned ? nullptr : "a pointer or stride is not a multiple of 16 bytes";
 }
 
-int tune(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
-
 Tiling tiling(const Problem& p, const Device& device) {
   // Writing out a block of many rows takes about as long as a tile.
-  const int unit_cost = tune("T_COST", p.queries.max_rows() > kMmaRows / 2 ? 2 : 1);
-  return {kMmaRows, device.properties().compute_units, 8, unit_cost, 0};
+  const int unit_cost = p.queries.max_rows() > kMmaRows / 2 ? 2 : 1;
+  return {kMmaRows, device.properties().compute_units, 8, unit_cost, sizeof(hip::PartialRow), 0};
 }
 
 void attend(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  const int cluster_blocks = s.gang % 2 == 0 && tune("T_PAIR", 1) ? 2 : 1;
+  const int cluster_blocks = s.gang % 2 == 0 ? 2 : 1;
   CacheMaps maps = map_cache(p);
   const bool read_once = p.queries.max_rows() <= cluster_blocks * kMmaRows;
-  maps.policy = read_once && tune("T_EVICT", 1) ? kEvictFirst : kEvictNormal;
-  maps.tune = tune("T_FLAGS", 0);
+  maps.policy = read_once ? kEvictFirst : kEvictNormal;
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},
-                kernel_for<T>(p.d_qk), p, s, maps, cluster_blocks);
+                kernel_for<T>(p.d_qk, cluster_blocks > 1), p, s, maps);
   });
 }
 

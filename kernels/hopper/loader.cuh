@@ -1,7 +1,7 @@
 // The loader role: walks the block's segments and fills the ring.
 //
 // Each warp owns 16 rows of every tile and needs nothing from the other three. If all its keys are
-// there and pages hold whole bands, TMA fetches them. Otherwise the warp gathers them itself, and
+// there and in one page, TMA fetches them. Otherwise the warp gathers them itself, and
 // writes zeros for the absent ones, so that no unused slot is ever read.
 #pragma once
 
@@ -10,31 +10,33 @@
 
 namespace mla::hopper {
 
-template <int kDqk>
+template <int kDqk, bool kPaired>
 class Loader {
  public:
   MLA_DEVICE Loader(const Problem& p, const Schedule& s, const CacheMaps& maps, Shared& shared)
-      : p_(p), s_(s), maps_(maps), shared_(shared) {}
+      : p_(p), s_(s), maps_(maps), shared_(shared), warp_(uniform(warp_in_group())) {}
 
-  MLA_DEVICE void run(int worker, int member, bool paired) {
+  MLA_DEVICE void run(int worker, int member) {
     SegmentWalker walker(p_, s_, worker);
     Segment segment;
-    for (int open = 0; walker.next(p_, s_, member, segment);) {
+    for (int open = 0; __any_sync(kAllLanes, walker.next(p_, s_, member, segment));) {
       // Half of a pair must load its share of the keys even with no rows of its own.
-      if (segment.block.rows == 0 && !paired) continue;
-      int key = segment.begin_key;
-      int entry = p_.keys.entry(segment.pages, key + lane_row(), segment.end_key);
-      load_queries(segment, shared_.segments[open]);
+      if (!kPaired && uniform(segment.block.rows) == 0) continue;
+      int key = uniform(segment.begin_key);
+      const int end = uniform(segment.end_key);
+      const int kv_head = uniform(segment.block.kv_head);
+      const int unmasked_end = uniform(segment.visible_end(p_, 0));
+      int entry = p_.keys.entry(segment.pages, key + lane_row(), end);
+      load_queries(segment, shared_.segments[open], key == end ? TileLabel::kLast : 0U);
       open = next_open_segment(open);
 
-      const int unmasked_end = segment.visible_end(p_, 0);
-      while (key < segment.end_key) {
-        const KeySlot slot = p_.keys.resolve(entry, key + lane_row(), segment.end_key, p_.faults);
+      while (key < end) {
+        const KeySlot slot = p_.keys.resolve(entry, key + lane_row(), end, p_.faults);
         const int next = key + kTileKeys;
-        entry = p_.keys.entry(segment.pages, next + lane_row(), segment.end_key);
-        const uint32_t flags = (next >= segment.end_key ? TileLabel::kLast : 0U) |
-                               (next > unmasked_end ? TileLabel::kMasked : 0U);
-        load_keys(slot, segment.block.kv_head, key, flags, paired);
+        entry = p_.keys.entry(segment.pages, next + lane_row(), end);
+        const uint32_t flags =
+            (next >= end ? TileLabel::kLast : 0U) | (next > unmasked_end ? TileLabel::kMasked : 0U);
+        load_keys(slot, kv_head, key, flags);
         key = next;
       }
     }
@@ -44,18 +46,15 @@ class Loader {
 
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
-  static constexpr int kWarpBands = kWarpRows / kBandRows;
   static constexpr int kRowLanes = kAtomCols / kChunkValues;  // that gather one row
   static constexpr uint32_t kAllPresent = (1U << kWarpRows) - 1;
 
   // The tile row that this lane looks up. The upper half of the warp repeats the lower.
-  MLA_DEVICE static int lane_row() { return warp_in_group() * kWarpRows + lane_index() % kWarpRows; }
-
-  MLA_DEVICE static bool is_leader() { return threadIdx.x % kGroupThreads == 0; }
+  MLA_DEVICE int lane_row() const { return warp_ * kWarpRows + unhoisted_lane_index() % kWarpRows; }
 
   MLA_DEVICE void acquire_left(int first_key, uint32_t flags) {
     shared_.freed[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
-    if (is_leader()) {
+    if (warp_ == 0 && lane_index() == 0) {
       shared_.labels[cursor_.stage].first_key = first_key;
       shared_.labels[cursor_.stage].flags = flags;
     }
@@ -71,104 +70,101 @@ class Loader {
     if (lane_index() == 0) shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes);
   }
 
-  MLA_DEVICE void load_queries(const Segment& segment, OpenSegment& open) {
-    RowIndex row = segment.block.locate(p_, lane_row());
-    if (lane_row() >= segment.block.rows) row.outer = -1;
-    acquire_left(0, segment.begin_key == segment.end_key ? TileLabel::kLast : 0U);
-    if (is_leader()) open.segment = segment;
-    gather_tile(p_.q, row);
+  MLA_DEVICE void load_queries(const Segment& segment, OpenSegment& open, uint32_t flags) {
+    acquire_left(0, flags);
+    if (warp_ == 0 && lane_index() == 0) open.segment = segment;
+    gather_tile(p_.q.row(segment.block.locate(p_, lane_row())),
+                __ballot_sync(kAllLanes, lane_row() < segment.block.rows));
   }
 
-  MLA_DEVICE void load_keys(KeySlot slot, int kv_head, int key, uint32_t flags, bool paired) {
+  MLA_DEVICE void load_keys(KeySlot slot, int kv_head, int key, uint32_t flags) {
     const uint32_t present = __ballot_sync(kAllLanes, slot.present()) & kAllPresent;
     const bool by_tma = maps_.usable && present == kAllPresent;
-    // One lane asks for each band. The blocks of a pair each fetch one of the two, for both.
-    const bool asks = paired ? lane_index() == static_cast<int>(blockIdx.x % 2) * kBandRows
-                             : lane_index() == 0 || lane_index() == kBandRows;
-    const BoxOrigin left{slot.token, 0, kv_head, slot.page};
-    const BoxOrigin right{slot.token, kHalfAtoms, kv_head, slot.page};
-    if (by_tma && asks && (maps_.tune & 1)) {
-      prefetch_box(maps_.halves, left, maps_.policy);
-      prefetch_box(maps_.halves, right, maps_.policy);
-      if constexpr (kHasRope) prefetch_box(maps_.rope, left, maps_.policy);
-    }
+    // The blocks of a pair take turns by warp, and each fetches for both.
+    const bool fetches = by_tma && (!kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2));
+    const BoxOrigin left{kv_head * maps_.head_cols, 0, uniform(slot.token) / kBandRows,
+                         uniform(slot.page)};
+    const BoxOrigin right{left.head_col, kHalfAtoms, left.band, left.page};
+    const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, left.band, left.page};
 
     acquire_left(key, flags);
-    if (lane_index() == 0) shared_.labels[cursor_.stage].present[warp_in_group()] = present;
+    if (lane_index() == 0) shared_.labels[cursor_.stage].present[warp_] = present;
     if (!by_tma) {
-      gather_tile(p_.cache, {slot.page, slot.token, kv_head});
+      gather_tile(p_.cache.row({slot.page, slot.token, kv_head}), present);
       return;
     }
-    if (asks) {
-      fetch_band(shared_.halves[cursor_.half(kLeft)], maps_.halves, left, kLeft, paired);
-      if constexpr (kHasRope) fetch_band(shared_.ropes[cursor_.stage], maps_.rope, left, kLeft, paired);
-      if (maps_.tune & 2) prefetch_box(maps_.halves, right, maps_.policy);
+    if (fetches && elect_one()) {
+      fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, left, kLeft);
+      if constexpr (kHasRope) fetch(shared_.ropes[cursor_.stage], maps_.rope, rope, kLeft);
     }
     publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
     acquire_right();
-    if (asks) fetch_band(shared_.halves[cursor_.half(kRight)], maps_.halves, right, kRight, paired);
+    if (fetches && elect_one())
+      fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, right, kRight);
     publish(kRight, kWarpBands * HalfPart::kBandBytes);
     cursor_ = cursor_.next();
   }
 
   template <int kAtoms>
-  MLA_DEVICE void fetch_band(Part<kAtoms>& part, const CUtensorMap& map, BoxOrigin origin, Side side,
-                             bool paired) {
-    const uint32_t band = shared_address(&part) + lane_row() / kBandRows * Part<kAtoms>::kBandBytes;
+  MLA_DEVICE void fetch(Part<kAtoms>& part, const CUtensorMap& map, BoxOrigin origin, Side side) {
+    const uint32_t rows = shared_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes;
     Barrier& loaded = shared_.loaded[cursor_.stage][side];
-    if (paired) {
-      copy_box_to_pair(band, map, origin, loaded, maps_.policy);
+    if constexpr (kPaired) {
+      copy_box_to_pair(rows, map, origin, loaded, maps_.policy);
     } else {
-      copy_box(band, map, origin, loaded, maps_.policy);
+      copy_box(rows, map, origin, loaded, maps_.policy);
     }
   }
 
-  // Fills the warp's rows from those that its lanes name; a negative `outer` gives zeros.
-  MLA_DEVICE void gather_tile(const SplitTensor& tensor, RowIndex mine) {
-    gather<kLeft>(tensor, mine);
+  // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.
+  MLA_DEVICE void gather_tile(SplitRow mine, uint32_t present) {
+    // Only a row's last atom can be in a second buffer.
+    constexpr int kRightAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
+    const char* last_atom = mine.column(kDqk - kAtomCols);
+
+    gather<kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present);
+    if constexpr (kHasRope) gather<1>(shared_.ropes[cursor_.stage], 0, last_atom, present);
+    publish_gathered(kLeft);
+
     acquire_right();
-    gather<kRight>(tensor, mine);
+    HalfPart& right = shared_.halves[cursor_.half(kRight)];
+    gather<kRightAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present);
+    if constexpr (!kHasRope) gather<1>(right, kRightAtoms, last_atom, present);
+    publish_gathered(kRight);
     cursor_ = cursor_.next();
   }
 
-  template <Side kSide>
-  MLA_DEVICE void gather(const SplitTensor& tensor, RowIndex mine) {
-    MLA_NO_UNROLL
-    for (int row = lane_index() / kRowLanes; row < kWarpRows; row += kWarpLanes / kRowLanes) {
-      const int outer = __shfl_sync(kAllLanes, mine.outer, row);
-      const int token = __shfl_sync(kAllLanes, mine.token, row);
-      const int head = __shfl_sync(kAllLanes, mine.head, row);
-      const bool present = outer >= 0;
-      const SplitRow source = tensor.row(present ? RowIndex{outer, token, head} : RowIndex{});
-      copy_row(shared_.halves[cursor_.half(kSide)], row, source, kSide * kHalfCols, present);
-      if constexpr (kHasRope && kSide == kLeft) {
-        copy_row(shared_.ropes[cursor_.stage], row, source, kMaxDv, present);
+  template <int kCount, int kAtoms>
+  MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine,
+                         uint32_t present) const {
+    const int lane = unhoisted_lane_index();
+    const int chunk = lane % kRowLanes;
+    const uint32_t rows = shared_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
+                          first_atom * kAtomBytes;
+    MLA_UNROLL
+    for (int first_row = 0; first_row < kWarpRows; first_row += kWarpLanes / kRowLanes) {
+      const int row = first_row + lane / kRowLanes;
+      const char* source =
+          bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(mine), row)) +
+          ptrdiff_t{chunk} * kChunkBytes;
+      MLA_UNROLL
+      for (int atom = 0; atom < kCount; ++atom) {
+        copy_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
+                   source + ptrdiff_t{atom} * kAtomRowBytes, (present >> row & 1U) != 0);
       }
     }
-    shared_.loaded[cursor_.stage][kSide].await_chunks();
-    publish(kSide, 0);
   }
 
-  template <int kAtoms>
-  MLA_DEVICE static void copy_row(Part<kAtoms>& part, int warp_row, SplitRow source, int first_col,
-                                  bool present) {
-    const int chunk = lane_index() % kRowLanes;
-    const uint32_t first = shared_address(&part) +
-                           Part<kAtoms>::chunk_offset(warp_in_group() * kWarpRows + warp_row, chunk);
-    MLA_UNROLL
-    for (int atom = 0; atom < kAtoms; ++atom) {
-      // Only a row's last atom can be in a second buffer.
-      const int col = first_col + atom * kAtomCols;
-      const char* from = col < kDqk - kAtomCols ? source.latent + ptrdiff_t{col} * kValueBytes
-                                                : source.column(col);
-      copy_chunk(first + atom * kAtomBytes, from + ptrdiff_t{chunk} * kChunkBytes, present);
-    }
+  MLA_DEVICE void publish_gathered(Side side) {
+    shared_.loaded[cursor_.stage][side].await_chunks();
+    publish(side, 0);
   }
 
   const Problem& p_;
   const Schedule& s_;
   const CacheMaps& maps_;
   Shared& shared_;
+  int warp_;
   Cursor cursor_;
 };
 

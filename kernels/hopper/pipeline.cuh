@@ -6,7 +6,8 @@
 // free once both sides are.
 //
 // Three tiles are in flight, but a left half is done with early, so five halves hold them: a tile's
-// right half reuses the left of the tile two before, and its left the right of the tile three before.
+// right half reuses the left of the tile two before, and its left the right of the tile three
+// before.
 #pragma once
 
 #include "kernels/common/segments.hpp"
@@ -17,7 +18,8 @@ namespace mla::hopper {
 
 inline constexpr int kStages = 3;
 inline constexpr int kHalves = kStages * kSides - 1;
-inline constexpr int kWarpRows = kTileKeys / kGroupWarps;
+static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
+              "a role's warps cover a tile");
 
 // While the accumulators write out one segment, each stage can hold the start of another.
 inline constexpr int kOpenSegments = kStages + 1;
@@ -75,16 +77,22 @@ struct Shared {
   OpenSegment segments[kOpenSegments];
 
   Barrier loaded[kStages][kSides];
-  Barrier scored[kStages][kSides];
+  Barrier scored[kStages];
+  Barrier cued[kStages][kSides];
   Barrier freed[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
 
   // Each warp of a role arrives once.
   MLA_DEVICE void init_barriers(int cluster_blocks) {
-    const int index = static_cast<int>(threadIdx.x);
-    if (index >= kStages * kSides) return;
-    loaded[index / kSides][index % kSides].init(kGroupWarps);
-    scored[index / kSides][index % kSides].init(kGroupWarps);
-    freed[index / kSides][index % kSides].init(kGroupWarps * cluster_blocks);
+    MLA_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) {
+      scored[stage].init(kGroupWarps);
+      MLA_UNROLL
+      for (int side = 0; side < kSides; ++side) {
+        loaded[stage][side].init(kGroupWarps);
+        cued[stage][side].init(kGroupWarps);
+        freed[stage][side].init(kGroupWarps * cluster_blocks);
+      }
+    }
     publish_barriers();
   }
 };

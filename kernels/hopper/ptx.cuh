@@ -18,11 +18,27 @@ MLA_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 MLA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+
+// The same, but what follows from it is computed afresh rather than kept in registers over a loop.
+MLA_DEVICE int unhoisted_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }
 
-// The shuffle tells the compiler that the whole warp takes the same branch on this.
-MLA_DEVICE int warpgroup_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kGroupThreads), 0);
+// Lane 0's value. The compiler then knows that the warp agrees on it, and keeps it, and whatever
+// follows from it, in uniform registers.
+MLA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+MLA_DEVICE int warpgroup_index() { return uniform(static_cast<int>(threadIdx.x / kGroupThreads)); }
+
+// True in one lane. A TMA copy under any other condition is compiled as a loop over the lanes.
+MLA_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
 }
 
 template <int kRegisters>
@@ -127,9 +143,9 @@ inline constexpr uint64_t kEvictFirst = 0x12f0000000000000;
 
 // Where a box starts in a cache's tensor map (see tensor_map.hpp).
 struct BoxOrigin {
-  int token;
+  int head_col;
   int atom;
-  int head;
+  int band;
   int page;
 };
 
@@ -137,20 +153,13 @@ MLA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-MLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin at, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {0, %1, %2, %3, %4}], %5;" ::
-          "l"(&map),
-      "r"(at.token), "r"(at.atom), "r"(at.head), "r"(at.page), "l"(policy)
-      : "memory");
-}
-
 MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin at,
                          Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
-      "l"(&map), "r"(at.token), "r"(at.atom), "r"(at.head), "r"(at.page), "r"(barrier.address()), "l"(policy)
+      " [%0], [%1, {%2, 0, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(at.head_col), "r"(at.atom), "r"(at.band), "r"(at.page), "r"(barrier.address()),
+      "l"(policy)
       : "memory");
 }
 
@@ -159,9 +168,9 @@ MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, B
                                  Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, 0, %3, %4, %5}], [%6], %7, %8;" ::"r"(
           destination),
-      "l"(&map), "r"(at.token), "r"(at.atom), "r"(at.head), "r"(at.page), "r"(barrier.address()),
+      "l"(&map), "r"(at.head_col), "r"(at.atom), "r"(at.band), "r"(at.page), "r"(barrier.address()),
       "h"(uint16_t{3}), "l"(policy)
       : "memory");
 }

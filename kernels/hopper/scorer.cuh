@@ -7,11 +7,11 @@
 
 #include "kernels/hopper/pipeline.cuh"
 
-#ifndef MLA_HAND
-#define MLA_HAND 30
+#ifndef MLA_CUEL
+#define MLA_CUEL 31
 #endif
-#ifndef MLA_HANDL
-#define MLA_HANDL -1
+#ifndef MLA_CUER
+#define MLA_CUER 37
 #endif
 
 namespace mla::hopper {
@@ -25,28 +25,40 @@ class Scorer {
   MLA_DEVICE void run() {
     for (int open = 0;; open = next_open_segment(open)) {
       wait_for(kLeft);
-      uint32_t flags = label().flags;
+      uint32_t flags = label(cursor_.stage).flags;
       if ((flags & TileLabel::kStop) != 0) break;
       take_queries();
       cursor_ = cursor_.next();
 
       Softmax rows[2];
+      Progress progress;
       while ((flags & TileLabel::kLast) == 0) {
         Scores scores;
-        multiply(scores);
-        flags = apply_mask(scores, shared_.segments[open].segment);
-        exponentiate(scores, rows);
+        start_product(scores, progress);
+        // Reads of shared memory are slow while wgmmas run, so these go ahead of the wait.
+        flags = mask_flags();
+        progress.ready = is_ready(cursor_.next());
+        wait_for_mmas();
+        scores.pin();
+        if (MLA_CUER == 36) cue(kRight, !progress.cued);
+        if ((flags & TileLabel::kMasked) != 0) apply_mask(scores, shared_.segments[open].segment);
+        exponentiate(scores, rows, progress);
         store_probabilities(scores);
         cursor_ = cursor_.next();
       }
       finish(rows, shared_.segments[open]);
     }
     cursor_ = cursor_.next();
-    hand_over_both();
+    hand_over();
   }
 
  private:
   using Scores = Accumulator<kTileKeys>;
+
+  struct Progress {
+    bool ready = false;  // the tile's product can start with no wait and no fence
+    bool cued = false;   // both accumulators were cued early for the tile before
+  };
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
   static constexpr int kScorerBarrier = 1;
@@ -55,12 +67,16 @@ class Scorer {
   static constexpr int kSteps = kDqk / kMmaDepth;
   static constexpr int kFirstLeftStep = kHasRope ? kAtomSteps : 0;
   static constexpr int kFirstRightStep = kFirstLeftStep + kHalfCols / kMmaDepth;
+  // The first steps read Q from shared memory. Those queue up, which leaves time to check a
+  // barrier.
   static constexpr int kRegisterSteps = 21;
-  static_assert(kSteps - kRegisterSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
+  static constexpr int kSharedSteps = kSteps - kRegisterSteps;
+  static_assert(kSharedSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
-  // The right accumulator gets a tile only this far into the next one's product. Its wgmmas then
-  // run during this role's softmax, when the tensor cores would otherwise be idle.
-  static constexpr int kHandOverStep = kSteps - 36 + MLA_HAND;
+  // An accumulator is cued to multiply a tile this far into the next tile's product. The right one
+  // then runs during this role's softmax, when the tensor cores would otherwise be idle.
+  static constexpr int kLeftCueStep = kSteps - 36 + MLA_CUEL;
+  static constexpr int kRightCueStep = kSteps - 36 + MLA_CUER;
 
   // This lane's address for the `step`th 16 columns of the warp's rows.
   template <int kAtoms>
@@ -75,81 +91,113 @@ class Scorer {
   template <class Use>
   MLA_DEVICE auto at_step(int step, Use use) const {
     if (step < kFirstLeftStep) return use(shared_.ropes[cursor_.stage], step);
-    return step < kFirstRightStep ? use(shared_.halves[cursor_.half(kLeft)], step - kFirstLeftStep)
-                                  : use(shared_.halves[cursor_.half(kRight)], step - kFirstRightStep);
+    return step < kFirstRightStep
+               ? use(shared_.halves[cursor_.half(kLeft)], step - kFirstLeftStep)
+               : use(shared_.halves[cursor_.half(kRight)], step - kFirstRightStep);
   }
 
-  MLA_DEVICE TileLabel label() const {
-    return bit_cast<TileLabel>(*reinterpret_cast<const uint4*>(&shared_.labels[cursor_.stage]));
+  MLA_DEVICE TileLabel label(int stage) const {
+    return bit_cast<TileLabel>(*reinterpret_cast<const uint4*>(&shared_.labels[stage]));
   }
 
   MLA_DEVICE void wait_for(Side side) { shared_.loaded[cursor_.stage][side].wait(cursor_.parity); }
 
-  // These pass on the previous tile.
-  MLA_DEVICE void hand_over(Side side, bool condition) {
-    shared_.scored[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
+  // The tile's flags, with kMasked also if a key is absent.
+  MLA_DEVICE uint32_t mask_flags() const {
+    const TileLabel tile = label(cursor_.stage);
+    return tile.flags | (tile.all_present() ? 0U : TileLabel::kMasked);
   }
 
-  MLA_DEVICE void hand_over_both() {
+  MLA_DEVICE bool has_loaded(Cursor at, Side side) const {
+    return __all_sync(kAllLanes, shared_.loaded[at.stage][side].completed(at.parity));
+  }
+
+  MLA_DEVICE bool is_ready(Cursor at) const {
+    return uses_tma_ && has_loaded(at, kLeft) && label(at.stage).all_present();
+  }
+
+  // These pass on the previous tile.
+  MLA_DEVICE void publish() {
+    fence_async_proxy();
     __syncwarp();
-    hand_over(kLeft, true);
-    hand_over(kRight, true);
+    shared_.scored[cursor_.previous_stage()].arrive_if(lane_index() == 0);
+  }
+
+  MLA_DEVICE void cue(Side side, bool condition) {
+    shared_.cued[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
+  }
+
+  MLA_DEVICE void hand_over() {
+    publish();
+    cue(kLeft, true);
+    cue(kRight, true);
   }
 
   MLA_DEVICE void take_queries() {
     wait_for(kRight);
-    // Last step first: copies to q_rest pass through registers that are not yet taken.
     MLA_UNROLL
-    for (int step = kSteps - 1; step >= 0; --step) {
-      const Fragment fragment = load_fragment(
-          at_step(step, [](const auto& part, int within) { return fragment_address(part, within); }));
-      if (step < kRegisterSteps) {
-        q_[step] = fragment;
+    for (int step = 0; step < kSteps; ++step) {
+      const Fragment fragment = load_fragment(at_step(
+          step, [](const auto& part, int within) { return fragment_address(part, within); }));
+      if (step < kSharedSteps) {
+        store_fragment(fragment_address(shared_.q_rest, step), fragment);
       } else {
-        store_fragment(fragment_address(shared_.q_rest, step - kRegisterSteps), fragment);
+        q_[step - kSharedSteps] = fragment;
       }
     }
     fence_async_proxy();
     sync_warpgroup<kScorerBarrier>();
   }
 
-  MLA_DEVICE void multiply(Scores& scores) {
-    if (MLA_HANDL < 0) hand_over(kLeft, true);
-    // If memory is what we wait for, the previous tile should be on its way back meanwhile.
-    const bool ready = shared_.loaded[cursor_.stage][kRight].completed(cursor_.parity);
-    if (MLA_HANDL >= 0) hand_over(kLeft, !ready);
-    hand_over(kRight, !ready);
+  // If memory is what we wait for, the previous tile should be on its way back meanwhile.
+  MLA_DEVICE void wait_with_cues(Side side, bool left_is_cued, Progress& progress) {
+    if (has_loaded(cursor_, side)) return;
+    cue(kLeft, !progress.cued && !left_is_cued);
+    cue(kRight, !progress.cued);
+    progress.cued = true;
+    wait_for(side);
+  }
+
+  MLA_DEVICE void start_product(Scores& scores, Progress& progress) {
+    publish();
+    progress.cued = false;
     bool gathered = false;
+    if (!progress.ready) {
+      wait_with_cues(kLeft, false, progress);
+      // Gathered rows are ordinary writes. The fence is too slow to take for every tile.
+      gathered = !uses_tma_ || !label(cursor_.stage).all_present();
+      if (gathered) fence_async_proxy();
+    }
+    begin_mmas();
+
+    bool right_is_ready = false;
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      if (step == 0 || step == kFirstRightStep) {
-        wait_for(step == 0 ? kLeft : kRight);
-        // Gathered rows are ordinary writes. The fence is too slow to take for every tile.
-        if (step == 0) gathered = !uses_tma_ || !label().all_present();
-        if (gathered) fence_async_proxy();
+      if (step == kSharedSteps) right_is_ready = has_loaded(cursor_, kRight) && !gathered;
+      if (step == kFirstRightStep) {
+        if (!right_is_ready) {
+          wait_with_cues(kRight, kLeftCueStep < step, progress);
+          if (gathered) fence_async_proxy();
+        }
         begin_mmas();
       }
       const Descriptor keys =
           at_step(step, [](const auto& part, int within) { return operand(part, within); });
       if (step == 0) {
-        mma_assign<T>(scores, q_[step], keys);
-      } else if (step < kRegisterSteps) {
-        mma_add<T>(scores, q_[step], keys);
+        mma_assign<T>(scores, operand(shared_.q_rest, step), keys);
+      } else if (step < kSharedSteps) {
+        mma_add<T>(scores, operand(shared_.q_rest, step), keys);
       } else {
-        mma_add<T>(scores, operand(shared_.q_rest, step - kRegisterSteps), keys);
+        mma_add<T>(scores, q_[step - kSharedSteps], keys);
       }
-      if (step == MLA_HANDL) hand_over(kLeft, ready);
-      if (step == kHandOverStep) hand_over(kRight, ready);
+      if (step == kLeftCueStep) cue(kLeft, !progress.cued);
+      if (step == kRightCueStep) cue(kRight, !progress.cued);
     }
-    finish_mmas();
-    scores.pin();
+    commit_mmas();
   }
 
-  // Returns the tile's flags.
-  MLA_DEVICE uint32_t apply_mask(Scores& scores, const Segment& segment) const {
-    const TileLabel tile = label();
-    if (tile.all_present() && (tile.flags & TileLabel::kMasked) == 0) return tile.flags;
-
+  MLA_DEVICE void apply_mask(Scores& scores, const Segment& segment) const {
+    const TileLabel tile = label(cursor_.stage);
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int count = greater(segment.visible_end(p_, accumulator_row(half)) - tile.first_key, 0);
@@ -160,19 +208,19 @@ class Scorer {
         if ((seen >> value_column(i) & 1) == 0) scores.at(half, i) = -kInfinity;
       }
     }
-    return tile.flags;
   }
 
   // Each lane keeps its own part of a row's sum until the segment ends.
-  MLA_DEVICE void exponentiate(Scores& scores, Softmax (&rows)[2]) {
+  MLA_DEVICE void exponentiate(Scores& scores, Softmax (&rows)[2], const Progress& progress) {
+    float tops[2];
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half)
+      tops[half] = largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); });
+    reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+    if (MLA_CUER == 37) cue(kRight, !progress.cued);
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float top = scores.at(half, 0);
-      MLA_UNROLL
-      for (int i = 1; i < Scores::kPerRow; ++i) top = fmaxf(top, scores.at(half, i));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
-      const float factor = rows[half].raise_max(top * p_.scale_log2);
+      const float factor = rows[half].raise_max(tops[half] * p_.scale_log2);
       if (lane_column() == 0) shared_.factors[cursor_.stage][accumulator_row(half)] = factor;
       MLA_UNROLL
       for (int i = 0; i < Scores::kPerRow; ++i) {
@@ -192,26 +240,20 @@ class Scorer {
         const int first = (step * 4 + word) * 2;
         fragment.words[word] = T::encode_pair(scores.values[first], scores.values[first + 1]);
       }
-      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step),
-                     fragment);
+      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step), fragment);
     }
-    fence_async_proxy();
-    __syncwarp();
   }
 
   MLA_DEVICE void finish(Softmax (&rows)[2], OpenSegment& open) {
-    MLA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      rows[half].sum += __shfl_xor_sync(kAllLanes, rows[half].sum, 1);
-      rows[half].sum += __shfl_xor_sync(kAllLanes, rows[half].sum, 2);
-    }
+    float sums[2] = {rows[0].sum, rows[1].sum};
+    reduce_rows(sums, [](float a, float b) { return a + b; });
     // Lanes 0 and 1 of each four take one row each.
     const int half = lane_index() % 4;
-    const Softmax mine = half == 0 ? rows[0] : rows[1];
+    const Softmax mine = half == 0 ? Softmax{rows[0].max, sums[0]} : Softmax{rows[1].max, sums[1]};
     const int row = accumulator_row(half);
     if (half < 2) open.normalizers[row] = mine.normalizer();
+    hand_over();
     if (half < 2 && row < open.segment.block.rows) open.segment.store_lse(p_, s_, row, mine.lse2());
-    hand_over_both();
   }
 
   const Problem& p_;

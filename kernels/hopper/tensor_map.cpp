@@ -26,21 +26,26 @@ Encoder encoder() {
   return found;
 }
 
-bool encode(CUtensorMap& map, const Problem& p, const Tensor& tensor, cuuint32_t atoms,
- cuuint32_t box_atoms) {
+bool encode(CUtensorMap& map, int& head_cols, const Problem& p, const Tensor& tensor,
+            cuuint32_t atoms, cuuint32_t box_atoms) {
   constexpr int kRank = 5;
+  const int64_t cols = tensor.head_stride / kValueBytes * (p.kv_heads.value() - 1) + kAtomCols;
+  if (cols > INT32_MAX) return false;
+  head_cols = static_cast<int>(tensor.head_stride / kValueBytes);
+
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  // An axis of size 1 has stride 0 in a Problem, but the encoder wants a real one.
-  const auto stride = [&](int64_t bytes) { return wide(bytes == 0 ? kAtomRowBytes : bytes); };
-  const cuuint64_t sizes[kRank] = {kAtomCols, wide(p.keys.page_size.value()), atoms,
-                                   wide(p.kv_heads.value()), wide(p.keys.num_pages)};
-  const cuuint64_t strides[kRank - 1] = {stride(tensor.token_stride), kAtomRowBytes,
-                                         stride(tensor.head_stride), stride(tensor.outer_stride)};
-  const cuuint32_t box[kRank] = {kAtomCols, kBandRows, box_atoms, 1, 1};
+  const cuuint64_t sizes[kRank] = {wide(cols), kBandRows, atoms,
+                                   wide(p.keys.page_size.value() / kBandRows),
+                                   wide(p.keys.num_pages)};
+  // A single page has stride 0 in a Problem, but the encoder wants a real one.
+  const cuuint64_t strides[kRank - 1] = {wide(tensor.token_stride), kAtomRowBytes,
+                                         wide(tensor.token_stride * kBandRows),
+                                         wide(greater<int64_t>(tensor.outer_stride, kChunkBytes))};
+  const cuuint32_t box[kRank] = {kAtomCols, kBandRows, box_atoms, kWarpBands, 1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, tensor.data, sizes, strides, box,
                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_NONE,
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -52,7 +57,7 @@ std::string load_map_encoder() {
 
 CacheMaps map_cache(const Problem& p) {
   CacheMaps maps{};
-  if (p.keys.page_size.value() % kBandRows != 0 || p.keys.num_pages == 0 || p.cache.split < kMaxDv) {
+  if (p.keys.page_size.value() % kWarpRows != 0 || p.cache.split < kMaxDv) {
     return maps;
   }
   Tensor rope = p.cache.rope;
@@ -60,8 +65,9 @@ CacheMaps map_cache(const Problem& p) {
     rope = p.cache.latent;
     rope.data += ptrdiff_t{kMaxDv} * kValueBytes;
   }
-  maps.usable = encode(maps.halves, p, p.cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
-                (p.d_qk == kMaxDv || encode(maps.rope, p, rope, 1, 1));
+  maps.usable =
+      encode(maps.halves, maps.head_cols, p, p.cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
+      (p.d_qk == kMaxDv || encode(maps.rope, maps.rope_head_cols, p, rope, 1, 1));
   return maps;
 }
 

@@ -2,7 +2,7 @@
 //
 // A tile has three parts: the left and right halves of the 512 values, and the RoPE columns. Each
 // part is a stack of bands. A band is 8 rows, cut into atoms of 64 columns whose 16-byte chunks are
-// swizzled. So one TMA box fills a band from 8 consecutive tokens, whatever the page size.
+// swizzled. So one TMA box fills a run of bands from consecutive tokens of a page.
 #pragma once
 
 #include "kernels/common/plan.hpp"
@@ -11,6 +11,10 @@ namespace mla::hopper {
 
 inline constexpr int kBandRows = 8;
 inline constexpr int kTileBands = kTileKeys / kBandRows;
+
+// The rows of a tile that each warp of a role owns.
+inline constexpr int kWarpRows = 16;
+inline constexpr int kWarpBands = kWarpRows / kBandRows;
 
 inline constexpr int kAtomCols = 64;
 inline constexpr int kAtomRowBytes = kAtomCols * kValueBytes;

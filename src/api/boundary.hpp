@@ -25,6 +25,8 @@ mla_status guarded(const char* function, const Body& body) noexcept {
   }
 }
 
-inline const Context& open(const mla_context* context) { return *require_pointer("context", context); }
+inline const Context& open(const mla_context* context) {
+  return *require_pointer("context", context);
+}
 
 }  // namespace mla::api

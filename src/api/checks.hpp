@@ -58,10 +58,11 @@ Struct read_struct(const char* name, const Struct* given) {
   const auto* bytes = reinterpret_cast<const unsigned char*>(given);
   const size_t known = std::min(size, sizeof(Struct));
   if (std::any_of(bytes + known, bytes + size, [](unsigned char byte) { return byte != 0; })) {
-    throw Error(MLA_ERROR_UNSUPPORTED,
-                fmt::format("{}->struct_size is {} and a field past the first {} bytes is set; that "
-                            "needs a newer libmla",
-                            name, size, sizeof(Struct)));
+    throw Error(
+        MLA_ERROR_UNSUPPORTED,
+        fmt::format("{}->struct_size is {} and a field past the first {} bytes is set; that "
+                    "needs a newer libmla",
+                    name, size, sizeof(Struct)));
   }
   Struct copy{};
   std::memcpy(&copy, given, known);

@@ -35,7 +35,7 @@ mla_status mla_get_build_info(mla_build_info* info) {
   return guarded(__func__, [&] {
     write_struct("info", info,
                  {.struct_size = 0,
-                  .gpu_backend = static_cast<mla_backend>(kGpuPlatform.value_or(Platform{})),
+                  .gpu_backend = kGpuPlatform ? static_cast<mla_backend>(*kGpuPlatform) : 0,
                   .version = build::kVersion,
                   .host_compiler = build::kHostCompiler,
                   .gpu_compiler = build::kGpuCompiler,
@@ -44,7 +44,8 @@ mla_status mla_get_build_info(mla_build_info* info) {
 }
 
 mla_status mla_get_device_count(mla_backend backend, int32_t* count) {
-  return guarded(__func__, [&] { *require_pointer("count", count) = count_devices(resolve(backend)); });
+  return guarded(__func__,
+                 [&] { *require_pointer("count", count) = count_devices(resolve(backend)); });
 }
 
 mla_status mla_context_create(const mla_context_args* args, mla_context** context) {

@@ -46,7 +46,8 @@ class Describer {
       reject("cache->format is {}; it must be MLA_FORMAT_BF16 or MLA_FORMAT_FP16", cache_.format);
     }
     if (or_default(args_.q_format, cache_.format) != cache_.format) {
-      reject("q_format is {}; it must be 0 or the cache's format, {}", args_.q_format, cache_.format);
+      reject("q_format is {}; it must be 0 or the cache's format, {}", args_.q_format,
+             cache_.format);
     }
     p_.format = cache_.format == MLA_FORMAT_BF16 ? Format::kBf16 : Format::kFp16;
     if (p_.format == Format::kFp16 && MLA_FP16 == 0) {
@@ -68,7 +69,8 @@ class Describer {
   void read_queries() {
     p_.batch = require_range("batch", args_.batch, 0, kMaxBatch);
     const int heads = require_range("heads", args_.heads, 1, kMaxHeads);
-    const int kv_heads = require_range("cache->kv_heads", or_default(cache_.kv_heads, 1), 1, kMaxHeads);
+    const int kv_heads =
+        require_range("cache->kv_heads", or_default(cache_.kv_heads, 1), 1, kMaxHeads);
     if (heads % kv_heads != 0) {
       reject("cache->kv_heads is {}; it must divide heads, which is {}", kv_heads, heads);
     }
@@ -80,7 +82,8 @@ class Describer {
     if (is_ragged()) {
       require_zero("q_len", args_.q_len, " when q_offsets is set");
       // Zero is far more often a forgotten field than a batch with no queries.
-      const int tokens = require_range("q_tokens", args_.q_tokens, p_.batch > 0 ? 1 : 0, max_tokens);
+      const int tokens =
+          require_range("q_tokens", args_.q_tokens, p_.batch > 0 ? 1 : 0, max_tokens);
       p_.queries.tokens = p_.batch > 0 ? tokens : 0;
       return;
     }
@@ -115,10 +118,11 @@ class Describer {
     keys.page_size = Divisor(require_range("cache->page_size", cache_.page_size, 1, kMaxKeys));
     const bool is_csr = args_.page_offsets != nullptr;
     keys.table_len = require_range("page_table_len", args_.page_table_len, least, INT_MAX);
-    if (is_csr) require_zero("page_table_stride", args_.page_table_stride, " when page_offsets is set");
-    keys.table_stride =
-        require_range("page_table_stride", or_default<int64_t>(args_.page_table_stride, keys.table_len),
-                      p_.batch > 1 ? keys.table_len : 0, INT_MAX);
+    if (is_csr)
+      require_zero("page_table_stride", args_.page_table_stride, " when page_offsets is set");
+    keys.table_stride = require_range("page_table_stride",
+                                      or_default<int64_t>(args_.page_table_stride, keys.table_len),
+                                      p_.batch > 1 ? keys.table_len : 0, INT_MAX);
     keys.lengths = args_.kv_lens;
     keys.table = args_.page_table;
     keys.offsets = args_.page_offsets;
@@ -129,43 +133,56 @@ class Describer {
                       const mla_strides& strides, int width, bool is_output,
                       int element_bytes = kValueBytes) const {
     if (is_ragged() && strides.request != 0) {
-      reject("{}.request is {}; it must be 0 when q_offsets is set", strides_field, strides.request);
+      reject("{}.request is {}; it must be 0 when q_offsets is set", strides_field,
+             strides.request);
     }
-    return make_tensor({field, strides_field, "request", data,
+    return make_tensor({field,
+                        strides_field,
+                        "request",
+                        data,
                         {strides.request, strides.token, strides.head},
                         {is_ragged() ? 1 : p_.batch,
                          is_ragged() ? p_.queries.tokens : p_.queries.q_len, args_.heads},
-                        width, element_bytes, is_output});
+                        width,
+                        element_bytes,
+                        is_output});
   }
 
   Tensor cache_tensor(const char* field, const char* strides_field, const void* data,
                       const mla_cache_strides& strides, int width) const {
-    return make_tensor({field, strides_field, "page", data,
+    return make_tensor({field,
+                        strides_field,
+                        "page",
+                        data,
                         {strides.page, strides.token, strides.head},
                         {p_.keys.num_pages, cache_.page_size, p_.kv_heads.value()},
-                        width, kValueBytes, false});
+                        width,
+                        kValueBytes,
+                        false});
   }
 
   void read_tensors() {
     p_.q.split = p_.d_qk - (args_.q_rope != nullptr ? d_rope_ : 0);
     p_.q.latent = token_tensor("q", "q_strides", args_.q, args_.q_strides, p_.q.split, false);
     if (args_.q_rope != nullptr) {
-      p_.q.rope =
-          token_tensor("q_rope", "q_rope_strides", args_.q_rope, args_.q_rope_strides, d_rope_, false);
+      p_.q.rope = token_tensor("q_rope", "q_rope_strides", args_.q_rope, args_.q_rope_strides,
+                               d_rope_, false);
     }
     p_.cache.split = p_.d_qk - (cache_.rope != nullptr ? d_rope_ : 0);
     p_.cache.latent =
         cache_tensor("cache->data", "cache->strides", cache_.data, cache_.strides, p_.cache.split);
     if (cache_.rope != nullptr) {
-      p_.cache.rope =
-          cache_tensor("cache->rope", "cache->rope_strides", cache_.rope, cache_.rope_strides, d_rope_);
+      p_.cache.rope = cache_tensor("cache->rope", "cache->rope_strides", cache_.rope,
+                                   cache_.rope_strides, d_rope_);
     }
     p_.out = token_tensor("out", "out_strides", args_.out, args_.out_strides, p_.d_v, true);
     if (args_.lse != nullptr) {
-      p_.lse = token_tensor("lse", "lse_strides", args_.lse, args_.lse_strides, 1, true, sizeof(float));
+      p_.lse =
+          token_tensor("lse", "lse_strides", args_.lse, args_.lse_strides, 1, true, sizeof(float));
     }
 
-    uint64_t bits = static_cast<uint64_t>(p_.d_qk | p_.d_v | p_.q.split | p_.cache.split) * kValueBytes;
+    uint64_t bits =
+        static_cast<uint64_t>(p_.d_qk | p_.d_v | p_.q.split | p_.cache.split) * kValueBytes;
     for (const Tensor& t : {p_.q.latent, p_.q.rope, p_.cache.latent, p_.cache.rope, p_.out}) {
       bits |= reinterpret_cast<uintptr_t>(t.data) | t.outer_stride | t.token_stride | t.head_stride;
     }
@@ -182,7 +199,8 @@ class Describer {
     require_pointer("q", args_.q);
     require_pointer("cache->data", cache_.data);
     require_pointer("out", args_.out);
-    if (args_.out == args_.q) reject("out is {}, the same as q; it needs memory of its own", args_.out);
+    if (args_.out == args_.q)
+      reject("out is {}, the same as q; it needs memory of its own", args_.out);
   }
 
   const mla_attention_args& args_;

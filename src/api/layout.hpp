@@ -8,15 +8,15 @@
 namespace mla::api {
 
 struct Layout {
-  const char* field;                // of the pointer
+  const char* field;  // of the pointer
   const char* strides_field;
-  const char* outer_axis;           // "request" or "page"
+  const char* outer_axis;  // "request" or "page"
   const void* data;
-  std::array<int64_t, 3> strides;   // outer, token, head; in elements, 0 for packed
+  std::array<int64_t, 3> strides;  // outer, token, head; in elements, 0 for packed
   std::array<int64_t, 3> sizes;
   int width;
   int element_bytes;
-  bool is_output;                   // if so, its rows must not overlap
+  bool is_output;  // if so, its rows must not overlap
 };
 
 // An axis of size 1 gets stride 0, since frameworks leave anything there.

@@ -16,7 +16,8 @@ thread_local std::array<char, 1024> last_error{};
 
 mla_status report_exception(const char* function) noexcept {
   const auto report = [&](mla_status status, const char* message) {
-    static_cast<void>(std::snprintf(last_error.data(), last_error.size(), "%s: %s", function, message));
+    static_cast<void>(
+        std::snprintf(last_error.data(), last_error.size(), "%s: %s", function, message));
     return status;
   };
   try {
@@ -41,13 +42,21 @@ const char* mla_last_error(void) { return mla::api::last_error.data(); }
 
 const char* mla_status_name(mla_status status) {
   switch (status) {
-    case MLA_OK: return "MLA_OK";
-    case MLA_ERROR_INVALID_ARGUMENT: return "MLA_ERROR_INVALID_ARGUMENT";
-    case MLA_ERROR_UNSUPPORTED: return "MLA_ERROR_UNSUPPORTED";
-    case MLA_ERROR_NO_DEVICE: return "MLA_ERROR_NO_DEVICE";
-    case MLA_ERROR_OUT_OF_MEMORY: return "MLA_ERROR_OUT_OF_MEMORY";
-    case MLA_ERROR_DEVICE: return "MLA_ERROR_DEVICE";
-    case MLA_ERROR_INTERNAL: return "MLA_ERROR_INTERNAL";
-    default: return "unknown status";
+    case MLA_OK:
+      return "MLA_OK";
+    case MLA_ERROR_INVALID_ARGUMENT:
+      return "MLA_ERROR_INVALID_ARGUMENT";
+    case MLA_ERROR_UNSUPPORTED:
+      return "MLA_ERROR_UNSUPPORTED";
+    case MLA_ERROR_NO_DEVICE:
+      return "MLA_ERROR_NO_DEVICE";
+    case MLA_ERROR_OUT_OF_MEMORY:
+      return "MLA_ERROR_OUT_OF_MEMORY";
+    case MLA_ERROR_DEVICE:
+      return "MLA_ERROR_DEVICE";
+    case MLA_ERROR_INTERNAL:
+      return "MLA_ERROR_INTERNAL";
+    default:
+      return "unknown status";
   }
 }

@@ -41,18 +41,21 @@ void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
     const Work work(row.workload.shape, row.workload.shape.kv_lens);
     const Timing& t = row.timing;
     const bool passed = t.accuracy.passed();
-    const std::string times = fmt::format("{:.2f},{:.3f},{:.1f},{:.2f}", row.microseconds(), work.teraflops(t.seconds),
-                                          work.gigabytes(t.seconds), t.plan_seconds * 1e6);
-    fmt::print("{},{},{},{},{:.2e},{:d},{}\n", quote_csv(row.workload.name), quote_csv(device.name), t.kernel,
-               passed ? times : ",,,", t.accuracy.out_error, passed,
-               passed && row.peer_us > 0 ? fmt::format("{},{:.3f}", row.peer_us, row.speedup()) : ",");
+    const std::string times =
+        fmt::format("{:.2f},{:.3f},{:.1f},{:.2f}", row.microseconds(), work.teraflops(t.seconds),
+                    work.gigabytes(t.seconds), t.plan_seconds * 1e6);
+    fmt::print(
+        "{},{},{},{},{:.2e},{:d},{}\n", quote_csv(row.workload.name), quote_csv(device.name),
+        t.kernel, passed ? times : ",,,", t.accuracy.out_error, passed,
+        passed && row.peer_us > 0 ? fmt::format("{},{:.3f}", row.peer_us, row.speedup()) : ",");
   }
 }
 
 void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
   const bool has_peers = std::ranges::any_of(rows, [](const Row& row) { return row.peer_us > 0; });
-  fmt::print("{}\n{:<20}{:>12}{:>9}{:>9}{:>11}{:>10}  {:<14}{}\n", describe(device), "workload", "time (us)", "TFLOP/s",
-             "GB/s", "plan (us)", "error", "kernel", has_peers ? " peer (us)  speed" : "");
+  fmt::print("{}\n{:<20}{:>12}{:>9}{:>9}{:>11}{:>10}  {:<14}{}\n", describe(device), "workload",
+             "time (us)", "TFLOP/s", "GB/s", "plan (us)", "error", "kernel",
+             has_peers ? " peer (us)  speed" : "");
   double log_sum = 0;
   int compared = 0;
   for (const Row& row : rows) {
@@ -62,15 +65,18 @@ void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
       fmt::print("{:<20}FAIL on {}: {}\n", row.workload.name, t.kernel, t.accuracy.describe());
       continue;
     }
-    fmt::print("{:<20}{:>12.1f}{:>9.2f}{:>9.1f}{:>11.1f}{:>10.1e}  {:<14}{}\n", row.workload.name, row.microseconds(),
-               work.teraflops(t.seconds), work.gigabytes(t.seconds), t.plan_seconds * 1e6, t.accuracy.out_error, t.kernel,
-               row.peer_us > 0 ? fmt::format("{:>10.1f}{:>6.2f}x", row.peer_us, row.speedup()) : "");
+    fmt::print(
+        "{:<20}{:>12.1f}{:>9.2f}{:>9.1f}{:>11.1f}{:>10.1e}  {:<14}{}\n", row.workload.name,
+        row.microseconds(), work.teraflops(t.seconds), work.gigabytes(t.seconds),
+        t.plan_seconds * 1e6, t.accuracy.out_error, t.kernel,
+        row.peer_us > 0 ? fmt::format("{:>10.1f}{:>6.2f}x", row.peer_us, row.speedup()) : "");
     if (row.peer_us == 0) continue;
     log_sum += std::log(row.speedup());
     ++compared;
   }
   if (compared > 1) {
-    fmt::print("geometric mean of {} workloads: {:.2f}x the peer's speed\n", compared, std::exp(log_sum / compared));
+    fmt::print("geometric mean of {} workloads: {:.2f}x the peer's speed\n", compared,
+               std::exp(log_sum / compared));
   }
 }
 
@@ -93,7 +99,8 @@ bool run_bench(Arguments arguments) {
     fmt::print(stderr, "[{}/{}] {}{}\n", ++index, workloads.size(), workload.name,
                workload.skipped.empty() ? "" : " skipped: " + workload.skipped);
     if (!workload.skipped.empty()) continue;
-    rows.push_back({workload, time_decode(*client, workload.shape, options.text("kernel")), peers[workload.name]});
+    rows.push_back({workload, time_decode(*client, workload.shape, options.text("kernel")),
+                    peers[workload.name]});
   }
   if (rows.empty()) fail("none of the workloads can be run");
   (options.has("csv") ? print_csv : print_table)(rows, client->device());

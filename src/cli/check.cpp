@@ -31,9 +31,12 @@ bool check_folder(const harness::Client& client, const std::string& folder, cons
 
   const bool passed = to_stored.passed() && to_float64.passed() && faults == 0;
   fmt::print("{} {} on {}\n  against the stored results: {}\n  against float64:            {}\n",
-             passed ? "PASS" : "FAIL", folder, device.kernel(), to_stored.describe(), to_float64.describe());
-  if ((faults & MLA_FAULT_PAGE_ID) != 0) fmt::print("  block_table names a page outside the cache\n");
-  if ((faults & MLA_FAULT_KV_LENGTH) != 0) fmt::print("  kv_lens is negative or longer than block_table\n");
+             passed ? "PASS" : "FAIL", folder, device.kernel(), to_stored.describe(),
+             to_float64.describe());
+  if ((faults & MLA_FAULT_PAGE_ID) != 0)
+    fmt::print("  block_table names a page outside the cache\n");
+  if ((faults & MLA_FAULT_KV_LENGTH) != 0)
+    fmt::print("  kv_lens is negative or longer than block_table\n");
   return passed;
 }
 

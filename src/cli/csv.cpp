@@ -30,7 +30,8 @@ std::vector<std::string> split_cells(const Line& line, char separator) {
 
 const std::string& Record::at(const std::string& column) const {
   const auto found = cells.find(column);
-  if (found == cells.end()) fail("{}: the header, which must come first, has no column '{}'", where, column);
+  if (found == cells.end())
+    fail("{}: the header, which must come first, has no column '{}'", where, column);
   return found->second;
 }
 
@@ -39,7 +40,8 @@ std::vector<Record> parse_csv(std::string_view text, std::string_view source) {
   std::vector<std::string> header;
   char separator = ',';
   for (const Line& line : split_lines(text, source)) {
-    if (const size_t first = line.text.find_first_of(",;\t"); header.empty() && first != std::string::npos) {
+    if (const size_t first = line.text.find_first_of(",;\t");
+        header.empty() && first != std::string::npos) {
       separator = line.text[first];
     }
     std::vector<std::string> cells = split_cells(line, separator);
@@ -51,7 +53,8 @@ std::vector<Record> parse_csv(std::string_view text, std::string_view source) {
         header.push_back(lowercase(cell));
       }
     } else if (cells.size() > header.size()) {
-      fail("{}: {} cells, but the header, which must come first, has {}", line.where, cells.size(), header.size());
+      fail("{}: {} cells, but the header, which must come first, has {}", line.where, cells.size(),
+           header.size());
     } else if (!cells.empty()) {
       cells.resize(header.size());
       Record& record = records.emplace_back(Record{line.where, {}});

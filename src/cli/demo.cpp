@@ -28,10 +28,12 @@ harness::Shape deepseek_v3(int batch, int steps) {
 void append_tokens(harness::RandomCase& host, const harness::DeviceCase& device) {
   for (int request = 0; request < host.args.batch; ++request) {
     const auto [offset, size] = host.append(request);
-    device.buffer(Array::kCache).write(std::span(host.bytes(Array::kCache)).subspan(offset, size), offset);
+    device.buffer(Array::kCache)
+        .write(std::span(host.bytes(Array::kCache)).subspan(offset, size), offset);
   }
   host.draw_queries();
-  for (const Array array : {Array::kQ, Array::kKvLens, Array::kPageTable}) device.upload(host, array);
+  for (const Array array : {Array::kQ, Array::kKvLens, Array::kPageTable})
+    device.upload(host, array);
 }
 
 }  // namespace
@@ -40,7 +42,8 @@ bool run_demo(Arguments arguments) {
   const Options options(arguments, {"kernel", "batch", "steps"});
   options.forbid_words();
   const auto client = options.open_device();
-  const int batch = options.number("batch", client->device().backend == MLA_BACKEND_CPU ? 4 : 32, 1024);
+  const int batch =
+      options.number("batch", client->device().backend == MLA_BACKEND_CPU ? 4 : 32, 1024);
   const int steps = options.number("steps", 8, 4096);
 
   const harness::Shape shape = deepseek_v3(batch, steps);
@@ -55,7 +58,8 @@ bool run_demo(Arguments arguments) {
   fmt::print("DeepSeek-V3 decode: {} requests, {} heads, widths {}/{}, bf16, pages of {}\n", batch,
              shape.heads, shape.d_qk, shape.d_v, shape.page_size);
   fmt::print("device  {}\nkernel  {}\n\n", describe(client->device()), device.kernel());
-  fmt::print("{:>4} {:>9} {:>11} {:>9} {:>9} {:>10}\n", "step", "tokens", "time (us)", "GB/s", "TFLOP/s", "error");
+  fmt::print("{:>4} {:>9} {:>11} {:>9} {:>9} {:>10}\n", "step", "tokens", "time (us)", "GB/s",
+             "TFLOP/s", "error");
   for (int index = 1; index <= steps; ++index) {
     append_tokens(host, device);
     device.poison_results();
@@ -73,9 +77,10 @@ bool run_demo(Arguments arguments) {
       return false;
     }
   }
-  fmt::print("\nPASS: every step matches the float64 reference on {} heads of each request.\n"
-             "Times are of single steps, planning included; `mla bench` gives steady figures.\n",
-             kCheckedRows);
+  fmt::print(
+      "\nPASS: every step matches the float64 reference on {} heads of each request.\n"
+      "Times are of single steps, planning included; `mla bench` gives steady figures.\n",
+      kCheckedRows);
   return true;
 }
 

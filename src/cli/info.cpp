@@ -6,7 +6,8 @@
 namespace mla::cli {
 namespace {
 
-void print_kernels(const std::vector<mla_kernel_info>& kernels, mla_backend backend, bool no_device) {
+void print_kernels(const std::vector<mla_kernel_info>& kernels, mla_backend backend,
+                   bool no_device) {
   for (const mla_kernel_info& kernel : kernels) {
     if (kernel.backend != backend) continue;
     const char* reason = no_device ? "no usable device" : kernel.unavailable;
@@ -17,7 +18,8 @@ void print_kernels(const std::vector<mla_kernel_info>& kernels, mla_backend back
 
 void print_device(const harness::Client& client) {
   const mla_device_info& device = client.device();
-  fmt::print("\n{}, {:.1f} GiB\n", describe(device), static_cast<double>(device.memory_bytes) / (1 << 30));
+  fmt::print("\n{}, {:.1f} GiB\n", describe(device),
+             static_cast<double>(device.memory_bytes) / (1 << 30));
   print_kernels(client.kernels(), device.backend, false);
 }
 
@@ -32,8 +34,8 @@ bool run_info(Arguments arguments) {
   if (build.gpu_backend == 0) {
     fmt::print("GPU platform   none; the cuda and hip presets build one\n");
   } else {
-    fmt::print("GPU platform   {}\nGPU compiler   {}\narchitectures  {}\n", backend_name(build.gpu_backend),
-               build.gpu_compiler, build.architectures);
+    fmt::print("GPU platform   {}\nGPU compiler   {}\narchitectures  {}\n",
+               backend_name(build.gpu_backend), build.gpu_compiler, build.architectures);
   }
   if (options.has("device")) {
     print_device(*options.open_device());
@@ -49,7 +51,8 @@ bool run_info(Arguments arguments) {
       try {
         print_device(harness::Client(build.gpu_backend, index));
       } catch (const std::runtime_error& error) {
-        fmt::print("\n{}:{} is not usable: {}\n", backend_name(build.gpu_backend), index, error.what());
+        fmt::print("\n{}:{} is not usable: {}\n", backend_name(build.gpu_backend), index,
+                   error.what());
         print_kernels(cpu.kernels(), build.gpu_backend, true);
       }
     }

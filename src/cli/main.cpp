@@ -44,7 +44,9 @@ ExitStatus run(const std::vector<std::string>& arguments) {
     fmt::print(stderr, "{}", kUsage);
     return kCouldNotRun;
   }
-  const auto asks_for_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
+  const auto asks_for_help = [](const std::string& word) {
+    return word == "--help" || word == "-h";
+  };
   if (arguments[0] == "help" || std::ranges::any_of(arguments, asks_for_help)) {
     fmt::print("{}", kUsage);
     return kPassed;
@@ -54,7 +56,8 @@ ExitStatus run(const std::vector<std::string>& arguments) {
     return kPassed;
   }
   const std::array commands{run_info, run_demo, run_check, run_bench};
-  const size_t command = parse_choice(arguments[0], "the command", {"info", "demo", "check", "bench"});
+  const size_t command =
+      parse_choice(arguments[0], "the command", {"info", "demo", "check", "bench"});
   return commands.at(command)(Arguments(arguments).subspan(1)) ? kPassed : kWrong;
 }
 

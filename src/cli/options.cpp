@@ -51,15 +51,17 @@ std::unique_ptr<harness::Client> Options::open_device() const {
   const size_t colon = device.find(':');
   const auto backend = static_cast<mla_backend>(
       parse_choice(device.substr(0, colon), "--device", {"auto", "cpu", "cuda", "hip"}));
-  const int index =
-      colon == std::string_view::npos ? 0 : parse_int(device.substr(colon + 1), "the number in --device", 0);
+  const int index = colon == std::string_view::npos
+                        ? 0
+                        : parse_int(device.substr(colon + 1), "the number in --device", 0);
   const int threads = number("threads", 0, INT_MAX);
   if (backend != MLA_BACKEND_AUTO || !has("kernel")) {
     return std::make_unique<harness::Client>(backend, index, threads);
   }
   // A forced kernel says which back end is meant.
   for (const mla_kernel_info& kernel : harness::Client(MLA_BACKEND_CPU, 0, 1).kernels()) {
-    if (values_.at("kernel") == kernel.name) return std::make_unique<harness::Client>(kernel.backend, index, threads);
+    if (values_.at("kernel") == kernel.name)
+      return std::make_unique<harness::Client>(kernel.backend, index, threads);
   }
   fail("--kernel is '{}'; mla info lists the kernels", text("kernel"));
 }
@@ -69,8 +71,8 @@ const char* backend_name(mla_backend backend) {
 }
 
 std::string describe(const mla_device_info& device) {
-  return fmt::format("{} ({}:{}, {}, {} {})", device.name, backend_name(device.backend), device.device,
-                     device.architecture, device.compute_units,
+  return fmt::format("{} ({}:{}, {}, {} {})", device.name, backend_name(device.backend),
+                     device.device, device.architecture, device.compute_units,
                      std::array{"", "threads", "SMs", "CUs"}.at(device.backend));
 }
 

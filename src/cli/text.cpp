@@ -24,7 +24,8 @@ bool parse(std::string_view text, Number& value) {
 std::string read_file(const std::filesystem::path& path) {
   std::error_code ignored;
   const std::ifstream file(path, std::ios::binary);
-  if (!file || std::filesystem::is_directory(path, ignored)) fail("cannot read the file {}", path.string());
+  if (!file || std::filesystem::is_directory(path, ignored))
+    fail("cannot read the file {}", path.string());
   std::ostringstream contents;
   contents << file.rdbuf();
   return contents.str();
@@ -44,7 +45,8 @@ std::string lowercase(std::string_view text) {
 
 std::vector<Line> split_lines(std::string_view text, std::string_view source) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  if (text.find('\0') != std::string_view::npos) fail("{} is UTF-16 or binary; save it as UTF-8", source);
+  if (text.find('\0') != std::string_view::npos)
+    fail("{} is UTF-16 or binary; save it as UTF-8", source);
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   std::vector<Line> lines;
   for (int number = 1; !text.empty(); ++number) {
@@ -85,7 +87,8 @@ double parse_positive(std::string_view text, std::string_view what) {
 size_t parse_choice(std::string_view text, std::string_view what,
                     std::initializer_list<std::string_view> choices) {
   const auto* found = std::ranges::find(choices, lowercase(text));
-  if (found == choices.end()) fail("{} is '{}'; it must be one of {}", what, text, fmt::join(choices, ", "));
+  if (found == choices.end())
+    fail("{} is '{}'; it must be one of {}", what, text, fmt::join(choices, ", "));
   return found - choices.begin();
 }
 

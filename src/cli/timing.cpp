@@ -28,7 +28,8 @@ constexpr size_t kBursts = 7;
 constexpr double kCheckedPairs = 4e6;
 
 // Lets the library and the machine refuse a shape before gigabytes are filled for it.
-void require_feasible(const harness::Client& client, const harness::Shape& shape, const char* kernel) {
+void require_feasible(const harness::Client& client, const harness::Shape& shape,
+                      const char* kernel) {
   mla_cache cache = MLA_CACHE_INIT;
   cache.format = shape.format;
   cache.page_size = shape.page_size;
@@ -47,10 +48,12 @@ void require_feasible(const harness::Client& client, const harness::Shape& shape
   std::vector<int> padded = shape.kv_lens;
   for (int& length : padded) length += 2 * shape.page_size;
   const double bytes = Work(shape, padded).bytes;
-  const double host = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  const double host =
+      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
   const double copies = kFewestCopies + (client.device().backend == MLA_BACKEND_CPU ? 1 : 0);
   if (bytes > host || bytes * copies > static_cast<double>(client.device().memory_bytes)) {
-    fail("the shape's data is {:.1f} GB, and {} copies of it do not fit in memory", bytes / 1e9, copies);
+    fail("the shape's data is {:.1f} GB, and {} copies of it do not fit in memory", bytes / 1e9,
+         copies);
   }
 }
 
@@ -64,7 +67,8 @@ double time_calls(const harness::Client& client, int copies, const std::function
     return burst;
   };
   const double estimate = record_burst(copies)() / copies;
-  const double rounds = std::clamp(std::round(kBurstSeconds / estimate / copies), 1.0, kMostCalls / copies);
+  const double rounds =
+      std::clamp(std::round(kBurstSeconds / estimate / copies), 1.0, kMostCalls / copies);
   const int calls = static_cast<int>(rounds) * copies;
   const harness::Replay burst = record_burst(calls);
   std::array<double, kBursts> times{};
@@ -81,8 +85,8 @@ double time_calls(const harness::Client& client, int copies, const std::function
 Timing time_decode(const harness::Client& client, const harness::Shape& shape, const char* kernel) {
   require_feasible(client, shape, kernel);
   harness::RandomCase host(shape);
-  const auto count = static_cast<int>(
-      std::clamp(std::ceil(kRotatedBytes / Work(shape, shape.kv_lens).bytes), kFewestCopies, kMostCopies));
+  const auto count = static_cast<int>(std::clamp(
+      std::ceil(kRotatedBytes / Work(shape, shape.kv_lens).bytes), kFewestCopies, kMostCopies));
   std::deque<harness::DeviceCase> copies;
   for (int index = 0; index < count; ++index) {
     // As in a server, the layers of a step take turns with one plan and one workspace.
@@ -97,7 +101,8 @@ Timing time_decode(const harness::Client& client, const harness::Shape& shape, c
   copies.back().download_results(host);
   const double keys = std::accumulate(shape.kv_lens.begin(), shape.kv_lens.end(), 1.0);
   timing.accuracy = harness::measure(host, static_cast<int>(std::max(kCheckedPairs / keys, 2.0)));
-  if (const uint32_t faults = client.take_faults(); faults != 0) fail("the call raised fault flags {:#x}", faults);
+  if (const uint32_t faults = client.take_faults(); faults != 0)
+    fail("the call raised fault flags {:#x}", faults);
   return timing;
 }
 

@@ -46,7 +46,8 @@ class Fields {
 
   std::string definition() const {
     std::string cells;
-    for (const Column& column : kColumns) cells += fmt::format(",{}", lowercase(find(column.name).first));
+    for (const Column& column : kColumns)
+      cells += fmt::format(",{}", lowercase(find(column.name).first));
     return cells;
   }
 
@@ -105,17 +106,21 @@ std::vector<std::string> workload_options() {
 std::vector<Workload> select_workloads(const Options& options) {
   const std::vector<std::string>& patterns = options.words();
   const char* file = options.text("workloads");
-  const bool own_shape = std::ranges::any_of(
-      kColumns, [&](const Column& column) { return column.makes_own_shape && options.has(column.flag); });
-  if (own_shape && patterns.empty() && file == nullptr) return {make_workload("custom", {options, nullptr})};
+  const bool own_shape = std::ranges::any_of(kColumns, [&](const Column& column) {
+    return column.makes_own_shape && options.has(column.flag);
+  });
+  if (own_shape && patterns.empty() && file == nullptr)
+    return {make_workload("custom", {options, nullptr})};
 
-  const std::vector<Record> records =
-      file != nullptr ? parse_csv(read_file(file), file) : parse_csv(kStandardWorkloads, "workloads.csv");
+  const std::vector<Record> records = file != nullptr
+                                          ? parse_csv(read_file(file), file)
+                                          : parse_csv(kStandardWorkloads, "workloads.csv");
   const auto matches = [](const std::string& pattern, const Record& record) {
     return fnmatch(pattern.c_str(), record.at("name").c_str(), 0) == 0;
   };
   for (const std::string& pattern : patterns) {
-    if (std::ranges::none_of(records, [&](const Record& record) { return matches(pattern, record); })) {
+    if (std::ranges::none_of(records,
+                             [&](const Record& record) { return matches(pattern, record); })) {
       fail("no workload is named '{}'; see mla bench --list{}", pattern,
            options.has("csv") ? ". --csv takes no file: it prints, so add > FILE" : "");
     }
@@ -125,8 +130,9 @@ std::vector<Workload> select_workloads(const Options& options) {
   for (const Record& record : records) {
     const auto selects = [&](const std::string& pattern) { return matches(pattern, record); };
     if (!patterns.empty() && std::ranges::none_of(patterns, selects)) continue;
-    const bool is_decode = parse_choice(record.at("op"), record.where + ": op",
-                                        {"decode", "sparse_decode", "sparse_prefill", "dense_prefill"}) == 0;
+    const bool is_decode =
+        parse_choice(record.at("op"), record.where + ": op",
+                     {"decode", "sparse_decode", "sparse_prefill", "dense_prefill"}) == 0;
     if (is_decode) {
       workloads.push_back(make_workload(record.at("name"), {options, &record}));
     } else {
@@ -141,7 +147,9 @@ void print_workloads(const std::vector<Workload>& workloads) {
   for (const Column& column : kColumns) fmt::print(",{}", column.name);
   fmt::print("\n");
   for (const Workload& workload : workloads) {
-    fmt::print("{}\n", workload.skipped.empty() ? workload.definition : fmt::format("# {}: {}", workload.name, workload.skipped));
+    fmt::print("{}\n", workload.skipped.empty()
+                           ? workload.definition
+                           : fmt::format("# {}: {}", workload.name, workload.skipped));
   }
 }
 

@@ -10,7 +10,7 @@ struct Workload {
   std::string name;
   harness::Shape shape;
   std::string definition;  // a CSV row of every column
-  std::string skipped;  // why it cannot be run, if so
+  std::string skipped;     // why it cannot be run, if so
 };
 
 // The text of workloads.csv.

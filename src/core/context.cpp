@@ -86,7 +86,8 @@ const Kernel& Context::force(const Problem& problem, const char* name) const {
       table, [&](const Kernel& kernel) { return std::strcmp(kernel.name, name) == 0; });
   if (found == table.end()) {
     std::string names;
-    for (const Kernel& kernel : table) names += fmt::format("{}{}", names.empty() ? "" : ", ", kernel.name);
+    for (const Kernel& kernel : table)
+      names += fmt::format("{}{}", names.empty() ? "" : ", ", kernel.name);
     throw Error(MLA_ERROR_INVALID_ARGUMENT,
                 fmt::format("kernel is \"{:.64}\"; it must be NULL or one of {}", name, names));
   }

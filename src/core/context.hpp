@@ -11,8 +11,9 @@
 namespace mla {
 
 // The GPU platform of this build, if it has one.
-inline constexpr std::optional<Platform> kGpuPlatform =
-    MLA_GPU_CUDA ? Platform::kCuda : MLA_GPU_HIP ? Platform::kHip : std::optional<Platform>();
+inline constexpr std::optional<Platform> kGpuPlatform = MLA_GPU_CUDA  ? Platform::kCuda
+                                                        : MLA_GPU_HIP ? Platform::kHip
+                                                                      : std::optional<Platform>();
 
 int count_devices(Platform platform);
 

@@ -48,16 +48,16 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
 
 // Offsets from the workspace's first aligned byte. A plan of the call's own comes first.
 struct WorkspaceLayout {
-  WorkspaceLayout(const Problem& p, const Tiling& tiling) : partial_width(round_up(p.d_v, 4)) {
+  WorkspaceLayout(const Problem& p, const Tiling& tiling) {
     // Two slots a worker, however the blocks are ganged.
-    const size_t rows = size_t{2} * tiling.blocks * std::min(tiling.block_rows, p.queries.max_rows());
-    partial_lse = partial_out + round_up(rows * partial_width * sizeof(float), kPieceAlignment);
+    const size_t rows =
+        size_t{2} * tiling.blocks * std::min(tiling.block_rows, p.queries.max_rows());
+    partial_lse = partials + round_up(rows * tiling.partial_bytes, kPieceAlignment);
     scratch = partial_lse + round_up(rows * sizeof(float), kPieceAlignment);
     bytes = kPieceAlignment + scratch + tiling.blocks * tiling.scratch_bytes;
   }
 
-  int partial_width;
-  size_t partial_out = kPlanBytes;
+  size_t partials = kPlanBytes;
   size_t partial_lse;
   size_t scratch;
   size_t bytes;  // with room to align
@@ -89,8 +89,7 @@ void decode(const Context& context, const Kernel& kernel, const Problem& problem
   char* base = static_cast<char*>(workspace) + (round_up(address, kPieceAlignment) - address);
 
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : base);
-  schedule.partial_width = layout.partial_width;
-  schedule.partial_out = reinterpret_cast<float*>(base + layout.partial_out);
+  schedule.partials = base + layout.partials;
   schedule.partial_lse = reinterpret_cast<float*>(base + layout.partial_lse);
 
   const DeviceScope scope(context.device());

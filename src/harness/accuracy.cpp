@@ -34,7 +34,8 @@ void compare(Row& row, const reference::Result& got, const reference::Result& ex
   }
   if (expected.lse == -kInfinity && row.error_squared != 0) row.error_squared = kInfinity;
   if (got.lse == expected.lse) return;
-  row.lse_error = std::isfinite(got.lse - expected.lse) ? std::abs(got.lse - expected.lse) : kInfinity;
+  row.lse_error =
+      std::isfinite(got.lse - expected.lse) ? std::abs(got.lse - expected.lse) : kInfinity;
   row.lse_passed = row.lse_error < kInfinity &&
                    row.lse_error <= kLseAbsoluteLimit + kLseRelativeLimit * std::abs(expected.lse);
 }
@@ -46,7 +47,8 @@ std::vector<Row> list_rows(const reference::Decode& call, int max_rows) {
     // The phase moves with the request, so that a large batch covers every head.
     const int step = (count - 1) / max_rows + 1;
     for (int row = 0; row < count; ++row) {
-      rows.push_back({{request, row / call.heads(), row % call.heads()}, (row + request) % step == 0});
+      rows.push_back(
+          {{request, row / call.heads(), row % call.heads()}, (row + request) % step == 0});
     }
   }
   return rows;
@@ -55,7 +57,8 @@ std::vector<Row> list_rows(const reference::Decode& call, int max_rows) {
 }  // namespace
 
 std::string Accuracy::describe() const {
-  return fmt::format("output error {:.2e} (limit {:.0e}{}), LSE error {:.1e}{}", out_error, out_limit,
+  return fmt::format("output error {:.2e} (limit {:.0e}{}), LSE error {:.1e}{}", out_error,
+                     out_limit,
                      out_error <= out_limit ? "" : fmt::format(", request {}", worst_request),
                      lse_error, lse_passed ? "" : " (over the limit)");
 }

@@ -32,7 +32,8 @@ mla_attention_args HostCase::bind_host() {
   return bind(own, cache);
 }
 
-DeviceCase::DeviceCase(const Client& client, const HostCase& host, const char* kernel, const DeviceCase* lender)
+DeviceCase::DeviceCase(const Client& client, const HostCase& host, const char* kernel,
+                       const DeviceCase* lender)
     : client_(client) {
   std::array<std::byte*, kArrays> copies{};
   for (size_t i = 0; i < kArrays; ++i) {
@@ -60,7 +61,9 @@ DeviceCase::DeviceCase(const Client& client, const HostCase& host, const char* k
   args.workspace_bytes = lender->workspace_.size();
 }
 
-void DeviceCase::plan() const { check(mla_get_sched_meta(client_.context(), &args, client_.stream())); }
+void DeviceCase::plan() const {
+  check(mla_get_sched_meta(client_.context(), &args, client_.stream()));
+}
 
 void DeviceCase::decode() const { check(mla_decode(client_.context(), &args, client_.stream())); }
 

@@ -7,7 +7,18 @@
 
 namespace mla::harness {
 
-enum class Array { kQ, kQRope, kCache, kCacheRope, kKvLens, kQOffsets, kPageTable, kPageOffsets, kOut, kLse };
+enum class Array {
+  kQ,
+  kQRope,
+  kCache,
+  kCacheRope,
+  kKvLens,
+  kQOffsets,
+  kPageTable,
+  kPageOffsets,
+  kOut,
+  kLse
+};
 inline constexpr size_t kArrays = static_cast<size_t>(Array::kLse) + 1;
 
 // Every format reads this byte, repeated, as NaN; as an index it is -1.
@@ -21,7 +32,9 @@ class HostCase {
   int lead = 0;  // unused values at the start of each 16-bit array
 
   std::vector<std::byte>& bytes(Array array) { return arrays_[static_cast<size_t>(array)]; }
-  const std::vector<std::byte>& bytes(Array array) const { return arrays_[static_cast<size_t>(array)]; }
+  const std::vector<std::byte>& bytes(Array array) const {
+    return arrays_[static_cast<size_t>(array)];
+  }
 
   template <class T>
   std::span<T> view(Array array) {
@@ -36,7 +49,8 @@ class HostCase {
   }
 
   // The arguments over copies of the arrays. They refer to `bound_cache`.
-  mla_attention_args bind(const std::array<std::byte*, kArrays>& copies, mla_cache& bound_cache) const;
+  mla_attention_args bind(const std::array<std::byte*, kArrays>& copies,
+                          mla_cache& bound_cache) const;
 
   // The arguments over the arrays themselves.
   mla_attention_args bind_host();
@@ -49,7 +63,8 @@ class HostCase {
 class DeviceCase {
  public:
   // With a `lender` of the same shape, it uses that one's plan and workspace.
-  DeviceCase(const Client& client, const HostCase& host, const char* kernel = nullptr, const DeviceCase* lender = nullptr);
+  DeviceCase(const Client& client, const HostCase& host, const char* kernel = nullptr,
+             const DeviceCase* lender = nullptr);
   DeviceCase(const DeviceCase&) = delete;
   DeviceCase& operator=(const DeviceCase&) = delete;
 

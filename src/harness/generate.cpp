@@ -55,8 +55,8 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
 }
 
 template <class T, class Strides>
-RandomCase::Placement RandomCase::place(Array array, int64_t outer, int tokens, int heads, int width,
-                                        Strides& declared) {
+RandomCase::Placement RandomCase::place(Array array, int64_t outer, int tokens, int heads,
+                                        int width, Strides& declared) {
   int64_t gap = 0;
   if (shape_.layout == Layout::kPadded) gap = 24;
   if (shape_.layout == Layout::kMisaligned) gap = 3;
@@ -68,7 +68,8 @@ RandomCase::Placement RandomCase::place(Array array, int64_t outer, int tokens, 
     token_stride = width;
     head_stride = tokens * token_stride;
   }
-  if (shape_.layout != Layout::kPacked) declared = {outer > 1 ? outer_stride : 0, token_stride, head_stride};
+  if (shape_.layout != Layout::kPacked)
+    declared = {outer > 1 ? outer_stride : 0, token_stride, head_stride};
   allocate<T>(array, lead + (outer - 1) * outer_stride + extent);
   return {array, width, {outer_stride, token_stride, head_stride}};
 }
@@ -88,7 +89,8 @@ void RandomCase::place_queries() {
   }
   const int rope = shape_.split_q ? shape_.d_rope : 0;
   q_ = place<uint16_t>(Array::kQ, outer, tokens, args.heads, shape_.d_qk - rope, args.q_strides);
-  if (rope > 0) q_rope_ = place<uint16_t>(Array::kQRope, outer, tokens, args.heads, rope, args.q_rope_strides);
+  if (rope > 0)
+    q_rope_ = place<uint16_t>(Array::kQRope, outer, tokens, args.heads, rope, args.q_rope_strides);
   place<uint16_t>(Array::kOut, outer, tokens, args.heads, shape_.d_v, args.out_strides);
   place<float>(Array::kLse, outer, tokens, args.heads, 1, args.lse_strides);
 }
@@ -96,7 +98,8 @@ void RandomCase::place_queries() {
 void RandomCase::place_cache() {
   std::vector<int32_t> counts;
   for (const int length : shape_.kv_lens) {
-    counts.push_back(static_cast<int32_t>((int64_t{length} + shape_.room + shape_.page_size - 1) / shape_.page_size));
+    counts.push_back(static_cast<int32_t>((int64_t{length} + shape_.room + shape_.page_size - 1) /
+                                          shape_.page_size));
   }
   const int64_t used = std::reduce(counts.begin(), counts.end(), int64_t{0});
   const int64_t widest = std::max(*std::ranges::max_element(counts), 1);
@@ -122,7 +125,8 @@ void RandomCase::place_cache() {
   std::ranges::shuffle(free_pages_, std::mt19937_64(used));
 
   const auto place_pages = [&](Array array, int width, mla_cache_strides& declared) {
-    return place<uint16_t>(array, cache.num_pages, shape_.page_size, shape_.kv_heads, width, declared);
+    return place<uint16_t>(array, cache.num_pages, shape_.page_size, shape_.kv_heads, width,
+                           declared);
   };
   const int rope = shape_.split_cache ? shape_.d_rope : 0;
   keys_ = place_pages(Array::kCache, shape_.d_qk - rope, cache.strides);
@@ -132,10 +136,12 @@ void RandomCase::place_cache() {
 std::span<uint16_t> RandomCase::row(const Placement& placement, int outer, int token, int head) {
   const auto [outer_stride, token_stride, head_stride] = placement.strides;
   return view<uint16_t>(placement.array)
-      .subspan(lead + outer * outer_stride + token * token_stride + head * head_stride, placement.width);
+      .subspan(lead + outer * outer_stride + token * token_stride + head * head_stride,
+               placement.width);
 }
 
-void RandomCase::draw_row(const Placement& latent, const Placement& rope, int outer, int token, int head) {
+void RandomCase::draw_row(const Placement& latent, const Placement& rope, int outer, int token,
+                          int head) {
   const uint16_t* values = &normal_pool(shape_.format)[random_() % (kPoolValues - shape_.d_qk)];
   std::copy_n(values, latent.width, row(latent, outer, token, head).begin());
   std::copy_n(values + latent.width, rope.width, row(rope, outer, token, head).begin());
@@ -169,7 +175,8 @@ RandomCase::ByteRange RandomCase::append(int request) {
 }
 
 std::span<uint16_t> RandomCase::key(int request, int position, int kv_head) {
-  return row(keys_, page_entry(request, position / shape_.page_size), position % shape_.page_size, kv_head);
+  return row(keys_, page_entry(request, position / shape_.page_size), position % shape_.page_size,
+             kv_head);
 }
 
 std::span<uint16_t> RandomCase::query(int request, int token, int head) {

@@ -52,12 +52,14 @@ uint16_t bits_of(mla_format format, double value) {
   const double magnitude = std::min(std::abs(value), std::ldexp(1.0, e.bias + 1));
   const int power = std::max(std::ilogb(magnitude), 1 - e.bias);
   // The significand's leading one, or a carry out of it, adds to the exponent field.
-  const auto significand = static_cast<int>(std::nearbyint(std::ldexp(magnitude, e.fraction_bits - power)));
+  const auto significand =
+      static_cast<int>(std::nearbyint(std::ldexp(magnitude, e.fraction_bits - power)));
   return static_cast<uint16_t>(
       sign | std::min(((power + e.bias - 1) << e.fraction_bits) + significand, infinity));
 }
 
-Decode::Decode(const mla_attention_args& args) : args_(args), cache_(*args.cache), values_(1 << 16) {
+Decode::Decode(const mla_attention_args& args)
+    : args_(args), cache_(*args.cache), values_(1 << 16) {
   if (args_.q_len == 0) args_.q_len = 1;
   if (args_.page_table_stride == 0) args_.page_table_stride = args_.page_table_len;
   if (cache_.kv_heads == 0) cache_.kv_heads = 1;
@@ -99,7 +101,8 @@ void Decode::read_values(const void* buffer, int64_t offset, int count, double* 
 }
 
 void Decode::read_key(int page, int slot, int kv_head, std::vector<double>& key) const {
-  const auto read = [&](const void* buffer, const mla_cache_strides& strides, int first, int width) {
+  const auto read = [&](const void* buffer, const mla_cache_strides& strides, int first,
+                        int width) {
     read_values(buffer,
                 offset_of(strides.page, strides.token, strides.head, width, cache_.page_size,
                           cache_.kv_heads, page, slot, kv_head),
@@ -129,14 +132,17 @@ Result Decode::compute(Query query) const {
     for (int position = 0; position < visible; ++position) {
       const int page = pages[position / cache_.page_size];
       if (page < 0 || page >= cache_.num_pages) continue;
-      read_key(page, position % cache_.page_size, query.head / (args_.heads / cache_.kv_heads), key);
+      read_key(page, position % cache_.page_size, query.head / (args_.heads / cache_.kv_heads),
+               key);
       visit();
     }
   };
 
   const double scale = args_.softmax_scale != 0 ? args_.softmax_scale : 1 / std::sqrt(cache_.d_qk);
   std::vector<double> logits;
-  for_each_key([&] { logits.push_back(scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0)); });
+  for_each_key([&] {
+    logits.push_back(scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0));
+  });
   Result result{std::vector<double>(cache_.d_v), -kInfinity};
   if (logits.empty()) return result;
 

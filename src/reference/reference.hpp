@@ -1,4 +1,5 @@
-// What mla_decode means, as plain float64 loops over host memory. It shares no code with the library.
+// What mla_decode means, as plain float64 loops over host memory. It shares no code with the
+// library.
 #pragma once
 
 #include <mla/mla.h>

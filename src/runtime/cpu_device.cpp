@@ -41,7 +41,8 @@ class CpuDevice final : public Device {
     utsname system{};
     uname(&system);
     properties_.compute_units = threads;
-    properties_.memory_bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+    properties_.memory_bytes =
+        static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
     properties_.name = processor_name();
     properties_.architecture = system.machine;
     faults_.words = fault_words_.data();

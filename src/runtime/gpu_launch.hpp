@@ -59,14 +59,15 @@ void launch([[maybe_unused]] const Device& device, void* stream, const Grid& gri
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config{grid.blocks,  dim3(grid.threads), grid.shared_bytes,
-                                  static_cast<Stream>(stream), attributes,         count};
+  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
+                                  grid.shared_bytes, static_cast<Stream>(stream),
+                                  attributes,        count};
   check(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
 #else
   // Not hipLaunchKernelGGL: it reports through hipGetLastError, which the caller's code shares.
   void* arguments[] = {const_cast<Params*>(&params)...};
-  check(hipLaunchKernel(Entry<Params...>{kernel}, grid.blocks, dim3(grid.threads), arguments, grid.shared_bytes,
-                        static_cast<Stream>(stream)),
+  check(hipLaunchKernel(Entry<Params...>{kernel}, grid.blocks, dim3(grid.threads), arguments,
+                        grid.shared_bytes, static_cast<Stream>(stream)),
         "launching a kernel");
 #endif
 }

@@ -20,7 +20,8 @@ class ThreadPool {
   // throw. Concurrent callers take turns.
   template <class Body>
   void run(int tasks, const Body& body) {
-    run({tasks, &body, [](const void* erased, int task) { (*static_cast<const Body*>(erased))(task); }});
+    run({tasks, &body,
+         [](const void* erased, int task) { (*static_cast<const Body*>(erased))(task); }});
   }
 
  private:

@@ -22,7 +22,9 @@ std::vector<float> tabulate(mla_format format) {
 void multiply(const WaveOperands& operands) {
   static const std::vector<float> bf16 = tabulate(MLA_FORMAT_BF16);
   static const std::vector<float> fp16 = tabulate(MLA_FORMAT_FP16);
-  const auto of = [&](int lane) -> MfmaRegisters& { return *static_cast<MfmaRegisters*>(operands[lane]); };
+  const auto of = [&](int lane) -> MfmaRegisters& {
+    return *static_cast<MfmaRegisters*>(operands[lane]);
+  };
   const std::vector<float>& values = of(0).format == MLA_FORMAT_BF16 ? bf16 : fp16;
 
   float a[kSize][kSize];

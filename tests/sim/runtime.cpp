@@ -36,7 +36,9 @@ thread_local int current_device = 0;
 // While any stream captures, nothing may allocate, copy or wait.
 std::atomic<int> captures = 0;
 
-hipError_t unless_capturing() { return captures > 0 ? hipErrorStreamCaptureUnsupported : hipSuccess; }
+hipError_t unless_capturing() {
+  return captures > 0 ? hipErrorStreamCaptureUnsupported : hipSuccess;
+}
 
 }  // namespace
 
@@ -56,7 +58,8 @@ hipError_t hipGetDeviceCount(int* count) {
 }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int /*device*/) {
-  *properties = {"Wave simulator", "simulated-cdna:xnack-", kComputeUnits, mla::sim::kLanes, kMemoryBytes};
+  *properties = {"Wave simulator", "simulated-cdna:xnack-", kComputeUnits, mla::sim::kLanes,
+                 kMemoryBytes};
   return hipSuccess;
 }
 
@@ -73,7 +76,8 @@ hipError_t hipSetDevice(int device) {
 
 hipError_t hipMalloc(void** pointer, size_t bytes) {
   if (captures > 0) return hipErrorStreamCaptureUnsupported;
-  if (bytes > kMemoryBytes || posix_memalign(pointer, 256, bytes) != 0) return hipErrorMemoryAllocation;
+  if (bytes > kMemoryBytes || posix_memalign(pointer, 256, bytes) != 0)
+    return hipErrorMemoryAllocation;
   return hipSuccess;
 }
 
@@ -82,11 +86,14 @@ hipError_t hipFree(void* pointer) {
   return unless_capturing();
 }
 
-hipError_t hipHostMalloc(void** pointer, size_t bytes, unsigned /*flags*/) { return hipMalloc(pointer, bytes); }
+hipError_t hipHostMalloc(void** pointer, size_t bytes, unsigned /*flags*/) {
+  return hipMalloc(pointer, bytes);
+}
 
 hipError_t hipHostFree(void* pointer) { return hipFree(pointer); }
 
-hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/, hipStream_t /*stream*/) {
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/,
+                          hipStream_t /*stream*/) {
   std::memcpy(to, from, bytes);
   return unless_capturing();
 }
@@ -135,7 +142,8 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
   return hipSuccess;
 }
 
-hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* exec, hipGraph_t graph, unsigned /*flags*/) {
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* exec, hipGraph_t graph,
+                                        unsigned /*flags*/) {
   *exec = new SimGraph(*graph);
   return hipSuccess;
 }
@@ -152,12 +160,15 @@ hipError_t hipGraphDestroy(hipGraph_t graph) {
 
 hipError_t hipGraphExecDestroy(hipGraphExec_t exec) { return hipGraphDestroy(exec); }
 
-hipError_t hipFuncGetAttributes(hipFuncAttributes* /*attributes*/, const void* /*kernel*/) { return hipSuccess; }
+hipError_t hipFuncGetAttributes(hipFuncAttributes* /*attributes*/, const void* /*kernel*/) {
+  return hipSuccess;
+}
 
-hipError_t simLaunch(std::function<void()> kernel, dim3 grid, dim3 block, size_t lds_bytes, hipStream_t stream) {
+hipError_t simLaunch(std::function<void()> kernel, dim3 grid, dim3 block, size_t lds_bytes,
+                     hipStream_t stream) {
   if (stream != nullptr && stream->device != current_device) return hipErrorInvalidDevice;
-  if (grid.x == 0 || grid.y == 0 || grid.y > kMaxGridRows || block.x > kMaxThreads || block.y != 1 ||
-      block.x % mla::sim::kLanes != 0 || lds_bytes > kLdsBytes) {
+  if (grid.x == 0 || grid.y == 0 || grid.y > kMaxGridRows || block.x > kMaxThreads ||
+      block.y != 1 || block.x % mla::sim::kLanes != 0 || lds_bytes > kLdsBytes) {
     return hipErrorInvalidConfiguration;
   }
   const auto launch = [kernel = std::move(kernel), grid, block, lds_bytes] {

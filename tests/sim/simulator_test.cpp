@@ -63,8 +63,10 @@ TEST_P(MfmaLayout, MatchesTheCalculator) {
       const int lane = i / 4;
       const int e = i % 4;
       lanes[lane].format = format;
-      lanes[lane].a[e] = reference::bits_of(format, a[a_layout[lane][e].row][a_layout[lane][e].col]);
-      lanes[lane].b[e] = reference::bits_of(format, b[b_layout[lane][e].row][b_layout[lane][e].col]);
+      lanes[lane].a[e] =
+          reference::bits_of(format, a[a_layout[lane][e].row][a_layout[lane][e].col]);
+      lanes[lane].b[e] =
+          reference::bits_of(format, b[b_layout[lane][e].row][b_layout[lane][e].col]);
       lanes[lane].d[e] = static_cast<float>(i);
     }
     sim::run_grid([&] { sim::mfma_16x16x16(lanes[threadIdx.x]); }, 1, sim::kLanes, 0);
@@ -78,7 +80,8 @@ TEST_P(MfmaLayout, MatchesTheCalculator) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cdna, MfmaLayout,
-                         testing::Values("cdna2_v_mfma_f32_16x16x16bf16_1k", "cdna3_v_mfma_f32_16x16x16_bf16"),
+                         testing::Values("cdna2_v_mfma_f32_16x16x16bf16_1k",
+                                         "cdna3_v_mfma_f32_16x16x16_bf16"),
                          [](const auto& test) { return test.param; });
 
 TEST(Simulator, AMissingBarrierGivesAWrongResult) {
@@ -105,7 +108,9 @@ TEST(SimulatorDeathTest, StopsAtADivergentBarrier) {
 
 TEST(SimulatorDeathTest, StopsAtAReadPastTheLds) {
   if (MLA_SIM_SANITIZED == 0) GTEST_SKIP() << "built without AddressSanitizer";
-  const auto kernel = [] { static_cast<void>(int{static_cast<volatile int*>(sim::lds())[threadIdx.x]}); };
+  const auto kernel = [] {
+    static_cast<void>(int{static_cast<volatile int*>(sim::lds())[threadIdx.x]});
+  };
   EXPECT_DEATH(sim::run_grid(kernel, 1, sim::kLanes, 63 * sizeof(int)), "heap-buffer-overflow");
 }
 

@@ -51,7 +51,8 @@ void run_lane() {
 
 void require_same(Stop first, Stop other) {
   if (first == other) return;
-  fmt::print(stderr, "simulator: thread {} of block ({}, {}) diverged at a barrier or wave operation\n",
+  fmt::print(stderr,
+             "simulator: thread {} of block ({}, {}) diverged at a barrier or wave operation\n",
              machine.place.thread.x, machine.place.block.x, machine.place.block.y);
   std::abort();
 }
@@ -75,7 +76,8 @@ void run_block(int threads) {
   for (Stop first{Stop::kBarrier}; first.kind != Stop::kEnd;) {
     machine.last_votes = std::exchange(machine.votes, 0);
     first = run_wave(0);
-    for (int thread = kLanes; thread < threads; thread += kLanes) require_same(first, run_wave(thread));
+    for (int thread = kLanes; thread < threads; thread += kLanes)
+      require_same(first, run_wave(thread));
   }
 }
 

@@ -14,7 +14,7 @@
 // ---- The kernel language
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the first argument is a type
 #define HIP_DYNAMIC_SHARED(type, name) type* const name = static_cast<type*>(mla::sim::lds());
 #define threadIdx (mla::sim::place().thread)
@@ -113,8 +113,10 @@ template <template <class...> class Entry, class... Params>
 hipError_t hipLaunchKernel(Entry<Params...> entry, dim3 grid, dim3 block, void** arguments,
                            size_t lds_bytes, hipStream_t stream) {
   std::tuple<Params...> copies;
-  std::apply([&](Params&... copy) { ((copy = *static_cast<const Params*>(*arguments++)), ...); }, copies);
-  return simLaunch([entry, copies] { std::apply(entry.function, copies); }, grid, block, lds_bytes, stream);
+  std::apply([&](Params&... copy) { ((copy = *static_cast<const Params*>(*arguments++)), ...); },
+             copies);
+  return simLaunch([entry, copies] { std::apply(entry.function, copies); }, grid, block, lds_bytes,
+                   stream);
 }
 
 // NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)

@@ -1,0 +1,32 @@
+// How GPU kernels store a row of a partial result for the merge.
+//
+// Writing and reading these is most of what cutting a unit costs, so they are fp16. Each group of
+// columns has a float scale, which gives them the range of bf16 with eight times its precision.
+#pragma once
+
+#include "kernels/common/tensors.hpp"
+
+namespace mla::hip {
+
+struct PartialRow {
+  static constexpr int kGroupCols = 64;
+
+  uint16_t values[kMaxDv];
+  float scales[kMaxDv / kGroupCols];  // normalized result = value * scale
+};
+
+// Powers of two that bring magnitudes up to `largest` just inside fp16's range, and back.
+struct PartialScale {
+  MLA_INLINE explicit PartialScale(float largest) {
+    constexpr uint32_t kTopPower = 14;
+    constexpr uint32_t kBias = 127;
+    const uint32_t exponent = greater(bit_cast<uint32_t>(largest) >> 23, kTopPower + 1) - kTopPower;
+    decode = bit_cast<float>(exponent << 23);
+    encode = bit_cast<float>((2 * kBias - exponent) << 23);
+  }
+
+  float encode;
+  float decode;
+};
+
+}  // namespace mla::hip
