@@ -1,6 +1,7 @@
 // The judges themselves: the reference on sums that can be done by eye, and the accuracy check on
 // results that are known to be wrong.
 #include <cmath>
+#include <numbers>
 
 #include "tests/tester.hpp"
 
@@ -34,8 +35,9 @@ TEST(Reference, ThreeCausalQueriesOverTwoKeys) {
   EXPECT_EQ(call.compute({0, 0, 0}).lse, -INFINITY);
   EXPECT_DOUBLE_EQ(call.compute({0, 1, 0}).out[0], 10);
   EXPECT_DOUBLE_EQ(call.compute({0, 1, 0}).lse, 1);
-  const double sum = std::exp(1) + std::exp(3);
-  EXPECT_NEAR(call.compute({0, 2, 0}).out[0], (10 * std::exp(1) + 20 * std::exp(3)) / sum, 1e-12);
+  const double sum = std::numbers::e + std::exp(3);
+  EXPECT_NEAR(call.compute({0, 2, 0}).out[0], (10 * std::numbers::e + 20 * std::exp(3)) / sum,
+              1e-12);
   EXPECT_NEAR(call.compute({0, 2, 0}).lse, std::log(sum), 1e-12);
 }
 

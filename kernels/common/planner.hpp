@@ -68,7 +68,7 @@ class Shares {
       }
       total = total_cost(pricing_);
     }
-    count_ = static_cast<int>(lesser<int64_t>(s.workers, total));
+    count_ = static_cast<int>(greater<int64_t>(lesser<int64_t>(s.workers, total), 1));
     whole_ = total / count_;
     spare_ = static_cast<int>(total - whole_ * count_);
   }

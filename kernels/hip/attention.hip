@@ -18,8 +18,8 @@ std::string load(Device& device) {
   std::string reason = load_plan_and_merge(device);
   for_each_format([&]<class T>(T) {
     if (reason.empty())
-      reason = gpu::load(device, attention_kernel<T, Narrow>, sizeof(Narrow::Shared));
-    if (reason.empty()) reason = gpu::load(device, attention_kernel<T, Wide>, sizeof(Wide::Shared));
+      reason = gpu::load(device, attention_kernel<T, Narrow>, Narrow::kSharedBytes);
+    if (reason.empty()) reason = gpu::load(device, attention_kernel<T, Wide>, Wide::kSharedBytes);
   });
   return reason;
 }
@@ -37,7 +37,7 @@ void attend_with(const Launch& launch) {
   const Schedule& s = launch.schedule;
   with_format(launch.problem.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
-                {dim3(s.gang, s.workers), Shape::kThreads, sizeof(typename Shape::Shared)},
+                {dim3(s.gang, s.workers), Shape::kThreads, Shape::kSharedBytes},
                 attention_kernel<T, Shape>, launch.problem, s);
   });
 }

@@ -28,7 +28,8 @@ struct BlockShape {
     Tile tile;
     Quad parts[kTeams][kTeamWaves][kScoreSums][kLaneLines][kWaveLanes];
   };
-  static_assert(sizeof(Shared) <= size_t{64} * 1024, "gfx90a and gfx942 have 64 KiB of LDS");
+  static constexpr size_t kSharedBytes = sizeof(Shared);
+  static_assert(kSharedBytes <= size_t{64} * 1024, "gfx90a and gfx942 have 64 KiB of LDS");
 };
 
 template <class T, class Shape>
@@ -268,7 +269,7 @@ class BlockAttention {
   const Problem& p_;
   const Schedule& s_;
   const Segment& segment_;
-  typename Shape::Shared& shared_;
+  Shape::Shared& shared_;
   int team_;
   int member_;
   Loader loader_;

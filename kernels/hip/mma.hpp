@@ -52,7 +52,7 @@ struct Mma {
       : "r"(x.lines[0].at[word]), "r"(x.lines[1].at[word]), "r"(x.lines[0].at[word + 1]), \
         "r"(x.lines[1].at[word + 1]), "r"(y.lines[half].at[word]),                        \
         "r"(y.lines[half].at[word + 1]))
-        if constexpr (std::is_same_v<T, Bf16>) {
+        if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): the asm differs
           MLA_MMA("bf16");
         } else {
           MLA_MMA("f16");

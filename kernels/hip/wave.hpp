@@ -54,7 +54,7 @@ MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
 
 template <class Layout>
 MLA_DEVICE Layout& shared_memory() {
-  MLA_DYNAMIC_SHARED(Chunk, memory)
+  MLA_DYNAMIC_SHARED(Chunk, memory)  // NOLINT: the platform's macro declares it
   return *reinterpret_cast<Layout*>(memory);
 }
 

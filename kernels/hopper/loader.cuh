@@ -54,7 +54,7 @@ class Loader {
 
   MLA_DEVICE void acquire_left(int first_key, uint32_t flags) {
     shared_.freed[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
-    if (warp_ == 0 && lane_index() == 0) {
+    if (warp_ == 0 && elect_one()) {
       shared_.labels[cursor_.stage].first_key = first_key;
       shared_.labels[cursor_.stage].flags = flags;
     }
@@ -67,12 +67,12 @@ class Loader {
 
   MLA_DEVICE void publish(Side side, int tma_bytes) {
     __syncwarp();
-    if (lane_index() == 0) shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes);
+    if (elect_one()) shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes);
   }
 
   MLA_DEVICE void load_queries(const Segment& segment, OpenSegment& open, uint32_t flags) {
     acquire_left(0, flags);
-    if (warp_ == 0 && lane_index() == 0) open.segment = segment;
+    if (warp_ == 0 && elect_one()) open.segment = segment;
     gather_tile(p_.q.row(segment.block.locate(p_, lane_row())),
                 __ballot_sync(kAllLanes, lane_row() < segment.block.rows));
   }
@@ -88,7 +88,7 @@ class Loader {
     const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, left.band, left.page};
 
     acquire_left(key, flags);
-    if (lane_index() == 0) shared_.labels[cursor_.stage].present[warp_] = present;
+    if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
     if (!by_tma) {
       gather_tile(p_.cache.row({slot.page, slot.token, kv_head}), present);
       return;

@@ -3,7 +3,8 @@
 // Each segment sends its queries and then its key tiles round the ring. Each side of a tile goes
 //   loader --loaded--> scorer --scored--> that side's accumulator --freed--> loader
 // where an arrow is a barrier. The RoPE part and the label are loaded with the left side, and are
-// free once both sides are.
+// free once both sides are. A fourth barrier, `cued`, protects no data: with it the scorer tells an
+// accumulator when to take the tensor cores.
 //
 // Three tiles are in flight, but a left half is done with early, so five halves hold them: a tile's
 // right half reuses the left of the tile two before, and its left the right of the tile three

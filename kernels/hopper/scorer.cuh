@@ -7,13 +7,6 @@
 
 #include "kernels/hopper/pipeline.cuh"
 
-#ifndef MLA_CUEL
-#define MLA_CUEL 31
-#endif
-#ifndef MLA_CUER
-#define MLA_CUER 37
-#endif
-
 namespace mla::hopper {
 
 template <class T, int kDqk>
@@ -40,7 +33,6 @@ class Scorer {
         progress.ready = is_ready(cursor_.next());
         wait_for_mmas();
         scores.pin();
-        if (MLA_CUER == 36) cue(kRight, !progress.cued);
         if ((flags & TileLabel::kMasked) != 0) apply_mask(scores, shared_.segments[open].segment);
         exponentiate(scores, rows, progress);
         store_probabilities(scores);
@@ -73,10 +65,10 @@ class Scorer {
   static constexpr int kSharedSteps = kSteps - kRegisterSteps;
   static_assert(kSharedSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
-  // An accumulator is cued to multiply a tile this far into the next tile's product. The right one
-  // then runs during this role's softmax, when the tensor cores would otherwise be idle.
-  static constexpr int kLeftCueStep = kSteps - 36 + MLA_CUEL;
-  static constexpr int kRightCueStep = kSteps - 36 + MLA_CUER;
+  // The left accumulator is cued to multiply a tile near the end of the next tile's product. The
+  // right one is cued during the softmax, when the tensor cores would otherwise be idle.
+  static constexpr int kLeftCueStep = kSteps - 5;
+  static_assert(kLeftCueStep > kFirstRightStep, "a wait for keys comes before any cue");
 
   // This lane's address for the `step`th 16 columns of the warp's rows.
   template <int kAtoms>
@@ -150,9 +142,9 @@ class Scorer {
   }
 
   // If memory is what we wait for, the previous tile should be on its way back meanwhile.
-  MLA_DEVICE void wait_with_cues(Side side, bool left_is_cued, Progress& progress) {
+  MLA_DEVICE void wait_with_cues(Side side, Progress& progress) {
     if (has_loaded(cursor_, side)) return;
-    cue(kLeft, !progress.cued && !left_is_cued);
+    cue(kLeft, !progress.cued);
     cue(kRight, !progress.cued);
     progress.cued = true;
     wait_for(side);
@@ -163,7 +155,7 @@ class Scorer {
     progress.cued = false;
     bool gathered = false;
     if (!progress.ready) {
-      wait_with_cues(kLeft, false, progress);
+      wait_with_cues(kLeft, progress);
       // Gathered rows are ordinary writes. The fence is too slow to take for every tile.
       gathered = !uses_tma_ || !label(cursor_.stage).all_present();
       if (gathered) fence_async_proxy();
@@ -176,7 +168,7 @@ class Scorer {
       if (step == kSharedSteps) right_is_ready = has_loaded(cursor_, kRight) && !gathered;
       if (step == kFirstRightStep) {
         if (!right_is_ready) {
-          wait_with_cues(kRight, kLeftCueStep < step, progress);
+          wait_with_cues(kRight, progress);
           if (gathered) fence_async_proxy();
         }
         begin_mmas();
@@ -191,7 +183,6 @@ class Scorer {
         mma_add<T>(scores, q_[step - kSharedSteps], keys);
       }
       if (step == kLeftCueStep) cue(kLeft, !progress.cued);
-      if (step == kRightCueStep) cue(kRight, !progress.cued);
     }
     commit_mmas();
   }
@@ -217,7 +208,7 @@ class Scorer {
     for (int half = 0; half < 2; ++half)
       tops[half] = largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); });
     reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
-    if (MLA_CUER == 37) cue(kRight, !progress.cued);
+    cue(kRight, !progress.cued);
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float factor = rows[half].raise_max(tops[half] * p_.scale_log2);

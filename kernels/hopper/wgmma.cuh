@@ -107,6 +107,8 @@ MLA_DEVICE void wait_for_mmas() { asm volatile("wgmma.wait_group.sync.aligned 0;
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__);   \
   }
 
+// NOLINTBEGIN(bugprone-branch-clone): the asm differs
+
 // d = a b^T.
 template <class T>
 MLA_DEVICE void mma_assign(Accumulator<64>& d, Descriptor a, Descriptor b) {
@@ -142,6 +144,8 @@ MLA_DEVICE void mma_add_untransposed(Accumulator<128>& d, Descriptor a, Descript
             "}, %64, %65, 1, 1, 1, 0, 1;" : MLA_OUT32("+f", d.values, 0),
             MLA_OUT32("+f", d.values, 32) : "l"(a.bits()), "l"(b.bits()))
 }
+
+// NOLINTEND(bugprone-branch-clone)
 
 #undef MLA_OUT8
 #undef MLA_OUT32

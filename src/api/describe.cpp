@@ -102,7 +102,7 @@ class Describer {
       reject("mask is {}; it must be MLA_MASK_NONE or MLA_MASK_CAUSAL", args_.mask);
     }
     p_.mask = args_.mask == MLA_MASK_CAUSAL ? Mask::kCausal : Mask::kNone;
-    const double scale = or_default<double>(args_.softmax_scale, 1 / std::sqrt(p_.d_qk));
+    const auto scale = or_default<double>(args_.softmax_scale, 1 / std::sqrt(p_.d_qk));
     p_.scale_log2 = static_cast<float>(scale * std::numbers::log2e);
     if (!std::isnormal(p_.scale_log2) || p_.scale_log2 < 0) {
       reject("softmax_scale is {}; it must be positive and finite, or 0 for 1 / sqrt(d_qk)",

@@ -1,6 +1,7 @@
 #include "src/api/layout.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "src/api/checks.hpp"
 
@@ -46,9 +47,9 @@ Tensor make_tensor(const Layout& layout) {
                             {"token", layout.strides[1], layout.sizes[1]},
                             {"head", layout.strides[2], layout.sizes[2]}}};
   int64_t packed = layout.width;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    if (axis->stride == 0) axis->stride = packed;
-    packed = span(layout, *axis);
+  for (Axis& axis : std::views::reverse(axes)) {
+    if (axis.stride == 0) axis.stride = packed;
+    packed = span(layout, axis);
   }
   if (layout.is_output) require_disjoint_rows(layout, axes);
 

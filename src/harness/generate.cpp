@@ -97,6 +97,7 @@ void RandomCase::place_queries() {
 
 void RandomCase::place_cache() {
   std::vector<int32_t> counts;
+  counts.reserve(shape_.kv_lens.size());
   for (const int length : shape_.kv_lens) {
     counts.push_back(static_cast<int32_t>((int64_t{length} + shape_.room + shape_.page_size - 1) /
                                           shape_.page_size));

@@ -35,7 +35,8 @@ struct Machine {
   int last_votes = 0;  // at the one before
 };
 
-Machine machine;
+Machine
+    machine;  // NOLINT(bugprone-throwing-static-initialization,cert-err58-cpp): a test may abort
 
 void stop_at(Stop stop) {
   machine.stop = stop;
