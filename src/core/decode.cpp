@@ -48,10 +48,9 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
 
 // Offsets from the workspace's first aligned byte. A plan of the call's own comes first.
 struct WorkspaceLayout {
-  WorkspaceLayout(const Problem& p, const Tiling& tiling) {
+  explicit WorkspaceLayout(const Tiling& tiling) {
     // Two slots a worker, however the blocks are ganged.
-    const size_t rows =
-        size_t{2} * tiling.blocks * std::min(tiling.block_rows, p.queries.max_rows());
+    const size_t rows = size_t{2} * tiling.blocks * tiling.block_rows;
     partial_lse = partials + round_up(rows * tiling.partial_bytes, kPieceAlignment);
     scratch = partial_lse + round_up(rows * sizeof(float), kPieceAlignment);
     bytes = kPieceAlignment + scratch + tiling.blocks * tiling.scratch_bytes;
@@ -69,7 +68,7 @@ size_t workspace_bytes(const Context& context, const Problem& problem) {
   size_t bytes = 0;
   for (const Kernel& kernel : kernel_table()) {
     if (!context.unavailable(kernel).empty()) continue;
-    bytes = std::max(bytes, WorkspaceLayout(problem, tiling_of(context, kernel, problem)).bytes);
+    bytes = std::max(bytes, WorkspaceLayout(tiling_of(context, kernel, problem)).bytes);
   }
   return bytes;
 }
@@ -84,7 +83,7 @@ void make_plan(const Context& context, const Kernel& kernel, const Problem& prob
 void decode(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
             void* workspace, void* stream) {
   const Tiling tiling = tiling_of(context, kernel, problem);
-  const WorkspaceLayout layout(problem, tiling);
+  const WorkspaceLayout layout(tiling);
   const auto address = reinterpret_cast<uintptr_t>(workspace);
   char* base = static_cast<char*>(workspace) + (round_up(address, kPieceAlignment) - address);
 
