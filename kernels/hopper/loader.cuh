@@ -18,7 +18,7 @@ class Loader {
 
   MLA_DEVICE void run(int worker, int member) {
     SegmentWalker walker(p_, s_, worker);
-    Segment segment;
+    Segment segment{};
     for (int open = 0; __any_sync(kAllLanes, walker.next(p_, s_, member, segment));) {
       // Half of a pair must load its share of the keys even with no rows of its own.
       if (!kPaired && uniform(segment.block.rows) == 0) continue;
