@@ -10,8 +10,9 @@ function(mla_add_simd library table)
 endfunction()
 
 function(mla_add_hopper library)
-  add_library(${library}_hopper OBJECT
-    ${mla_SOURCE_DIR}/kernels/hopper/attention.cu ${mla_SOURCE_DIR}/kernels/hopper/tensor_map.cpp)
+  set(sources attention.cu quantized/attention.cu tensor_map.cpp)
+  list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/kernels/hopper/)
+  add_library(${library}_hopper OBJECT ${sources})
   mla_configure(${library}_hopper)
   mla_use_platform(${library}_hopper cuda)
   # wgmma exists on sm_90a alone, which CMake 3.25 cannot spell.
@@ -23,11 +24,11 @@ endfunction()
 
 function(mla_add_library name platform)
   set(sources
-    src/api/attention.cpp src/api/context.cpp src/api/describe.cpp src/api/layout.cpp
-    src/api/memory.cpp src/api/status.cpp
-    src/core/context.cpp src/core/decode.cpp src/core/kernel_table.cpp
+    src/api/attention.cpp src/api/cache.cpp src/api/context.cpp src/api/describe.cpp
+    src/api/describe_cache.cpp src/api/layout.cpp src/api/memory.cpp src/api/status.cpp
+    src/core/attend.cpp src/core/context.cpp src/core/kernel_table.cpp
     src/runtime/cpu_device.cpp src/runtime/thread_pool.cpp
-    kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp)
+    kernels/cpu/attention.cpp kernels/cpu/cache.cpp kernels/cpu/plan_merge.cpp)
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
   add_library(${name} SHARED ${sources})
   mla_configure(${name})
@@ -40,7 +41,7 @@ function(mla_add_library name platform)
   endif()
 
   if(NOT platform STREQUAL "none")
-    set(kernels attention.hip merge.hip plan.hip)
+    set(kernels attention.hip cache.hip merge.hip plan.hip)
     list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
     string(TOUPPER ${platform} language)
     string(REPLACE SIM CXX language ${language})

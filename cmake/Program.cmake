@@ -3,7 +3,8 @@
 
 add_library(mla_harness_objects OBJECT
   src/harness/accuracy.cpp src/harness/case.cpp src/harness/client.cpp src/harness/generate.cpp
-  src/reference/reference.cpp)
+  src/harness/transfer.cpp src/harness/values.cpp
+  src/reference/attention.cpp src/reference/cache.cpp src/reference/numbers.cpp)
 mla_configure(mla_harness_objects)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/cli/workloads.csv)

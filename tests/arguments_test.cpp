@@ -100,11 +100,13 @@ TEST_F(Arguments, Sizes) {
 }
 
 TEST_F(Arguments, EnumsAndScale) {
-  EXPECT_REFUSAL("cache->format is 0; it must be MLA_FORMAT_BF16 or MLA_FORMAT_FP16", c.format = 0);
-  EXPECT_REFUSAL("q_format is 2", a.q_format = MLA_FORMAT_FP16);
+  EXPECT_REFUSAL("cache->format is 0; it must be one of MLA_FORMAT_BF16 (1) to", c.format = 0);
+  EXPECT_REFUSAL("cache->format is 9", c.format = 9);
+  EXPECT_REFUSAL(
+      "q_format is MLA_FORMAT_FP16; it must match cache->format, which is MLA_FORMAT_BF16",
+      a.q_format = MLA_FORMAT_FP16);
   EXPECT_REFUSAL("mask is 9", a.mask = 9);
-  EXPECT_REFUSAL("reserved is 1", a.reserved = 1);
-  EXPECT_REFUSAL("cache->reserved is 1", c.reserved = 1);
+  EXPECT_REFUSAL("out_rounding is 3; it must be 0 to 2", a.out_rounding = 3);
   EXPECT_REFUSAL("softmax_scale is -1", a.softmax_scale = -1);
   EXPECT_REFUSAL("softmax_scale is nan", a.softmax_scale = NAN);
   EXPECT_REFUSAL("softmax_scale is inf", a.softmax_scale = INFINITY);
@@ -146,6 +148,70 @@ TEST_F(Arguments, ForcedKernels) {
         std::string("kernel is \"") + kernel.name + "\", which declines: " + kernel.unavailable,
         [&](mla_attention_args& a, mla_cache&) { a.kernel = kernel.name; }, MLA_ERROR_UNSUPPORTED);
   }
+}
+
+TEST_F(Arguments, Formats) {
+  EXPECT_REFUSAL(
+      "q_format is 4; it must be 0, MLA_FORMAT_BF16 or MLA_FORMAT_FP16, or MLA_FORMAT_E4M3",
+      a.q_format = MLA_FORMAT_E5M2);
+  EXPECT_REFUSAL("out_format is 3", a.out_format = MLA_FORMAT_E4M3);
+  EXPECT_REFUSAL("out_format is MLA_FORMAT_FP16; it must match cache->format",
+                 a.out_format = MLA_FORMAT_FP16);
+  EXPECT_REFUSAL("q_encoding is 1; it must be 0 with MLA_FORMAT_BF16",
+                 a.q_encoding = MLA_ENCODING_FNUZ);
+  EXPECT_REFUSAL("q_scale is 0x", a.q_scale = a.lse);
+  EXPECT_REFUSAL("cache->encoding is 2", c.encoding = 2);
+  EXPECT_REFUSAL("cache->encoding is 1; it must be 0 with MLA_FORMAT_E5M2",
+                 (c.format = MLA_FORMAT_E5M2, c.encoding = MLA_ENCODING_FNUZ));
+  EXPECT_REFUSAL("cache->scale is 0x", (c.format = MLA_FORMAT_FP8_656, c.scale = a.lse));
+  EXPECT_REFUSAL("cache->rope is 0x", (c.format = MLA_FORMAT_FP8_656, c.rope = c.data));
+  EXPECT_REFUSAL("cache->d_qk is 576; it must be 0 or 512 with MLA_FORMAT_FP4_288",
+                 c.format = MLA_FORMAT_FP4_288);
+  EXPECT_REFUSAL("cache->strides.token is 658; it must be a multiple of 4",
+                 (c.format = MLA_FORMAT_FP8_656, c.strides.token = 658));
+  EXPECT_REFUSAL("cache->strides.token is 576; it must be 0 or 584",
+                 (c.format = MLA_FORMAT_FP8_584, c.d_qk = 0, c.strides.token = 576));
+  EXPECT_REFUSAL("cache->kv_heads is 2; it must be 0 or 1",
+                 (c.format = MLA_FORMAT_FP8_584, c.d_qk = 0, c.kv_heads = 2));
+}
+
+TEST_F(Arguments, Selections) {
+  using Edit = void (*)(mla_attention_args&, harness::Call&);
+  const auto expect = [&](const std::string& message, Edit edit) {
+    harness::Call call;
+    expect_refusal(message, [&](mla_attention_args& a, mla_cache& c) {
+      call.selection.topk = 1;
+      call.selection.indices = a.page_table;
+      call.second_selection = call.selection;
+      call.second_cache = c;
+      call.second.cache = &call.second_cache;
+      call.second.selection = &call.second_selection;
+      a.selection = &call.selection;
+      a.second = &call.second;
+      edit(a, call);
+    });
+  };
+  expect("selection->topk is 0; it must be 1 to",
+         [](auto&, auto& call) { call.selection.topk = 0; });
+  expect("selection->indices is NULL", [](auto&, auto& call) { call.selection.indices = nullptr; });
+  expect("selection->kind is 2", [](auto&, auto& call) { call.selection.kind = 2; });
+  expect("selection->strides.head is 1",
+         [](auto&, auto& call) { call.selection.strides.head = 1; });
+  expect("selection->strides.token is -1",
+         [](auto&, auto& call) { call.selection.strides.token = -1; });
+  expect("mask is 1; it must be 0 when selection->kind",
+         [](auto& a, auto&) { a.mask = MLA_MASK_CAUSAL; });
+  expect("selection is NULL; it is required when second",
+         [](auto& a, auto&) { a.selection = nullptr; });
+  expect("second->selection is NULL", [](auto&, auto& call) { call.second.selection = nullptr; });
+  expect("second->cache->data is NULL",
+         [](auto&, auto& call) { call.second_cache.data = nullptr; });
+  expect("second->cache->d_qk is 512; it must match cache->d_qk",
+         [](auto&, auto& call) { call.second_cache.d_qk = 512; });
+  expect("second->cache->format is MLA_FORMAT_FP16; it must match",
+         [](auto&, auto& call) { call.second_cache.format = MLA_FORMAT_FP16; });
+  expect("second->page_table_len is 0",
+         [](auto&, auto& call) { call.second_selection.kind = MLA_INDEX_POSITION; });
 }
 
 TEST_F(Arguments, Fp16FollowsTheBuildOption) {

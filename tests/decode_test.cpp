@@ -125,21 +125,20 @@ TEST_P(KernelTest, FlatAndPeakedSoftmax) {
 // Gives every row the logit `logit(position)`, plus noise from the other columns.
 template <class Logit>
 void set_logits(RandomCase& host, int length, Logit logit) {
-  constexpr int kColumn = 575;
   constexpr double kQuery = 64;
   host.args.softmax_scale = 1.0F / 16;
   for (int head = 0; head < host.args.heads; ++head) {
-    host.query(0, 0, head)[kColumn] = reference::bits_of(MLA_FORMAT_BF16, kQuery);
+    host.query_row(0, 0, head).back() = reference::bits_of(MLA_FORMAT_BF16, kQuery);
   }
   for (int position = 0; position < length; ++position) {
-    host.key(0, position)[kColumn] =
+    host.key(0, position).back() =
         reference::bits_of(MLA_FORMAT_BF16, logit(position) / kQuery / host.args.softmax_scale);
   }
 }
 
 TEST_P(KernelTest, ExtremeLogits) {
   constexpr int kLength = 400;
-  RandomCase host({.kv_lens = {kLength}});
+  RandomCase host(fitted({.kv_lens = {kLength}}, MLA_FORMAT_FP8_656));  // whose last column is bf16
   for (const double level : {1e4, -1e4}) {
     set_logits(host, kLength, [&](int) { return level; });
     check(host);
@@ -151,13 +150,10 @@ TEST_P(KernelTest, ExtremeLogits) {
 }
 
 TEST_P(KernelTest, NanInOneRequestStaysThere) {
-  RandomCase host({.kv_lens = std::vector(compute_units() * 3, 70), .heads = 4});
-  host.key(1, 3)[0] = reference::bits_of(MLA_FORMAT_BF16, NAN);
-  const DeviceCase device(client(), host, kernel());
-  device.plan();
-  device.decode();
-  device.download_results(host);
-  const reference::Decode call(host.bind_host());
+  RandomCase host(fitted({.kv_lens = std::vector(compute_units() * 3, 70), .heads = 4}));
+  host.key(1, 3)[0] = 0xffff;  // NaN as one value or as two
+  run(host);
+  const reference::Attention call = host.reference();
   for (int request = 0; request < host.args.batch; ++request) {
     const reference::Result result = call.stored({request, 0, 2});
     EXPECT_EQ(std::isnan(result.out[100]), request == 1) << request;
@@ -166,7 +162,7 @@ TEST_P(KernelTest, NanInOneRequestStaysThere) {
 }
 
 TEST_P(KernelTest, DefaultsAndNoLse) {
-  RandomCase host({.kv_lens = {300, 10}});
+  RandomCase host(fitted({.kv_lens = {300, 10}}));
   host.args.softmax_scale = 0;
   host.args.q_len = 0;
   host.cache.kv_heads = 0;
@@ -176,7 +172,7 @@ TEST_P(KernelTest, DefaultsAndNoLse) {
 }
 
 TEST_P(KernelTest, SameBitsEveryTime) {
-  RandomCase host({.kv_lens = {700, 90}, .heads = 20});
+  RandomCase host(fitted({.kv_lens = {700, 90}, .heads = 20}));
   check(host);
   HostCase again = host;
   check(again);

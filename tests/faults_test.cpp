@@ -6,8 +6,9 @@ namespace {
 
 TEST_P(KernelTest, PageIdsOutsideTheCache) {
   for (const int page_size : {64, 8, 5}) {
-    RandomCase host(
-        {.kv_lens = {300, 100, 4, 70}, .heads = page_size == 8 ? 128 : 16, .page_size = page_size});
+    RandomCase host(fitted({.kv_lens = {300, 100, 4, 70},
+                            .heads = page_size == 8 ? 128 : 16,
+                            .page_size = page_size}));
     host.page_entry(0, 0) = -1;
     host.page_entry(0, 2) = static_cast<int32_t>(host.cache.num_pages);
     host.page_entry(1, 1) = INT32_MIN;
@@ -20,7 +21,7 @@ TEST_P(KernelTest, LengthsThatAreNegativeOrPastTheTable) {
   for (const int length : {-1, INT32_MIN, 129, INT32_MAX}) {
     for (const bool csr : {false, true}) {
       RandomCase host(
-          {.kv_lens = {70, 128, 5}, .q_len = 3, .heads = 4, .causal = true, .csr = csr});
+          fitted({.kv_lens = {70, 128, 5}, .q_len = 3, .heads = 4, .causal = true, .csr = csr}));
       host.view<int32_t>(Array::kKvLens)[1] = length;
       check(host, MLA_FAULT_KV_LENGTH);
     }
@@ -29,7 +30,7 @@ TEST_P(KernelTest, LengthsThatAreNegativeOrPastTheTable) {
 
 TEST_P(KernelTest, PageOffsetsOutsideTheTable) {
   for (const int offset : {-1, 1000, INT32_MAX}) {
-    RandomCase host({.kv_lens = {70, 128, 5, 66}, .heads = 4, .csr = true});
+    RandomCase host(fitted({.kv_lens = {70, 128, 5, 66}, .heads = 4, .csr = true}));
     host.view<int32_t>(Array::kPageOffsets)[2] = offset;
     check(host, MLA_FAULT_PAGE_OFFSETS);
   }
@@ -37,14 +38,14 @@ TEST_P(KernelTest, PageOffsetsOutsideTheTable) {
 
 TEST_P(KernelTest, QueryOffsetsOutsideTheTokens) {
   for (const int offset : {-1, 1000, INT32_MAX}) {
-    RandomCase host({.kv_lens = {70, 128, 5, 66}, .q_lens = {2, 1, 3, 1}, .heads = 4});
+    RandomCase host(fitted({.kv_lens = {70, 128, 5, 66}, .q_lens = {2, 1, 3, 1}, .heads = 4}));
     host.view<int32_t>(Array::kQOffsets)[2] = offset;
     check(host, MLA_FAULT_Q_OFFSETS);
   }
 }
 
 TEST_P(KernelTest, FaultsStayUntilCleared) {
-  RandomCase host({.kv_lens = {10, 10}, .heads = 1});
+  RandomCase host(fitted({.kv_lens = {10, 10}, .heads = 1}));
   const HostCase healthy = host;
   host.page_entry(0, 0) = -1;
   host.view<int32_t>(Array::kKvLens)[1] = -1;
@@ -52,7 +53,7 @@ TEST_P(KernelTest, FaultsStayUntilCleared) {
   const DeviceCase later(client(), healthy, kernel());
   for (const DeviceCase* device : {&faulty, &later}) {
     device->plan();
-    device->decode();
+    device->attend();
   }
   ASSERT_EQ(mla_synchronize(client().context(), client().stream()), MLA_OK);
   uint32_t faults = 0;

@@ -6,7 +6,7 @@
 #include <climits>
 #include <cmath>
 
-#include "src/reference/reference.hpp"
+#include "src/reference/numbers.hpp"
 
 namespace mla::test {
 namespace {

@@ -19,15 +19,15 @@ void grow(RandomCase& host, const DeviceCase& device, int tokens) {
 }
 
 TEST_P(KernelTest, PlansForItself) {
-  RandomCase host({.kv_lens = {500, 30}});
+  RandomCase host(fitted({.kv_lens = {500, 30}}));
   DeviceCase device(client(), host, kernel());
   device.args.plan = nullptr;
-  device.decode();
+  device.attend();
   check_results(device, host);
 }
 
 TEST_P(KernelTest, PlansFromShapesAndLengthsAlone) {
-  RandomCase host({.kv_lens = {500, 30}});
+  RandomCase host(fitted({.kv_lens = {500, 30}}));
   const DeviceCase device(client(), host, kernel());
   mla_cache cache = device.cache;
   cache.data = nullptr;
@@ -39,19 +39,20 @@ TEST_P(KernelTest, PlansFromShapesAndLengthsAlone) {
   args.page_table_len = 0;
   ASSERT_EQ(mla_get_sched_meta(client().context(), &args, client().stream()), MLA_OK)
       << mla_last_error();
-  device.decode();
+  device.attend();
   check_results(device, host);
 }
 
 TEST_P(KernelTest, GraphReplaysAsLengthsGrow) {
   for (const bool replans : {true, false}) {
     SCOPED_TRACE(replans ? "replanning" : "with the first plan");
-    RandomCase host({.kv_lens = {60, 250, 0}, .q_len = 2, .heads = 12, .causal = true, .room = 70});
+    RandomCase host(
+        fitted({.kv_lens = {60, 250, 0}, .q_len = 2, .heads = 12, .causal = true, .room = 70}));
     const DeviceCase device(client(), host, kernel());
     device.plan();
     const harness::Replay step = harness::record(client(), [&] {
       if (replans) device.plan();
-      device.decode();
+      device.attend();
     });
     for (const int tokens : {0, 1, 3, 1, 65}) {
       grow(host, device, tokens);
@@ -63,14 +64,14 @@ TEST_P(KernelTest, GraphReplaysAsLengthsGrow) {
 
 // Back to back, launches overlap, and each layer's partial results overwrite the last one's.
 TEST_P(KernelTest, LayersShareAPlanAndAWorkspace) {
-  RandomCase first_host({.kv_lens = {compute_units() * 40, 100}, .heads = 8});
+  RandomCase first_host(fitted({.kv_lens = {compute_units() * 40, 100}, .heads = 8}));
   RandomCase second_host = first_host;
   second_host.draw_queries();
   const DeviceCase first(client(), first_host, kernel());
   const DeviceCase second(client(), second_host, kernel(), &first);
   harness::record(client(), [&] {
     first.plan();
-    for (const DeviceCase* layer : {&first, &second, &first, &second}) layer->decode();
+    for (const DeviceCase* layer : {&first, &second, &first, &second}) layer->attend();
   })();
   check_results(first, first_host);
   check_results(second, second_host);
@@ -82,20 +83,20 @@ TEST_P(KernelTest, APlanForAnotherBatchIsOnlySlower) {
       {.kv_lens = {10, 200, 0, 70, 64, 1, 130, 5}},
       {.kv_lens = {100, 260}, .q_lens = {6, 1}, .heads = 48, .kv_heads = 2, .causal = true}};
   for (const Shape& planned : shapes) {
-    const DeviceCase planner(client(), RandomCase(planned), kernel());
+    const DeviceCase planner(client(), RandomCase(fitted(planned)), kernel());
     planner.plan();
     for (const Shape& used : shapes) {
-      RandomCase host(used);
+      RandomCase host(fitted(used));
       DeviceCase device(client(), host, kernel());
       device.args.plan = planner.args.plan;
-      device.decode();
+      device.attend();
       check_results(device, host);
     }
   }
 }
 
 TEST_P(KernelTest, AGarbagePlanIsRightOrRaisesTheFlag) {
-  RandomCase host({.kv_lens = {200, 0, 70}, .heads = 4, .kv_heads = 2});
+  RandomCase host(fitted({.kv_lens = {200, 0, 70}, .heads = 4, .kv_heads = 2}));
   const DeviceCase device(client(), host, kernel());
   std::mt19937 random(1);
   std::vector<std::array<int32_t, 4>> words(device.plan_buffer().size() / 16);
@@ -109,7 +110,7 @@ TEST_P(KernelTest, AGarbagePlanIsRightOrRaisesTheFlag) {
       if (sorted) std::sort(words.begin(), words.begin() + std::min(2 * compute_units(), 512));
       device.plan_buffer().write(std::as_bytes(std::span(words)));
       device.poison_results();
-      device.decode();
+      device.attend();
       const uint32_t faults = client().take_faults();
       if (faults == 0) check_results(device, host);
       right += faults == 0 ? 1 : 0;
@@ -123,11 +124,11 @@ TEST_P(KernelTest, AGarbagePlanIsRightOrRaisesTheFlag) {
 
 TEST_P(KernelTest, ThreadsShareAContext) {
   const auto work = [&](int length) {
-    RandomCase host({.kv_lens = {length, 20}, .heads = 4});
+    RandomCase host(fitted({.kv_lens = {length, 20}, .heads = 4}));
     const DeviceCase device(client(), host, kernel());
     for (int step = 0; step < 3; ++step) {
       device.plan();
-      device.decode();
+      device.attend();
     }
     check_results(device, host);
   };

@@ -32,11 +32,19 @@ void expect_run(const std::string& arguments, int status,
 TEST_P(KernelTest, MatchesFlashMlaVectors) {
   const char* folder = std::getenv("MLA_VECTORS");
   if (folder == nullptr) GTEST_SKIP() << "MLA_VECTORS is not set";
-  for (const char* name : {"decode-bf16", "decode-fp16-causal"}) {
-    if (MLA_FP16 == 0 && std::string_view(name) != "decode-bf16")
-      GTEST_SKIP() << "built without FP16";
+  const std::pair<const char*, mla_format> cases[] = {
+      {"decode-bf16", MLA_FORMAT_BF16},
+      {"decode-fp16-causal", MLA_FORMAT_FP16},
+      {"sparse-prefill-bf16", MLA_FORMAT_BF16},
+      {"sparse-decode-fp8-656", MLA_FORMAT_FP8_656},
+      {"sparse-decode-fp8-584", MLA_FORMAT_FP8_584}};
+  for (const auto& [name, format] : cases) {
+    // A tuned kernel serves only some formats.
+    RandomCase probe({.kv_lens = {0}, .format = format});
+    if (!refusal(probe).empty()) continue;
     expect_run(fmt::format("check '{}/{}' --kernel {}", folder, name, kernel()), 0,
-               {"PASS", fmt::format("{} on {}", name, kernel())});
+               {"PASS", fmt::format("{} on {}", name, kernel()),
+                reference::is_16_bit(format) ? "" : " 0 bytes differ"});
   }
 }
 
@@ -115,6 +123,17 @@ TEST_F(Program, BenchTimesAShapeFromFlags) {
              {"[1/1] custom", "TFLOP/s", "cpu_"});
 }
 
+TEST_F(Program, BenchTimesEveryOperation) {
+  const std::string workloads =
+      write("workloads.csv",
+            "name,op,cache,batch,q_len,heads,kv_len,lengths,topk\n"
+            "a,sparse_decode,fp8_584,1,1,2,40,equal,8\nb,sparse_prefill,bf16,1,3,2,40,equal,8\n"
+            "c,append,fp4_288,2,1,1,9,equal,0\nd,gather,e4m3_fnuz,2,1,1,9,equal,0\ne,copy,bf16,2,1,"
+            "1,9,equal,0\n");
+  expect_run("bench --device cpu --workloads " + workloads, 0,
+             {"\na ", "\nb ", "\nc ", "\nd ", "\ne "});
+}
+
 TEST_F(Program, BenchReadsWorkloadsAndPeers) {
   const std::string workloads =
       write("workloads.csv",
@@ -130,7 +149,7 @@ TEST_F(Program, BenchReadsWorkloadsAndPeers) {
 
 TEST_F(Program, BenchListsTheStandardWorkloads) {
   expect_run("bench --list 'dense-s*' --page-size 16", 0,
-             {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,1,16,none"});
+             {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,1,16,none,0,default"});
 }
 
 TEST_F(Program, BadCommandLines) {
@@ -143,6 +162,8 @@ TEST_F(Program, BadCommandLines) {
   expect_run("demo --device tpu", 2, {"--device is 'tpu'"});
   expect_run("demo --kernel fast", 2, {"--kernel is 'fast'"});
   expect_run("bench dense-tp9", 2, {"no workload is named 'dense-tp9'"});
+  expect_run("bench --op sparse_decode", 2, {"--topk is '0'"});
+  expect_run("bench dense-tp8 --cache fp8_584", 2, {"d_qk is 576; it must be 0 or 512"});
   expect_run("bench --heads 6 --kv-heads 4", 2, {"kv_heads is 4; it must divide heads"});
   expect_run("bench --batch 100000 --kv-len 10000000", 2, {"do not fit in memory"});
 }

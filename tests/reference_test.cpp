@@ -26,11 +26,11 @@ TEST(Reference, ThreeCausalQueriesOverTwoKeys) {
                    .causal = true});
   host.args.softmax_scale = 0.5;
   for (int token = 0; token < 3; ++token)
-    std::ranges::copy(std::array{bf16(0), bf16(2)}, host.query(0, token, 0).begin());
+    std::ranges::copy(std::array{bf16(0), bf16(2)}, host.query_row(0, token, 0).begin());
   std::ranges::copy(std::array{bf16(10), bf16(1)}, host.key(0, 0).begin());
   std::ranges::copy(std::array{bf16(20), bf16(3)}, host.key(0, 1).begin());
 
-  const reference::Decode call(host.bind_host());
+  const reference::Attention call = host.reference();
   EXPECT_EQ(call.compute({0, 0, 0}).out[0], 0);
   EXPECT_EQ(call.compute({0, 0, 0}).lse, -INFINITY);
   EXPECT_DOUBLE_EQ(call.compute({0, 1, 0}).out[0], 10);
@@ -46,7 +46,7 @@ TEST(Accuracy, FailsOnEachKindOfWrongResult) {
   RandomCase right({.kv_lens = {50, 0}, .heads = 4});
   const DeviceCase device(client, right);
   device.plan();
-  device.decode();
+  device.attend();
   device.download_results(right);
   ASSERT_TRUE(harness::measure(right).passed());
 

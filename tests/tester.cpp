@@ -1,6 +1,7 @@
 #include "tests/tester.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace mla::test {
 namespace {
@@ -22,13 +23,13 @@ void expect_accurate(HostCase& results, int max_rows) {
   const harness::Accuracy accuracy = harness::measure(results, max_rows);
   EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
 
-  const reference::Decode call(results.bind_host());
+  const reference::Attention call = results.reference();
   int64_t rows = 0;
   for (int request = 0; request < call.batch(); ++request)
     rows += int64_t{call.q_len(request)} * call.heads();
   EXPECT_EQ(count_written<uint16_t>(results, Array::kOut), rows * results.cache.d_v);
-  if (!results.bytes(Array::kLse).empty()) {
-    EXPECT_EQ(count_written<uint32_t>(results, Array::kLse), rows);
+  for (const Array array : {Array::kLse, Array::kMaxLogits}) {
+    EXPECT_EQ(count_written<uint32_t>(results, array), results.bytes(array).empty() ? 0 : rows);
   }
 }
 
@@ -43,27 +44,60 @@ void KernelTest::SetUp() {
   }
 }
 
-bool KernelTest::accepts(HostCase& host) const {
+Shape KernelTest::fitted(Shape shape, mla_format quantized) const {
+  RandomCase probe({.kv_lens = {0}, .heads = 1, .page_size = 1});
+  if (!reference::is_16_bit(shape.format) || refusal(probe).empty()) return shape;
+  shape.out_format = std::exchange(shape.format, quantized);
+  return shape;
+}
+
+std::string KernelTest::refusal(HostCase& host) const {
   mla_attention_args args = host.bind_host();
   args.kernel = kernel();
   mla_call_info info = MLA_CALL_INFO_INIT;
-  if (mla_decode_query(client().context(), &args, &info) != MLA_ERROR_UNSUPPORTED) return true;
-  skip(mla_last_error());
-  return false;
+  return host.query(client(), args, info) == MLA_ERROR_UNSUPPORTED ? mla_last_error() : "";
+}
+
+bool KernelTest::accepts(HostCase& host) const {
+  const std::string reason = refusal(host);
+  if (!reason.empty()) skip(reason);
+  return reason.empty();
+}
+
+void KernelTest::run(HostCase& host) const {
+  const DeviceCase device(client(), host, kernel());
+  EXPECT_STREQ(device.kernel(), kernel());
+  device.poison_results();
+  device.plan();
+  device.attend();
+  device.download_results(host);
 }
 
 void KernelTest::check(HostCase& host, uint32_t expected_faults, int max_rows) const {
   if (!accepts(host)) return;
-  const DeviceCase device(client(), host, kernel());
-  device.poison_results();
-  device.plan();
-  device.decode();
-  check_results(device, host, expected_faults, max_rows);
+  run(host);
+  EXPECT_EQ(client().take_faults(), expected_faults);
+  expect_accurate(host, max_rows);
 }
 
 void KernelTest::check(const Shape& shape, int max_rows) const {
-  RandomCase host(shape);
+  RandomCase host(fitted(shape));
   check(host, 0, max_rows);
+}
+
+void KernelTest::check_accepted(const std::vector<Shape>& shapes, int max_rows) const {
+  std::string reason = "there is no shape";
+  bool has_checked = false;
+  for (size_t index = 0; const Shape& shape : shapes) {
+    SCOPED_TRACE(testing::Message() << "shape " << index++ << ", format " << shape.format
+                                    << ", heads " << shape.heads);
+    RandomCase host(shape);
+    reason = refusal(host);
+    if (!reason.empty()) continue;
+    check(host, 0, max_rows);
+    has_checked = true;
+  }
+  if (!has_checked) skip(reason);
 }
 
 void KernelTest::check_results(const DeviceCase& device, HostCase& host, uint32_t expected_faults,
@@ -72,6 +106,16 @@ void KernelTest::check_results(const DeviceCase& device, HostCase& host, uint32_
   device.download_results(host);
   EXPECT_EQ(client().take_faults(), expected_faults);
   expect_accurate(host, max_rows);
+}
+
+std::vector<Storage> all_storages() {
+  std::vector<Storage> storages;
+  for (mla_format format = MLA_FORMAT_BF16; format <= MLA_FORMAT_FP4_288; ++format) {
+    storages.push_back({format});
+    if (format == MLA_FORMAT_E4M3 || format > MLA_FORMAT_E5M2)
+      storages.push_back({format, MLA_ENCODING_FNUZ});
+  }
+  return storages;
 }
 
 std::vector<int> mixed_lengths(int count, int shortest, int longest) {

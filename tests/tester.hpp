@@ -31,12 +31,26 @@ class KernelTest : public testing::TestWithParam<mla_kernel_info> {
   // For sizing a batch so that every worker has several tiles or requests.
   int compute_units() const { return client().device().compute_units; }
 
+  // For a test that holds in any format: the shape, in `quantized` if the kernel takes no 16-bit
+  // cache.
+  Shape fitted(Shape shape, mla_format quantized = MLA_FORMAT_E4M3) const;
+
+  // Why the kernel or the build declines a case, or "".
+  std::string refusal(HostCase& host) const;
+
   // False, and the test is marked as skipped, if the kernel or the build declines the case.
   bool accepts(HostCase& host) const;
 
-  // Plans, decodes and checks. Leaves the results in `host`.
+  // Plans and attends. Leaves the results in `host`.
+  void run(HostCase& host) const;
+
+  // The same, and checks them.
   void check(HostCase& host, uint32_t expected_faults = 0, int max_rows = INT_MAX) const;
+  // The same for a fitted shape.
   void check(const Shape& shape, int max_rows = INT_MAX) const;
+
+  // Checks those shapes that the kernel accepts, as they are. Skips if there is none.
+  void check_accepted(const std::vector<Shape>& shapes, int max_rows = INT_MAX) const;
 
   // Checks what a device case holds once its stream is done.
   void check_results(const DeviceCase& device, HostCase& host, uint32_t expected_faults = 0,
@@ -45,6 +59,14 @@ class KernelTest : public testing::TestWithParam<mla_kernel_info> {
  private:
   std::unique_ptr<harness::Client> client_;
 };
+
+struct Storage {
+  mla_format format;
+  mla_encoding encoding = MLA_ENCODING_OCP;
+};
+
+// Every format in every encoding that it has.
+std::vector<Storage> all_storages();
 
 // `count` lengths from `shortest` to `longest`, in no order.
 std::vector<int> mixed_lengths(int count, int shortest, int longest);

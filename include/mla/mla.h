@@ -6,6 +6,7 @@
  *   mla_attention_args args = MLA_ATTENTION_ARGS_INIT;   ...describe the batch...
  *   mla_decode_query(ctx, &args, &info);                 once: sizes of the plan and workspace
  *   mla_get_sched_meta(ctx, &args, stream);              once a step: balance it over the chip
+ *   mla_cache_append(ctx, &new_keys, stream);            once a layer
  *   mla_decode(ctx, &args, stream);                      once a layer
  *
  * Rules that hold for every function:
@@ -17,7 +18,7 @@
  *   mla_malloc, cudaMalloc or hipMalloc, or any host memory on the CPU back end.
  * - `stream` is a cudaStream_t or hipStream_t; NULL is the default stream. The CPU back end ignores
  *   it and finishes each call before returning.
- * - mla_get_sched_meta and mla_decode do not allocate, synchronize or read device memory from the
+ * - The attention and cache calls do not allocate, synchronize or read device memory from the
  *   host, so they can be captured in a graph. The same call gives the same bits every time.
  * - Nothing aborts, prints or throws. A failed call leaves its outputs untouched and a message in
  *   mla_last_error().
@@ -153,11 +154,13 @@ MLA_API mla_status mla_synchronize(mla_context* context, void* stream);
 /* The host cannot check arrays that live on the device. A kernel that meets a bad value stays
  * inside the buffers, does as listed here, and raises a sticky flag on the context. */
 enum {
-  MLA_FAULT_PAGE_ID = 1,      /* a page id outside the cache: its keys are skipped */
-  MLA_FAULT_KV_LENGTH = 2,    /* negative: no keys. Past the page table: those keys are skipped */
+  MLA_FAULT_PAGE_ID = 1,   /* a page id outside the cache: its keys are skipped */
+  MLA_FAULT_KV_LENGTH = 2, /* negative: no keys. Past the page table or list: those are skipped */
   MLA_FAULT_PAGE_OFFSETS = 4, /* decreasing or outside the table: the request has no keys */
-  MLA_FAULT_Q_OFFSETS = 8,    /* decreasing or outside 0..q_tokens: the request is left out */
-  MLA_FAULT_PLAN = 16         /* not a plan: the call's outputs are unspecified */
+  MLA_FAULT_Q_OFFSETS = 8, /* or out_offsets: decreasing or out of range. The request is left out */
+  MLA_FAULT_PLAN = 16,     /* not a plan: the call's outputs are unspecified */
+  MLA_FAULT_SLOT = 32,     /* a slot past the end of the cache: the token is not appended */
+  MLA_FAULT_POSITION = 64  /* a position outside the RoPE table: the token is not appended */
 };
 
 /* The MLA_FAULT_* bits raised so far. Does not wait: synchronize first to cover queued calls. */
@@ -166,19 +169,33 @@ MLA_API mla_status mla_get_faults(mla_context* context, uint32_t* faults);
 /* Lowers the given bits. */
 MLA_API mla_status mla_clear_faults(mla_context* context, uint32_t faults);
 
-/* ---- Attention ------------------------------------------------------------------------------ */
+/* ---- Caches --------------------------------------------------------------------------------- */
 
+/* How values are stored. docs/formats.md has every byte. */
 typedef int32_t mla_format;
-enum { MLA_FORMAT_BF16 = 1, MLA_FORMAT_FP16 = 2 };
-
-typedef int32_t mla_mask;
 enum {
-  MLA_MASK_NONE = 0,
-  MLA_MASK_CAUSAL = 1 /* bottom-right: query i of Lq sees key j of Lk when j <= i + Lk - Lq */
+  MLA_FORMAT_BF16 = 1,
+  MLA_FORMAT_FP16 = 2,
+  /* One byte a value, times one scale for the whole buffer. */
+  MLA_FORMAT_E4M3 = 3,
+  MLA_FORMAT_E5M2 = 4,
+  /* Block formats, named for the bytes in a token, with a scale for each group of values. */
+  MLA_FORMAT_FP8_656 = 5, /* DeepSeek V3.2; d_qk 576 */
+  MLA_FORMAT_FP8_584 = 6, /* V4; d_qk 512, one KV head; the page's scales follow its rows */
+  MLA_FORMAT_FP8_528 = 7, /* V4.1; d_qk 512 */
+  MLA_FORMAT_FP4_288 = 8  /* V4.1; d_qk 512 */
 };
 
-/* Strides count elements of their buffer, and the last axis is contiguous. A zero stride means
- * packed: `head` is the row's width, and each other axis is the next one's stride times its size.
+/* What a buffer's e4m3 bytes mean, be they values or scales. Either works on every back end. */
+typedef int32_t mla_encoding;
+enum {
+  MLA_ENCODING_OCP = 0, /* bias 7, largest 448 */
+  MLA_ENCODING_FNUZ = 1 /* bias 8, largest 240, 0x80 is NaN */
+};
+
+/* Strides count elements of their buffer, which are bytes in a quantized format, and the last axis
+ * is contiguous. A zero stride means packed: `head` is the row's width, and each other axis is the
+ * next one's stride times its size.
  * Any layout works; tuned kernels want pointers, strides and widths in multiples of 16 bytes.
  * These two structs never grow. */
 typedef struct mla_strides {
@@ -201,21 +218,149 @@ typedef struct mla_cache {
   int64_t num_pages;
   int32_t page_size; /* tokens in a page: any number from 1 */
   int32_t kv_heads;  /* default 1; must divide the query heads */
-  int32_t d_qk;      /* 1 to 576 */
+  int32_t d_qk;      /* 1 to 576; a block format has its own, which is the default */
   int32_t d_v;       /* 1 to 512, at most d_qk; default: the largest of those */
-  int32_t d_rope;    /* width of `rope` and `q_rope`, where used; default d_qk - d_v */
-  int32_t reserved;  /* must be 0 */
+  int32_t d_rope; /* a key's RoPE values, its last; default d_qk - d_v, or 64 in a block format */
+  mla_encoding encoding;
 
   void* data; /* device: [num_pages, page_size, kv_heads, d_qk], less d_rope if `rope` is set */
   mla_cache_strides strides;
-  void* rope; /* optional, device: each key's last d_rope values, in a buffer of their own */
+  void*
+      rope; /* optional, device: the RoPE values, in a buffer of their own; not in block formats */
   mla_cache_strides rope_strides;
+  const float* scale; /* optional, device, E4M3 and E5M2 only: one factor for K and V; default 1 */
 } mla_cache;
 #define MLA_CACHE_INIT MLA_STRUCT_INIT(mla_cache)
 
+/* Which two of the d_rope values turn together by angle i. */
+typedef int32_t mla_rope_pairing;
+enum {
+  MLA_ROPE_INTERLEAVED = 0, /* 2i and 2i + 1, as in GPT-J and DeepSeek's own code */
+  MLA_ROPE_HALVES = 1       /* i and i + d_rope / 2, as in GPT-NeoX */
+};
+
+/* New keys for a cache. */
+typedef struct mla_append_args {
+  uint32_t struct_size;
+  mla_format format;      /* of keys: BF16 or FP16; default: a 16-bit cache's, else BF16 */
+  const mla_cache* cache; /* host */
+  int64_t tokens;         /* 0 does nothing */
+
+  /* Device: [tokens], each page * page_size + offset, and no two alike. A negative one, such as
+   * the -1 of a padding row, writes nothing. */
+  const int32_t* slots;
+
+  const void* keys;      /* device: [tokens, kv_heads, d_qk], less d_rope if keys_rope is set */
+  mla_strides strides;   /* `request` must be 0 */
+  const void* keys_rope; /* optional, device: [tokens, kv_heads, d_rope] */
+  mla_strides rope_strides;
+
+  /* Optional: turns the last d_rope values, an even number, before they are quantized. A pair
+   * (x, y) becomes (x cos - y sin, y cos + x sin). `keys` and `keys_rope` stay as they are. */
+  const int32_t* positions; /* device: [tokens], rows of cos_sin */
+  const float* cos_sin; /* device: [max_positions, d_rope]; a row is all cosines, then all sines */
+  int32_t max_positions;
+  mla_rope_pairing pairing;
+} mla_append_args;
+#define MLA_APPEND_ARGS_INIT MLA_STRUCT_INIT(mla_append_args)
+
+/* Quantizes keys to the cache's format and writes them to their slots. Values round to nearest
+ * even, and saturate in a quantized format. */
+MLA_API mla_status mla_cache_append(mla_context* context, const mla_append_args* args,
+                                    void* stream);
+
+/* A range of each request's cached keys, to be read out. Request r fills the rows out_offsets[r]
+ * to out_offsets[r + 1] of `out`, with its keys from position starts[r] on. A key that a fault
+ * makes absent gives zeros. Other rows stay as they are. */
+typedef struct mla_gather_args {
+  uint32_t struct_size;
+  int32_t batch;          /* requests; 0 does nothing */
+  const mla_cache* cache; /* host */
+
+  const int32_t* page_table; /* these four as in mla_attention_args */
+  int64_t page_table_len;
+  int64_t page_table_stride;
+  const int32_t* page_offsets;
+
+  const int32_t* starts;      /* optional, device: [batch]; default 0 */
+  const int32_t* out_offsets; /* device: [batch + 1] */
+  int64_t out_tokens;         /* the rows that `out` has room for */
+
+  mla_format format; /* of out: BF16 or FP16; default: a 16-bit cache's, else BF16 */
+  int32_t reserved;  /* must be 0 */
+  void* out;         /* device: [out_tokens, kv_heads, d_qk], less d_rope if out_rope is set */
+  mla_strides out_strides; /* `request` must be 0 */
+  void* out_rope;          /* optional, device: [out_tokens, kv_heads, d_rope] */
+  mla_strides out_rope_strides;
+} mla_gather_args;
+#define MLA_GATHER_ARGS_INIT MLA_STRUCT_INIT(mla_gather_args)
+
+/* Dequantizes ranges of a cache into packed rows, rounding to nearest even. */
+MLA_API mla_status mla_cache_gather(mla_context* context, const mla_gather_args* args,
+                                    void* stream);
+
+/* ---- Attention ------------------------------------------------------------------------------ */
+
+typedef int32_t mla_mask;
+enum {
+  MLA_MASK_NONE = 0,
+  MLA_MASK_CAUSAL = 1 /* bottom-right: query i of Lq sees key j of Lk when j <= i + Lk - Lq */
+};
+
+/* How a float32 result becomes bf16. fp16 always rounds to nearest even. */
+typedef int32_t mla_rounding;
+enum {
+  MLA_ROUND_NEAREST_EVEN = 0,
+  MLA_ROUND_TRUNCATE = 1, /* drops the low 16 bits */
+  MLA_ROUND_HALF_AWAY = 2 /* adds 0x8000 first */
+};
+
+typedef int32_t mla_index_kind;
+enum {
+  /* page * page_size + offset. No lengths or page table are read, and no mask applies. A flat
+   * [n, d_qk] array is a cache of n pages of one token. */
+  MLA_INDEX_SLOT = 0,
+  /* A position in the request, below its kv_lens, found through its page table. */
+  MLA_INDEX_POSITION = 1
+};
+
+/* Sparse attention: a list of keys for each query token, which all its heads share. Indices may
+ * come in any order, and one that is repeated counts again. One that is negative or past the end
+ * is a hole, anywhere in the list, and no fault. */
+typedef struct mla_selection {
+  uint32_t struct_size;
+  int32_t topk;           /* entries in a list; 0 only if indices is NULL */
+  const int32_t* indices; /* device: [tokens, topk] */
+  mla_strides strides;    /* `head` must be 0 */
+  /* Optional, device: how many entries count, from the first. [batch] in mla_decode; [tokens] in
+   * mla_prefill. */
+  const int32_t* lengths;
+  mla_index_kind kind;
+  int32_t reserved; /* must be 0 */
+} mla_selection;
+#define MLA_SELECTION_INIT MLA_STRUCT_INIT(mla_selection)
+
+/* More keys for the softmax of a sparse call, such as DeepSeek V4's compressed ones. The cache has
+ * its own format, encoding and page size, and the first one's kv_heads, d_qk and d_v. No mask
+ * applies to it. */
+typedef struct mla_second_cache {
+  uint32_t struct_size;
+  int32_t reserved;               /* must be 0 */
+  const mla_cache* cache;         /* host */
+  const mla_selection* selection; /* host */
+
+  const int32_t* kv_lens; /* these five as in mla_attention_args, for MLA_INDEX_POSITION */
+  const int32_t* page_table;
+  int64_t page_table_len;
+  int64_t page_table_stride;
+  const int32_t* page_offsets;
+} mla_second_cache;
+#define MLA_SECOND_CACHE_INIT MLA_STRUCT_INIT(mla_second_cache)
+
 /* One attention call: out = softmax(softmax_scale * Q K^T) V for each request of a batch.
  * Query head h reads KV head h / (heads / kv_heads). A row that sees no key gets output 0 and
- * LSE -infinity, so that it merges as nothing. No output may overlap another buffer. */
+ * LSE and max logit -infinity, so that it merges as nothing. No output may overlap another buffer.
+ */
 typedef struct mla_attention_args {
   uint32_t struct_size;
   int32_t batch; /* requests; 0 does nothing */
@@ -226,10 +371,12 @@ typedef struct mla_attention_args {
   const int32_t* q_offsets; /* optional, device: [batch + 1]; request r has tokens [r] to [r+1] */
   int64_t q_tokens;         /* with q_offsets: the tokens that q, out and lse have room for */
 
-  mla_format q_format; /* of q and out; default: the cache's, which it must match */
+  /* BF16, FP16 or E4M3; default: a 16-bit cache's, else BF16. Whichever of q, out and the caches
+   * are 16-bit must be in the same format. */
+  mla_format q_format;
   mla_mask mask;
   float softmax_scale; /* positive; default 1 / sqrt(d_qk). Pass your model's: DeepSeek's differs */
-  int32_t reserved;    /* must be 0 */
+  mla_encoding q_encoding;
 
   const void* q; /* device: [tokens, heads, d_qk], less d_rope if q_rope is set */
   mla_strides q_strides;
@@ -244,25 +391,38 @@ typedef struct mla_attention_args {
   int64_t page_table_stride;   /* entries between rows; default page_table_len */
   const int32_t* page_offsets; /* optional (CSR), device: [batch + 1], where each row starts */
 
-  void* out; /* device: [tokens, heads, d_v], rounded to nearest even */
+  void* out; /* device: [tokens, heads, d_v] */
   mla_strides out_strides;
   float* lse; /* optional, device: [tokens, heads], ln(sum(exp(softmax_scale * q.k))) */
   mla_strides lse_strides;
 
-  /* Sizes come from mla_decode_query. Both are 16-byte aligned, and serve one stream at a time. */
+  /* Sizes come from the call's query. Both are 16-byte aligned, and serve one stream at a time. */
   void* plan; /* device, written by mla_get_sched_meta. If NULL, mla_decode plans for itself */
   uint64_t plan_bytes;
   void* workspace; /* device; may hold anything on entry */
   uint64_t workspace_bytes;
 
   const char* kernel; /* optional, host: the name of a kernel to force */
+
+  const mla_selection* selection; /* optional, host: makes the call sparse */
+  const mla_second_cache* second; /* optional, host; needs `selection` */
+
+  /* Optional, device: [heads]. Multiplies a head's output by sigmoid(LSE - sink), and leaves LSE
+   * alone. -infinity changes nothing, and +infinity gives zeros. */
+  const float* sinks;
+  float* max_logits; /* optional, device: [tokens, heads], max(softmax_scale * q.k) */
+  mla_strides max_logits_strides;
+
+  const float* q_scale;  /* optional, device, E4M3 queries only: one factor; default 1 */
+  mla_format out_format; /* BF16 or FP16; default: that of 16-bit queries or caches, else BF16 */
+  mla_rounding out_rounding;
 } mla_attention_args;
 #define MLA_ATTENTION_ARGS_INIT MLA_STRUCT_INIT(mla_attention_args)
 
 typedef struct mla_call_info {
   uint32_t struct_size;
   int32_t reserved;
-  uint64_t plan_bytes;      /* depends on the context alone */
+  uint64_t plan_bytes;      /* depends on the context alone; 0 for prefill */
   uint64_t workspace_bytes; /* also enough for any lengths, layout or kernel, and fewer queries */
   const char* kernel;       /* the kernel that the call would use; static */
   const char* declined;     /* a line "name: reason" for each faster kernel that declined, or "";
@@ -276,13 +436,22 @@ MLA_API mla_status mla_decode_query(mla_context* context, const mla_attention_ar
                                     mla_call_info* info);
 
 /* Writes args->plan on the device: where to cut the batch's keys so that the whole chip is busy.
- * Reads only the shapes, kv_lens and q_offsets; other device pointers may be NULL. One plan serves
- * every layer of a step. One made for other lengths or shapes costs balance, never correctness. */
+ * Reads only the shapes, q_offsets, and kv_lens or the selections' lengths; other device pointers
+ * may be NULL. One plan serves every layer of a step. One made for other lengths or shapes costs
+ * balance, never correctness. */
 MLA_API mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* args,
                                       void* stream);
 
 /* Attends each request's queries to its cached keys. */
 MLA_API mla_status mla_decode(mla_context* context, const mla_attention_args* args, void* stream);
+
+/* As mla_decode_query, for a prefill call. */
+MLA_API mla_status mla_prefill_query(mla_context* context, const mla_attention_args* args,
+                                     mla_call_info* info);
+
+/* The same attention for the many queries of a prompt, from a cache in any format. A selection has
+ * a length for each token, and there is no plan: args->plan is ignored. */
+MLA_API mla_status mla_prefill(mla_context* context, const mla_attention_args* args, void* stream);
 
 /* ---- The kernel table ----------------------------------------------------------------------- */
 

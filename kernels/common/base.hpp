@@ -8,19 +8,33 @@
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define MLA_INLINE __host__ __device__ inline __attribute__((always_inline))
 #define MLA_DEVICE __device__ inline __attribute__((always_inline))
-#define MLA_UNROLL _Pragma("unroll")
-#define MLA_NO_UNROLL _Pragma("unroll 1")
 #else
 #define MLA_INLINE inline __attribute__((always_inline))
 #define MLA_DEVICE inline
+#endif
+
+// nvcc hands its host pass to a compiler that may not know these.
+#if defined(__CUDA_ARCH__) || defined(__HIPCC__)
+#define MLA_UNROLL _Pragma("unroll")
+#define MLA_NO_UNROLL _Pragma("unroll 1")
+#else
 #define MLA_UNROLL
 #define MLA_NO_UNROLL
 #endif
 
+// Lets a kernel index into its parameter without copying it first.
+#ifdef __CUDACC__
+#define MLA_GRID_CONSTANT __grid_constant__
+#else
+#define MLA_GRID_CONSTANT
+#endif
+
 namespace mla {
 
+inline constexpr float kNan = __builtin_nanf("");
 inline constexpr float kInfinity = __builtin_huge_valf();
 inline constexpr float kLn2 = std::numbers::ln2_v<float>;
+inline constexpr float kLog2e = std::numbers::log2e_v<float>;
 
 template <class T>
 MLA_INLINE constexpr T lesser(T a, T b) {
@@ -54,6 +68,17 @@ MLA_INLINE To bit_cast(const From& from) {
   __builtin_memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
   return to;
 }
+
+MLA_INLINE float power_of_two(int exponent) {
+  return bit_cast<float>(static_cast<uint32_t>(exponent + 127) << 23);
+}
+
+// Vectors that move as one load or store.
+template <class T, int kCount>
+struct alignas(lesser<size_t>(sizeof(T) * kCount, 16)) Vector {
+  T at[kCount];
+};
+using Chunk = Vector<uint32_t, 4>;
 
 // Division of a non-negative int by a launch constant, as a multiply and a shift.
 class Divisor {

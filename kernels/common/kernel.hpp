@@ -43,6 +43,16 @@ struct Kernel {
   void (*merge)(const Launch&);
 };
 
+struct Append;
+struct Gather;
+
+// Each platform has one of these, which serves every format and layout.
+struct CacheKernels {
+  std::string (*load)(Device&);
+  void (*append)(const Append&, Device&, void* stream);
+  void (*gather)(const Gather&, Device&, void* stream);
+};
+
 inline const char* accepts_all(const Problem& /*problem*/) { return nullptr; }
 
 }  // namespace mla

@@ -28,6 +28,15 @@ struct SplitUnit {
         part == 0 ? starting_slot(first_cut - 1) : continuing_slot(first_cut + part - 1);
     return slot * s.slot_rows + row;
   }
+
+  MLA_INLINE void store_statistics(const Problem& p, const Schedule& s, int row, float lse2) const {
+    float max2 = -kInfinity;
+    if (p.max_logits.data != nullptr) {
+      for (int part = 0; part < parts(); ++part)
+        max2 = fmaxf(max2, s.partial_max[partial_row(s, part, row)]);
+    }
+    block.store_statistics(p, row, lse2, max2);
+  }
 };
 
 }  // namespace mla

@@ -5,7 +5,18 @@
 
 namespace mla {
 
-enum class Format : int32_t { kBf16, kFp16 };
+// In the order of mla_format. Arithmetic is in the first two; formats.hpp describes the rest.
+enum class Format : int32_t {
+  kBf16,
+  kFp16,
+  kE4m3,
+  kE5m2,
+  kFp8Of656,
+  kFp8Of584,
+  kFp8Of528,
+  kFp4Of288
+};
+inline constexpr int kFormats = static_cast<int>(Format::kFp4Of288) + 1;
 
 inline constexpr int kValueBytes = 2;
 
@@ -86,7 +97,17 @@ struct Fp16 {
   static constexpr uint32_t kOverflow = (127U + 16U) << 23;
 };
 
-// Calls `body` with a value of the format's type. Formats left out of the build are not compiled.
+// In the order of mla_rounding.
+enum class Rounding : int32_t { kNearestEven, kTruncate, kHalfAway };
+
+// For the two roundings that are not Bf16's own: the result, as a float that it encodes exactly.
+MLA_INLINE float cut_to_bf16(float value, Rounding rounding) {
+  const uint32_t bits = bit_cast<uint32_t>(value) + (rounding == Rounding::kHalfAway ? 0x8000U : 0);
+  return value != value ? value : bit_cast<float>(bits & 0xffff0000U);
+}
+
+// Calls `body` with a value of a 16-bit format's type. Formats left out of the build are not
+// compiled.
 template <class Body>
 void with_format([[maybe_unused]] Format format, Body&& body) {
 #if MLA_FP16

@@ -33,7 +33,10 @@ struct PagedKeys {
   Divisor page_size;
 
   MLA_INLINE KeyRange of(int request, FaultFlags faults) const {
-    const int length = lengths[request];
+    return of(request, lengths[request], faults);
+  }
+
+  MLA_INLINE KeyRange of(int request, int length, FaultFlags faults) const {
     int64_t first = request * table_stride;
     int entries = table_len;
     if (offsets != nullptr) {
@@ -68,6 +71,13 @@ struct PagedKeys {
 
   MLA_INLINE KeySlot locate(const int32_t* pages, int position, int end, FaultFlags faults) const {
     return resolve(entry(pages, position, end), position, end, faults);
+  }
+
+  // Slot page * page_size + token, which is absent if the cache has no such slot.
+  MLA_INLINE KeySlot at_slot(int slot) const {
+    const int page = page_size.quotient(slot);
+    if (slot < 0 || page >= num_pages) return {-1, 0};
+    return {page, slot - page * page_size.value()};
   }
 };
 

@@ -13,6 +13,7 @@
 namespace mla {
 
 inline constexpr int kTileKeys = 64;
+static_assert(2 * (kMaxTopk + kTileKeys) <= kMaxKeys, "a unit can hold two lists");
 inline constexpr int kMaxTiles = kMaxKeys / kTileKeys;
 
 // A plan always has this many cuts. Those past the planner's own workers mark the end of the
@@ -21,7 +22,7 @@ inline constexpr int kPlanCuts = 1024;
 
 struct alignas(16) Cut {
   int32_t request;
-  int32_t group;  // row group * kv_heads + KV head
+  int32_t group;  // counts through matrices, then their row groups, then KV heads
   int32_t tile;
   int32_t unused;
 
@@ -42,14 +43,16 @@ struct Schedule {
   int workers = 0;
   int gang = 0;
   int block_rows = 0;
-  Divisor group_rows;  // gang * block_rows
-  int unit_cost = 0;   // of starting and finishing a unit, in tiles
+  Divisor group_rows;    // gang * block_rows
+  Divisor query_groups;  // the row groups of one query, in a sparse call
+  int unit_cost = 0;     // of starting and finishing a unit, in tiles
   Cut* cuts = nullptr;
 
   // Results of units that were cut, as `slot_rows` rows in each of 2 * workers slots.
   int slot_rows = 0;
   char* partials = nullptr;      // normalized, in the kernel's own form
   float* partial_lse = nullptr;  // base 2
+  float* partial_max = nullptr;  // base 2; kept only if the call wants max logits
 
   template <class Row>
   MLA_INLINE Row* partial(int row) const {
@@ -58,7 +61,19 @@ struct Schedule {
 
   MLA_INLINE int groups(const Problem& p, QueryRange queries) const {
     return group_rows.quotient(p.queries.rows(queries) + group_rows.value() - 1) *
-           p.kv_heads.value();
+           p.queries.matrices(queries) * p.kv_heads.value();
+  }
+
+  // Which of a request's `count` queries a sparse call takes in its `turn`th place. They are dealt
+  // out like cards, so that workers get short and long lists alike, and at any moment serve
+  // neighbouring queries, whose keys overlap in L2.
+  MLA_INLINE int query_in_turn(int turn, int count) const {
+    if (count <= workers) return turn;
+    const int least = count / workers;
+    const int long_hands = count - least * workers;
+    const bool is_long = turn < long_hands * (least + 1);
+    const int hand = is_long ? turn / (least + 1) : (turn - long_hands) / least;
+    return (turn - hand * least - lesser(hand, long_hands)) * workers + hand;
   }
 
   // Cut `index`, brought into range whatever the plan holds.

@@ -14,11 +14,7 @@ struct Pricing {
 class RequestCost {
  public:
   MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request)
-      : groups_(greater(s.groups(p, p.queries.of(request, p.faults)), 1)),
-        tiles_(clamp(ceil_div(clamp(p.keys.lengths[request], 0, kMaxKeys), kTileKeys), 1,
-                     max_tiles(p))),
-        chunks_(pricing.chunk == 1 ? tiles_ : ceil_div(tiles_, pricing.chunk)),
-        unit_(chunks_ + pricing.overhead) {}
+      : RequestCost(p, s, pricing, request, p.queries.of(request, p.faults)) {}
 
   MLA_INLINE int64_t total() const { return int64_t{groups_} * unit_; }
 
@@ -32,12 +28,32 @@ class RequestCost {
   }
 
  private:
+  MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request,
+                         QueryRange queries)
+      : groups_(greater(s.groups(p, queries), 1)),
+        tiles_(greater(
+            p.queries.sparse ? listed_tiles(p, request, queries) : paged_tiles(p, request), 1)),
+        chunks_(pricing.chunk == 1 ? tiles_ : ceil_div(tiles_, pricing.chunk)),
+        unit_(chunks_ + pricing.overhead) {}
+
   // A wild length should not take the workers from the other requests.
-  MLA_INLINE static int max_tiles(const Problem& p) {
-    const int64_t capacity = int64_t{p.keys.table_len} * p.keys.page_size.value();
-    return capacity == 0
-               ? kMaxTiles
-               : static_cast<int>(lesser<int64_t>(capacity, kMaxKeys) + kTileKeys - 1) / kTileKeys;
+  MLA_INLINE static int paged_tiles(const Problem& p, int request) {
+    const PagedKeys& keys = p.sources[0].pages;
+    const int64_t capacity = int64_t{keys.table_len} * keys.page_size.value();
+    const int most =
+        capacity == 0 ? kMaxKeys : static_cast<int>(lesser<int64_t>(capacity, kMaxKeys));
+    return ceil_div(clamp(keys.lengths[request], 0, most), kTileKeys);
+  }
+
+  // Where each query has a length of its own, the middle one stands for them all.
+  MLA_INLINE static int listed_tiles(const Problem& p, int request, QueryRange queries) {
+    if (queries.count == 0) return 0;
+    const int token = queries.first_token + queries.count / 2;
+    int tiles = 0;
+    MLA_UNROLL
+    for (const KeySource& source : p.sources)
+      tiles += ceil_div(source.selection.length(request, token, p.faults), kTileKeys);
+    return tiles;
   }
 
   int groups_;

@@ -32,13 +32,14 @@ struct Tensor {
 
 // A query or key, whose values from `split` on may lie in a second buffer.
 struct SplitRow {
-  const char* latent = nullptr;
-  const char* rope = nullptr;
+  char* latent = nullptr;
+  char* rope = nullptr;
   int split = 0;
 
-  MLA_INLINE const char* column(int col) const {
-    return col < split ? latent + ptrdiff_t{col} * kValueBytes
-                       : rope + ptrdiff_t{col - split} * kValueBytes;
+  // `bits` is the size of a value in the part that holds `col`.
+  MLA_INLINE char* column(int col, int bits = kValueBytes * 8) const {
+    return col < split ? latent + static_cast<uint32_t>(col * bits) / 8
+                       : rope + static_cast<uint32_t>((col - split) * bits) / 8;
   }
 };
 

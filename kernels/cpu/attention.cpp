@@ -4,6 +4,7 @@
 #include <array>
 #include <new>
 
+#include "kernels/common/coded_row.hpp"
 #include "kernels/common/segments.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd.hpp"
@@ -43,18 +44,33 @@ class SegmentAttention {
 
   void run() {
     for (int panel = 0; panel < panels_; ++panel) start(panel);
-    for (int key = segment_.begin_key; key < segment_.end_key; key += kKeys) {
-      load_keys(key);
-      for (int panel = 0; panel < panels_; ++panel) attend(panel, key);
+    for (int source = 0; source < kSources; ++source) {
+      const KeyRun& run = segment_.runs[source];
+      for (int key = run.begin; key < run.end; key += kKeys) {
+        load_keys(p_.sources[source], run, key);
+        for (int panel = 0; panel < panels_; ++panel) attend(panel, key);
+      }
     }
     for (int row = 0; row < segment_.block.rows; ++row) store(row);
   }
 
  private:
-  void widen(SplitRow row, float* to) const {
-    const auto convert = p_.format == Format::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16;
-    convert(reinterpret_cast<const uint16_t*>(row.latent), to, row.split);
-    convert(reinterpret_cast<const uint16_t*>(row.rope), to + row.split, p_.d_qk - row.split);
+  // Goes by stretches of one code and one scale.
+  void widen(const CodedTensor& tensor, RowIndex at, float* to) const {
+    const CodedRow row(tensor, at);
+    for (int col = 0, count = 0; col < p_.d_qk; col += count) {
+      const Code code = row.code(col);
+      count = (col < tensor.split ? tensor.split : p_.d_qk) - col;
+      if (row.is_scaled(col)) {
+        count = lesser(count, 1 << tensor.coding.group_log2);
+        simd_.widen_minifloat(tensor.coding.minifloat(code),
+                              reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
+                              to + col, count);
+      } else {
+        const auto convert = code == Code::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16;
+        convert(reinterpret_cast<const uint16_t*>(row.column(col)), to + col, count);
+      }
+    }
   }
 
   void start(int index) {
@@ -62,7 +78,7 @@ class SegmentAttention {
     for (int lane = 0; lane < kPanelRows; ++lane) {
       const int row = index * kPanelRows + lane;
       std::array<float, kMaxDqk> query{};
-      if (row < segment_.block.rows) widen(p_.q.row(segment_.block.locate(p_, row)), query.data());
+      if (row < segment_.block.rows) widen(p_.q, segment_.block.locate(p_, row), query.data());
       for (int col = 0; col < p_.d_qk; ++col) panel.q[col].rows[lane] = query[col];
     }
     std::fill_n(panel.out, out_cols_, Column{});
@@ -70,13 +86,12 @@ class SegmentAttention {
     panel.sum = {};
   }
 
-  void load_keys(int first_key) {
+  void load_keys(const KeySource& source, const KeyRun& run, int first_key) {
     for (int key = 0; key < kKeys; ++key) {
-      const KeySlot slot =
-          p_.keys.locate(segment_.pages, first_key + key, segment_.end_key, p_.faults);
+      const KeySlot slot = source.locate(run, first_key + key, p_.faults);
       float* row = buffers_.keys[key];
       buffers_.present[key] = slot.present();
-      if (slot.present()) widen(p_.cache.row({slot.page, slot.token, segment_.block.kv_head}), row);
+      if (slot.present()) widen(source.rows, {slot.page, slot.token, segment_.block.kv_head}, row);
       std::fill(row + (slot.present() ? p_.d_qk : 0), row + greater(p_.d_qk, out_cols_), 0.0F);
     }
   }
@@ -111,10 +126,10 @@ class SegmentAttention {
     FloatRow whole{};
     FloatRow& out =
         segment_.is_partial() ? *s_.partial<FloatRow>(segment_.partial_row + row) : whole;
-    const float normalizer = softmax.normalizer();
+    const float normalizer = softmax.normalizer() * segment_.sink_factor(p_, row, softmax.lse2());
     for (int col = 0; col < p_.d_v; ++col) out[col] = panel.out[col].rows[lane] * normalizer;
     if (!segment_.is_partial()) store_row(p_, segment_.block.locate(p_, row), out);
-    segment_.store_lse(p_, s_, row, softmax.lse2());
+    segment_.store_statistics(p_, s_, row, softmax.lse2(), softmax.max);
   }
 
   const Problem& p_;

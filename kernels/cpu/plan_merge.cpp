@@ -21,9 +21,10 @@ void merge_row(const Problem& p, const Schedule& s, const SplitUnit& unit, int r
     const FloatRow& values = *s.partial<FloatRow>(at);
     for (int col = 0; col < p.d_v; ++col) out[col] += weight * values[col];
   }
-  for (float& value : out) value *= softmax.normalizer();
+  const float normalizer = softmax.normalizer() * unit.block.sink_factor(p, row, softmax.lse2());
+  for (float& value : out) value *= normalizer;
   store_row(p, unit.block.locate(p, row), out);
-  unit.block.store_lse(p, row, softmax.lse2());
+  unit.store_statistics(p, s, row, softmax.lse2());
 }
 
 }  // namespace
@@ -31,8 +32,11 @@ void merge_row(const Problem& p, const Schedule& s, const SplitUnit& unit, int r
 void store_row(const Problem& p, RowIndex at, const FloatRow& values) {
   with_format(p.format, [&]<class T>(T) {
     std::transform(values.begin(), values.begin() + p.d_v,
-                   reinterpret_cast<uint16_t*>(p.out.row(at)),
-                   [](float value) { return T::encode(value); });
+                   reinterpret_cast<uint16_t*>(p.out.row(at)), [&](float value) {
+                     return T::encode(p.rounding == Rounding::kNearestEven
+                                          ? value
+                                          : cut_to_bf16(value, p.rounding));
+                   });
   });
 }
 

@@ -44,6 +44,18 @@ void widen(const uint16_t* from, float* to, int count) {
   for (int i = 0; i < count; ++i) to[i] = T::decode(from[i]);
 }
 
+void widen_minifloat(Minifloat format, const uint8_t* __restrict from, float scale, float* to,
+                     int count) {
+  if (format.bits == 8) {
+    for (int i = 0; i < count; ++i) to[i] = format.decode(from[i]) * scale;
+    return;
+  }
+  for (int i = 0; i < count / 2; ++i) {
+    to[2 * i] = format.decode(from[i] & 0xfU) * scale;
+    to[2 * i + 1] = format.decode(from[i] >> 4) * scale;
+  }
+}
+
 void multiply_add(Column* out, int m_count, const float* a, int m_stride, int k_stride,
                   const Column* b, int k_count) {
   // Eight sums hide the latency of a multiply-add, and fit any register file.
@@ -87,6 +99,6 @@ void softmax(Column* scores, int keys, float scale, Column& max, Column& sum, Co
 
 }  // namespace
 
-constinit const Simd MLA_SIMD{widen<Bf16>, widen<Fp16>, multiply_add, softmax};
+constinit const Simd MLA_SIMD{widen<Bf16>, widen<Fp16>, widen_minifloat, multiply_add, softmax};
 
 }  // namespace mla::cpu

@@ -4,7 +4,7 @@
 // sums of a broadcast key value times a vector, and the softmax needs no horizontal step.
 #pragma once
 
-#include <cstdint>
+#include "kernels/common/minifloat.hpp"
 
 namespace mla::cpu {
 
@@ -20,6 +20,9 @@ struct Simd {
   using Widen = void (*)(const uint16_t* from, float* to, int count);
   Widen widen_bf16;
   Widen widen_fp16;
+
+  // Converts 8-bit or 4-bit codes to floats, times `scale`.
+  void (*widen_minifloat)(Minifloat format, const uint8_t* from, float scale, float* to, int count);
 
   // out[m] += sum over k of a[m * m_stride + k * k_stride] * b[k]. m_count is a multiple of kBlock.
   static constexpr int kBlock = 8;

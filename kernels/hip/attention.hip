@@ -10,6 +10,11 @@ namespace {
 using Narrow = BlockShape<1, 4>;
 using Wide = std::conditional_t<kWaveLanes == 64, BlockShape<4, 2>, BlockShape<2, 4>>;
 
+template <class T, class Shape>
+auto kernel_for(bool quantized) {
+  return quantized ? attention_kernel<T, Shape, true> : attention_kernel<T, Shape, false>;
+}
+
 std::string load(Device& device) {
   if (device.properties().wave_lanes != kWaveLanes) {
     return "needs waves of " + std::to_string(kWaveLanes) + " lanes, which " +
@@ -17,9 +22,12 @@ std::string load(Device& device) {
   }
   std::string reason = load_plan_and_merge(device);
   for_each_format([&]<class T>(T) {
-    if (reason.empty())
-      reason = gpu::load(device, attention_kernel<T, Narrow>, Narrow::kSharedBytes);
-    if (reason.empty()) reason = gpu::load(device, attention_kernel<T, Wide>, Wide::kSharedBytes);
+    for (const bool quantized : {false, true}) {
+      if (reason.empty())
+        reason = gpu::load(device, kernel_for<T, Narrow>(quantized), Narrow::kSharedBytes);
+      if (reason.empty())
+        reason = gpu::load(device, kernel_for<T, Wide>(quantized), Wide::kSharedBytes);
+    }
   });
   return reason;
 }
@@ -38,7 +46,7 @@ void attend_with(const Launch& launch) {
   with_format(launch.problem.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), Shape::kThreads, Shape::kSharedBytes},
-                attention_kernel<T, Shape>, launch.problem, s);
+                kernel_for<T, Shape>(!launch.problem.is_all_16_bit()), launch.problem, s);
   });
 }
 
@@ -54,8 +62,8 @@ void attend(const Launch& launch) {
 
 Kernel mma_kernel() {
   return {.name = "hip_mma",
-          .description = MLA_GPU_CUDA ? "mma.sync on sm_80 and later; any shape and layout"
-                                      : "MFMA on CDNA 2 and later; any shape and layout",
+          .description = MLA_GPU_CUDA ? "mma.sync on sm_80 and later; any shape, layout and format"
+                                      : "MFMA on CDNA 2 and later; any shape, layout and format",
           .platform = gpu::kPlatform,
           .load = load,
           .declines = accepts_all,

@@ -6,6 +6,9 @@
 //
 // Shared memory holds one tile of 32 keys, which the barriers in TileLoader::commit protect, and
 // the parts of the scores, which are written before the barrier in score() and read after it.
+//
+// kQuantized is for calls with any buffer of less than 16 bits. Their tiles are exact, but may lack
+// a factor of each scale (see Tile), which is then applied to scores and probabilities.
 #pragma once
 
 #include "kernels/common/launch_order.hpp"
@@ -32,7 +35,7 @@ struct BlockShape {
   static_assert(kSharedBytes <= size_t{64} * 1024, "gfx90a and gfx942 have 64 KiB of LDS");
 };
 
-template <class T, class Shape>
+template <class T, class Shape, bool kQuantized>
 class BlockAttention {
  public:
   MLA_DEVICE BlockAttention(const Problem& p, const Schedule& s, const Segment& segment)
@@ -41,26 +44,22 @@ class BlockAttention {
         segment_(segment),
         shared_(shared_memory<typename Shape::Shared>()),
         team_(wave_index() / Shape::kTeamWaves),
-        member_(wave_index() % Shape::kTeamWaves) {}
+        member_(wave_index() % Shape::kTeamWaves),
+        scale_log2_(p.scale_log2) {}
 
   MLA_DEVICE void run() {
-    if (segment_.begin_key < segment_.end_key) {
-      load_queries();
-      fetch_keys(segment_.begin_key);
-    }
-    for (int key = segment_.begin_key; key < segment_.end_key; key += Tile::kRows) {
-      loader_.commit(p_, shared_.tile);
-      fetch_keys(key + Tile::kRows);
-      Sum scores[Shape::kScoreSums];
-      score(scores);
-      accumulate(weigh(scores, key));
-    }
+    if (segment_.has_keys()) load_queries();
+    MLA_NO_UNROLL
+    for (int source = 0; source < p_.source_count; ++source)
+      attend(p_.sources[source], segment_.run(source));
     store();
   }
 
  private:
   using Four = Vector<uint32_t, 2>;  // 16-bit values
-  using Loader = TileLoader<Shape::kThreads>;
+  using Loader = TileLoader<T, Shape::kThreads, kQuantized>;
+  static constexpr int kLaneKeys = Shape::kScoreSums * kLaneCols;
+  using Weights = float[kLaneLines][kLaneKeys];
 
   // A lane reads 4 adjacent values of each of 8 keys, and transposes them into four operands. So a
   // panel is four sums, and column c of sum t is the panel's column 4c + t.
@@ -91,7 +90,22 @@ class BlockAttention {
     return operand;
   }
 
+  MLA_DEVICE void attend(const KeySource& source, const KeyRun& run) {
+    if (run.empty()) return;
+    fetch_keys(source, run, run.begin);
+    for (int key = run.begin; key < run.end; key += Tile::kRows) {
+      has_residues_ = loader_.commit(p_, shared_.tile);
+      fetch_keys(source, run, key + Tile::kRows);
+      Sum scores[Shape::kScoreSums];
+      score(scores);
+      Weights weights;
+      weigh(scores, key, weights);
+      accumulate(weights);
+    }
+  }
+
   MLA_DEVICE void load_queries() {
+    if constexpr (kQuantized) scale_log2_ *= SplitScale(p_.q.whole_scale()).residue;
     MLA_NO_UNROLL
     for (int first = 0; first < Shape::kRows; first += Tile::kRows) {
       const int mine = first + Loader::row();
@@ -106,10 +120,27 @@ class BlockAttention {
     }
   }
 
-  MLA_DEVICE void fetch_keys(int first_key) {
-    const KeySlot slot =
-        p_.keys.locate(segment_.pages, first_key + Loader::row(), segment_.end_key, p_.faults);
-    loader_.fetch(p_, p_.cache, {slot.page, slot.token, segment_.block.kv_head}, slot.present());
+  MLA_DEVICE void fetch_keys(const KeySource& source, const KeyRun& run, int first_key) {
+    const KeySlot slot = source.locate(run, first_key + Loader::row(), p_.faults);
+    loader_.fetch(p_, source.rows, {slot.page, slot.token, segment_.block.kv_head}, slot.present());
+  }
+
+  // Adds one step of the product with the 16 keys of a sum.
+  MLA_DEVICE void add_step(Sum& part, int sum, int step) const {
+    const Operand keys = read_rows(sum * kMmaSize, depth_col(step));
+    if (!has_residues_) {
+      Mma::add<T>(part, q_[step], keys);
+      return;
+    }
+    Sum term{};
+    Mma::add<T>(term, q_[step], keys);
+    MLA_UNROLL
+    for (int col = 0; col < kLaneCols; ++col) {
+      const float residue = shared_.tile.residue(key_of(sum * kLaneCols + col), depth_col(step));
+      MLA_UNROLL
+      for (int line = 0; line < kLaneLines; ++line)
+        part.rows[line].at[col] += term.rows[line].at[col] * residue;
+    }
   }
 
   MLA_DEVICE void score(Sum (&scores)[Shape::kScoreSums]) {
@@ -119,8 +150,7 @@ class BlockAttention {
       Sum part{};
       MLA_UNROLL
       for (int step = 0; step < kDepthSteps; ++step) {
-        const int col = depth_col(step);
-        if (col < p_.d_qk) Mma::add<T>(part, q_[step], read_rows(sum * kMmaSize, col));
+        if (depth_col(step) < p_.d_qk) add_step(part, sum, step);
       }
       MLA_UNROLL
       for (int line = 0; line < kLaneLines; ++line) {
@@ -143,31 +173,41 @@ class BlockAttention {
     }
   }
 
-  // Masks the scores, advances the softmax and returns the probabilities.
-  MLA_DEVICE Operand weigh(const Sum (&scores)[Shape::kScoreSums], int first_key) {
-    constexpr int kCount = Shape::kScoreSums * kLaneCols;
-    Operand weights;
+  // Masks the scores, advances the softmax and gives the probabilities.
+  MLA_DEVICE void weigh(const Sum (&scores)[Shape::kScoreSums], int first_key, Weights& weights) {
     MLA_UNROLL
     for (int line = 0; line < kLaneLines; ++line) {
       const int visible = segment_.visible_end(p_, row(line)) - first_key;
-      float masked[kCount];
+      float masked[kLaneKeys];
       float top = -kInfinity;
       MLA_UNROLL
-      for (int i = 0; i < kCount; ++i) {
+      for (int i = 0; i < kLaneKeys; ++i) {
         const bool seen = shared_.tile.present[key_of(i)] != 0 && key_of(i) < visible;
         masked[i] = seen ? scores[i / kLaneCols].rows[line].at[i % kLaneCols] : -kInfinity;
         top = fmaxf(top, masked[i]);
       }
       top = row_max(top);
-      rescale(line, softmax_[line].raise_max(top * p_.scale_log2));
+      rescale(line, softmax_[line].raise_max(top * scale_log2_));
       MLA_UNROLL
-      for (int i = 0; i < kCount; i += 2) {
-        const float first = softmax_[line].add(masked[i], p_.scale_log2);
-        const float second = softmax_[line].add(masked[i + 1], p_.scale_log2);
-        weights.lines[line].at[i / 2] = T::encode_pair(first, second);
+      for (int i = 0; i < kLaneKeys; ++i)
+        weights[line][i] = softmax_[line].add(masked[i], scale_log2_);
+    }
+  }
+
+  // Rounds weights to an operand, and leaves in them what that lost.
+  MLA_DEVICE static Operand take_operand(Weights& weights) {
+    Operand operand;
+    MLA_UNROLL
+    for (int line = 0; line < kLaneLines; ++line) {
+      MLA_UNROLL
+      for (int i = 0; i < kLaneKeys; i += 2) {
+        const uint32_t pair = T::encode_pair(weights[line][i], weights[line][i + 1]);
+        operand.lines[line].at[i / 2] = pair;
+        weights[line][i] -= T::decode(static_cast<uint16_t>(pair));
+        weights[line][i + 1] -= T::decode(pair >> 16);
       }
     }
-    return weights;
+    return operand;
   }
 
   MLA_DEVICE void rescale(int line, float factor) {
@@ -179,27 +219,48 @@ class BlockAttention {
     }
   }
 
-  MLA_DEVICE void accumulate(const Operand& weights) {
+  MLA_DEVICE void accumulate(Weights& weights) {
+    if (!has_residues_) {
+      const Operand operand = take_operand(weights);
+      MLA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) add_panel<1>(panel, {operand});
+      return;
+    }
+    // A row's largest weight is no longer a round 1, so it takes two operands to stay accurate.
     MLA_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      if (panel_col(panel) >= p_.d_v) continue;
-      Operand values[kQuadValues];
+      Weights mine;
       MLA_UNROLL
-      for (int i = 0; i < kLaneLines * 4; ++i) {
-        const int line = i / 4;
-        const int word = i % 4;
-        const int four = panel_col(panel) / kQuadValues + Mma::line(line);
-        const Four even =
-            reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word)])[four];
-        const Four odd =
-            reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word + 1)])[four];
+      for (int i = 0; i < kLaneKeys; ++i) {
+        const float residue = shared_.tile.residue(key_of(i), panel_col(panel));
         MLA_UNROLL
-        for (int t = 0; t < kQuadValues; ++t) {
-          values[t].lines[line].at[word] = zip_halves(even.at[t / 2], odd.at[t / 2], t % 2 != 0);
-        }
+        for (int line = 0; line < kLaneLines; ++line) mine[line][i] = weights[line][i] * residue;
       }
+      add_panel<2>(panel, {take_operand(mine), take_operand(mine)});
+    }
+  }
+
+  template <int kTerms>
+  MLA_DEVICE void add_panel(int panel, const Operand (&terms)[kTerms]) {
+    if (panel_col(panel) >= p_.d_v) return;
+    Operand values[kQuadValues];
+    MLA_UNROLL
+    for (int i = 0; i < kLaneLines * 4; ++i) {
+      const int line = i / 4;
+      const int word = i % 4;
+      const int four = panel_col(panel) / kQuadValues + Mma::line(line);
+      const Four even = reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word)])[four];
+      const Four odd =
+          reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word + 1)])[four];
       MLA_UNROLL
-      for (int t = 0; t < kQuadValues; ++t) Mma::add<T>(out_[panel][t], weights, values[t]);
+      for (int t = 0; t < kQuadValues; ++t) {
+        values[t].lines[line].at[word] = zip_halves(even.at[t / 2], odd.at[t / 2], t % 2 != 0);
+      }
+    }
+    MLA_UNROLL
+    for (const Operand& term : terms) {
+      MLA_UNROLL
+      for (int t = 0; t < kQuadValues; ++t) Mma::add<T>(out_[panel][t], term, values[t]);
     }
   }
 
@@ -210,13 +271,15 @@ class BlockAttention {
       softmax.sum = row_sum(softmax.sum);
       const bool wanted = row(line) < segment_.block.rows;
       if (wanted && member_ == 0 && Mma::group() == 0)
-        segment_.store_lse(p_, s_, row(line), softmax.lse2());
+        segment_.store_statistics(p_, s_, row(line), softmax.lse2(), softmax.max);
+      const float normalizer =
+          softmax.normalizer() * segment_.sink_factor(p_, row(line), softmax.lse2());
       MLA_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         if (segment_.is_partial()) {
           store_partial(line, panel, wanted);
         } else if (wanted) {
-          store_whole(line, panel);
+          store_whole(line, panel, normalizer);
         }
       }
     }
@@ -234,13 +297,12 @@ class BlockAttention {
     return values;
   }
 
-  MLA_DEVICE void store_whole(int line, int panel) const {
+  MLA_DEVICE void store_whole(int line, int panel, float normalizer) const {
     char* out = p_.out.row(segment_.block.locate(p_, row(line)));
     MLA_UNROLL
     for (int i = 0; i < kLaneCols; ++i) {
       if (quad_col(panel, i) >= p_.d_v) continue;
-      store_output<T>(p_, out, quad_col(panel, i),
-                      scaled(quad(line, panel, i), softmax_[line].normalizer()));
+      store_output<T>(p_, out, quad_col(panel, i), scaled(quad(line, panel, i), normalizer));
     }
   }
 
@@ -272,21 +334,23 @@ class BlockAttention {
   Shape::Shared& shared_;
   int team_;
   int member_;
+  float scale_log2_;
+  bool has_residues_ = false;
   Loader loader_;
   Operand q_[kDepthSteps];
   Softmax softmax_[kLaneLines];
   Sum out_[kPanels][kQuadValues] = {};
 };
 
-template <class T, class Shape>
-__global__ __launch_bounds__(Shape::kThreads) void attention_kernel(const Problem p,
-                                                                    const Schedule s) {
+template <class T, class Shape, bool kQuantized>
+__global__ __launch_bounds__(Shape::kThreads) void attention_kernel(
+    const MLA_GRID_CONSTANT Problem p, const Schedule s) {
   wait_for_prior_kernel();
   allow_next_kernel();
   SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
   Segment segment;
   while (walker.next(p, s, static_cast<int>(blockIdx.x), segment)) {
-    if (segment.block.rows > 0) BlockAttention<T, Shape>(p, s, segment).run();
+    if (segment.block.rows > 0) BlockAttention<T, Shape, kQuantized>(p, s, segment).run();
   }
 }
 

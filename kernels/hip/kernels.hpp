@@ -6,6 +6,7 @@
 namespace mla::hip {
 
 Kernel mma_kernel();
+CacheKernels cache_kernels();
 
 void plan(const Launch& launch);
 void merge(const Launch& launch);

@@ -184,13 +184,15 @@ __global__ __launch_bounds__(kThreads, kBlocksPerUnit) void merge_kernel(const P
     fold_layers(merged, width);
     if (layer > 0 || !busy) continue;
     char* out = p.out.row(unit.block.locate(p, item.row));
+    const float lse2 = merged.softmax.lse2();
+    const float normalizer =
+        merged.softmax.normalizer() * unit.block.sink_factor(p, item.row, lse2);
     MLA_UNROLL
     for (int chunk = 0; chunk < kItemChunks; ++chunk) {
       if (item.cols[chunk] >= p.d_v) break;
-      store_output<T>(p, out, item.cols[chunk],
-                      scaled(merged.out[chunk], merged.softmax.normalizer()));
+      store_output<T>(p, out, item.cols[chunk], scaled(merged.out[chunk], normalizer));
     }
-    if (col == 0) unit.block.store_lse(p, item.row, merged.softmax.lse2());
+    if (col == 0) unit.store_statistics(p, s, item.row, lse2);
   }
 }
 

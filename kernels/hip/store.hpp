@@ -1,17 +1,11 @@
 // Rounding results to 16 bits and writing them.
 #pragma once
 
+#include "kernels/common/coded_row.hpp"
 #include "kernels/common/problem.hpp"
 #include "kernels/hip/wave.hpp"
 
 namespace mla::hip {
-
-template <int kCount>
-MLA_DEVICE Vector<float, kCount> scaled(Vector<float, kCount> values, float factor) {
-  MLA_UNROLL
-  for (float& value : values.at) value *= factor;
-  return values;
-}
 
 template <class T, int kCount>
 MLA_DEVICE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& values) {
@@ -22,12 +16,23 @@ MLA_DEVICE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& val
   return pairs;
 }
 
+// As the call asks.
+template <class T, int kCount>
+MLA_DEVICE Vector<uint32_t, kCount / 2> rounded_output(const Problem& p,
+                                                       Vector<float, kCount> values) {
+  if (p.rounding != Rounding::kNearestEven) {
+    MLA_UNROLL
+    for (float& value : values.at) value = cut_to_bf16(value, p.rounding);
+  }
+  return rounded<T>(values);
+}
+
 // Writes values from column `col` of an output row, short of d_v.
 template <class T, int kCount>
 MLA_DEVICE void store_output(const Problem& p, char* row, int col,
                              const Vector<float, kCount>& values) {
   uint16_t* first = reinterpret_cast<uint16_t*>(row) + col;
-  const auto pairs = rounded<T>(values);
+  const auto pairs = rounded_output<T>(p, values);
   if (p.aligned) {
     *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(first) = pairs;
     return;

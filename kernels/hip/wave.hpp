@@ -14,12 +14,6 @@ namespace mla::hip {
 
 inline constexpr int kWaveLanes = MLA_GPU_CUDA ? 32 : 64;
 
-// Vectors that move as one load or store.
-template <class T, int kCount>
-struct alignas(lesser<size_t>(sizeof(T) * kCount, 16)) Vector {
-  T at[kCount];
-};
-using Chunk = Vector<uint32_t, 4>;
 inline constexpr int kQuadValues = 4;
 using Quad = Vector<float, kQuadValues>;
 

@@ -95,7 +95,16 @@ class OutputAccumulator {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = accumulator_row(half);
-      store_row<T>(half, open.normalizers[row], p_.out.row(segment.block.locate(p_, row)),
+      float factor = open.normalizers[row];
+      if (p_.rounding != Rounding::kNearestEven) {
+        MLA_UNROLL
+        for (int i = 0; i < kPanels * Panel::kPerRow; ++i) {
+          float& value = panels_[i / Panel::kPerRow].at(half, i % Panel::kPerRow);
+          value = cut_to_bf16(value * factor, p_.rounding);
+        }
+        factor = 1;
+      }
+      store_row<T>(half, factor, p_.out.row(segment.block.locate(p_, row)),
                    row < segment.block.rows);
     }
   }

@@ -1,14 +1,16 @@
-// Attention for sm_90a. One block fills an SM and takes 64 query rows through 64-key tiles.
+// Attention over 16-bit caches for sm_90a. One block fills an SM and takes 64 query rows through
+// 64-key tiles.
 //
 // Its four warpgroups have a role each: the loader owns the keys' addresses, the scorer owns Q and
 // the softmax, and two accumulators own half of O each. Shared memory is a ring of three tiles
-// between them; pipeline.cuh has the barriers. When a gang has an even number of blocks they run
-// as clusters of two, and each fetches half of every tile for both.
+// between them; pipeline.cuh has the barriers. When TMA serves a gang of an even size, its blocks
+// run as clusters of two, and each fetches half of every tile for both.
 #include "kernels/common/launch_order.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/loader.cuh"
+#include "kernels/hopper/requirements.hpp"
 #include "kernels/hopper/scorer.cuh"
 #include "src/runtime/gpu_launch.hpp"
 
@@ -27,13 +29,14 @@ static_assert((kLoaderRegisters + kScorerRegisters + kSides * kAccumulatorRegist
                   64 * 1024,
               "the roles share out the SM's whole register file");
 
-template <class T, int kDqk, bool kPaired>
+template <class T, int kDqk, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
                                                       const __grid_constant__ CacheMaps maps) {
   extern __shared__ __align__(kAtomBytes) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
   constexpr int kClusterBlocks = kPaired ? 2 : 1;
 
   if (threadIdx.x == 0) shared.init_barriers(kClusterBlocks);
@@ -50,11 +53,10 @@ __global__ __launch_bounds__(kThreads,
     // The other roles touch global memory only after they hear from this one.
     wait_for_prior_kernel();
     allow_next_kernel();
-    Loader<kDqk, kPaired>(p, s, maps, shared)
-        .run(static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x));
+    feed<kKeys == Keys::kListed>(p, s, Loader<kDqk, kKeys>(p, maps, shared));
   } else if (group == kScorerGroup) {
     grow_registers<kScorerRegisters>();
-    Scorer<T, kDqk>(p, s, shared, maps.usable).run();
+    Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
     OutputAccumulator<T>(p, s, shared, group).run(kClusterBlocks);
@@ -63,23 +65,25 @@ __global__ __launch_bounds__(kThreads,
   if constexpr (kPaired) sync_cluster();
 }
 
+template <class T, Keys kKeys>
+auto kernel_for(int d_qk) {
+  return d_qk == kMaxDqk ? attention_kernel<T, kMaxDqk, kKeys> : attention_kernel<T, kMaxDv, kKeys>;
+}
+
 template <class T>
-auto kernel_for(int d_qk, bool paired) {
-  if (paired)
-    return d_qk == kMaxDqk ? attention_kernel<T, kMaxDqk, true> : attention_kernel<T, kMaxDv, true>;
-  return d_qk == kMaxDqk ? attention_kernel<T, kMaxDqk, false> : attention_kernel<T, kMaxDv, false>;
+auto kernel_for(int d_qk, Keys keys) {
+  if (keys == Keys::kListed) return kernel_for<T, Keys::kListed>(d_qk);
+  return keys == Keys::kPaged ? kernel_for<T, Keys::kPaged>(d_qk)
+                              : kernel_for<T, Keys::kPagedInPairs>(d_qk);
 }
 
 std::string load(Device& device) {
-  if (device.properties().architecture != "sm_90") {
-    return "needs an sm_90 GPU, not " + device.properties().architecture;
-  }
-  std::string reason = hip::load_plan_and_merge(device);
+  std::string reason = load_common(device);
   if (reason.empty()) reason = load_map_encoder();
   for_each_format([&]<class T>(T) {
     for (const int d_qk : {kMaxDqk, kMaxDv}) {
-      for (const bool paired : {false, true}) {
-        if (reason.empty()) reason = gpu::load(device, kernel_for<T>(d_qk, paired), sizeof(Shared));
+      for (const Keys keys : {Keys::kPaged, Keys::kPagedInPairs, Keys::kListed}) {
+        if (reason.empty()) reason = gpu::load(device, kernel_for<T>(d_qk, keys), sizeof(Shared));
       }
     }
   });
@@ -87,14 +91,7 @@ std::string load(Device& device) {
 }
 
 const char* declines(const Problem& p) {
-  if (p.d_v != kMaxDv || (p.d_qk != kMaxDqk && p.d_qk != kMaxDv)) {
-    return "d_qk/d_v is not 576/512 or 512/512";
-  }
-  for (const int split : {p.q.split, p.cache.split}) {
-    if (split != p.d_qk && split != p.d_qk - kAtomCols)
-      return "a separate RoPE part is not 64 wide";
-  }
-  return p.aligned ? nullptr : "a pointer or stride is not a multiple of 16 bytes";
+  return p.is_all_16_bit() ? declines_layout(p) : "the queries or a cache are quantized";
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
@@ -106,14 +103,15 @@ Tiling tiling(const Problem& p, const Device& device) {
 void attend(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  const int cluster_blocks = s.gang % 2 == 0 ? 2 : 1;
   CacheMaps maps = map_cache(p);
+  const int cluster_blocks = maps.usable && s.gang % 2 == 0 ? 2 : 1;
+  const Keys paged = cluster_blocks > 1 ? Keys::kPagedInPairs : Keys::kPaged;
   const bool read_once = p.queries.max_rows() <= cluster_blocks * kMmaRows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},
-                kernel_for<T>(p.d_qk, cluster_blocks > 1), p, s, maps);
+                kernel_for<T>(p.d_qk, p.queries.sparse ? Keys::kListed : paged), p, s, maps);
   });
 }
 
@@ -121,7 +119,7 @@ void attend(const Launch& launch) {
 
 Kernel wgmma_kernel() {
   return {.name = "hopper_wgmma",
-          .description = "wgmma and TMA on sm_90; d_qk/d_v of 576/512 or 512/512",
+          .description = "wgmma and TMA on sm_90; 16-bit caches; d_qk/d_v of 576/512 or 512/512",
           .platform = Platform::kCuda,
           .load = load,
           .declines = declines,

@@ -1,4 +1,4 @@
-// The Hopper row of the kernel table.
+// The Hopper rows of the kernel table.
 #pragma once
 
 #include "kernels/common/kernel.hpp"
@@ -6,5 +6,6 @@
 namespace mla::hopper {
 
 Kernel wgmma_kernel();
+Kernel quantized_kernel();
 
 }  // namespace mla::hopper

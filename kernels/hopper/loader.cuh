@@ -1,8 +1,8 @@
-// The loader role: walks the block's segments and fills the ring.
+// The loader role: fills the ring with what feed() names.
 //
-// Each warp owns 16 rows of every tile and needs nothing from the other three. If all its keys are
-// there and in one page, TMA fetches them. Otherwise the warp gathers them itself, and
-// writes zeros for the absent ones, so that no unused slot is ever read.
+// If all a warp's keys are there and follow each other in one page, TMA fetches them. Otherwise the
+// warp gathers them itself, and writes zeros for the absent ones, so that no unused slot is ever
+// read.
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
@@ -10,47 +10,65 @@
 
 namespace mla::hopper {
 
-template <int kDqk, bool kPaired>
+enum class Keys { kPaged, kPagedInPairs, kListed };
+
+template <int kDqk, Keys kKeys>
 class Loader {
+  static constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
+
  public:
-  MLA_DEVICE Loader(const Problem& p, const Schedule& s, const CacheMaps& maps, Shared& shared)
-      : p_(p), s_(s), maps_(maps), shared_(shared), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE Loader(const Problem& p, const CacheMaps& maps, Shared& shared)
+      : p_(p), maps_(maps), shared_(shared), warp_(uniform(warp_in_group())) {}
 
-  MLA_DEVICE void run(int worker, int member) {
-    SegmentWalker walker(p_, s_, worker);
-    Segment segment{};
-    for (int open = 0; __any_sync(kAllLanes, walker.next(p_, s_, member, segment));) {
-      // Half of a pair must load its share of the keys even with no rows of its own.
-      if (!kPaired && uniform(segment.block.rows) == 0) continue;
-      int key = uniform(segment.begin_key);
-      const int end = uniform(segment.end_key);
-      const int kv_head = uniform(segment.block.kv_head);
-      const int unmasked_end = uniform(segment.visible_end(p_, 0));
-      int entry = p_.keys.entry(segment.pages, key + lane_row(), end);
-      load_queries(segment, shared_.segments[open], key == end ? TileLabel::kLast : 0U);
-      open = next_open_segment(open);
+  // Half of a pair must load its share of the keys even with no rows of its own.
+  static constexpr bool kNeedsEverySegment = kPaired;
 
-      while (key < end) {
-        const KeySlot slot = p_.keys.resolve(entry, key + lane_row(), end, p_.faults);
-        const int next = key + kTileKeys;
-        entry = p_.keys.entry(segment.pages, next + lane_row(), end);
-        const uint32_t flags =
-            (next >= end ? TileLabel::kLast : 0U) | (next > unmasked_end ? TileLabel::kMasked : 0U);
-        load_keys(slot, kv_head, key, flags);
-        key = next;
-      }
+  MLA_DEVICE void open(const Segment& segment, bool has_keys) {
+    acquire_left(0, has_keys ? 0U : TileLabel::kLast);
+    if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
+    open_ = next_open_segment(open_);
+    gather_tile(p_.q.row(segment.block.locate(p_, lane_row())),
+                __ballot_sync(kAllLanes, lane_row() < segment.block.rows));
+  }
+
+  MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, int key,
+                       uint32_t flags) {
+    const uint32_t present = present_rows(slot);
+    const bool by_tma = kKeys != Keys::kListed && maps_.usable && present == kAllPresent;
+    // The blocks of a pair take turns by warp, and each fetches for both.
+    const bool fetches = by_tma && (!kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2));
+    const BoxOrigin left{kv_head * maps_.head_cols, 0, uniform(slot.token) / kBandRows,
+                         uniform(slot.page)};
+    const BoxOrigin right{left.head_col, kHalfAtoms, left.band, left.page};
+    const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, left.band, left.page};
+
+    acquire_left(key, flags);
+    if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
+    if (!by_tma) {
+      gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present);
+      return;
     }
+    if (fetches && elect_one()) {
+      fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, left, kLeft);
+      if constexpr (kHasRope) fetch(shared_.ropes[cursor_.stage], maps_.rope, rope, kLeft);
+    }
+    publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
+    acquire_right();
+    if (fetches && elect_one())
+      fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, right, kRight);
+    publish(kRight, kWarpBands * HalfPart::kBandBytes);
+    cursor_ = cursor_.next();
+  }
+
+  MLA_DEVICE void stop() {
     acquire_left(0, TileLabel::kStop);
     publish(kLeft, 0);
   }
 
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
-  static constexpr int kRowLanes = kAtomCols / kChunkValues;  // that gather one row
-  static constexpr uint32_t kAllPresent = (1U << kWarpRows) - 1;
 
-  // The tile row that this lane looks up. The upper half of the warp repeats the lower.
-  MLA_DEVICE int lane_row() const { return warp_ * kWarpRows + unhoisted_lane_index() % kWarpRows; }
+  MLA_DEVICE int lane_row() const { return looked_up_row(warp_); }
 
   MLA_DEVICE void acquire_left(int first_key, uint32_t flags) {
     shared_.freed[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
@@ -68,41 +86,6 @@ class Loader {
   MLA_DEVICE void publish(Side side, int tma_bytes) {
     __syncwarp();
     if (elect_one()) shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes);
-  }
-
-  MLA_DEVICE void load_queries(const Segment& segment, OpenSegment& open, uint32_t flags) {
-    acquire_left(0, flags);
-    if (warp_ == 0 && elect_one()) open.segment = segment;
-    gather_tile(p_.q.row(segment.block.locate(p_, lane_row())),
-                __ballot_sync(kAllLanes, lane_row() < segment.block.rows));
-  }
-
-  MLA_DEVICE void load_keys(KeySlot slot, int kv_head, int key, uint32_t flags) {
-    const uint32_t present = __ballot_sync(kAllLanes, slot.present()) & kAllPresent;
-    const bool by_tma = maps_.usable && present == kAllPresent;
-    // The blocks of a pair take turns by warp, and each fetches for both.
-    const bool fetches = by_tma && (!kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2));
-    const BoxOrigin left{kv_head * maps_.head_cols, 0, uniform(slot.token) / kBandRows,
-                         uniform(slot.page)};
-    const BoxOrigin right{left.head_col, kHalfAtoms, left.band, left.page};
-    const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, left.band, left.page};
-
-    acquire_left(key, flags);
-    if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
-    if (!by_tma) {
-      gather_tile(p_.cache.row({slot.page, slot.token, kv_head}), present);
-      return;
-    }
-    if (fetches && elect_one()) {
-      fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, left, kLeft);
-      if constexpr (kHasRope) fetch(shared_.ropes[cursor_.stage], maps_.rope, rope, kLeft);
-    }
-    publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
-    acquire_right();
-    if (fetches && elect_one())
-      fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, right, kRight);
-    publish(kRight, kWarpBands * HalfPart::kBandBytes);
-    cursor_ = cursor_.next();
   }
 
   template <int kAtoms>
@@ -144,9 +127,7 @@ class Loader {
     MLA_UNROLL
     for (int first_row = 0; first_row < kWarpRows; first_row += kWarpLanes / kRowLanes) {
       const int row = first_row + lane / kRowLanes;
-      const char* source =
-          bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(mine), row)) +
-          ptrdiff_t{chunk} * kChunkBytes;
+      const char* source = pointer_of_lane(mine, row) + ptrdiff_t{chunk} * kChunkBytes;
       MLA_UNROLL
       for (int atom = 0; atom < kCount; ++atom) {
         copy_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
@@ -161,10 +142,10 @@ class Loader {
   }
 
   const Problem& p_;
-  const Schedule& s_;
   const CacheMaps& maps_;
   Shared& shared_;
   int warp_;
+  int open_ = 0;
   Cursor cursor_;
 };
 

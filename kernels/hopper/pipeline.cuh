@@ -11,35 +11,15 @@
 // before.
 #pragma once
 
-#include "kernels/common/segments.hpp"
-#include "kernels/hopper/tile.hpp"
-#include "kernels/hopper/wgmma.cuh"
+#include "kernels/hopper/feed.cuh"
 
 namespace mla::hopper {
 
 inline constexpr int kStages = 3;
 inline constexpr int kHalves = kStages * kSides - 1;
-static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
-              "a role's warps cover a tile");
 
 // While the accumulators write out one segment, each stage can hold the start of another.
 inline constexpr int kOpenSegments = kStages + 1;
-
-// What the loader tells the other roles of a tile. They know nothing else of where keys come from.
-struct alignas(16) TileLabel {
-  enum : uint32_t {
-    kLast = 1,    // of its segment; on queries, the segment has no keys
-    kMasked = 2,  // some row does not see all of these positions
-    kStop = 4,    // no tile: the block has no more work
-  };
-
-  uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
-  int first_key;
-  uint32_t flags;
-
-  MLA_DEVICE uint64_t present_bits() const { return bit_cast<uint64_t>(present); }
-  MLA_DEVICE bool all_present() const { return present_bits() == ~uint64_t{0}; }
-};
 
 struct OpenSegment {
   Segment segment;
@@ -98,18 +78,7 @@ struct Shared {
   }
 };
 
-inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
 static_assert(sizeof(Shared) <= kMaxSharedBytes, "the ring must fit one SM");
 static_assert(kTileKeys == kAtomCols, "a tile's probabilities must fit its RoPE part");
-
-// A wgmma's view of a part, from its `step`th 16 columns.
-inline constexpr int kAtomSteps = kAtomCols / kMmaDepth;
-inline constexpr int kStepBytes = kMmaDepth * kValueBytes;
-
-template <int kAtoms>
-MLA_DEVICE Descriptor operand(const Part<kAtoms>& part, int step = 0) {
-  return Descriptor(shared_address(&part), Part<kAtoms>::kBandBytes, kAtomBytes) +
-         (step / kAtomSteps * kAtomBytes + step % kAtomSteps * kStepBytes);
-}
 
 }  // namespace mla::hopper

@@ -4,7 +4,9 @@
 
 #include <cuda.h>
 
-#include "kernels/common/base.hpp"
+#include <type_traits>
+
+#include "kernels/common/numbers.hpp"
 
 namespace mla::hopper {
 
@@ -12,6 +14,7 @@ inline constexpr int kWarpLanes = 32;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpLanes;
 inline constexpr uint32_t kAllLanes = 0xffffffffU;
+inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
 
 MLA_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -23,6 +26,7 @@ MLA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes);
 MLA_DEVICE int unhoisted_lane_index() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpLanes);
   return lane;
 }
 
@@ -55,6 +59,18 @@ MLA_DEVICE void shrink_registers() {
 template <int kBarrier>
 MLA_DEVICE void sync_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kGroupThreads) : "memory");
+}
+
+// The same, and whether `condition` holds in any of its threads.
+template <int kBarrier>
+MLA_DEVICE bool any_in_warpgroup(bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(int{condition}), "n"(kBarrier), "n"(kGroupThreads)
+      : "memory");
+  return any != 0;
 }
 
 MLA_DEVICE void sync_cluster() {
@@ -137,6 +153,16 @@ MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool presen
                : "memory");
 }
 
+MLA_DEVICE void copy_half_chunk(uint32_t destination, const void* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? 8 : 0)
+               : "memory");
+}
+
+MLA_DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // L2 policies, as createpolicy encodes them for a whole access.
 inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr uint64_t kEvictFirst = 0x12f0000000000000;
@@ -194,6 +220,39 @@ MLA_DEVICE void store_fragment(uint32_t address, const Fragment& f) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
                : "memory");
+}
+
+// Each 8 x 8 quarter is stored transposed.
+MLA_DEVICE void store_fragment_transposed(uint32_t address, const Fragment& f) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
+      : "memory");
+}
+
+// Each nibble of `selector` picks one of the eight bytes; with 8 added, that byte's sign, repeated.
+MLA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// Arithmetic on two 16-bit values at once. Subnormals are kept.
+template <class T>
+MLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): the asm differs
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  }
+  return product;
+}
+
+MLA_DEVICE uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
 }
 
 }  // namespace mla::hopper

@@ -88,9 +88,7 @@ class Scorer {
                : use(shared_.halves[cursor_.half(kRight)], step - kFirstRightStep);
   }
 
-  MLA_DEVICE TileLabel label(int stage) const {
-    return bit_cast<TileLabel>(*reinterpret_cast<const uint4*>(&shared_.labels[stage]));
-  }
+  MLA_DEVICE TileLabel label(int stage) const { return shared_.labels[stage].read(); }
 
   MLA_DEVICE void wait_for(Side side) { shared_.loaded[cursor_.stage][side].wait(cursor_.parity); }
 
@@ -242,9 +240,11 @@ class Scorer {
     const int half = lane_index() % 4;
     const Softmax mine = half == 0 ? Softmax{rows[0].max, sums[0]} : Softmax{rows[1].max, sums[1]};
     const int row = accumulator_row(half);
-    if (half < 2) open.normalizers[row] = mine.normalizer();
+    if (half < 2)
+      open.normalizers[row] = mine.normalizer() * open.segment.sink_factor(p_, row, mine.lse2());
     hand_over();
-    if (half < 2 && row < open.segment.block.rows) open.segment.store_lse(p_, s_, row, mine.lse2());
+    if (half < 2 && row < open.segment.block.rows)
+      open.segment.store_statistics(p_, s_, row, mine.lse2(), mine.max);
   }
 
   const Problem& p_;

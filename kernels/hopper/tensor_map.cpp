@@ -35,8 +35,8 @@ bool encode(CUtensorMap& map, int& head_cols, const Problem& p, const Tensor& te
 
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[kRank] = {wide(cols), kBandRows, atoms,
-                                   wide(p.keys.page_size.value() / kBandRows),
-                                   wide(p.keys.num_pages)};
+                                   wide(p.sources[0].pages.page_size.value() / kBandRows),
+                                   wide(p.sources[0].pages.num_pages)};
   // A single page has stride 0 in a Problem, but the encoder wants a real one.
   const cuuint64_t strides[kRank - 1] = {wide(tensor.token_stride), kAtomRowBytes,
                                          wide(tensor.token_stride * kBandRows),
@@ -56,17 +56,19 @@ std::string load_map_encoder() {
 }
 
 CacheMaps map_cache(const Problem& p) {
+  const CodedTensor& cache = p.sources[0].rows;
   CacheMaps maps{};
-  if (p.keys.page_size.value() % kWarpRows != 0 || p.cache.split < kMaxDv) {
+  if (p.queries.sparse || p.sources[0].pages.page_size.value() % kWarpRows != 0 ||
+      cache.split < kMaxDv) {
     return maps;
   }
-  Tensor rope = p.cache.rope;
-  if (p.cache.split == p.d_qk) {
-    rope = p.cache.latent;
+  Tensor rope = cache.rope;
+  if (cache.split == p.d_qk) {
+    rope = cache.latent;
     rope.data += ptrdiff_t{kMaxDv} * kValueBytes;
   }
   maps.usable =
-      encode(maps.halves, maps.head_cols, p, p.cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
+      encode(maps.halves, maps.head_cols, p, cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
       (p.d_qk == kMaxDv || encode(maps.rope, maps.rope_head_cols, p, rope, 1, 1));
   return maps;
 }

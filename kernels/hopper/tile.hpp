@@ -10,7 +10,6 @@
 namespace mla::hopper {
 
 inline constexpr int kBandRows = 8;
-inline constexpr int kTileBands = kTileKeys / kBandRows;
 
 // The rows of a tile that each warp of a role owns.
 inline constexpr int kWarpRows = 16;
@@ -26,7 +25,7 @@ inline constexpr int kHalfCols = kMaxDv / kSides;
 inline constexpr int kHalfAtoms = kHalfCols / kAtomCols;
 
 // One part of a tile, `kAtoms` wide.
-template <int kAtomCount>
+template <int kAtomCount, int kRows = kTileKeys>
 struct alignas(kAtomBytes) Part {
   static constexpr int kAtoms = kAtomCount;
   static constexpr int kBandBytes = kAtoms * kAtomBytes;
@@ -37,7 +36,7 @@ struct alignas(kAtomBytes) Part {
            (chunk ^ (row % kBandRows)) * kChunkBytes;
   }
 
-  char bytes[kTileBands * kBandBytes];
+  char bytes[kRows / kBandRows * kBandBytes];
 };
 
 using HalfPart = Part<kHalfAtoms>;

@@ -1,17 +1,19 @@
 // Entry points for attention.
 #include "src/api/boundary.hpp"
 #include "src/api/describe.hpp"
-#include "src/core/decode.hpp"
+#include "src/core/attend.hpp"
 
 using namespace mla;
 using namespace mla::api;
 
 namespace {
 
-void require_buffer(const char* field, const void* pointer, uint64_t bytes, size_t needed) {
+void require_buffer(Call call, const char* field, const void* pointer, uint64_t bytes,
+                    size_t needed) {
   require_aligned(field, require_pointer(field, pointer), kChunkBytes);
   if (bytes < needed) {
-    reject("{}_bytes is {}; this call needs {} (see mla_decode_query)", field, bytes, needed);
+    reject("{}_bytes is {}; this call needs {} (see {})", field, bytes, needed,
+           call == Call::kDecode ? "mla_decode_query" : "mla_prefill_query");
   }
 }
 
@@ -23,53 +25,67 @@ void require_plan_outside_workspace(const mla_attention_args& a, size_t workspac
   }
 }
 
+void query(Call call, const Context& context, const mla_attention_args& a, mla_call_info* info) {
+  const Problem problem = describe(a, call, Needs::kShapes, context.device().faults());
+  std::string reasons;
+  const Kernel& kernel = context.select(problem, a.kernel, &reasons);
+  thread_local std::string declined;
+  declined.swap(reasons);
+  write_struct("info", info,
+               {.struct_size = 0,
+                .reserved = 0,
+                .plan_bytes = call == Call::kDecode ? kPlanBytes : 0,
+                .workspace_bytes = workspace_bytes(context, problem),
+                .kernel = kernel.name,
+                .declined = declined.c_str()});
+}
+
+void run(Call call, const Context& context, const mla_attention_args& a, void* stream) {
+  const Problem problem = describe(a, call, Needs::kTensors, context.device().faults());
+  const Kernel& kernel = context.select(problem, a.kernel);
+  if (problem.queries.tokens == 0) return;
+  const size_t workspace_used = workspace_bytes(context, problem);
+  require_buffer(call, "workspace", a.workspace, a.workspace_bytes, workspace_used);
+  void* plan = call == Call::kDecode ? a.plan : nullptr;
+  if (plan != nullptr) {
+    require_buffer(call, "plan", plan, a.plan_bytes, kPlanBytes);
+    require_plan_outside_workspace(a, workspace_used);
+  }
+  attend(context, kernel, problem, plan, a.workspace, stream);
+}
+
 }  // namespace
 
 mla_status mla_decode_query(mla_context* context, const mla_attention_args* args,
                             mla_call_info* info) {
-  return guarded(__func__, [&] {
-    const Context& ctx = open(context);
-    const mla_attention_args a = read_struct("args", args);
-    const Problem problem = describe(a, Needs::kShapes, ctx.device().faults());
-    std::string reasons;
-    const Kernel& kernel = ctx.select(problem, a.kernel, &reasons);
-    thread_local std::string declined;
-    declined.swap(reasons);
-    write_struct("info", info,
-                 {.struct_size = 0,
-                  .reserved = 0,
-                  .plan_bytes = kPlanBytes,
-                  .workspace_bytes = workspace_bytes(ctx, problem),
-                  .kernel = kernel.name,
-                  .declined = declined.c_str()});
-  });
+  return guarded(__func__,
+                 [&] { query(Call::kDecode, open(context), read_struct("args", args), info); });
 }
 
 mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* args, void* stream) {
   return guarded(__func__, [&] {
     const Context& ctx = open(context);
     const mla_attention_args a = read_struct("args", args);
-    const Problem problem = describe(a, Needs::kLengths, ctx.device().faults());
+    const Problem problem = describe(a, Call::kDecode, Needs::kLengths, ctx.device().faults());
     const Kernel& kernel = ctx.select(problem, a.kernel);
     if (problem.queries.tokens == 0) return;
-    require_buffer("plan", a.plan, a.plan_bytes, kPlanBytes);
+    require_buffer(Call::kDecode, "plan", a.plan, a.plan_bytes, kPlanBytes);
     make_plan(ctx, kernel, problem, a.plan, stream);
   });
 }
 
 mla_status mla_decode(mla_context* context, const mla_attention_args* args, void* stream) {
-  return guarded(__func__, [&] {
-    const Context& ctx = open(context);
-    const mla_attention_args a = read_struct("args", args);
-    const Problem problem = describe(a, Needs::kTensors, ctx.device().faults());
-    const Kernel& kernel = ctx.select(problem, a.kernel);
-    if (problem.queries.tokens == 0) return;
-    const size_t workspace_used = workspace_bytes(ctx, problem);
-    require_buffer("workspace", a.workspace, a.workspace_bytes, workspace_used);
-    if (a.plan != nullptr) {
-      require_buffer("plan", a.plan, a.plan_bytes, kPlanBytes);
-      require_plan_outside_workspace(a, workspace_used);
-    }
-    decode(ctx, kernel, problem, a.plan, a.workspace, stream);
-  });
+  return guarded(__func__,
+                 [&] { run(Call::kDecode, open(context), read_struct("args", args), stream); });
+}
+
+mla_status mla_prefill_query(mla_context* context, const mla_attention_args* args,
+                             mla_call_info* info) {
+  return guarded(__func__,
+                 [&] { query(Call::kPrefill, open(context), read_struct("args", args), info); });
+}
+
+mla_status mla_prefill(mla_context* context, const mla_attention_args* args, void* stream) {
+  return guarded(__func__,
+                 [&] { run(Call::kPrefill, open(context), read_struct("args", args), stream); });
 }

@@ -1,82 +1,75 @@
 #include "src/api/describe.hpp"
 
-#include <climits>
 #include <cmath>
 #include <numbers>
+#include <optional>
 
-#include "src/api/checks.hpp"
-#include "src/api/layout.hpp"
+#include "src/api/describe_cache.hpp"
 
 namespace mla::api {
 namespace {
 
-// These keep every count of rows and every index into them inside an int.
-constexpr int kMaxBatch = 1 << 24;
-constexpr int kMaxHeads = 1 << 16;
-constexpr int kMaxRows = 1 << 30;
-
-template <class T>
-T or_default(T value, T fallback) {
-  return value != 0 ? value : fallback;
-}
-
 class Describer {
  public:
-  Describer(const mla_attention_args& args, Needs needs)
-      : args_(args), cache_(read_struct("cache", args.cache)), needs_(needs) {}
+  Describer(const mla_attention_args& args, Call call, Needs needs)
+      : args_(args),
+        call_(call),
+        needs_(needs),
+        cache_("cache->", read_struct("cache", args.cache)) {
+    if (args.second == nullptr) return;
+    second_ = read_struct("second", args.second);
+    require_zero("second->reserved", second_.reserved);
+    second_cache_.emplace("second->cache->", read_struct("second->cache", second_.cache));
+  }
 
   Problem describe() {
-    require_zero("reserved", args_.reserved);
-    require_zero("cache->reserved", cache_.reserved);
-    read_format();
-    read_widths();
+    p_.d_qk = cache_.d_qk();
+    p_.d_v = cache_.d_v();
+    read_formats();
     read_queries();
     read_softmax();
-    read_keys();
+    read_sources();
     read_tensors();
-    if (p_.queries.tokens > 0) require_pointers();
     return p_;
   }
 
  private:
   bool is_ragged() const { return args_.q_offsets != nullptr; }
 
-  void read_format() {
-    if (cache_.format != MLA_FORMAT_BF16 && cache_.format != MLA_FORMAT_FP16) {
-      reject("cache->format is {}; it must be MLA_FORMAT_BF16 or MLA_FORMAT_FP16", cache_.format);
-    }
-    if (or_default(args_.q_format, cache_.format) != cache_.format) {
-      reject("q_format is {}; it must be 0 or the cache's format, {}", args_.q_format,
-             cache_.format);
-    }
-    p_.format = cache_.format == MLA_FORMAT_BF16 ? Format::kBf16 : Format::kFp16;
-    if (p_.format == Format::kFp16 && MLA_FP16 == 0) {
-      throw Error(MLA_ERROR_UNSUPPORTED,
-                  "cache->format is MLA_FORMAT_FP16, which this build lacks; configure with "
-                  "-DMLA_FP16=ON");
-    }
-  }
+  // Whether the call will follow the pointers of a level.
+  bool follows(Needs level) const { return needs_ >= level && p_.queries.tokens > 0; }
 
-  void read_widths() {
-    p_.d_qk = require_range("cache->d_qk", cache_.d_qk, 1, kMaxDqk);
-    const int widest_value = std::min(p_.d_qk, kMaxDv);
-    p_.d_v = require_range("cache->d_v", or_default(cache_.d_v, widest_value), 1, widest_value);
-    const bool is_split = cache_.rope != nullptr || args_.q_rope != nullptr;
-    d_rope_ = require_range("cache->d_rope", or_default(cache_.d_rope, p_.d_qk - p_.d_v),
-                            is_split ? 1 : 0, p_.d_qk - 1);
+  void read_formats() {
+    SharedFormat shared;
+    shared.join("cache->format", cache_.format());
+    if (second_cache_) shared.join("second->cache->format", second_cache_->format());
+    if (args_.q_format != MLA_FORMAT_E4M3) {
+      shared.join_given("q_format", args_.q_format, ", or MLA_FORMAT_E4M3");
+    }
+    shared.join_given("out_format", args_.out_format);
+    p_.format = shared.for_attention();
+
+    p_.q.format = args_.q_format == MLA_FORMAT_E4M3 ? Format::kE4m3 : p_.format;
+    p_.q.coding = read_coding("q_encoding", args_.q_encoding, p_.q.format);
+    p_.q.scales = read_whole_scale("q_scale", args_.q_scale, p_.q.format);
+
+    p_.rounding = static_cast<Rounding>(require_range("out_rounding", args_.out_rounding,
+                                                      MLA_ROUND_NEAREST_EVEN, MLA_ROUND_HALF_AWAY));
+    if (p_.format == Format::kFp16)
+      require_zero("out_rounding", args_.out_rounding, " for fp16 output");
   }
 
   void read_queries() {
     p_.batch = require_range("batch", args_.batch, 0, kMaxBatch);
     const int heads = require_range("heads", args_.heads, 1, kMaxHeads);
-    const int kv_heads =
-        require_range("cache->kv_heads", or_default(cache_.kv_heads, 1), 1, kMaxHeads);
+    const int kv_heads = cache_.kv_heads();
     if (heads % kv_heads != 0) {
       reject("cache->kv_heads is {}; it must divide heads, which is {}", kv_heads, heads);
     }
     p_.kv_heads = Divisor(kv_heads);
     p_.queries.heads_per_kv = Divisor(heads / kv_heads);
     p_.queries.offsets = args_.q_offsets;
+    p_.queries.sparse = args_.selection != nullptr;
 
     const int max_tokens = kMaxRows / heads;
     if (is_ragged()) {
@@ -98,10 +91,10 @@ class Describer {
   }
 
   void read_softmax() {
-    if (args_.mask != MLA_MASK_NONE && args_.mask != MLA_MASK_CAUSAL) {
-      reject("mask is {}; it must be MLA_MASK_NONE or MLA_MASK_CAUSAL", args_.mask);
-    }
-    p_.mask = args_.mask == MLA_MASK_CAUSAL ? Mask::kCausal : Mask::kNone;
+    const bool causal = require_either("mask", args_.mask, "MLA_MASK_NONE", "MLA_MASK_CAUSAL");
+    p_.mask = causal ? Mask::kCausal : Mask::kNone;
+    allow_array("sinks", args_.sinks);
+    p_.sinks = args_.sinks;
     const auto scale = or_default<double>(args_.softmax_scale, 1 / std::sqrt(p_.d_qk));
     p_.scale_log2 = static_cast<float>(scale * std::numbers::log2e);
     if (!std::isnormal(p_.scale_log2) || p_.scale_log2 < 0) {
@@ -110,110 +103,129 @@ class Describer {
     }
   }
 
-  void read_keys() {
-    PagedKeys& keys = p_.keys;
-    // Sizing and planning need no table, nor a cache that is allocated yet.
-    const int least = needs_ == Needs::kTensors && p_.queries.tokens > 0 ? 1 : 0;
-    keys.num_pages = require_range("cache->num_pages", cache_.num_pages, least, INT_MAX);
-    keys.page_size = Divisor(require_range("cache->page_size", cache_.page_size, 1, kMaxKeys));
-    const bool is_csr = args_.page_offsets != nullptr;
-    keys.table_len = require_range("page_table_len", args_.page_table_len, least, INT_MAX);
-    if (is_csr)
-      require_zero("page_table_stride", args_.page_table_stride, " when page_offsets is set");
-    keys.table_stride = require_range("page_table_stride",
-                                      or_default<int64_t>(args_.page_table_stride, keys.table_len),
-                                      p_.batch > 1 ? keys.table_len : 0, INT_MAX);
-    keys.lengths = args_.kv_lens;
-    keys.table = args_.page_table;
-    keys.offsets = args_.page_offsets;
+  void read_sources() {
+    KeySource& first = p_.sources[0];
+    if (p_.queries.sparse) {
+      first.selection = read_selection("selection->", read_struct("selection", args_.selection));
+      if (!first.selection.holds_positions) {
+        require_zero("mask", args_.mask,
+                     " when selection->kind is MLA_INDEX_SLOT, since slots have no order");
+      }
+    }
+    read_source("", args_, cache_, first);
+    if (!second_cache_) return;
+
+    if (!p_.queries.sparse) reject("selection is NULL; it is required when second is set");
+    second_cache_->require_shape_of(cache_);
+    p_.source_count = 2;
+    p_.sources[1].selection =
+        read_selection("second->selection->", read_struct("second->selection", second_.selection));
+    read_source("second->", second_, *second_cache_, p_.sources[1]);
   }
 
-  // A buffer with a row for each query token and head.
-  Tensor token_tensor(const char* field, const char* strides_field, const void* data,
-                      const mla_strides& strides, int width, bool is_output,
-                      int element_bytes = kValueBytes) const {
+  // `table` is the struct with the cache's lengths and page table.
+  template <class Table>
+  void read_source(const char* owner, const Table& table, const CacheView& cache,
+                   KeySource& source) const {
+    // Sizing and planning need no table, nor a cache that is allocated yet.
+    const bool is_read =
+        follows(Needs::kTensors) && (!p_.queries.sparse || source.selection.topk > 0);
+    source.pages = cache.pages(is_read);
+    if (!p_.queries.sparse || source.selection.holds_positions) {
+      read_page_table(owner, table, p_.batch, follows(Needs::kTensors), source.pages);
+      source.pages.lengths = table.kv_lens;
+      if (follows(p_.queries.sparse ? Needs::kTensors : Needs::kLengths))
+        require_array({owner, "kv_lens"}, table.kv_lens);
+    }
+    source.rows = cache.rows(is_read ? Access::kRead : Access::kNone);
+  }
+
+  Selection read_selection(const char* owner, const mla_selection& given) const {
+    require_zero({owner, "reserved"}, given.reserved);
+    require_zero({owner, "strides.head"}, given.strides.head);
+    Selection selection;
+    selection.topk =
+        require_range({owner, "topk"}, given.topk, given.indices != nullptr ? 1 : 0, kMaxTopk);
+    if (selection.topk > 0 && follows(Needs::kTensors))
+      require_pointer({owner, "indices"}, given.indices);
+    Layout layout = token_layout({owner, "indices"}, {owner, "strides"}, given.indices,
+                                 given.strides, selection.topk, sizeof(int32_t));
+    layout.sizes[2] = 1;
+    selection.indices = make_tensor(layout);
+    selection.holds_positions =
+        require_either({owner, "kind"}, given.kind, "MLA_INDEX_SLOT", "MLA_INDEX_POSITION");
+
+    allow_array({owner, "lengths"}, given.lengths);
+    selection.lengths = given.lengths;
+    selection.request_lengths = call_ == Call::kDecode ? 1 : p_.queries.q_len;
+    selection.token_lengths = call_ == Call::kDecode ? 0 : 1;
+    return selection;
+  }
+
+  // Of a buffer with a row for each query token and head.
+  Layout token_layout(Field field, Field strides_field, const void* data,
+                      const mla_strides& strides, int width, int element_bytes,
+                      bool is_output = false) const {
     if (is_ragged() && strides.request != 0) {
       reject("{}.request is {}; it must be 0 when q_offsets is set", strides_field,
              strides.request);
     }
-    return make_tensor({field,
-                        strides_field,
-                        "request",
-                        data,
-                        {strides.request, strides.token, strides.head},
-                        {is_ragged() ? 1 : p_.batch,
-                         is_ragged() ? p_.queries.tokens : p_.queries.q_len, args_.heads},
-                        width,
-                        element_bytes,
-                        is_output});
+    return {field,
+            strides_field,
+            "request",
+            data,
+            {strides.request, strides.token, strides.head},
+            {is_ragged() ? 1 : p_.batch, is_ragged() ? p_.queries.tokens : p_.queries.q_len,
+             args_.heads},
+            width,
+            element_bytes,
+            is_output};
   }
 
-  Tensor cache_tensor(const char* field, const char* strides_field, const void* data,
-                      const mla_cache_strides& strides, int width) const {
-    return make_tensor({field,
-                        strides_field,
-                        "page",
-                        data,
-                        {strides.page, strides.token, strides.head},
-                        {p_.keys.num_pages, cache_.page_size, p_.kv_heads.value()},
-                        width,
-                        kValueBytes,
-                        false});
+  Tensor statistic(Field field, Field strides_field, const float* data,
+                   const mla_strides& strides) const {
+    if (data == nullptr) return {};
+    return make_tensor(token_layout(field, strides_field, data, strides, 1, sizeof(float), true));
   }
 
   void read_tensors() {
-    p_.q.split = p_.d_qk - (args_.q_rope != nullptr ? d_rope_ : 0);
-    p_.q.latent = token_tensor("q", "q_strides", args_.q, args_.q_strides, p_.q.split, false);
+    const int q_bytes = bits_of(p_.q.coding.latent) / 8;
+    p_.q.split = cache_.split(args_.q_rope != nullptr);
+    p_.q.latent =
+        make_tensor(token_layout("q", "q_strides", args_.q, args_.q_strides, p_.q.split, q_bytes));
     if (args_.q_rope != nullptr) {
-      p_.q.rope = token_tensor("q_rope", "q_rope_strides", args_.q_rope, args_.q_rope_strides,
-                               d_rope_, false);
+      p_.q.rope = make_tensor(token_layout("q_rope", "q_rope_strides", args_.q_rope,
+                                           args_.q_rope_strides, p_.d_qk - p_.q.split, q_bytes));
     }
-    p_.cache.split = p_.d_qk - (cache_.rope != nullptr ? d_rope_ : 0);
-    p_.cache.latent =
-        cache_tensor("cache->data", "cache->strides", cache_.data, cache_.strides, p_.cache.split);
-    if (cache_.rope != nullptr) {
-      p_.cache.rope = cache_tensor("cache->rope", "cache->rope_strides", cache_.rope,
-                                   cache_.rope_strides, d_rope_);
-    }
-    p_.out = token_tensor("out", "out_strides", args_.out, args_.out_strides, p_.d_v, true);
-    if (args_.lse != nullptr) {
-      p_.lse =
-          token_tensor("lse", "lse_strides", args_.lse, args_.lse_strides, 1, true, sizeof(float));
-    }
+    p_.out = make_tensor(token_layout("out", "out_strides", args_.out, args_.out_strides, p_.d_v,
+                                      kValueBytes, true));
+    p_.lse = statistic("lse", "lse_strides", args_.lse, args_.lse_strides);
+    p_.max_logits =
+        statistic("max_logits", "max_logits_strides", args_.max_logits, args_.max_logits_strides);
+    p_.aligned = (p_.d_qk | p_.d_v) % kChunkValues == 0 && is_aligned(p_.q) && is_aligned(p_.out) &&
+                 is_aligned(p_.sources[0].rows) && is_aligned(p_.sources[1].rows);
 
-    uint64_t bits =
-        static_cast<uint64_t>(p_.d_qk | p_.d_v | p_.q.split | p_.cache.split) * kValueBytes;
-    for (const Tensor& t : {p_.q.latent, p_.q.rope, p_.cache.latent, p_.cache.rope, p_.out}) {
-      bits |= reinterpret_cast<uintptr_t>(t.data) | t.outer_stride | t.token_stride | t.head_stride;
-    }
-    p_.aligned = bits % kChunkBytes == 0;
-  }
-
-  void require_pointers() const {
-    if (needs_ == Needs::kShapes) return;
-    require_aligned("kv_lens", require_pointer("kv_lens", args_.kv_lens), sizeof(int32_t));
-    require_aligned("q_offsets", args_.q_offsets, sizeof(int32_t));
-    if (needs_ == Needs::kLengths) return;
-    require_aligned("page_table", require_pointer("page_table", args_.page_table), sizeof(int32_t));
-    require_aligned("page_offsets", args_.page_offsets, sizeof(int32_t));
+    if (follows(Needs::kLengths)) allow_array("q_offsets", args_.q_offsets);
+    if (!follows(Needs::kTensors)) return;
     require_pointer("q", args_.q);
-    require_pointer("cache->data", cache_.data);
     require_pointer("out", args_.out);
     if (args_.out == args_.q)
       reject("out is {}, the same as q; it needs memory of its own", args_.out);
   }
 
   const mla_attention_args& args_;
-  mla_cache cache_;
+  Call call_;
   Needs needs_;
-  int d_rope_ = 0;
+  CacheView cache_;
+  mla_second_cache second_{};
+  std::optional<CacheView> second_cache_;
   Problem p_;
 };
 
 }  // namespace
 
-Problem describe(const mla_attention_args& args, Needs needs, FaultFlags faults) {
-  Problem problem = Describer(args, needs).describe();
+Problem describe(const mla_attention_args& args, Call call, Needs needs, FaultFlags faults) {
+  Problem problem = Describer(args, call, needs).describe();
   problem.faults = faults;
   return problem;
 }

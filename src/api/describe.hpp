@@ -10,6 +10,8 @@ namespace mla::api {
 // Which device pointers the call will follow. Each includes those before it.
 enum class Needs { kShapes, kLengths, kTensors };
 
-Problem describe(const mla_attention_args& args, Needs needs, FaultFlags faults);
+enum class Call { kDecode, kPrefill };
+
+Problem describe(const mla_attention_args& args, Call call, Needs needs, FaultFlags faults);
 
 }  // namespace mla::api

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "src/api/checks.hpp"
-
 namespace mla::api {
 namespace {
 
@@ -40,6 +38,16 @@ void require_disjoint_rows(const Layout& layout, std::array<Axis, 3> axes) {
 }
 
 }  // namespace
+
+bool is_aligned(const Tensor& t) {
+  const uint64_t bits =
+      reinterpret_cast<uintptr_t>(t.data) | t.outer_stride | t.token_stride | t.head_stride;
+  return bits % kChunkBytes == 0;
+}
+
+bool is_aligned(const SplitTensor& t) {
+  return t.split % kChunkValues == 0 && is_aligned(t.latent) && is_aligned(t.rope);
+}
 
 Tensor make_tensor(const Layout& layout) {
   require_aligned(layout.field, layout.data, layout.element_bytes);

@@ -4,12 +4,13 @@
 #include <array>
 
 #include "kernels/common/tensors.hpp"
+#include "src/api/checks.hpp"
 
 namespace mla::api {
 
 struct Layout {
-  const char* field;  // of the pointer
-  const char* strides_field;
+  Field field;  // of the pointer
+  Field strides_field;
   const char* outer_axis;  // "request" or "page"
   const void* data;
   std::array<int64_t, 3> strides;  // outer, token, head; in elements, 0 for packed
@@ -18,6 +19,10 @@ struct Layout {
   int element_bytes;
   bool is_output;  // if so, its rows must not overlap
 };
+
+// Whether every row starts on a 16-byte boundary.
+bool is_aligned(const Tensor& tensor);
+bool is_aligned(const SplitTensor& tensor);
 
 // An axis of size 1 gets stride 0, since frameworks leave anything there.
 Tensor make_tensor(const Layout& layout);

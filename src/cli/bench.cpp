@@ -30,6 +30,7 @@ struct Row {
   Timing timing;
   double peer_us;  // 0 if unknown
 
+  Work work() const { return {workload.shape, workload.shape.kv_lens, workload.operation}; }
   double microseconds() const { return timing.seconds * 1e6; }
   double speedup() const { return peer_us / microseconds(); }
 };
@@ -38,7 +39,7 @@ struct Row {
 void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
   fmt::print("name,device,kernel,time_us,tflops,gbps,plan_us,error,passed,peer_us,speedup\n");
   for (const Row& row : rows) {
-    const Work work(row.workload.shape, row.workload.shape.kv_lens);
+    const Work work = row.work();
     const Timing& t = row.timing;
     const bool passed = t.accuracy.passed();
     const std::string times =
@@ -53,20 +54,20 @@ void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
 
 void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
   const bool has_peers = std::ranges::any_of(rows, [](const Row& row) { return row.peer_us > 0; });
-  fmt::print("{}\n{:<20}{:>12}{:>9}{:>9}{:>11}{:>10}  {:<14}{}\n", describe(device), "workload",
+  fmt::print("{}\n{:<20}{:>12}{:>9}{:>9}{:>11}{:>10}  {:<17}{}\n", describe(device), "workload",
              "time (us)", "TFLOP/s", "GB/s", "plan (us)", "error", "kernel",
              has_peers ? " peer (us)  speed" : "");
   double log_sum = 0;
   int compared = 0;
   for (const Row& row : rows) {
-    const Work work(row.workload.shape, row.workload.shape.kv_lens);
+    const Work work = row.work();
     const Timing& t = row.timing;
     if (!t.accuracy.passed()) {
       fmt::print("{:<20}FAIL on {}: {}\n", row.workload.name, t.kernel, t.accuracy.describe());
       continue;
     }
     fmt::print(
-        "{:<20}{:>12.1f}{:>9.2f}{:>9.1f}{:>11.1f}{:>10.1e}  {:<14}{}\n", row.workload.name,
+        "{:<20}{:>12.1f}{:>9.2f}{:>9.1f}{:>11.1f}{:>10.1e}  {:<17}{}\n", row.workload.name,
         row.microseconds(), work.teraflops(t.seconds), work.gigabytes(t.seconds),
         t.plan_seconds * 1e6, t.accuracy.out_error, t.kernel,
         row.peer_us > 0 ? fmt::format("{:>10.1f}{:>6.2f}x", row.peer_us, row.speedup()) : "");
@@ -99,8 +100,8 @@ bool run_bench(Arguments arguments) {
     fmt::print(stderr, "[{}/{}] {}{}\n", ++index, workloads.size(), workload.name,
                workload.skipped.empty() ? "" : " skipped: " + workload.skipped);
     if (!workload.skipped.empty()) continue;
-    rows.push_back({workload, time_decode(*client, workload.shape, options.text("kernel")),
-                    peers[workload.name]});
+    rows.push_back(
+        {workload, time_workload(*client, workload, options.text("kernel")), peers[workload.name]});
   }
   if (rows.empty()) fail("none of the workloads can be run");
   (options.has("csv") ? print_csv : print_table)(rows, client->device());

@@ -7,7 +7,13 @@
 
 namespace mla::cli {
 
-// The case's out and lse arrays hold the stored results.
-harness::HostCase read_case_folder(const std::filesystem::path& folder);
+struct StoredCase {
+  harness::HostCase call;  // its outputs hold the stored results
+  // If not empty, the value of every slot of the first cache before it was quantized.
+  std::vector<std::byte> cache_source;
+  mla_format source_format = 0;
+};
+
+StoredCase read_case_folder(const std::filesystem::path& folder);
 
 }  // namespace mla::cli

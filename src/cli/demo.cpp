@@ -51,7 +51,7 @@ bool run_demo(Arguments arguments) {
   const harness::DeviceCase device(*client, host, options.text("kernel"));
   const harness::Replay step = harness::record(*client, [&] {
     device.plan();
-    device.decode();
+    device.attend();
   });
   step();  // to warm up
 

@@ -21,13 +21,22 @@ struct Column {
   bool makes_own_shape;  // the flag alone asks for one shape instead of the standard ones
 };
 
-constexpr std::array kColumns{
-    Column{"batch", "batch", "32", true},        Column{"q_len", "q-len", "1", true},
-    Column{"heads", "heads", "16", true},        Column{"kv_len", "kv-len", "4096", true},
-    Column{"lengths", "lengths", "equal", true}, Column{"cache", "cache", "bf16", false},
-    Column{"d_qk", "d-qk", "576", false},        Column{"d_v", "d-v", "0", false},
-    Column{"kv_heads", "kv-heads", "1", false},  Column{"page_size", "page-size", "64", false},
-    Column{"split", "split", "none", false}};
+constexpr std::array kColumns{Column{"op", "op", "decode", true},
+                              Column{"batch", "batch", "32", true},
+                              Column{"q_len", "q-len", "1", true},
+                              Column{"heads", "heads", "16", true},
+                              Column{"kv_len", "kv-len", "4096", true},
+                              Column{"lengths", "lengths", "equal", true},
+                              Column{"cache", "cache", "bf16", false},
+                              Column{"d_qk", "d-qk", "0", false},
+                              Column{"d_v", "d-v", "0", false},
+                              Column{"kv_heads", "kv-heads", "1", false},
+                              Column{"page_size", "page-size", "64", false},
+                              Column{"split", "split", "none", false},
+                              Column{"topk", "topk", "0", false},
+                              Column{"q", "q", "default", false}};
+
+enum Op : size_t { kDecode, kSparseDecode, kSparsePrefill, kDensePrefill, kAppend, kGather, kCopy };
 
 class Fields {
  public:
@@ -66,7 +75,24 @@ class Fields {
   const Record* record_;
 };
 
-harness::Shape make_shape(const Fields& fields) {
+void read_formats(const Fields& fields, harness::Shape& shape) {
+  const size_t cache = fields.choice("cache", {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584",
+                                               "fp8_528", "fp4_288", "e4m3_fnuz"});
+  const bool is_fnuz =
+      cache == MLA_FORMAT_FP4_288;  // the one past those in the order of mla_format
+  shape.format = is_fnuz ? MLA_FORMAT_E4M3 : static_cast<mla_format>(cache + 1);
+  shape.encoding = is_fnuz ? MLA_ENCODING_FNUZ : MLA_ENCODING_OCP;
+  shape.uneven = false;
+
+  const size_t q = fields.choice("q", {"default", "bf16", "fp16", "e4m3"});
+  shape.e4m3_q = q == MLA_FORMAT_E4M3;
+  shape.out_format = shape.e4m3_q ? 0 : static_cast<mla_format>(q);
+
+  shape.d_qk = fields.number("d_qk", 0);
+  if (shape.d_qk == 0) shape.d_qk = shape.format > MLA_FORMAT_FP8_656 ? 512 : 576;
+}
+
+harness::Shape make_shape(const Fields& fields, size_t op) {
   enum Lengths : size_t { kEqual, kSpread, kSkewed };
   harness::Shape shape{.kv_lens = std::vector(fields.number("batch"), fields.number("kv_len"))};
   const size_t lengths = fields.choice("lengths", {"equal", "spread", "skewed"});
@@ -76,14 +102,15 @@ harness::Shape make_shape(const Fields& fields) {
     shape.kv_lens[i] = static_cast<int>(length / 2 + length * (37 * i % 64) / 64);
   }
   shape.q_len = fields.number("q_len");
-  shape.causal = shape.q_len > 1;
+  shape.topk = fields.number("topk", op == kSparseDecode || op == kSparsePrefill ? 1 : 0);
+  shape.prefill = op == kSparsePrefill;
+  shape.causal = shape.q_len > 1 && shape.topk == 0;
   shape.heads = fields.number("heads");
   shape.kv_heads = fields.number("kv_heads");
-  shape.d_qk = fields.number("d_qk");
+  read_formats(fields, shape);
   shape.d_v = fields.number("d_v", 0);
   if (shape.d_v == 0) shape.d_v = std::min(shape.d_qk, 512);
   shape.page_size = fields.number("page_size");
-  shape.format = fields.choice("cache", {"bf16", "fp16"}) == 0 ? MLA_FORMAT_BF16 : MLA_FORMAT_FP16;
   const size_t split = fields.choice("split", {"none", "q", "cache", "both"});
   shape.split_q = (split & 1) != 0;
   shape.split_cache = (split & 2) != 0;
@@ -92,7 +119,12 @@ harness::Shape make_shape(const Fields& fields) {
 }
 
 Workload make_workload(const std::string& name, const Fields& fields) {
-  return {name, make_shape(fields), quote_csv(name) + ",decode" + fields.definition(), ""};
+  const size_t op = fields.choice("op", {"decode", "sparse_decode", "sparse_prefill",
+                                         "dense_prefill", "append", "gather", "copy"});
+  if (op == kDensePrefill) return {name, {}, {}, "", "this version has no dense_prefill"};
+  const Operation operation =
+      op < kAppend ? Operation::kAttend : static_cast<Operation>(op - kDensePrefill);
+  return {name, operation, make_shape(fields, op), quote_csv(name) + fields.definition(), ""};
 }
 
 }  // namespace
@@ -130,20 +162,13 @@ std::vector<Workload> select_workloads(const Options& options) {
   for (const Record& record : records) {
     const auto selects = [&](const std::string& pattern) { return matches(pattern, record); };
     if (!patterns.empty() && std::ranges::none_of(patterns, selects)) continue;
-    const bool is_decode =
-        parse_choice(record.at("op"), record.where + ": op",
-                     {"decode", "sparse_decode", "sparse_prefill", "dense_prefill"}) == 0;
-    if (is_decode) {
-      workloads.push_back(make_workload(record.at("name"), {options, &record}));
-    } else {
-      workloads.push_back({record.at("name"), {}, "", "this version has no " + record.at("op")});
-    }
+    workloads.push_back(make_workload(record.at("name"), {options, &record}));
   }
   return workloads;
 }
 
 void print_workloads(const std::vector<Workload>& workloads) {
-  fmt::print("name,op");
+  fmt::print("name");
   for (const Column& column : kColumns) fmt::print(",{}", column.name);
   fmt::print("\n");
   for (const Workload& workload : workloads) {

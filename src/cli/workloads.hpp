@@ -2,12 +2,13 @@
 #pragma once
 
 #include "src/cli/options.hpp"
-#include "src/harness/generate.hpp"
+#include "src/cli/work.hpp"
 
 namespace mla::cli {
 
 struct Workload {
   std::string name;
+  Operation operation;
   harness::Shape shape;
   std::string definition;  // a CSV row of every column
   std::string skipped;     // why it cannot be run, if so

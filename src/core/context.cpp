@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/cpu/kernels.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "src/core/kernel_table.hpp"
 #include "src/runtime/cpu_device.hpp"
@@ -53,10 +54,18 @@ Context::Context(Platform platform, int device, int cpu_threads)
                                ? last_reason
                                : fmt::format("needs a {} context", platform_name(kernel.platform)));
   }
+  if (last_reason.empty()) last_reason = cache_kernels().load(*device_);
   if (!last_reason.empty()) {
     throw Error(MLA_ERROR_NO_DEVICE, fmt::format("device {} ({}) cannot be used: {}", device,
                                                  device_->properties().name, last_reason));
   }
+}
+
+CacheKernels Context::cache_kernels() const {
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  if (device_->properties().platform == kGpuPlatform) return hip::cache_kernels();
+#endif
+  return cpu::cache_kernels();
 }
 
 const std::string& Context::unavailable(const Kernel& kernel) const {

@@ -33,22 +33,25 @@ void compare(Row& row, const reference::Result& got, const reference::Result& ex
     row.norm_squared += expected.out[col] * expected.out[col];
   }
   if (expected.lse == -kInfinity && row.error_squared != 0) row.error_squared = kInfinity;
-  if (got.lse == expected.lse) return;
-  row.lse_error =
-      std::isfinite(got.lse - expected.lse) ? std::abs(got.lse - expected.lse) : kInfinity;
-  row.lse_passed = row.lse_error < kInfinity &&
-                   row.lse_error <= kLseAbsoluteLimit + kLseRelativeLimit * std::abs(expected.lse);
+  for (const auto& [ours, wanted] :
+       {std::pair(got.lse, expected.lse), std::pair(got.max_logit, expected.max_logit)}) {
+    if (ours == wanted) continue;
+    const double error = std::isfinite(ours - wanted) ? std::abs(ours - wanted) : kInfinity;
+    row.lse_error = std::max(row.lse_error, error);
+    row.lse_passed = row.lse_passed && error < kInfinity &&
+                     error <= kLseAbsoluteLimit + kLseRelativeLimit * std::abs(wanted);
+  }
 }
 
-std::vector<Row> list_rows(const reference::Decode& call, int max_rows) {
+std::vector<Row> list_rows(const reference::Attention& call, int max_rows) {
   std::vector<Row> rows;
   for (int request = 0; request < call.batch(); ++request) {
     const int count = call.q_len(request) * call.heads();
-    // The phase moves with the request, so that a large batch covers every head.
+    // The phase moves with the request and the token, so that a large call covers every head.
     const int step = (count - 1) / max_rows + 1;
     for (int row = 0; row < count; ++row) {
-      rows.push_back(
-          {{request, row / call.heads(), row % call.heads()}, (row + request) % step == 0});
+      rows.push_back({{request, row / call.heads(), row % call.heads()},
+                      (row + request + row / step) % step == 0});
     }
   }
   return rows;
@@ -64,16 +67,18 @@ std::string Accuracy::describe() const {
 }
 
 Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
-  const reference::Decode call(results.bind_host());
+  const reference::Attention call = results.reference();
   const bool has_lse = !results.bytes(Array::kLse).empty();
+  const bool has_max = !results.bytes(Array::kMaxLogits).empty();
   std::vector<Row> rows = list_rows(call, max_rows);
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t index = next++; index < rows.size(); index = next++) {
       Row& row = rows[index];
       reference::Result got = call.stored(row.query);
-      const reference::Result wanted = row.sampled ? expected(row.query) : got;
-      if (!has_lse) got.lse = wanted.lse;
+      reference::Result wanted = row.sampled ? expected(row.query) : got;
+      if (!has_lse) got.lse = wanted.lse = std::isnan(wanted.lse) ? 0 : wanted.lse;
+      if (!has_max) got.max_logit = wanted.max_logit = 0;
       compare(row, got, wanted);
       if (!row.sampled) row.norm_squared = 0;
     }
@@ -104,7 +109,7 @@ Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
 }
 
 Accuracy measure(HostCase& results, int max_rows) {
-  const reference::Decode call(results.bind_host());
+  const reference::Attention call = results.reference();
   return measure(results, [&](reference::Query query) { return call.compute(query); }, max_rows);
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "src/harness/case.hpp"
-#include "src/reference/reference.hpp"
+#include "src/reference/attention.hpp"
 
 namespace mla::harness {
 
@@ -15,7 +15,7 @@ struct Accuracy {
   double out_error = 0;  // ||out - expected|| / ||expected||, in the worst request
   double out_limit = 0;
   int worst_request = 0;
-  double lse_error = 0;  // the largest difference
+  double lse_error = 0;  // the largest difference, in max logits too
   bool lse_passed = true;
 
   bool passed() const { return out_error <= out_limit && lse_passed; }

@@ -2,34 +2,57 @@
 
 namespace mla::harness {
 
+int alignment_of(mla_format format) {
+  if (format == MLA_FORMAT_FP8_656) return sizeof(float);
+  return reference::is_16_bit(format) || format == MLA_FORMAT_FP8_584 ? sizeof(uint16_t) : 1;
+}
+
 mla_attention_args HostCase::bind(const std::array<std::byte*, kArrays>& copies,
-                                  mla_cache& bound_cache) const {
+                                  Call& bound) const {
   const auto start = [&](Array array, size_t skipped = 0) -> void* {
     return bytes(array).empty() ? nullptr : copies[static_cast<size_t>(array)] + skipped;
   };
-  const auto values = [&](Array array) { return start(array, lead * sizeof(uint16_t)); };
+  const auto values = [&](Array array, mla_format format) {
+    return start(array, misaligned ? alignment_of(format != 0 ? format : MLA_FORMAT_BF16) : 0);
+  };
   const auto integers = [&](Array array) { return static_cast<const int32_t*>(start(array)); };
+  const auto floats = [&](Array array) { return static_cast<float*>(start(array)); };
+  const auto bind_source = [&](size_t source, auto& table) {
+    const auto own = [&](Array array) { return of_source(source, array); };
+    mla_cache& its_cache = bound.cache_of(source);
+    its_cache.data = values(own(Array::kCache), its_cache.format);
+    its_cache.rope = values(own(Array::kCacheRope), its_cache.format);
+    its_cache.scale = floats(own(Array::kCacheScale));
+    mla_selection& its_selection = bound.selection_of(source);
+    its_selection.indices = integers(own(Array::kIndices));
+    its_selection.lengths = integers(own(Array::kListLengths));
+    table.cache = &its_cache;
+    table.selection = its_selection.indices != nullptr ? &its_selection : nullptr;
+    table.kv_lens = integers(own(Array::kKvLens));
+    table.page_table = integers(own(Array::kPageTable));
+    table.page_offsets = integers(own(Array::kPageOffsets));
+  };
 
-  bound_cache = cache;
-  bound_cache.data = values(Array::kCache);
-  bound_cache.rope = values(Array::kCacheRope);
-  mla_attention_args bound = args;
-  bound.cache = &bound_cache;
-  bound.q = values(Array::kQ);
-  bound.q_rope = values(Array::kQRope);
-  bound.out = values(Array::kOut);
-  bound.lse = static_cast<float*>(start(Array::kLse));
-  bound.kv_lens = integers(Array::kKvLens);
-  bound.q_offsets = integers(Array::kQOffsets);
-  bound.page_table = integers(Array::kPageTable);
-  bound.page_offsets = integers(Array::kPageOffsets);
-  return bound;
+  if (&bound != this) bound = static_cast<const Call&>(*this);
+  mla_attention_args result = args;
+  bind_source(0, result);
+  bind_source(1, bound.second);
+  if (bound.second_cache.data != nullptr) result.second = &bound.second;
+  result.q = values(Array::kQ, args.q_format);
+  result.q_rope = values(Array::kQRope, args.q_format);
+  result.q_scale = floats(Array::kQScale);
+  result.q_offsets = integers(Array::kQOffsets);
+  result.sinks = floats(Array::kSinks);
+  result.out = values(Array::kOut, args.out_format);
+  result.lse = floats(Array::kLse);
+  result.max_logits = floats(Array::kMaxLogits);
+  return result;
 }
 
 mla_attention_args HostCase::bind_host() {
   std::array<std::byte*, kArrays> own{};
   for (size_t i = 0; i < kArrays; ++i) own[i] = arrays_[i].data();
-  return bind(own, cache);
+  return bind(own, *this);
 }
 
 DeviceCase::DeviceCase(const Client& client, const HostCase& host, const char* kernel,
@@ -42,11 +65,11 @@ DeviceCase::DeviceCase(const Client& client, const HostCase& host, const char* k
     copies[i] = arrays_[i].data();
     upload(host, array);
   }
-  args = host.bind(copies, cache);
+  args = host.bind(copies, *this);
   args.kernel = kernel;
 
   mla_call_info info = MLA_CALL_INFO_INIT;
-  check(mla_decode_query(client.context(), &args, &info));
+  check(query(client, args, info));
   kernel_ = info.kernel;
   if (lender == nullptr) {
     plan_ = Buffer(client, info.plan_bytes);
@@ -62,17 +85,19 @@ DeviceCase::DeviceCase(const Client& client, const HostCase& host, const char* k
 }
 
 void DeviceCase::plan() const {
-  check(mla_get_sched_meta(client_.context(), &args, client_.stream()));
+  if (!is_prefill) check(mla_get_sched_meta(client_.context(), &args, client_.stream()));
 }
 
-void DeviceCase::decode() const { check(mla_decode(client_.context(), &args, client_.stream())); }
+void DeviceCase::attend() const {
+  check((is_prefill ? mla_prefill : mla_decode)(client_.context(), &args, client_.stream()));
+}
 
 void DeviceCase::poison_results() const {
-  for (const Array array : {Array::kOut, Array::kLse}) buffer(array).fill(kPoison);
+  for (const Array array : kResults) buffer(array).fill(kPoison);
 }
 
 void DeviceCase::download_results(HostCase& host) const {
-  for (const Array array : {Array::kOut, Array::kLse}) buffer(array).read(host.bytes(array));
+  for (const Array array : kResults) buffer(array).read(host.bytes(array));
 }
 
 }  // namespace mla::harness

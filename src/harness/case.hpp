@@ -1,35 +1,74 @@
-// One decode call with all its data, on the host and on a device.
+// One attention call with all its data, on the host and on a device.
 #pragma once
 
 #include <array>
 
 #include "src/harness/client.hpp"
+#include "src/reference/attention.hpp"
 
 namespace mla::harness {
 
 enum class Array {
   kQ,
   kQRope,
+  kQScale,
+  kQOffsets,
+  kSinks,
+  kOut,
+  kLse,
+  kMaxLogits,
+  // These are the first cache's; see of_source.
   kCache,
   kCacheRope,
+  kCacheScale,
   kKvLens,
-  kQOffsets,
   kPageTable,
   kPageOffsets,
-  kOut,
-  kLse
+  kIndices,
+  kListLengths
 };
-inline constexpr size_t kArrays = static_cast<size_t>(Array::kLse) + 1;
+inline constexpr size_t kSources = 2;
+inline constexpr size_t kSourceArrays =
+    static_cast<size_t>(Array::kListLengths) + 1 - static_cast<size_t>(Array::kCache);
+inline constexpr size_t kArrays = static_cast<size_t>(Array::kCache) + kSources * kSourceArrays;
+inline constexpr std::array kResults{Array::kOut, Array::kLse, Array::kMaxLogits};
 
-// Every format reads this byte, repeated, as NaN; as an index it is -1.
+// The same array of cache 0 or 1.
+constexpr Array of_source(size_t source, Array array) {
+  return static_cast<Array>(static_cast<size_t>(array) + source * kSourceArrays);
+}
+
+// This byte, repeated, is NaN in every format but FNUZ; as an index it is -1.
 inline constexpr std::byte kPoison{0xff};
 
-class HostCase {
- public:
-  // Without their pointers, which bind() fills in. An empty array is a null pointer.
+// The least that a buffer of a format must be aligned to.
+int alignment_of(mla_format format);
+
+// The argument structs of a call.
+struct Call {
+  bool is_prefill = false;
   mla_attention_args args = MLA_ATTENTION_ARGS_INIT;
   mla_cache cache = MLA_CACHE_INIT;
-  int lead = 0;  // unused values at the start of each 16-bit array
+  mla_selection selection = MLA_SELECTION_INIT;
+  mla_second_cache second = MLA_SECOND_CACHE_INIT;
+  mla_cache second_cache = MLA_CACHE_INIT;
+  mla_selection second_selection = MLA_SELECTION_INIT;
+
+  mla_cache& cache_of(size_t source) { return source == 0 ? cache : second_cache; }
+  mla_selection& selection_of(size_t source) { return source == 0 ? selection : second_selection; }
+
+  // For `bound`, which are this call's arguments with their pointers.
+  mla_status query(const Client& client, const mla_attention_args& bound,
+                   mla_call_info& info) const {
+    return (is_prefill ? mla_prefill_query : mla_decode_query)(client.context(), &bound, &info);
+  }
+};
+
+// Its structs lack their pointers, which bind() fills in. An empty array is a null pointer, and a
+// cache or selection without its array is left out.
+class HostCase : public Call {
+ public:
+  bool misaligned = false;  // each array of values starts alignment_of its format bytes late
 
   std::vector<std::byte>& bytes(Array array) { return arrays_[static_cast<size_t>(array)]; }
   const std::vector<std::byte>& bytes(Array array) const {
@@ -48,19 +87,20 @@ class HostCase {
     return view<T>(array);
   }
 
-  // The arguments over copies of the arrays. They refer to `bound_cache`.
-  mla_attention_args bind(const std::array<std::byte*, kArrays>& copies,
-                          mla_cache& bound_cache) const;
+  // The arguments over copies of the arrays. They refer to the other structs of `bound`.
+  mla_attention_args bind(const std::array<std::byte*, kArrays>& copies, Call& bound) const;
 
   // The arguments over the arrays themselves.
   mla_attention_args bind_host();
+
+  reference::Attention reference() { return {bind_host(), is_prefill}; }
 
  private:
   std::array<std::vector<std::byte>, kArrays> arrays_;
 };
 
 // A copy of a case on a device, with a plan and a workspace that start as poison.
-class DeviceCase {
+class DeviceCase : public Call {
  public:
   // With a `lender` of the same shape, it uses that one's plan and workspace.
   DeviceCase(const Client& client, const HostCase& host, const char* kernel = nullptr,
@@ -68,15 +108,13 @@ class DeviceCase {
   DeviceCase(const DeviceCase&) = delete;
   DeviceCase& operator=(const DeviceCase&) = delete;
 
-  mla_attention_args args{};
-  mla_cache cache{};
-
   const char* kernel() const { return kernel_; }
   const Buffer& buffer(Array array) const { return arrays_[static_cast<size_t>(array)]; }
   const Buffer& plan_buffer() const { return plan_; }
 
+  // Does nothing in a prefill call.
   void plan() const;
-  void decode() const;
+  void attend() const;
 
   void upload(const HostCase& host, Array array) const { buffer(array).write(host.bytes(array)); }
   void poison_results() const;

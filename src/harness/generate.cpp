@@ -1,188 +1,291 @@
 #include "src/harness/generate.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <numeric>
-
-#include "src/reference/reference.hpp"
 
 namespace mla::harness {
 namespace {
 
-constexpr size_t kPoolValues = size_t{1} << 20;
+// Each token of fp8_584 has this many bytes after the page's rows.
+constexpr int kTrailingBytes = 8;
 
-std::vector<uint16_t> draw_pool(mla_format format) {
-  std::mt19937_64 random(format);
-  std::normal_distribution<double> normal;
-  std::vector<uint16_t> pool(kPoolValues);
-  std::ranges::generate(pool, [&] { return reference::bits_of(format, normal(random)); });
-  return pool;
+bool has_whole_scale(mla_format format) {
+  return format == MLA_FORMAT_E4M3 || format == MLA_FORMAT_E5M2;
 }
 
-// Rows are copied from random places in this, since drawing gigabytes value by value takes minutes.
-const std::vector<uint16_t>& normal_pool(mla_format format) {
-  if (format == MLA_FORMAT_FP16) {
-    static const std::vector<uint16_t> fp16 = draw_pool(format);
-    return fp16;
-  }
-  static const std::vector<uint16_t> bf16 = draw_pool(format);
-  return bf16;
+void fill(std::span<const std::byte> values, std::span<std::byte> first,
+          std::span<std::byte> second) {
+  std::ranges::copy(values.first(first.size()), first.begin());
+  std::ranges::copy(values.subspan(first.size()), second.begin());
 }
 
 }  // namespace
 
 RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
-  if (shape_.d_rope == 0) shape_.d_rope = shape.d_qk - shape.d_v;
-  lead = shape.layout == Layout::kMisaligned ? 1 : 0;
+  if (shape.format == MLA_FORMAT_FP8_656) shape_.d_qk = 576;
+  if (shape.format > MLA_FORMAT_FP8_656) shape_.d_qk = 512;
+  if (shape_.d_rope == 0)
+    shape_.d_rope = reference::token_bytes(shape.format) != 0 ? 64 : shape_.d_qk - shape.d_v;
+  misaligned = shape.layout == Layout::kMisaligned;
+  is_prefill = shape.prefill;
+
   args.batch = static_cast<int>(shape.kv_lens.size());
   args.heads = shape.heads;
   args.mask = shape.causal ? MLA_MASK_CAUSAL : MLA_MASK_NONE;
-  args.softmax_scale = static_cast<float>(shape.logit_deviation / std::sqrt(shape.d_qk));
-  cache.format = shape.format;
-  cache.page_size = shape.page_size;
-  cache.kv_heads = shape.kv_heads;
-  cache.d_qk = shape.d_qk;
-  cache.d_v = shape.d_v;
-  cache.d_rope = shape.d_rope;
+  args.softmax_scale = static_cast<float>(shape.logit_deviation / std::sqrt(shape_.d_qk));
+  args.out_format = shape.out_format;
 
   place_queries();
-  place_cache();
   draw_queries();
-  std::ranges::fill(allocate<int32_t>(Array::kKvLens, args.batch), 0);
-  for (int request = 0; request < args.batch; ++request) {
-    for (int token = 0; token < shape.kv_lens[request]; ++token) append(request);
-  }
+  add_source(0, {shape.format, shape.encoding, shape.page_size, shape.topk, shape.positions});
+  if (shape.second.format != 0) add_source(1, shape.second);
+  if (!shape.sinks) return;
+  // Near the LSE, where they matter.
+  std::normal_distribution<float> normal(static_cast<float>(3 * shape.logit_deviation), 2);
+  std::ranges::generate(allocate<float>(Array::kSinks, args.heads),
+                        [&] { return normal(random_); });
 }
 
-template <class T, class Strides>
-RandomCase::Placement RandomCase::place(Array array, int64_t outer, int tokens, int heads,
-                                        int width, Strides& declared) {
+template <class Strides>
+RandomCase::Placement RandomCase::place(Array array, mla_format format, int64_t outer, int tokens,
+                                        int heads, int width, Strides& declared) {
+  const int narrow = reference::is_16_bit(format) ? 2 : 1;
+  const int element = format == 0 ? 4 : narrow;
+  const int alignment = format == 0 ? 4 : alignment_of(format);
   int64_t gap = 0;
-  if (shape_.layout == Layout::kPadded) gap = 24;
-  if (shape_.layout == Layout::kMisaligned) gap = 3;
-  int64_t head_stride = width + gap;
-  int64_t token_stride = heads * head_stride + gap;
+  if (shape_.layout == Layout::kPadded) gap = 48 / element;
+  if (shape_.layout == Layout::kMisaligned) gap = 3 * alignment / element;
+  const int64_t row_gap = format == MLA_FORMAT_FP8_584 ? 0 : gap;
+  int64_t head_stride = width + row_gap;
+  int64_t token_stride = heads * head_stride + row_gap;
   const int64_t extent = tokens * token_stride;
-  const int64_t outer_stride = gap > 0 ? 2 * extent : extent;
+  const int64_t outer_stride = gap > 0 ? 2 * extent + gap : extent;
   if (shape_.layout == Layout::kHeadMajor) {
     token_stride = width;
     head_stride = tokens * token_stride;
   }
   if (shape_.layout != Layout::kPacked)
     declared = {outer > 1 ? outer_stride : 0, token_stride, head_stride};
-  allocate<T>(array, lead + (outer - 1) * outer_stride + extent);
-  return {array, width, {outer_stride, token_stride, head_stride}};
+  const int lead = misaligned && format != 0 ? alignment : 0;
+  allocate<std::byte>(array, lead + ((outer - 1) * outer_stride + extent) * element);
+  return {array,
+          lead,
+          width * element,
+          {outer_stride * element, token_stride * element, head_stride * element}};
+}
+
+RandomCase::Placement RandomCase::place_by_token(Array array, mla_format format, int heads,
+                                                 int width, mla_strides& declared) {
+  if (shape_.q_lens.empty())
+    return place(array, format, args.batch, shape_.q_len, heads, width, declared);
+  return place(array, format, 1, static_cast<int>(args.q_tokens), heads, width, declared);
+}
+
+std::span<std::byte> RandomCase::row(const Placement& placement, int outer, int token, int head) {
+  const auto [outer_stride, token_stride, head_stride] = placement.strides;
+  return view<std::byte>(placement.array)
+      .subspan(placement.lead + outer * outer_stride + token * token_stride + head * head_stride,
+               placement.width);
+}
+
+std::span<std::byte> RandomCase::token_row(const Placement& placement, int request, int token,
+                                           int head) {
+  if (shape_.q_lens.empty()) return row(placement, request, token, head);
+  return row(placement, 0, view<int32_t>(Array::kQOffsets)[request] + token, head);
 }
 
 void RandomCase::place_queries() {
-  int outer = args.batch;
-  int tokens = shape_.q_len;
   if (shape_.q_lens.empty()) {
-    args.q_len = tokens;
+    args.q_len = shape_.q_len;
   } else {
     const std::span offsets = allocate<int32_t>(Array::kQOffsets, args.batch + 1);
     offsets[0] = 0;
     std::partial_sum(shape_.q_lens.begin(), shape_.q_lens.end(), offsets.begin() + 1);
-    outer = 1;
-    tokens = offsets.back() + 1;  // one that no request owns
-    args.q_tokens = tokens;
+    args.q_tokens = offsets.back() + 1;  // one that no request owns
   }
+  const bool is_fp16 =
+      std::ranges::count(std::array{shape_.format, shape_.second.format, shape_.out_format},
+                         MLA_FORMAT_FP16) > 0;
+  const mla_format wide = is_fp16 ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16;
+  if (shape_.e4m3_q) {
+    args.q_format = MLA_FORMAT_E4M3;
+    args.q_encoding = shape_.encoding;
+    allocate<float>(Array::kQScale, 1)[0] = Draw::kScale;
+  }
+  const mla_format format = shape_.e4m3_q ? MLA_FORMAT_E4M3 : wide;
+  q_draw_ = Draw(format, args.q_encoding, false);
+
   const int rope = shape_.split_q ? shape_.d_rope : 0;
-  q_ = place<uint16_t>(Array::kQ, outer, tokens, args.heads, shape_.d_qk - rope, args.q_strides);
+  q_ = place_by_token(Array::kQ, format, args.heads, shape_.d_qk - rope, args.q_strides);
   if (rope > 0)
-    q_rope_ = place<uint16_t>(Array::kQRope, outer, tokens, args.heads, rope, args.q_rope_strides);
-  place<uint16_t>(Array::kOut, outer, tokens, args.heads, shape_.d_v, args.out_strides);
-  place<float>(Array::kLse, outer, tokens, args.heads, 1, args.lse_strides);
-}
-
-void RandomCase::place_cache() {
-  std::vector<int32_t> counts;
-  counts.reserve(shape_.kv_lens.size());
-  for (const int length : shape_.kv_lens) {
-    counts.push_back(static_cast<int32_t>((int64_t{length} + shape_.room + shape_.page_size - 1) /
-                                          shape_.page_size));
-  }
-  const int64_t used = std::reduce(counts.begin(), counts.end(), int64_t{0});
-  const int64_t widest = std::max(*std::ranges::max_element(counts), 1);
-  const int64_t stride = shape_.layout == Layout::kPacked ? widest : widest + 3;
-  int64_t entries = 0;
-  for (const int32_t count : counts) {
-    table_rows_.push_back(entries);
-    entries += shape_.csr ? count : stride;
-  }
-  args.page_table_len = shape_.csr ? std::max<int64_t>(entries, 1) : widest;
-  allocate<int32_t>(Array::kPageTable, std::max<int64_t>(entries, 1));
-  if (shape_.csr) {
-    table_rows_.push_back(entries);
-    std::ranges::copy(table_rows_, allocate<int32_t>(Array::kPageOffsets, args.batch + 1).begin());
-  } else if (stride != widest) {
-    args.page_table_stride = stride;
-  }
-
-  // Page 0 stays poison, since that is where a wrong lookup is likeliest to land.
-  cache.num_pages = used + 1;
-  free_pages_.resize(used);
-  std::iota(free_pages_.begin(), free_pages_.end(), 1);
-  std::ranges::shuffle(free_pages_, std::mt19937_64(used));
-
-  const auto place_pages = [&](Array array, int width, mla_cache_strides& declared) {
-    return place<uint16_t>(array, cache.num_pages, shape_.page_size, shape_.kv_heads, width,
-                           declared);
-  };
-  const int rope = shape_.split_cache ? shape_.d_rope : 0;
-  keys_ = place_pages(Array::kCache, shape_.d_qk - rope, cache.strides);
-  if (rope > 0) key_ropes_ = place_pages(Array::kCacheRope, rope, cache.rope_strides);
-}
-
-std::span<uint16_t> RandomCase::row(const Placement& placement, int outer, int token, int head) {
-  const auto [outer_stride, token_stride, head_stride] = placement.strides;
-  return view<uint16_t>(placement.array)
-      .subspan(lead + outer * outer_stride + token * token_stride + head * head_stride,
-               placement.width);
-}
-
-void RandomCase::draw_row(const Placement& latent, const Placement& rope, int outer, int token,
-                          int head) {
-  const uint16_t* values = &normal_pool(shape_.format)[random_() % (kPoolValues - shape_.d_qk)];
-  std::copy_n(values, latent.width, row(latent, outer, token, head).begin());
-  std::copy_n(values + latent.width, rope.width, row(rope, outer, token, head).begin());
+    q_rope_ = place_by_token(Array::kQRope, format, args.heads, rope, args.q_rope_strides);
+  place_by_token(Array::kOut, wide, args.heads, shape_.d_v, args.out_strides);
+  place_by_token(Array::kLse, 0, args.heads, 1, args.lse_strides);
+  if (shape_.max_logits)
+    place_by_token(Array::kMaxLogits, 0, args.heads, 1, args.max_logits_strides);
 }
 
 void RandomCase::draw_queries() {
-  const bool ragged = !shape_.q_lens.empty();
-  const int tokens = ragged ? view<int32_t>(Array::kQOffsets).back() : shape_.q_len;
-  for (int outer = 0; outer < (ragged ? 1 : args.batch); ++outer) {
-    for (int token = 0; token < tokens; ++token) {
-      for (int head = 0; head < args.heads; ++head) draw_row(q_, q_rope_, outer, token, head);
+  for (int request = 0; request < args.batch; ++request) {
+    for (int index = 0; index < q_len(request) * args.heads; ++index) {
+      const auto part = [&](const Placement& placement) {
+        return token_row(placement, request, index / args.heads, index % args.heads);
+      };
+      fill(q_draw_.row(random_, shape_.d_qk), part(q_), part(q_rope_));
     }
   }
 }
 
-int32_t& RandomCase::page_entry(int request, int index) {
-  return view<int32_t>(Array::kPageTable)[table_rows_[request] + index];
-}
+void RandomCase::add_source(size_t source, const SecondShape& own) {
+  mla_cache& its_cache = cache_of(source);
+  its_cache.format = own.format;
+  its_cache.encoding = own.encoding;
+  its_cache.page_size = own.page_size;
+  its_cache.kv_heads = shape_.kv_heads;
+  its_cache.d_qk = shape_.d_qk;
+  its_cache.d_v = shape_.d_v;
+  its_cache.d_rope = shape_.d_rope;
+  // Page 0 stays poison, since that is where a wrong lookup is likeliest to land.
+  its_cache.num_pages = 1 + (source == 0 ? place_table(source, args) : place_table(source, second));
+  pools_[source].draw = Draw(own.format, own.encoding, shape_.uneven);
+  place_cache(source);
 
-RandomCase::ByteRange RandomCase::append(int request) {
-  const int position = view<int32_t>(Array::kKvLens)[request]++;
-  const int slot = position % shape_.page_size;
-  int32_t& page = page_entry(request, position / shape_.page_size);
-  if (slot == 0) {
-    page = free_pages_.back();
-    free_pages_.pop_back();
+  std::ranges::fill(allocate<int32_t>(of_source(source, Array::kKvLens), args.batch), 0);
+  for (int request = 0; request < args.batch; ++request) {
+    for (int token = 0; token < shape_.kv_lens[request]; ++token) append(source, request);
   }
-  for (int head = 0; head < shape_.kv_heads; ++head) draw_row(keys_, key_ropes_, page, slot, head);
-  const auto added = std::as_bytes(row(keys_, page, slot, 0));
-  return {static_cast<size_t>(added.data() - bytes(Array::kCache).data()), added.size()};
+  selection_of(source).topk = own.topk;
+  selection_of(source).kind = own.positions ? MLA_INDEX_POSITION : MLA_INDEX_SLOT;
+  if (own.topk > 0) draw_lists(source);
 }
 
-std::span<uint16_t> RandomCase::key(int request, int position, int kv_head) {
-  return row(keys_, page_entry(request, position / shape_.page_size), position % shape_.page_size,
-             kv_head);
+// Returns the pages that the requests need.
+template <class Table>
+int64_t RandomCase::place_table(size_t source, Table& table) {
+  const int page_size = cache_of(source).page_size;
+  std::vector<int32_t> counts;
+  counts.reserve(shape_.kv_lens.size());
+  for (const int length : shape_.kv_lens)
+    counts.push_back(
+        static_cast<int32_t>((int64_t{length} + shape_.room + page_size - 1) / page_size));
+  const int64_t widest = std::max(*std::ranges::max_element(counts), 1);
+  const int64_t stride = shape_.layout == Layout::kPacked ? widest : widest + 3;
+
+  std::vector<int64_t>& rows = pools_[source].table_rows;
+  int64_t entries = 0;
+  for (const int32_t count : counts) {
+    rows.push_back(entries);
+    entries += shape_.csr ? count : stride;
+  }
+  table.page_table_len = shape_.csr ? std::max<int64_t>(entries, 1) : widest;
+  allocate<int32_t>(of_source(source, Array::kPageTable), std::max<int64_t>(entries, 1));
+  if (shape_.csr) {
+    rows.push_back(entries);
+    std::ranges::copy(
+        rows, allocate<int32_t>(of_source(source, Array::kPageOffsets), args.batch + 1).begin());
+  } else if (stride != widest) {
+    table.page_table_stride = stride;
+  }
+  return std::reduce(counts.begin(), counts.end(), int64_t{0});
 }
 
-std::span<uint16_t> RandomCase::query(int request, int token, int head) {
-  if (shape_.q_lens.empty()) return row(q_, request, token, head);
-  return row(q_, 0, view<int32_t>(Array::kQOffsets)[request] + token, head);
+void RandomCase::place_cache(size_t source) {
+  mla_cache& own = cache_of(source);
+  Pool& pool = pools_[source];
+  pool.free_pages.resize(own.num_pages - 1);
+  std::iota(pool.free_pages.begin(), pool.free_pages.end(), 1);
+  std::ranges::shuffle(pool.free_pages, std::mt19937_64(own.num_pages));
+
+  const auto place_pages = [&](Array array, int width, mla_cache_strides& declared) {
+    const Placement placement = place(of_source(source, array), own.format, own.num_pages,
+                                      own.page_size, own.kv_heads, width, declared);
+    if (own.encoding == MLA_ENCODING_FNUZ)
+      std::ranges::fill(bytes(placement.array), std::byte{0x80});
+    return placement;
+  };
+  const int block_bytes = reference::token_bytes(own.format);
+  const int rope = shape_.split_cache && block_bytes == 0 ? own.d_rope : 0;
+  pool.keys =
+      place_pages(Array::kCache, block_bytes != 0 ? block_bytes : own.d_qk - rope, own.strides);
+  if (rope > 0) pool.ropes = place_pages(Array::kCacheRope, rope, own.rope_strides);
+  if (has_whole_scale(own.format))
+    allocate<float>(of_source(source, Array::kCacheScale), 1)[0] = Draw::kScale;
+  if (own.format != MLA_FORMAT_FP8_584) return;
+
+  // Its scales are the second part of a drawn row.
+  pool.keys.width -= kTrailingBytes;
+  pool.keys.strides[1] = pool.keys.width;
+  pool.ropes = {pool.keys.array,
+                pool.keys.lead + int64_t{own.page_size} * pool.keys.width,
+                kTrailingBytes,
+                {pool.keys.strides[0], kTrailingBytes, 0}};
+}
+
+int32_t& RandomCase::page_entry(int request, int index, size_t source) {
+  return view<int32_t>(
+      of_source(source, Array::kPageTable))[pools_[source].table_rows[request] + index];
+}
+
+int RandomCase::slot_of(int request, int position, size_t source) {
+  const int page_size = cache_of(source).page_size;
+  return page_entry(request, position / page_size, source) * page_size + position % page_size;
+}
+
+RandomCase::ByteRange RandomCase::append(size_t source, int request) {
+  Pool& pool = pools_[source];
+  const int page_size = cache_of(source).page_size;
+  const int position = view<int32_t>(of_source(source, Array::kKvLens))[request]++;
+  const int slot = position % page_size;
+  int32_t& page = page_entry(request, position / page_size, source);
+  if (slot == 0) {
+    page = pool.free_pages.back();
+    pool.free_pages.pop_back();
+  }
+  for (int head = 0; head < shape_.kv_heads; ++head)
+    fill(pool.draw.row(random_, shape_.d_qk), row(pool.keys, page, slot, head),
+         row(pool.ropes, page, slot, head));
+  const std::span added = row(pool.keys, page, slot, 0);
+  return {static_cast<size_t>(added.data() - bytes(pool.keys.array).data()), added.size()};
+}
+
+void RandomCase::draw_lists(size_t source) {
+  mla_selection& own = selection_of(source);
+  pools_[source].lists =
+      place_by_token(of_source(source, Array::kIndices), 0, 1, own.topk, own.strides);
+  own.strides.head = 0;
+  if (shape_.list_lengths) {
+    const int64_t tokens =
+        shape_.q_lens.empty() ? int64_t{args.batch} * shape_.q_len : args.q_tokens;
+    std::ranges::generate(
+        allocate<int32_t>(of_source(source, Array::kListLengths), is_prefill ? tokens : args.batch),
+        [&] { return static_cast<int32_t>(random_() % (own.topk + 1)); });
+  }
+  for (int request = 0; request < args.batch; ++request) {
+    std::vector<int> deck(shape_.kv_lens[request]);
+    std::iota(deck.begin(), deck.end(), 0);
+    for (int token = 0; token < q_len(request); ++token) {
+      const std::span indices = list(request, token, source);
+      for (size_t i = 0; i < std::min(indices.size(), deck.size()); ++i) {
+        std::swap(deck[i], deck[i + random_() % (deck.size() - i)]);
+        indices[i] = own.kind == MLA_INDEX_POSITION ? deck[i] : slot_of(request, deck[i], source);
+      }
+      if (shape_.holes > 0) spoil(source, request, token);
+    }
+  }
+}
+
+void RandomCase::spoil(size_t source, int request, int token) {
+  const mla_cache& own = cache_of(source);
+  const bool holds_slots = selection_of(source).kind == MLA_INDEX_SLOT;
+  const std::array<int32_t, 4> holes{
+      -1, INT_MIN, INT_MAX,
+      holds_slots ? static_cast<int32_t>(own.num_pages * own.page_size) : shape_.kv_lens[request]};
+  std::bernoulli_distribution is_hole(shape_.holes);
+  for (int32_t& index : list(request, token, source)) {
+    if (is_hole(random_)) index = holes[random_() % holes.size()];
+  }
 }
 
 }  // namespace mla::harness

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "src/harness/case.hpp"
+#include "src/harness/values.hpp"
 
 namespace mla::harness {
 
@@ -12,6 +13,15 @@ enum class Layout {
   kPadded,      // gaps on every axis, as slices of larger tensors have
   kHeadMajor,   // heads outside tokens, in queries, results and pages
   kMisaligned,  // odd strides, and pointers off the 16-byte grid
+};
+
+// A second cache has the first one's lengths and layout.
+struct SecondShape {
+  mla_format format = 0;  // 0 for none
+  mla_encoding encoding = MLA_ENCODING_OCP;
+  int page_size = 64;
+  int topk = 0;
+  bool positions = false;
 };
 
 struct Shape {
@@ -32,6 +42,19 @@ struct Shape {
   Layout layout = Layout::kPacked;
   int room = 0;                // tokens by which each request may grow
   double logit_deviation = 2;  // a flat softmax hides faults
+
+  mla_encoding encoding = MLA_ENCODING_OCP;  // of the cache, and of e4m3 queries
+  mla_format out_format = 0;                 // default: a 16-bit cache's, else bf16
+  bool e4m3_q = false;
+  bool uneven = true;  // see Draw
+  bool prefill = false;
+  int topk = 0;  // if given, each query lists this many distinct keys, or all it has and then -1
+  bool positions = false;
+  double holes = 0;  // the share of a list that is replaced by holes of every kind
+  bool list_lengths = false;
+  bool sinks = false;
+  bool max_logits = false;
+  SecondShape second = {};
 };
 
 // Values depend on the lengths, heads and widths alone, not on the layout or the page size.
@@ -46,37 +69,78 @@ class RandomCase : public HostCase {
 
   // Adds a token to a request, and a page if it needs one. Returns where KV head 0's row went in
   // Array::kCache.
-  ByteRange append(int request);
+  ByteRange append(int request) { return append(0, request); }
 
   void draw_queries();
 
   // A row of Array::kCache or Array::kQ.
-  std::span<uint16_t> key(int request, int position, int kv_head = 0);
-  std::span<uint16_t> query(int request, int token, int head);
+  template <class T = uint16_t>
+  std::span<T> key(int request, int position, int kv_head = 0) {
+    const int slot = slot_of(request, position);
+    return as<T>(row(pools_[0].keys, slot / cache.page_size, slot % cache.page_size, kv_head));
+  }
+  template <class T = uint16_t>
+  std::span<T> query_row(int request, int token, int head) {
+    return as<T>(token_row(q_, request, token, head));
+  }
+
+  // A query's row of Array::kIndices.
+  std::span<int32_t> list(int request, int token, size_t source = 0) {
+    return as<int32_t>(token_row(pools_[source].lists, request, token, 0));
+  }
 
   // The entry for a request's `index`th page.
-  int32_t& page_entry(int request, int index);
+  int32_t& page_entry(int request, int index, size_t source = 0);
+  int slot_of(int request, int position, size_t source = 0);
 
  private:
-  // A [outer, tokens, heads, width] array with explicit strides.
+  // A [outer, tokens, heads, width] array, in bytes.
   struct Placement {
     Array array{};
+    int64_t lead = 0;
     int width = 0;
     std::array<int64_t, 3> strides{};
   };
 
-  template <class T, class Strides>
-  Placement place(Array array, int64_t outer, int tokens, int heads, int width, Strides& declared);
-  std::span<uint16_t> row(const Placement& placement, int outer, int token, int head);
-  void draw_row(const Placement& latent, const Placement& rope, int outer, int token, int head);
+  // One cache and what goes with it.
+  struct Pool {
+    Draw draw;
+    std::vector<int32_t> free_pages;
+    std::vector<int64_t> table_rows;
+    Placement keys, ropes, lists;
+  };
+
+  template <class T>
+  static std::span<T> as(std::span<std::byte> bytes) {
+    return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
+  }
+
+  // An array of 32-bit numbers has format 0.
+  template <class Strides>
+  Placement place(Array array, mla_format format, int64_t outer, int tokens, int heads, int width,
+                  Strides& declared);
+  Placement place_by_token(Array array, mla_format format, int heads, int width,
+                           mla_strides& declared);
+  std::span<std::byte> row(const Placement& placement, int outer, int token, int head);
+  std::span<std::byte> token_row(const Placement& placement, int request, int token, int head);
+  int q_len(int request) const {
+    return shape_.q_lens.empty() ? shape_.q_len : shape_.q_lens[request];
+  }
+
   void place_queries();
-  void place_cache();
+  void add_source(size_t source, const SecondShape& own);
+  template <class Table>
+  int64_t place_table(size_t source, Table& table);
+  void place_cache(size_t source);
+  ByteRange append(size_t source, int request);
+  void draw_lists(size_t source);
+  void spoil(size_t source, int request, int token);
 
   Shape shape_;
   std::mt19937_64 random_{1};
-  std::vector<int32_t> free_pages_;
-  std::vector<int64_t> table_rows_;
-  Placement q_, q_rope_, keys_, key_ropes_;
+  Draw q_draw_;
+  Placement q_, q_rope_;
+  std::array<Pool, kSources> pools_;
 };
 
 }  // namespace mla::harness

@@ -1,6 +1,7 @@
 #include "src/harness/replay.hpp"
 
 #include <chrono>
+#include <cstring>
 
 #if MLA_GPU_CUDA || MLA_GPU_HIP
 #include "src/runtime/gpu_api.hpp"
@@ -68,6 +69,19 @@ Replay record([[maybe_unused]] const Client& client, const std::function<void()>
     calls();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
+}
+
+void queue_copy([[maybe_unused]] const Client& client, const Buffer& to, const Buffer& from) {
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  if (client.device().backend != MLA_BACKEND_CPU) {
+    gpu::check(
+        MLA_GPU_API(MemcpyAsync)(to.data(), from.data(), from.size(), MLA_GPU_API(MemcpyDefault),
+                                 static_cast<gpu::Stream>(client.stream())),
+        "copying");
+    return;
+  }
+#endif
+  std::memcpy(to.data(), from.data(), from.size());
 }
 
 }  // namespace mla::harness

@@ -13,4 +13,7 @@ using Replay = std::function<double()>;
 // `calls` must use the client's stream.
 Replay record(const Client& client, const std::function<void()>& calls);
 
+// Queues a copy within the device, of the kind that record() can take.
+void queue_copy(const Client& client, const Buffer& to, const Buffer& from);
+
 }  // namespace mla::harness

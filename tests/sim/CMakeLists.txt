@@ -12,7 +12,7 @@ set(MLA_FMT fmt::fmt)
 
 # The machine is not what is under test, and is several times faster without instrumentation.
 add_library(mla_sim_runtime SHARED
-  fiber.cpp instructions.cpp runtime.cpp wave.cpp ${mla_SOURCE_DIR}/src/reference/reference.cpp)
+  fiber.cpp instructions.cpp runtime.cpp wave.cpp ${mla_SOURCE_DIR}/src/reference/numbers.cpp)
 mla_configure(mla_sim_runtime)
 target_compile_options(mla_sim_runtime PRIVATE -O3)
 target_include_directories(mla_sim_runtime PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

@@ -1,7 +1,7 @@
 // The CDNA instructions that kernels/hip uses.
 #include <vector>
 
-#include "src/reference/reference.hpp"
+#include "src/reference/numbers.hpp"
 #include "tests/sim/wave.hpp"
 
 namespace mla::sim {

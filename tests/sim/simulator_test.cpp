@@ -120,7 +120,7 @@ TEST(SecondDevice, CallsRunOnItAndLeaveTheCurrentOne) {
   RandomCase host({.kv_lens = {70}});
   const DeviceCase device(client, host);
   device.plan();
-  device.decode();
+  device.attend();
   device.download_results(host);
   expect_accurate(host);
   int current = -1;

@@ -1,4 +1,4 @@
-// A decode call, from a Problem and a kernel to launches: the schedule and the workspace.
+// An attention call, from a Problem and a kernel to launches: the schedule and the workspace.
 #pragma once
 
 #include "src/core/context.hpp"
@@ -14,7 +14,7 @@ void make_plan(const Context& context, const Kernel& kernel, const Problem& prob
                void* stream);
 
 // Makes a plan in the workspace if `plan` is null.
-void decode(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+void attend(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
             void* workspace, void* stream);
 
 }  // namespace mla

@@ -1,4 +1,4 @@
-#include "src/core/decode.hpp"
+#include "src/core/attend.hpp"
 
 #include <algorithm>
 
@@ -18,8 +18,7 @@ Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& pr
 // A gang covers all of a request's rows if it can, since each further group reads the keys again.
 // With more rows than that the work is compute-bound, and what counts is leaving no block idle.
 int choose_gang(const Problem& p, const Tiling& tiling) {
-  const int typical_queries = ceil_div(p.queries.tokens, p.batch);
-  const int row_blocks = ceil_div(p.queries.rows({0, typical_queries}), tiling.block_rows);
+  const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
   const int largest = std::min(tiling.max_gang, tiling.blocks);
   if (row_blocks <= largest / 2) return std::max(row_blocks, 1);
 
@@ -40,6 +39,7 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
   s.workers = tiling.blocks / s.gang;
   s.block_rows = tiling.block_rows;
   s.group_rows = Divisor(s.gang * s.block_rows);
+  s.query_groups = Divisor(ceil_div(p.queries.heads_per_kv.value(), s.group_rows.value()));
   s.unit_cost = tiling.unit_cost;
   s.cuts = static_cast<Cut*>(plan);
   s.slot_rows = std::min(s.group_rows.value(), p.queries.max_rows());
@@ -52,12 +52,14 @@ struct WorkspaceLayout {
     // Two slots a worker, however the blocks are ganged.
     const size_t rows = size_t{2} * tiling.blocks * tiling.block_rows;
     partial_lse = partials + round_up(rows * tiling.partial_bytes, kPieceAlignment);
-    scratch = partial_lse + round_up(rows * sizeof(float), kPieceAlignment);
+    partial_max = partial_lse + round_up(rows * sizeof(float), kPieceAlignment);
+    scratch = partial_max + round_up(rows * sizeof(float), kPieceAlignment);
     bytes = kPieceAlignment + scratch + tiling.blocks * tiling.scratch_bytes;
   }
 
   size_t partials = kPlanBytes;
   size_t partial_lse;
+  size_t partial_max;
   size_t scratch;
   size_t bytes;  // with room to align
 };
@@ -80,7 +82,7 @@ void make_plan(const Context& context, const Kernel& kernel, const Problem& prob
   kernel.plan({problem, schedule, nullptr, context.device(), stream});
 }
 
-void decode(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+void attend(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
             void* workspace, void* stream) {
   const Tiling tiling = tiling_of(context, kernel, problem);
   const WorkspaceLayout layout(tiling);
@@ -90,6 +92,7 @@ void decode(const Context& context, const Kernel& kernel, const Problem& problem
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : base);
   schedule.partials = base + layout.partials;
   schedule.partial_lse = reinterpret_cast<float*>(base + layout.partial_lse);
+  schedule.partial_max = reinterpret_cast<float*>(base + layout.partial_max);
 
   const DeviceScope scope(context.device());
   const Launch launch{problem, schedule, base + layout.scratch, context.device(), stream};

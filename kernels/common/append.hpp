@@ -1,0 +1,157 @@
+// One validated mla_cache_append, and its arithmetic. Each back end only shares out the chunks and
+// finds the largest magnitude in each group of them.
+#pragma once
+
+#include "kernels/common/coded_row.hpp"
+#include "kernels/common/paged_keys.hpp"
+
+namespace mla {
+
+struct Rotation {
+  const int32_t* positions = nullptr;  // null if there is none
+  const float* cos_sin = nullptr;
+  int max_positions = 0;
+  int pairs = 0;
+  bool interleaved = false;
+};
+
+struct Append {
+  int rows = 0;  // tokens * KV heads
+  Divisor kv_heads;
+  int d_qk = 0;
+  bool aligned = false;  // as in Problem
+  const int32_t* slots = nullptr;
+  CodedTensor keys;
+  CodedTensor cache;
+  PagedKeys pages;
+  Rotation rotation;
+  FaultFlags faults;
+};
+
+// Magnitudes compare as their bits, which puts NaN above all others.
+MLA_INLINE uint32_t largest_magnitude(const Values& values) {
+  uint32_t largest = 0;
+  MLA_UNROLL
+  for (const float value : values.at)
+    largest = greater(largest, bit_cast<uint32_t>(value) & 0x7fffffffU);
+  return largest;
+}
+
+// The way of one row from the keys to the cache.
+class AppendedRow {
+ public:
+  // Rows from a.rows on are skipped. `packing` is the cache's.
+  MLA_INLINE AppendedRow(const Append& a, int row, const Packing& packing, bool aligned)
+      : a_(a), packing_(packing), aligned_(aligned) {
+    const int token = a.kv_heads.quotient(lesser(row, a.rows - 1));
+    const int head = a.kv_heads.remainder(row);
+    // Saying that keys are 16-bit spares a kernel the code for anything else.
+    const Code code = a.keys.format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
+    source_ = CodedRow(a.keys, {0, token, head}, {code, code});
+
+    const int given = a.slots[token];
+    const KeySlot slot = a.pages.at_slot(given);
+    if (given >= 0 && !slot.present()) a.faults.raise(Fault::kSlot);
+    wanted_ = row < a.rows && slot.present();
+    packing_.coding.fnuz = a.cache.coding.fnuz;
+    target_ = CodedRow(a.cache, {greater(slot.page, 0), slot.token, head}, packing_.coding);
+
+    if (a.rotation.positions == nullptr || !wanted_) return;
+    const int position = a.rotation.positions[token];
+    if (position >= 0 && position < a.rotation.max_positions) {
+      angles_ = a.rotation.cos_sin + int64_t{position} * 2 * a.rotation.pairs;
+    } else {
+      a.faults.raise(Fault::kPosition);
+      wanted_ = false;
+    }
+  }
+
+  MLA_INLINE bool wanted() const { return wanted_; }
+
+  // The chunks that share a scale of their own, or 1.
+  MLA_INLINE int group_chunks() const {
+    return packing_.is_block() ? (1 << packing_.coding.group_log2) / kChunkValues : 1;
+  }
+
+  MLA_INLINE Chunk load(int col) const {
+    return col < a_.d_qk ? source_.load(col, a_.d_qk, aligned_) : Chunk{};
+  }
+
+  MLA_INLINE Values values(int col, const Chunk& codes) const {
+    Values values = decode(codes, source_.code(col), source_.coding());
+    const int first = a_.d_qk - 2 * a_.rotation.pairs;
+    if (angles_ == nullptr || col + kChunkValues <= first) return values;
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i >= first && col + i < a_.d_qk) values.at[i] = turn(values.at[i], col + i - first);
+    }
+    return values;
+  }
+
+  // `largest` is largest_magnitude over the chunk's group.
+  MLA_INLINE void store(int col, Values values, uint32_t largest) const {
+    if (!wanted_ || col >= a_.d_qk) return;
+    const Coding& coding = packing_.coding;
+    if (target_.is_scaled(col)) {
+      const float scale =
+          packing_.is_block() ? group_scale(bit_cast<float>(largest)) : target_.scale(col);
+      if (packing_.is_block() && col % (1 << coding.group_log2) == 0)
+        target_.store_scale(col, scale);
+      values = divided(values, scale);
+    } else if (packing_.trailing_bytes != 0 && col == packing_.split) {
+      target_.store_scale(col, 0.0F);  // the unused byte
+    }
+    target_.store(col, a_.d_qk, aligned_, encode(values, target_.code(col), coding));
+  }
+
+ private:
+  // Value `index` of the RoPE part.
+  MLA_INLINE float turn(float value, int index) const {
+    const int pairs = a_.rotation.pairs;
+    const bool is_second = a_.rotation.interleaved ? index % 2 != 0 : index >= pairs;
+    const int apart = a_.rotation.interleaved ? 1 : pairs;
+    const int angle = a_.rotation.interleaved ? index / 2 : index - (is_second ? pairs : 0);
+    const int other_col = a_.d_qk - 2 * pairs + index + (is_second ? -apart : apart);
+    const uint16_t bits = *reinterpret_cast<const uint16_t*>(source_.column(other_col));
+    const float other = source_.code(0) == Code::kFp16 ? Fp16::decode(bits) : Bf16::decode(bits);
+    return fmaf(value, angles_[angle], (is_second ? other : -other) * angles_[pairs + angle]);
+  }
+
+  MLA_INLINE float group_scale(float largest) const {
+    if (largest != largest) return kNan;
+    const Coding& coding = packing_.coding;
+    const float ratio = largest / coding.minifloat(coding.latent).largest;
+    if (coding.scale == Code::kE4m3) {
+      const Minifloat e4m3 = Minifloat::e4m3(coding.fnuz);
+      return e4m3.decode(greater(e4m3.encode(ratio), 1U));
+    }
+    // Up to a power of two. The upper bound is only for infinity.
+    constexpr float kLeastRatio = 1e-4F;
+    const auto bits = bit_cast<uint32_t>(clamp(ratio, kLeastRatio, 0x1p121F));
+    return bit_cast<float>((bits + 0x007fffffU) & 0x7f800000U);
+  }
+
+  // Rounds as a division does, since ties between two codes are common.
+  MLA_INLINE Values divided(Values values, float scale) const {
+    const float reciprocal = 1.0F / scale;
+    if (packing_.is_block() && packing_.coding.scale != Code::kE4m3)
+      return scaled(values, reciprocal);
+    MLA_UNROLL
+    for (float& value : values.at) {
+      const float estimate = value * reciprocal;
+      const float exact = fmaf(-fmaf(estimate, scale, -value), reciprocal, estimate);
+      value = fabsf(estimate) < kInfinity ? exact : estimate;
+    }
+    return values;
+  }
+
+  const Append& a_;
+  Packing packing_;
+  bool aligned_;
+  bool wanted_ = false;
+  CodedRow source_;
+  CodedRow target_;
+  const float* angles_ = nullptr;
+};
+
+}  // namespace mla

@@ -1,0 +1,158 @@
+// Reading and writing a row in any format, eight values at a time.
+#pragma once
+
+#include "kernels/common/formats.hpp"
+
+namespace mla {
+
+using Values = Vector<float, kChunkValues>;
+
+// The codes of eight values, of `bits` each, fill the first bits / 4 words of a Chunk.
+MLA_INLINE Chunk load_codes(const char* aligned, int bits) {
+  if (bits == 16) return *reinterpret_cast<const Chunk*>(aligned);
+  if (bits == 4) return {*reinterpret_cast<const uint32_t*>(aligned)};
+  const auto two = *reinterpret_cast<const Vector<uint32_t, 2>*>(aligned);
+  return {two.at[0], two.at[1]};
+}
+
+MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
+  Values values;
+  MLA_UNROLL
+  for (int pair = 0; pair < kChunkValues / 2; ++pair) {
+    const auto low = static_cast<uint16_t>(codes.at[pair]);
+    const auto high = static_cast<uint16_t>(codes.at[pair] >> 16);
+    Vector<float, 2> two;
+    if (code == Code::kBf16) {
+      two = {Bf16::decode(low), Bf16::decode(high)};
+    } else if (code == Code::kFp16) {
+      two = {Fp16::decode(low), Fp16::decode(high)};
+    } else {
+      two = coding.minifloat(code).decode_pair(
+          code == Code::kE2m1 ? codes.at[0] >> (pair * 8) : codes.at[pair / 2] >> (pair % 2 * 16));
+    }
+    values.at[2 * pair] = two.at[0];
+    values.at[2 * pair + 1] = two.at[1];
+  }
+  return values;
+}
+
+MLA_INLINE Chunk encode(const Values& values, Code code, const Coding& coding) {
+  Chunk codes{};
+  MLA_UNROLL
+  for (int pair = 0; pair < kChunkValues / 2; ++pair) {
+    const float low = values.at[2 * pair];
+    const float high = values.at[2 * pair + 1];
+    if (code == Code::kBf16) {
+      codes.at[pair] = Bf16::encode_pair(low, high);
+    } else if (code == Code::kFp16) {
+      codes.at[pair] = Fp16::encode_pair(low, high);
+    } else if (code == Code::kE2m1) {
+      codes.at[0] |= Minifloat::e2m1().encode_pair(low, high) << (pair * 8);
+    } else {
+      codes.at[pair / 2] |= coding.minifloat(code).encode_pair(low, high) << (pair % 2 * 16);
+    }
+  }
+  return codes;
+}
+
+template <int kCount>
+MLA_INLINE Vector<float, kCount> scaled(Vector<float, kCount> values, float factor) {
+  MLA_UNROLL
+  for (float& value : values.at) value *= factor;
+  return values;
+}
+
+class CodedRow {
+ public:
+  CodedRow() = default;
+
+  // A kernel that knows the format when it is compiled passes that coding.
+  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Coding& coding)
+      : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), coding_(coding) {}
+
+  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at)
+      : CodedRow(tensor, at, tensor.coding) {}
+
+  MLA_INLINE const Coding& coding() const { return coding_; }
+  MLA_INLINE Code code(int col) const { return col < parts_.split ? coding_.latent : coding_.rope; }
+  MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }
+  MLA_INLINE char* column(int col) const { return parts_.column(col, bits_of(code(col))); }
+
+  // The codes from `col`, a multiple of 8, in a row of `width` values. Those past its end are 0.
+  MLA_INLINE Chunk load(int col, int width, bool aligned) const {
+    const int bits = bits_of(code(col));
+    if (aligned) return load_codes(column(col), bits);
+    Chunk codes{};
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i >= width) break;
+      const auto* at = reinterpret_cast<const uint8_t*>(column(col + i));
+      if (bits == 16) {
+        codes.at[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(at)} << (i % 2 * 16);
+      } else if (bits == 8) {
+        codes.at[i / 4] |= uint32_t{*at} << (i % 4 * 8);
+      } else if (i % 2 == 0) {
+        codes.at[0] |= uint32_t{*at} << (i * 4);
+      }
+    }
+    return codes;
+  }
+
+  MLA_INLINE void store(int col, int width, bool aligned, const Chunk& codes) const {
+    const int bits = bits_of(code(col));
+    if (aligned) {
+      if (bits == 16) *reinterpret_cast<Chunk*>(column(col)) = codes;
+      if (bits == 8)
+        *reinterpret_cast<Vector<uint32_t, 2>*>(column(col)) = {codes.at[0], codes.at[1]};
+      if (bits == 4) *reinterpret_cast<uint32_t*>(column(col)) = codes.at[0];
+      return;
+    }
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i >= width) break;
+      auto* at = reinterpret_cast<uint8_t*>(column(col + i));
+      if (bits == 16) {
+        *reinterpret_cast<uint16_t*>(at) = static_cast<uint16_t>(codes.at[i / 2] >> (i % 2 * 16));
+      } else if (bits == 8) {
+        *at = static_cast<uint8_t>(codes.at[i / 4] >> (i % 4 * 8));
+      } else if (i % 2 == 0) {
+        *at = static_cast<uint8_t>(codes.at[0] >> (i * 4));
+      }
+    }
+  }
+
+  // A scale is read in two steps, so that a kernel can do other work while it is on its way.
+  MLA_INLINE uint32_t load_scale(int col) const {
+    const int group = col >> coding_.group_log2;
+    if (coding_.scale != Code::kFloat) return reinterpret_cast<const uint8_t*>(scales_)[group];
+    return bit_cast<uint32_t>(scales_ != nullptr ? reinterpret_cast<const float*>(scales_)[group]
+                                                 : 1.0F);
+  }
+
+  MLA_INLINE float decode_scale(uint32_t code) const {
+    if (coding_.scale == Code::kFloat) return bit_cast<float>(code);
+    return coding_.scale == Code::kE8m0 ? E8m0::decode(code)
+                                        : Minifloat::e4m3(coding_.fnuz).decode(code);
+  }
+
+  MLA_INLINE float scale(int col) const { return decode_scale(load_scale(col)); }
+
+  // `scale` must be one that the format holds exactly.
+  MLA_INLINE void store_scale(int col, float scale) const {
+    const int group = col >> coding_.group_log2;
+    if (coding_.scale == Code::kFloat) {
+      reinterpret_cast<float*>(scales_)[group] = scale;
+    } else {
+      reinterpret_cast<uint8_t*>(scales_)[group] = static_cast<uint8_t>(
+          coding_.scale == Code::kE8m0 ? E8m0::encode(scale)
+                                       : Minifloat::e4m3(coding_.fnuz).encode(scale));
+    }
+  }
+
+ private:
+  SplitRow parts_;
+  char* scales_ = nullptr;
+  Coding coding_;
+};
+
+}  // namespace mla

@@ -1,0 +1,71 @@
+// One validated mla_cache_gather, and its arithmetic. Each back end only shares out the chunks.
+#pragma once
+
+#include "kernels/common/coded_row.hpp"
+#include "kernels/common/paged_keys.hpp"
+#include "kernels/common/queries.hpp"
+
+namespace mla {
+
+struct Gather {
+  int batch = 0;
+  int d_qk = 0;
+  bool aligned = false;  // as in Problem
+  Divisor kv_heads;
+  Queries ranges;  // of the output's tokens
+  const int32_t* starts = nullptr;
+  CodedTensor cache;
+  PagedKeys pages;
+  CodedTensor out;
+  FaultFlags faults;
+
+  MLA_INLINE int start(int request) const { return starts != nullptr ? starts[request] : 0; }
+
+  // The `index`th key that a request wants.
+  MLA_INLINE KeySlot locate(int request, int start, int index) const {
+    const int end = start < 0 ? -1 : lesser(start, kMaxKeys) + lesser(index, kMaxKeys - 2) + 1;
+    const KeyRange keys = pages.of(request, end, faults);
+    return pages.locate(keys.pages, greater(end - 1, 0), keys.readable, faults);
+  }
+};
+
+// The way of one row from the cache to the output.
+class GatheredRow {
+ public:
+  struct Loaded {
+    Chunk codes;
+    uint32_t scale;
+  };
+
+  // `coding` is the cache's.
+  MLA_INLINE GatheredRow(const Gather& g, KeySlot slot, int token, int head, Coding coding,
+                         bool aligned)
+      : width_(g.d_qk), aligned_(aligned), present_(slot.present()) {
+    coding.fnuz = g.cache.coding.fnuz;
+    source_ = CodedRow(g.cache, {greater(slot.page, 0), slot.token, head}, coding);
+    const Code code = g.out.format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
+    target_ = CodedRow(g.out, {0, token, head}, {code, code});
+  }
+
+  MLA_INLINE Loaded load(int col) const {
+    if (!present_ || col >= width_) return {};
+    return {source_.load(col, width_, aligned_),
+            source_.is_scaled(col) ? source_.load_scale(col) : 0};
+  }
+
+  MLA_INLINE void store(int col, const Loaded& loaded) const {
+    if (col >= width_) return;
+    Values values = decode(loaded.codes, source_.code(col), source_.coding());
+    if (source_.is_scaled(col)) values = scaled(values, source_.decode_scale(loaded.scale));
+    target_.store(col, width_, aligned_, encode(values, target_.code(col), target_.coding()));
+  }
+
+ private:
+  int width_;
+  bool aligned_;
+  bool present_;
+  CodedRow source_;
+  CodedRow target_;
+};
+
+}  // namespace mla

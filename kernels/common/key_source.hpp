@@ -1,0 +1,67 @@
+// Where keys come from: a cache, and either a request's pages in order or a query's list of
+// indices. Kernels see both as a run of entries, each of which resolves to a slot or to nothing.
+#pragma once
+
+#include "kernels/common/formats.hpp"
+#include "kernels/common/paged_keys.hpp"
+
+namespace mla {
+
+inline constexpr int kSources = 2;
+inline constexpr int kMaxTopk = 1 << 28;
+
+// The lists of a sparse call.
+struct Selection {
+  Tensor indices;
+  const int32_t* lengths = nullptr;  // null if every list is full
+  int topk = 0;
+  int request_lengths = 0;  // the steps in `lengths` from one request, and one token, to the next
+  int token_lengths = 0;
+  bool holds_positions = false;  // rather than slots
+
+  MLA_INLINE const int32_t* list(int request, int token) const {
+    return reinterpret_cast<const int32_t*>(indices.row({request, token, 0}));
+  }
+
+  MLA_INLINE int length(int request, int token, FaultFlags faults) const {
+    if (lengths == nullptr) return topk;
+    const int given = lengths[request * request_lengths + token * token_lengths];
+    if (given < 0 || given > topk) faults.raise(Fault::kKvLength);
+    return clamp(given, 0, topk);
+  }
+};
+
+// Keys `begin` to `end` of a list, or if there is none, of a request.
+struct KeyRun {
+  const int32_t* list;
+  const int32_t* pages;
+  int begin;  // a multiple of kTileKeys
+  int end;
+  int limit;  // positions in the list from this one on are holes
+
+  MLA_INLINE bool empty() const { return begin >= end; }
+};
+
+struct KeySource {
+  CodedTensor rows;
+  PagedKeys pages;
+  Selection selection;
+
+  // Two steps, as in PagedKeys. Keys from the run's end on are absent.
+  MLA_INLINE int entry(const KeyRun& run, int key) const {
+    if (run.list == nullptr) return pages.entry(run.pages, key, run.end);
+    return key < run.end ? run.list[key] : -1;
+  }
+
+  MLA_INLINE KeySlot resolve(const KeyRun& run, int entry, int key, FaultFlags faults) const {
+    if (run.list == nullptr) return pages.resolve(entry, key, run.end, faults);
+    if (!selection.holds_positions) return pages.at_slot(entry);
+    return pages.locate(run.pages, entry < 0 ? run.limit : entry, run.limit, faults);
+  }
+
+  MLA_INLINE KeySlot locate(const KeyRun& run, int key, FaultFlags faults) const {
+    return resolve(run, entry(run, key), key, faults);
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,161 @@
+// Append and gather. Sixteen lanes serve a row, and each has all its loads in flight at once.
+//
+// Gather keeps one thing in shared memory: which request each of the block's rows belongs to. Its
+// barriers separate clearing that, filling it in and reading it.
+#include <array>
+#include <utility>
+
+#include "kernels/common/append.hpp"
+#include "kernels/common/gather.hpp"
+#include "kernels/common/launch_order.hpp"
+#include "kernels/hip/kernels.hpp"
+#include "kernels/hip/wave.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::hip {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowLanes = 16;
+constexpr int kBlockRows = kThreads / kRowLanes;
+constexpr int kStepCols = kRowLanes * kChunkValues;
+static_assert(kStepCols >= 1 << packing_of(Format::kFp8Of656).coding.group_log2,
+              "a row's lanes hold a whole group at once");
+
+// Each format has a kernel for aligned buffers, and one more serves all the rest.
+constexpr int kUnaligned = kFormats;
+
+template <int kVariant>
+struct Variant {
+  static constexpr bool kAligned = kVariant != kUnaligned;
+  // The unaligned one goes a step at a time, as it has code for every format.
+  static constexpr int kSteps = kAligned ? ceil_div(kMaxDqk, kStepCols) : 1;
+
+  MLA_DEVICE static Packing packing(const CodedTensor& cache) {
+    return packing_of(kAligned ? static_cast<Format>(kVariant) : cache.format);
+  }
+
+  // Loads kSteps chunks, then stores them, to the end of the row.
+  template <class Load, class Store>
+  MLA_DEVICE static void move_row(Load load, Store store) {
+    MLA_NO_UNROLL
+    for (int done = 0; done < kMaxDqk; done += kSteps * kStepCols) {
+      const int first = done + thread_index() % kRowLanes * kChunkValues;
+      decltype(load(0)) loaded[kSteps];
+      MLA_UNROLL
+      for (int step = 0; step < kSteps; ++step) loaded[step] = load(first + step * kStepCols);
+      MLA_UNROLL
+      for (int step = 0; step < kSteps; ++step) store(first + step * kStepCols, loaded[step]);
+    }
+  }
+};
+
+MLA_DEVICE int first_row() { return static_cast<int>(blockIdx.x) * kBlockRows; }
+MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
+
+template <int kVariant>
+__global__ __launch_bounds__(kThreads) void append_kernel(const Append a) {
+  using V = Variant<kVariant>;
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const AppendedRow row(a, first_row() + row_in_block(), V::packing(a.cache), V::kAligned);
+  V::move_row([&](int col) { return row.load(col); },
+              [&](int col, const Chunk& codes) {
+                const Values values = row.values(col, codes);
+                uint32_t largest = largest_magnitude(values);
+                MLA_UNROLL
+                for (int mask = 1; mask < kRowLanes; mask *= 2) {
+                  if (mask >= row.group_chunks()) break;
+                  largest = greater(
+                      largest, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(largest), mask)));
+                }
+                row.store(col, values, largest);
+              });
+}
+
+struct Owner {
+  int request;  // negative if none
+  int first_token;
+  int start;
+};
+
+struct Owners {
+  Owner of_row[kBlockRows];
+};
+
+// Every block checks every request. That takes one round of loads where a search takes several,
+// and one request's bad offsets cannot mislead it about another's.
+MLA_DEVICE Owner find_owner(const Gather& g) {
+  Owners& owners = shared_memory<Owners>();
+  if (thread_index() < kBlockRows) owners.of_row[thread_index()].request = -1;
+  __syncthreads();
+  for (int request = thread_index(); request < g.batch; request += kThreads) {
+    const int start = g.start(request);
+    const QueryRange range = g.ranges.of(request, g.faults);
+    const int begin = range.first_token * g.kv_heads.value() - first_row();
+    const int end = lesser(begin + range.count * g.kv_heads.value(), kBlockRows);
+    for (int row = greater(begin, 0); row < end; ++row)
+      owners.of_row[row] = {request, range.first_token, start};
+  }
+  __syncthreads();
+  return owners.of_row[row_in_block()];
+}
+
+template <int kVariant>
+__global__ __launch_bounds__(kThreads) void gather_kernel(const Gather g) {
+  using V = Variant<kVariant>;
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const Owner owner = find_owner(g);
+  if (owner.request < 0) return;
+  const int index = first_row() + row_in_block();
+  const int token = g.kv_heads.quotient(index);
+  const GatheredRow row(g, g.locate(owner.request, owner.start, token - owner.first_token), token,
+                        g.kv_heads.remainder(index), V::packing(g.cache).coding, V::kAligned);
+  V::move_row([&](int col) { return row.load(col); },
+              [&](int col, const GatheredRow::Loaded& loaded) { row.store(col, loaded); });
+}
+
+struct Entries {
+  void (*append)(Append);
+  void (*gather)(Gather);
+};
+
+template <int... kVariants>
+std::array<Entries, kUnaligned + 1> list_entries(std::integer_sequence<int, kVariants...> /*all*/) {
+  return {Entries{append_kernel<kVariants>, gather_kernel<kVariants>}...};
+}
+
+Entries entries(int variant) {
+  return list_entries(std::make_integer_sequence<int, kUnaligned + 1>())[variant];
+}
+
+template <class Call>
+Entries entries_for(const Call& call) {
+  return entries(call.aligned ? static_cast<int>(call.cache.format) : kUnaligned);
+}
+
+std::string load(Device& device) {
+  std::string reason;
+  for (int variant = 0; variant <= kUnaligned && reason.empty(); ++variant) {
+    reason = gpu::load(device, entries(variant).append);
+    if (reason.empty()) reason = gpu::load(device, entries(variant).gather, sizeof(Owners));
+  }
+  return reason;
+}
+
+void append(const Append& a, Device& device, void* stream) {
+  gpu::launch(device, stream, {dim3(ceil_div(a.rows, kBlockRows)), kThreads}, entries_for(a).append,
+              a);
+}
+
+void gather(const Gather& g, Device& device, void* stream) {
+  const int blocks = ceil_div(g.ranges.tokens * g.kv_heads.value(), kBlockRows);
+  gpu::launch(device, stream, {dim3(blocks), kThreads, sizeof(Owners)}, entries_for(g).gather, g);
+}
+
+}  // namespace
+
+CacheKernels cache_kernels() { return {load, append, gather}; }
+
+}  // namespace mla::hip

@@ -1,0 +1,102 @@
+// The walk of a loader warpgroup through its block's segments and their key tiles. This is all that
+// the Hopper kernels know of where keys come from.
+//
+// Each warp owns 16 rows of every tile and needs nothing from the other three.
+#pragma once
+
+#include "kernels/common/segments.hpp"
+#include "kernels/hopper/wgmma.cuh"
+
+namespace mla::hopper {
+
+static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
+              "a role's warps cover a tile");
+
+// What a loader tells the other roles of a tile.
+struct alignas(16) TileLabel {
+  enum : uint32_t {
+    kLast = 1,    // of its segment; on queries, the segment has no keys
+    kMasked = 2,  // some row does not see all of these positions
+    kStop = 4,    // no tile: the block has no more work
+  };
+
+  uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
+  int first_key;
+  uint32_t flags;
+
+  // As one load.
+  MLA_DEVICE TileLabel read() const {
+    return bit_cast<TileLabel>(*reinterpret_cast<const uint4*>(this));
+  }
+
+  MLA_DEVICE uint64_t present_bits() const { return bit_cast<uint64_t>(present); }
+  MLA_DEVICE bool all_present() const { return present_bits() == ~uint64_t{0}; }
+};
+
+// The tile row that this lane looks up. The upper half of the warp repeats the lower.
+MLA_DEVICE int looked_up_row(int warp) {
+  return warp * kWarpRows + unhoisted_lane_index() % kWarpRows;
+}
+
+inline constexpr uint32_t kAllPresent = (1U << kWarpRows) - 1;
+
+MLA_DEVICE uint32_t present_rows(KeySlot slot) {
+  return __ballot_sync(kAllLanes, slot.present()) & kAllPresent;
+}
+
+// This many lanes copy one row, 128 bytes at a time.
+inline constexpr int kRowLanes = kAtomRowBytes / kChunkBytes;
+
+MLA_DEVICE const char* pointer_of_lane(const char* mine, int lane) {
+  return bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(mine), lane));
+}
+
+// The same run, known to the compiler to be the same in every lane.
+MLA_DEVICE KeyRun uniform(KeyRun run) {
+  run.begin = uniform(run.begin);
+  run.end = uniform(run.end);
+  return run;
+}
+
+// Calls loader.open for each segment, loader.load for each of its tiles, and at last loader.stop.
+// A tile's entries are read while the one before it is loaded.
+template <bool kSparse, class Loader>
+MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
+  const int warp = uniform(warp_in_group());
+  SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
+  for (;;) {
+    Segment segment{};
+    const bool found = walker.next(p, s, static_cast<int>(blockIdx.x), segment, kSparse);
+    if (!__any_sync(kAllLanes, found)) break;
+    __builtin_assume(found);
+    if (!Loader::kNeedsEverySegment && uniform(segment.block.rows) == 0) continue;
+    const int kv_head = uniform(segment.block.kv_head);
+    const int unmasked_end = kSparse ? kMaxKeys : uniform(segment.visible_end(p, 0));
+
+    int source = 0;
+    KeyRun run = uniform(segment.runs[0]);
+    const auto read_entry = [&] {
+      if (kSparse && source == 0 && run.empty()) {
+        source = 1;
+        run = uniform(segment.runs[1]);
+      }
+      return p.sources[source].entry(run, run.begin + looked_up_row(warp));
+    };
+    int entry = read_entry();
+    loader.open(segment, !run.empty());
+
+    while (!run.empty()) {
+      const KeySource& from = p.sources[source];
+      const int key = run.begin;
+      const KeySlot slot = from.resolve(run, entry, key + looked_up_row(warp), p.faults);
+      run.begin += kTileKeys;
+      entry = read_entry();
+      loader.load(from, slot, kv_head, key,
+                  (run.empty() ? TileLabel::kLast : 0U) |
+                      (key + kTileKeys > unmasked_end ? TileLabel::kMasked : 0U));
+    }
+  }
+  loader.stop();
+}
+
+}  // namespace mla::hopper

@@ -1,0 +1,143 @@
+// Attention over quantized caches for sm_90a. One block fills an SM and takes 16, 32 or 64 query
+// rows through 64-key tiles.
+//
+// Both products are transposed, which makes the keys the operand that a wgmma takes from registers.
+// They are widened on their way there, so shared memory holds only the cache's own bytes, and few
+// rows cost few tensor core cycles. The four warpgroups have a role each: the loader owns the keys'
+// addresses, the scorer owns Q and the softmax, and two accumulators own half of O each.
+// pipeline.cuh has the barriers.
+#include "kernels/common/launch_order.hpp"
+#include "kernels/hopper/kernels.hpp"
+#include "kernels/hopper/quantized/accumulator.cuh"
+#include "kernels/hopper/quantized/loader.cuh"
+#include "kernels/hopper/quantized/scorer.cuh"
+#include "kernels/hopper/requirements.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::hopper {
+namespace quantized {
+namespace {
+
+constexpr int kScorerGroup = kSides;
+constexpr int kLoaderGroup = kScorerGroup + 1;
+constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
+
+// The scorer keeps the even share that it starts with.
+constexpr int kLoaderRegisters = 48;
+constexpr int kAccumulatorRegisters = 168;
+static_assert((kLoaderRegisters + kSides * kAccumulatorRegisters) * kGroupThreads == 48 * 1024,
+              "the other roles share out three quarters of the register file");
+
+template <class T, class Formats, int kRows>
+__global__ __launch_bounds__(kThreads,
+                             1) void attention_kernel(const __grid_constant__ Problem p,
+                                                      const __grid_constant__ Schedule s) {
+  static_assert(sizeof(Shared<kRows>) <= kMaxSharedBytes, "the ring must fit one SM");
+  extern __shared__ __align__(kAtomBytes) char memory[];
+  auto& shared = *reinterpret_cast<Shared<kRows>*>(memory);
+  if (threadIdx.x == 0) shared.init_barriers();
+  __syncthreads();
+
+  const int group = warpgroup_index();
+  if (group == kLoaderGroup) {
+    shrink_registers<kLoaderRegisters>();
+    // The other roles touch global memory only after they hear from this one.
+    wait_for_prior_kernel();
+    allow_next_kernel();
+    if (p.queries.sparse) {
+      feed<true>(p, s, Loader<kRows>(p, shared));
+    } else {
+      feed<false>(p, s, Loader<kRows>(p, shared));
+    }
+  } else if (group == kScorerGroup) {
+    Scorer<T, Formats, kRows>(p, s, shared).run();
+  } else {
+    grow_registers<kAccumulatorRegisters>();
+    OutputAccumulator<T, Formats, kRows>(p, s, shared).run();
+  }
+}
+
+struct Variant {
+  void (*kernel)(Problem, Schedule);
+  size_t shared_bytes;
+};
+
+constexpr int kLeastRows = 16;
+
+template <class T, class Formats, int kRows = kLeastRows>
+Variant variant_for(int rows) {
+  if constexpr (kRows < kMmaRows) {
+    if (rows > kRows) return variant_for<T, Formats, 2 * kRows>(rows);
+  }
+  return {attention_kernel<T, Formats, kRows>, sizeof(Shared<kRows>)};
+}
+
+Variant variant_for(Format cache, Format arithmetic, int rows) {
+  const Packing packing = packing_of(cache);
+  if (packing.is_block()) {
+    return packing.d_qk == kMaxDqk ? variant_for<Bf16, Blocks576>(rows)
+                                   : variant_for<Bf16, Blocks512>(rows);
+  }
+  Variant variant{};
+  with_format(arithmetic, [&]<class T>(T) { variant = variant_for<T, WholeScaled>(rows); });
+  return variant;
+}
+
+std::string load(Device& device) {
+  std::string reason = load_common(device);
+  for (const Format cache : {Format::kE4m3, Format::kFp8Of656, Format::kFp8Of584}) {
+    for (const Format arithmetic : {Format::kBf16, Format::kFp16}) {
+      for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
+        const Variant variant = variant_for(cache, arithmetic, rows);
+        reason = gpu::load(device, variant.kernel, variant.shared_bytes);
+      }
+    }
+  }
+  return reason;
+}
+
+const char* declines(const Problem& p) {
+  for (int index = 0; index < p.source_count; ++index) {
+    const CodedTensor& rows = p.sources[index].rows;
+    const bool is_block = packing_of(rows.format).is_block();
+    if (is_16_bit(rows.format)) return "a cache is 16-bit";
+    if (rows.coding.fnuz) return "a cache is FNUZ";
+    if (is_block && p.format != Format::kBf16) return "a block format with fp16";
+    if (!is_block && p.source_count > 1) return "one of two caches is e4m3 or e5m2";
+  }
+  return declines_layout(p);
+}
+
+Tiling tiling(const Problem& p, const Device& device) {
+  int rows = kLeastRows;
+  while (rows < lesser(p.typical_rows(), kMmaRows)) rows *= 2;
+  // Reading 64 queries and writing them out takes about as long as two tiles.
+  return {
+      rows, device.properties().compute_units, 8, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow),
+      0};
+}
+
+void attend(const Launch& launch) {
+  const Problem& p = launch.problem;
+  const Schedule& s = launch.schedule;
+  const Variant variant = variant_for(p.sources[0].rows.format, p.format, s.block_rows);
+  gpu::launch(launch.device, launch.stream,
+              {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s);
+}
+
+}  // namespace
+}  // namespace quantized
+
+Kernel quantized_kernel() {
+  return {.name = "hopper_quantized",
+          .description = "wgmma on sm_90; FP8 and FP4 caches; d_qk/d_v of 576/512 or 512/512",
+          .platform = Platform::kCuda,
+          .load = quantized::load,
+          .declines = quantized::declines,
+          .tiling = quantized::tiling,
+          .plan = hip::plan,
+          .attend = quantized::attend,
+          .merge = hip::merge};
+}
+
+}  // namespace mla::hopper

@@ -1,0 +1,122 @@
+// The ring that joins the kernel's roles, and everything else in shared memory.
+//
+// A tile holds 64 keys as the cache stores them. Each goes
+//   loader --loaded--> scorer --scored--> both accumulators --freed--> loader
+// where an arrow is a barrier. The label goes with `loaded`; the probabilities, the factors and a
+// segment's normalizers go with `scored`. The loader writes each segment before `announced`, and
+// sends at least one tile of it. The queries and the tables of the softmax are the scorer's own.
+#pragma once
+
+#include "kernels/hopper/feed.cuh"
+
+namespace mla::hopper::quantized {
+
+// The longest row. As an odd number of chunks, it starts eight rows in eight different banks.
+inline constexpr int kPitch = packing_of(Format::kFp8Of656).token_bytes;
+static_assert(kPitch % (2 * kChunkBytes) == kChunkBytes, "rows must not share banks");
+
+inline constexpr int kMaxAtoms = kMaxDqk / kAtomCols;
+
+// Where a row's scales are in a tile. Those that the cache keeps apart follow the row.
+MLA_INLINE constexpr int scale_offset(Format format) {
+  const Packing packing = packing_of(format);
+  return packing.trailing_bytes != 0 ? packing.row_bytes() : packing.scale_offset;
+}
+
+// A wgmma counts keys in places: 16 of them are the rows of a warp's scores, or one step of P V.
+// This gives the key in place `index`, below 8; the next key is 8 places on. The order lets both
+// products read a tile with no bank conflict.
+MLA_DEVICE int key_in_place(int index) { return index % 2 == 0 ? index : 8 + ((index - 1) ^ 4); }
+
+// A place in a ring of barriers.
+template <int kSize>
+struct RingCursor {
+  int index = 0;
+  int parity = 0;
+
+  MLA_DEVICE void advance() {
+    if (++index < kSize) return;
+    index = 0;
+    parity ^= 1;
+  }
+};
+
+template <int kRows>
+struct Shared {
+  static constexpr int kStages = kRows == kMmaRows ? 3 : 4;
+  // Each stage can hold another, while one is written out and one more waits for a stage.
+  static constexpr int kOpenSegments = kStages + 2;
+
+  struct OpenSegment {
+    alignas(8) float normalizers[kRows];
+    Segment segment;  // of no rows: the block has no more work
+  };
+
+  struct Stage {
+    TileLabel label;
+    alignas(8) float factors[kRows];  // by which the accumulators shrink before adding the tile
+    Format format;
+    bool has_factors;
+    Barrier loaded;
+    Barrier scored;
+    Barrier freed;
+  };
+
+  Part<kMaxAtoms, kRows> q;
+  Part<1, kRows> probabilities[kStages];
+  alignas(128) char tiles[kStages][kTileKeys * kPitch];
+  Stage stages[kStages];
+  OpenSegment segments[kOpenSegments];
+  Barrier announced[kOpenSegments];
+
+  alignas(8) float origins[kRows];
+  alignas(8) float by_warp[2][kGroupWarps][kRows];
+
+  // Each warp of a role arrives once, but only the loader's first announces.
+  MLA_DEVICE void init_barriers() {
+    MLA_UNROLL
+    for (Stage& stage : stages) {
+      stage.loaded.init(kGroupWarps);
+      stage.scored.init(kGroupWarps);
+      stage.freed.init(kSides * kGroupWarps);
+    }
+    MLA_UNROLL
+    for (Barrier& barrier : announced) barrier.init(1);
+  }
+
+  // Calls `body` with each segment, once it is announced.
+  template <class Body>
+  MLA_DEVICE void for_each_segment(Body body) {
+    for (RingCursor<kOpenSegments> at;; at.advance()) {
+      announced[at.index].wait(at.parity);
+      if (uniform(segments[at.index].segment.block.rows) == 0) return;
+      body(segments[at.index]);
+    }
+  }
+};
+
+// A thread's accumulators have two of every 8 query rows: the `i`th is value_column(i) from this
+// one.
+MLA_DEVICE int first_query_row() { return unhoisted_lane_index() % 4 * 2; }
+
+// Reads a table's entries for those rows.
+template <int kCount>
+MLA_DEVICE void read_by_row(const float* table, float (&mine)[kCount]) {
+  MLA_UNROLL
+  for (int i = 0; i < kCount; i += 2) {
+    const float2 two = *reinterpret_cast<const float2*>(table + value_column(i) + lane_column());
+    mine[i] = two.x;
+    mine[i + 1] = two.y;
+  }
+}
+
+// Over the eight lanes that share a query row.
+template <class Combine>
+MLA_DEVICE float reduce_column(float value, Combine combine) {
+  MLA_UNROLL
+  for (int mask = 4; mask < kWarpLanes; mask *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, mask));
+  return value;
+}
+
+}  // namespace mla::hopper::quantized

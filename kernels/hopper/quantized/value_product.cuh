@@ -1,0 +1,148 @@
+// O^T += V^T P^T for one tile and 256 columns, with values widened in registers.
+//
+// A warp has 64 columns, and a thread 8 adjacent ones of those: two in each of four sums.
+#pragma once
+
+#include "kernels/hopper/quantized/widen.cuh"
+
+namespace mla::hopper::quantized {
+
+inline constexpr int kSums = kHalfCols / kMmaRows;
+static_assert(2 * kSums == kChunkValues, "a thread's columns are one chunk of the output");
+
+MLA_DEVICE int first_value_col(int atom) {
+  return atom * kAtomCols + unhoisted_lane_index() / 4 * kChunkValues;
+}
+
+template <class T, Format kFormat, int kRows>
+class ValueProduct {
+ public:
+  // `atom` is the warp's 64 columns.
+  MLA_DEVICE ValueProduct(const Problem& p, const char* tile, int atom)
+      : rows_{tile + key_in_place(first_place()) * kPitch,
+              tile + key_in_place(first_place() + 1) * kPitch},
+        col_(first_value_col(atom)),
+        is_rope_(Read::kRopeAtom < kMaxDv / kAtomCols && atom == Read::kRopeAtom),
+        offset_(is_rope_ ? Read::kRopeOffset + col_ % kAtomCols * kValueBytes
+                         : col_ / (kAtomCols / Read::kAtomCodeBytes)),
+        widen_(is_rope_ ? Widener{1, ~0U, 0} : Read::widener(p)) {}
+
+  // Without `adds`, the product replaces the sums.
+  MLA_DEVICE void run(const Part<1, kRows>& probabilities, Accumulator<kRows> (&sums)[kSums],
+                      bool adds) {
+    Pair pairs[2] = {load(0), load(1)};
+    MLA_UNROLL
+    for (auto& sum : sums) sum.pin();
+    MLA_UNROLL
+    for (int step = 0; step < kAtomSteps; ++step) {
+      MLA_UNROLL
+      for (int first = 0; first < kSums; first += kBatch) {
+        Fragment fragments[kBatch];
+        MLA_UNROLL
+        for (int i = 0; i < kBatch; ++i) fragments[i] = take_fragment(step, first + i, pairs);
+        begin_mmas();
+        MLA_UNROLL
+        for (int i = 0; i < kBatch; ++i)
+          mma_add<T>(sums[first + i], fragments[i], operand(probabilities, step), adds || step > 0);
+        commit_mmas();
+        wait_for_mmas<1>();
+      }
+    }
+    wait_for_mmas();
+    MLA_UNROLL
+    for (auto& sum : sums) sum.pin();
+  }
+
+ private:
+  using Read = Reading<T, kFormat>;
+
+  // The sums that are issued together. Two batches hold on to registers, of which 64 rows leave
+  // few.
+  static constexpr int kBatch = kRows == kMmaRows ? 1 : kSums;
+
+  // The two keys whose values share a register.
+  struct Pair {
+    uint32_t words[2][2];
+    uint32_t multipliers;
+    uint32_t corrections;  // what rounding float scales to bf16 lost
+  };
+
+  MLA_DEVICE static int first_place() { return unhoisted_lane_index() % 4 * 2; }
+
+  // After a step's last fragment, `pairs` hold the next step's keys.
+  MLA_DEVICE Fragment take_fragment(int step, int sum, Pair (&pairs)[2]) const {
+    Fragment fragment;
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int key = step * kMmaDepth + half;
+      if (sum > 0) reload_rope(key, sum, pairs[half]);
+      fragment.words[2 * half] = widen(pairs[half], 2 * sum);
+      fragment.words[2 * half + 1] = widen(pairs[half], 2 * sum + 1);
+      if (sum == kSums - 1 && step + 1 < kAtomSteps) pairs[half] = load(key + kMmaDepth);
+    }
+    return fragment;
+  }
+
+  MLA_DEVICE Pair load(int key) const {
+    Pair pair{};
+    const char* const rows[2] = {rows_[0] + key * kPitch, rows_[1] + key * kPitch};
+    MLA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (Read::kIsFp4) {
+        pair.words[i][1] = *reinterpret_cast<const uint32_t*>(rows[i] + offset_);
+        pair.words[i][0] = pair.words[i][1] << 4;
+      } else {
+        const uint2 two = *reinterpret_cast<const uint2*>(rows[i] + offset_);
+        pair.words[i][0] = two.x;
+        pair.words[i][1] = two.y;
+      }
+    }
+    if constexpr (Read::kHasFloatScales) {
+      const float gain = power_of_two(widen_.loss_log2 - kGainLog2<T>);
+      const float first = Read::float_scale(rows[0], col_) * gain;
+      const float second = Read::float_scale(rows[1], col_) * gain;
+      pair.multipliers = T::encode_pair(first, second);
+      pair.corrections = T::encode_pair(first - T::decode(static_cast<uint16_t>(pair.multipliers)),
+                                        second - T::decode(pair.multipliers >> 16));
+    } else if constexpr (Read::kHasByteScales) {
+      const uint32_t given =
+          Read::multipliers(Read::scale_byte(rows[0], col_), Read::scale_byte(rows[1], col_));
+      const float loss = power_of_two(-kGainLog2<T>);
+      pair.multipliers = is_rope_ ? T::encode_pair(loss, loss) : given;
+    }
+    return pair;
+  }
+
+  // A warp whose columns are bf16 must run the same instructions as the others. So it puts each
+  // sum's two values in the word that they read, and has a Widener that changes nothing.
+  MLA_DEVICE void reload_rope(int key, int sum, Pair& pair) const {
+    MLA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (is_rope_)
+        pair.words[i][sum / 2] =
+            reinterpret_cast<const uint32_t*>(rows_[i] + key * kPitch + offset_)[sum];
+    }
+  }
+
+  MLA_DEVICE uint32_t widen(const Pair& pair, int col) const {
+    constexpr uint32_t kLowHalves = 0x5410;
+    constexpr uint32_t kHighHalves = 0x7632;
+    const int word = Read::kIsFp4 ? col % 2 : col / 4;
+    const int byte = Read::kIsFp4 ? col / 2 : col % 4;
+    const uint32_t halves = col % 2 == 0 ? kLowHalves : kHighHalves;
+    const uint32_t values = widen_(pair.words[0][word], pair.words[1][word],
+                                   is_rope_ ? halves : select_bytes(byte, byte));
+    if constexpr (Read::kHasFloatScales)
+      return multiply_add_bf16_pairs(values, pair.multipliers,
+                                     multiply_pairs<T>(values, pair.corrections));
+    return Read::kHasByteScales ? multiply_pairs<T>(values, pair.multipliers) : values;
+  }
+
+  const char* rows_[2];
+  int col_;
+  bool is_rope_;
+  int offset_;
+  Widener widen_;
+};
+
+}  // namespace mla::hopper::quantized

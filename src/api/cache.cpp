@@ -1,0 +1,134 @@
+// Entry points that write and read a cache.
+#include "kernels/common/append.hpp"
+#include "kernels/common/gather.hpp"
+#include "src/api/boundary.hpp"
+#include "src/api/describe_cache.hpp"
+
+using namespace mla;
+using namespace mla::api;
+
+namespace {
+
+// One of the two buffers of [tokens, kv_heads, width] that hold keys outside a cache.
+struct Part {
+  const char* field;
+  const char* strides_field;
+  const void* data;
+  mla_strides strides;
+};
+
+CodedTensor read_plain_keys(const CacheView& cache, mla_format format, int tokens,
+                            const Part& latent, const Part& rope, Access access) {
+  SharedFormat chosen;
+  chosen.join_given("format", format);
+  if (format == 0) chosen.join("cache->format", cache.format());
+
+  const auto place = [&](const Part& part, int width) {
+    if (part.strides.request != 0)
+      reject("{}.request is {}; it must be 0", part.strides_field, part.strides.request);
+    return make_tensor({part.field,
+                        part.strides_field,
+                        "request",
+                        part.data,
+                        {0, part.strides.token, part.strides.head},
+                        {1, tokens, cache.kv_heads()},
+                        width,
+                        kValueBytes,
+                        access == Access::kWrite});
+  };
+  if (access != Access::kNone) require_pointer(latent.field, latent.data);
+  CodedTensor keys;
+  keys.format = chosen.value();
+  keys.split = cache.split(rope.data != nullptr);
+  keys.latent = place(latent, keys.split);
+  if (rope.data != nullptr) keys.rope = place(rope, cache.d_rope());
+  return keys;
+}
+
+bool are_aligned(int d_qk, const SplitTensor& cache, const SplitTensor& keys) {
+  return d_qk % kChunkValues == 0 && is_aligned(cache) && is_aligned(keys);
+}
+
+Rotation read_rotation(const mla_append_args& args, const CacheView& cache) {
+  const bool halves =
+      require_either("pairing", args.pairing, "MLA_ROPE_INTERLEAVED", "MLA_ROPE_HALVES");
+  if (args.positions == nullptr && args.cos_sin == nullptr) return {};
+  if (args.tokens > 0) require_array("positions", args.positions);
+  require_array("cos_sin", args.cos_sin);
+  if (cache.d_rope() % 2 != 0)
+    reject("cache->d_rope is {}; it must be even when cos_sin is set", cache.d_rope());
+  return {args.positions, args.cos_sin,
+          require_range("max_positions", args.max_positions, 1, INT_MAX), cache.d_rope() / 2,
+          !halves};
+}
+
+Append describe(const mla_append_args& args, FaultFlags faults) {
+  const CacheView cache("cache->", read_struct("cache", args.cache));
+  const int tokens = require_range("tokens", args.tokens, 0, kMaxRows / cache.kv_heads());
+  if (tokens > 0) require_array("slots", args.slots);
+  Append a;
+  a.rows = tokens * cache.kv_heads();
+  a.kv_heads = Divisor(cache.kv_heads());
+  a.d_qk = cache.d_qk();
+  a.slots = args.slots;
+  a.pages = cache.pages(tokens > 0);
+  a.cache = cache.rows(tokens > 0 ? Access::kWrite : Access::kNone);
+  a.keys = read_plain_keys(cache, args.format, tokens, {"keys", "strides", args.keys, args.strides},
+                           {"keys_rope", "rope_strides", args.keys_rope, args.rope_strides},
+                           tokens > 0 ? Access::kRead : Access::kNone);
+  a.aligned = are_aligned(a.d_qk, a.cache, a.keys);
+  a.rotation = read_rotation(args, cache);
+  a.faults = faults;
+  return a;
+}
+
+Gather describe(const mla_gather_args& args, FaultFlags faults) {
+  require_zero("reserved", args.reserved);
+  const CacheView cache("cache->", read_struct("cache", args.cache));
+  Gather g;
+  g.batch = require_range("batch", args.batch, 0, kMaxBatch);
+  // With no room there is nothing to point at, which tells an empty result from a forgotten field.
+  const int tokens =
+      require_range("out_tokens", args.out_tokens, g.batch > 0 && args.out != nullptr ? 1 : 0,
+                    kMaxRows / cache.kv_heads());
+  g.ranges.tokens = g.batch > 0 ? tokens : 0;
+  const bool is_used = g.ranges.tokens > 0;
+  if (is_used) require_array("out_offsets", args.out_offsets);
+  allow_array("starts", args.starts);
+  g.ranges.offsets = args.out_offsets;
+  g.starts = args.starts;
+  g.d_qk = cache.d_qk();
+  g.kv_heads = Divisor(cache.kv_heads());
+  g.pages = cache.pages(is_used);
+  read_page_table("", args, g.batch, is_used, g.pages);
+  g.cache = cache.rows(is_used ? Access::kRead : Access::kNone);
+  g.out = read_plain_keys(cache, args.format, tokens,
+                          {"out", "out_strides", args.out, args.out_strides},
+                          {"out_rope", "out_rope_strides", args.out_rope, args.out_rope_strides},
+                          is_used ? Access::kWrite : Access::kNone);
+  g.aligned = are_aligned(g.d_qk, g.cache, g.out);
+  g.faults = faults;
+  return g;
+}
+
+}  // namespace
+
+mla_status mla_cache_append(mla_context* context, const mla_append_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    const Context& ctx = open(context);
+    const Append append = describe(read_struct("args", args), ctx.device().faults());
+    if (append.rows == 0) return;
+    const DeviceScope scope(ctx.device());
+    ctx.cache_kernels().append(append, ctx.device(), stream);
+  });
+}
+
+mla_status mla_cache_gather(mla_context* context, const mla_gather_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    const Context& ctx = open(context);
+    const Gather gather = describe(read_struct("args", args), ctx.device().faults());
+    if (gather.ranges.tokens == 0) return;
+    const DeviceScope scope(ctx.device());
+    ctx.cache_kernels().gather(gather, ctx.device(), stream);
+  });
+}

@@ -1,0 +1,194 @@
+#include "src/api/describe_cache.hpp"
+
+#include <array>
+
+namespace mla::api {
+namespace {
+
+constexpr std::array<const char*, kFormats> kFormatNames = {
+    "MLA_FORMAT_BF16",    "MLA_FORMAT_FP16",    "MLA_FORMAT_E4M3",    "MLA_FORMAT_E5M2",
+    "MLA_FORMAT_FP8_656", "MLA_FORMAT_FP8_584", "MLA_FORMAT_FP8_528", "MLA_FORMAT_FP4_288"};
+static_assert(MLA_FORMAT_FP4_288 == kFormats, "Format follows mla_format");
+
+// The RoPE width of every model that has a block format.
+constexpr int kBlockRope = 64;
+
+const char* name_of(Format format) { return kFormatNames[static_cast<size_t>(format)]; }
+
+Format read_format(Field field, mla_format format) {
+  if (format < 1 || format > kFormats) {
+    reject("{} is {}; it must be one of {} (1) to {} ({})", field, format, kFormatNames.front(),
+           kFormatNames.back(), kFormats);
+  }
+  return static_cast<Format>(format - 1);
+}
+
+void require_absent(Field field, const void* pointer, Format format) {
+  if (pointer != nullptr)
+    reject("{} is {}; it must be NULL with {}", field, pointer, name_of(format));
+}
+
+// For a field that a format leaves no choice in.
+int require_fixed(Field field, int64_t value, int fixed, Format format) {
+  if (value != 0 && value != fixed)
+    reject("{} is {}; it must be 0 or {} with {}", field, value, fixed, name_of(format));
+  return fixed;
+}
+
+// A null pointer stays null, as it is when a call is only sized.
+Tensor moved(Tensor tensor, int64_t bytes) {
+  if (tensor.data != nullptr) tensor.data += bytes;
+  return tensor;
+}
+
+}  // namespace
+
+Coding read_coding(Field field, mla_encoding encoding, Format format) {
+  Coding coding = packing_of(format).coding;
+  coding.fnuz = require_either(field, encoding, "MLA_ENCODING_OCP", "MLA_ENCODING_FNUZ");
+  if (coding.fnuz && coding.latent != Code::kE4m3 && coding.scale != Code::kE4m3) {
+    reject("{} is {}; it must be 0 with {}, which has no e4m3", field, encoding, name_of(format));
+  }
+  return coding;
+}
+
+Tensor read_whole_scale(Field field, const float* scale, Format format) {
+  if (packing_of(format).coding.group_log2 != kWholeRowLog2) require_absent(field, scale, format);
+  allow_array(field, scale);
+  return {reinterpret_cast<char*>(const_cast<float*>(scale))};
+}
+
+void SharedFormat::join(Field field, Format format) {
+  if (!is_16_bit(format)) return;
+  if (!first_) {
+    first_ = field;
+    format_ = format;
+  } else if (format != format_) {
+    reject("{} is {}; it must match {}, which is {}", field, name_of(format), *first_,
+           name_of(format_));
+  }
+}
+
+void SharedFormat::join_given(Field field, mla_format format, const char* others) {
+  if (format == 0) return;
+  if (format != MLA_FORMAT_BF16 && format != MLA_FORMAT_FP16) {
+    reject("{} is {}; it must be 0, MLA_FORMAT_BF16 or MLA_FORMAT_FP16{}", field, format, others);
+  }
+  join(field, read_format(field, format));
+}
+
+Format SharedFormat::for_attention() const {
+  if (MLA_FP16 == 0 && format_ == Format::kFp16 && first_) {
+    throw Error(
+        MLA_ERROR_UNSUPPORTED,
+        fmt::format("{} is MLA_FORMAT_FP16, which this build lacks; configure with -DMLA_FP16=ON",
+                    *first_));
+  }
+  return format_;
+}
+
+CacheView::CacheView(const char* owner, const mla_cache& cache)
+    : owner_(owner),
+      cache_(cache),
+      format_(read_format({owner, "format"}, cache.format)),
+      packing_(packing_of(format_)) {
+  d_qk_ = packing_.is_block() ? require_fixed({owner, "d_qk"}, cache.d_qk, packing_.d_qk, format_)
+                              : require_range({owner, "d_qk"}, cache.d_qk, 1, kMaxDqk);
+  const int widest_value = std::min(d_qk_, kMaxDv);
+  d_v_ = require_range({owner, "d_v"}, or_default(cache.d_v, widest_value), 1, widest_value);
+  d_rope_ = require_range({owner, "d_rope"},
+                          or_default(cache.d_rope, packing_.is_block() ? kBlockRope : d_qk_ - d_v_),
+                          0, d_qk_ - 1);
+  kv_heads_ = require_range({owner, "kv_heads"}, or_default(cache.kv_heads, 1), 1, kMaxHeads);
+  if (packing_.trailing_bytes != 0) require_fixed({owner, "kv_heads"}, kv_heads_, 1, format_);
+  require_range({owner, "page_size"}, cache.page_size, 1, kMaxKeys);
+}
+
+int CacheView::d_rope() const { return require_range({owner_, "d_rope"}, d_rope_, 1, d_qk_ - 1); }
+
+void CacheView::require_shape_of(const CacheView& other) const {
+  const auto same = [&](const char* name, int mine, int theirs) {
+    if (mine != theirs)
+      reject("{}{} is {}; it must match {}{}, which is {}", owner_, name, mine, other.owner_, name,
+             theirs);
+  };
+  same("d_qk", d_qk_, other.d_qk_);
+  same("d_v", d_v_, other.d_v_);
+  same("kv_heads", kv_heads_, other.kv_heads_);
+}
+
+PagedKeys CacheView::pages(bool is_used) const {
+  PagedKeys keys;
+  keys.num_pages = require_range({owner_, "num_pages"}, cache_.num_pages, is_used ? 1 : 0, INT_MAX);
+  keys.page_size = Divisor(cache_.page_size);
+  return keys;
+}
+
+Layout CacheView::layout(const char* field, const char* strides_field, const void* data,
+                         const mla_cache_strides& strides, int width, int element_bytes,
+                         Access access) const {
+  return {{owner_, field},
+          {owner_, strides_field},
+          "page",
+          data,
+          {strides.page, strides.token, strides.head},
+          {cache_.num_pages, cache_.page_size, kv_heads_},
+          width,
+          element_bytes,
+          access == Access::kWrite};
+}
+
+CodedTensor CacheView::rows(Access access) const {
+  if (access != Access::kNone) require_pointer({owner_, "data"}, cache_.data);
+  CodedTensor rows;
+  rows.format = format_;
+  rows.coding = read_coding({owner_, "encoding"}, cache_.encoding, format_);
+  rows.scales = read_whole_scale({owner_, "scale"}, cache_.scale, format_);
+  if (packing_.is_block()) {
+    place_blocks(rows, access);
+    return rows;
+  }
+  const int bytes = bits_of(rows.coding.latent) / 8;
+  rows.split = split(cache_.rope != nullptr);
+  rows.latent = make_tensor(
+      layout("data", "strides", cache_.data, cache_.strides, rows.split, bytes, access));
+  if (cache_.rope != nullptr) {
+    rows.rope = make_tensor(
+        layout("rope", "rope_strides", cache_.rope, cache_.rope_strides, d_rope_, bytes, access));
+  }
+  return rows;
+}
+
+void CacheView::place_blocks(CodedTensor& rows, Access access) const {
+  require_absent({owner_, "rope"}, cache_.rope, format_);
+  rows.split = packing_.split;
+  Tensor& latent = rows.latent;
+  latent = make_tensor(
+      layout("data", "strides", cache_.data, cache_.strides, packing_.token_bytes, 1, access));
+
+  // Strides count bytes, but a row has wider numbers too.
+  const int alignment =
+      std::max(bits_of(rows.coding.rope), std::max(bits_of(rows.coding.scale), 8)) / 8;
+  require_aligned({owner_, "data"}, cache_.data, alignment);
+  for (const auto& [name, stride] :
+       {std::pair{"page", latent.outer_stride}, std::pair{"token", latent.token_stride},
+        std::pair{"head", latent.head_stride}}) {
+    if (stride % alignment != 0) {
+      reject("{}strides.{} is {}; it must be a multiple of {} with {}", owner_, name, stride,
+             alignment, name_of(format_));
+    }
+  }
+
+  if (packing_.trailing_bytes == 0) {
+    rows.scales = moved(latent, packing_.scale_offset);
+  } else {
+    if (cache_.page_size > 1)
+      require_fixed({owner_, "strides.token"}, latent.token_stride, packing_.token_bytes, format_);
+    latent.token_stride = packing_.row_bytes();
+    rows.scales = moved(latent, cache_.page_size * latent.token_stride);
+    rows.scales.token_stride = packing_.trailing_bytes;
+  }
+  if (rows.split < d_qk_) rows.rope = moved(latent, packing_.rope_offset);
+}
+
+}  // namespace mla::api

@@ -1,0 +1,93 @@
+// Checks of a cache, its page table and the formats that go with it, for every call that takes one.
+#pragma once
+
+#include <mla/mla.h>
+
+#include <climits>
+#include <optional>
+
+#include "kernels/common/formats.hpp"
+#include "kernels/common/paged_keys.hpp"
+#include "src/api/layout.hpp"
+
+namespace mla::api {
+
+Coding read_coding(Field field, mla_encoding encoding, Format format);
+Tensor read_whole_scale(Field field, const float* scale, Format format);
+
+// The 16-bit format that several buffers must agree on. It is bf16 unless one of them says.
+class SharedFormat {
+ public:
+  // Other formats have no say.
+  void join(Field field, Format format);
+  // The caller's value, which is 0 or a 16-bit format. `others` lists what else the field takes.
+  void join_given(Field field, mla_format format, const char* others = "");
+
+  Format value() const { return format_; }
+  // The same, if this build has attention kernels for it.
+  Format for_attention() const;
+
+ private:
+  Format format_ = Format::kBf16;
+  std::optional<Field> first_;
+};
+
+enum class Access { kNone, kRead, kWrite };
+
+class CacheView {
+ public:
+  // `owner` is the path to its fields, such as "cache->".
+  CacheView(const char* owner, const mla_cache& cache);
+
+  Format format() const { return format_; }
+  int d_qk() const { return d_qk_; }
+  int d_v() const { return d_v_; }
+  int kv_heads() const { return kv_heads_; }
+
+  // For a use that needs at least one such value.
+  int d_rope() const;
+  // The width of a row's first buffer.
+  int split(bool has_rope_buffer) const { return d_qk_ - (has_rope_buffer ? d_rope() : 0); }
+
+  void require_shape_of(const CacheView& other) const;
+
+  // With no table.
+  PagedKeys pages(bool is_used) const;
+  CodedTensor rows(Access access) const;
+
+ private:
+  Layout layout(const char* field, const char* strides_field, const void* data,
+                const mla_cache_strides& strides, int width, int element_bytes,
+                Access access) const;
+  void place_blocks(CodedTensor& rows, Access access) const;
+
+  const char* owner_;
+  mla_cache cache_;
+  Format format_;
+  Packing packing_;
+  int d_qk_;
+  int d_v_;
+  int d_rope_;
+  int kv_heads_;
+};
+
+// Reads the four page table fields of any argument struct.
+template <class Args>
+void read_page_table(const char* owner, const Args& args, int batch, bool is_used,
+                     PagedKeys& keys) {
+  keys.table_len =
+      require_range({owner, "page_table_len"}, args.page_table_len, is_used ? 1 : 0, INT_MAX);
+  const Field stride{owner, "page_table_stride"};
+  if (args.page_offsets != nullptr)
+    require_zero(stride, args.page_table_stride, " when page_offsets is set");
+  keys.table_stride =
+      require_range(stride, or_default<int64_t>(args.page_table_stride, keys.table_len),
+                    batch > 1 ? keys.table_len : 0, INT_MAX);
+  keys.table = args.page_table;
+  keys.offsets = args.page_offsets;
+  if (!is_used) return;
+  require_array({owner, "page_table"}, args.page_table);
+  allow_array({owner, "page_offsets"}, args.page_offsets);
+}
+
+}  // namespace mla::api

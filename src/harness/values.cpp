@@ -1,0 +1,77 @@
+#include "src/harness/values.hpp"
+
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "src/reference/cache.hpp"
+
+namespace mla::harness {
+namespace {
+
+constexpr size_t kPoolValues = size_t{1} << 20;
+constexpr int kPoolRows = 2039;
+
+using Pool = std::vector<std::byte>;
+
+Pool draw_values(mla_format format, mla_encoding encoding) {
+  std::mt19937_64 random(format);
+  const reference::Codebook& codes = reference::Codebook::of(format, encoding);
+  std::normal_distribution<double> normal(0, reference::is_16_bit(format) ? 1 : 1 / Draw::kScale);
+  Pool pool(kPoolValues * codes.bits() / 8);
+  for (int64_t i = 0; i < int64_t{kPoolValues}; ++i) codes.write(pool.data(), i, normal(random));
+  return pool;
+}
+
+Pool draw_blocks(mla_format format, mla_encoding encoding, bool uneven) {
+  std::mt19937_64 random(format);
+  std::normal_distribution<double> normal;
+  std::uniform_real_distribution<float> factor(0.7F, 1.3F);
+  const int row_bytes = reference::token_bytes(format);
+  Pool pool(kPoolRows * row_bytes);
+  mla_cache args = MLA_CACHE_INIT;
+  args.format = format;
+  args.encoding = encoding;
+  args.page_size = 1;
+  args.data = pool.data();
+  const reference::Cache cache(args);
+
+  std::vector<double> key(cache.args().d_qk);
+  for (int row = 0; row < kPoolRows; ++row) {
+    double magnitude = 1;
+    for (size_t col = 0; col < key.size(); ++col) {
+      if (uneven && col % 16 == 0 && random() % 3 == 0)
+        magnitude = std::ldexp(1.7, -static_cast<int>(random() % 4));
+      key[col] = normal(random) * magnitude;
+    }
+    cache.write(row, 0, 0, key);
+    if (!uneven || format != MLA_FORMAT_FP8_656) continue;
+    for (float& scale : std::span(reinterpret_cast<float*>(&pool[row * row_bytes + 512]), 4))
+      scale *= factor(random);
+  }
+  return pool;
+}
+
+}  // namespace
+
+Draw::Draw(mla_format format, mla_encoding encoding, bool uneven) : format_(format) {
+  static std::mutex mutex;
+  static std::map<std::tuple<mla_format, mla_encoding, bool>, Pool> pools;
+  const std::scoped_lock lock(mutex);
+  const bool is_block = reference::token_bytes(format) != 0;
+  Pool& pool = pools[{format, encoding, is_block && uneven}];
+  if (pool.empty())
+    pool = is_block ? draw_blocks(format, encoding, uneven) : draw_values(format, encoding);
+  pool_ = pool;
+}
+
+std::span<const std::byte> Draw::row(std::mt19937_64& random, int width) const {
+  if (const size_t bytes = reference::token_bytes(format_); bytes != 0)
+    return pool_.subspan(random() % kPoolRows * bytes, bytes);
+  const size_t value_bytes = pool_.size() / kPoolValues;
+  return pool_.subspan(random() % (kPoolValues - width) * value_bytes, width * value_bytes);
+}
+
+}  // namespace mla::harness

@@ -1,0 +1,135 @@
+#include "src/reference/cache.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace mla::reference {
+namespace {
+
+constexpr int kRope = 64;
+constexpr int kE8m0Bias = 127;
+constexpr int kE8m0Nan = 255;
+
+}  // namespace
+
+int64_t offset_of(std::array<int64_t, 3> strides, int tokens, int heads, int width, int outer,
+                  int token, int head) {
+  auto [outer_stride, token_stride, head_stride] = strides;
+  if (head_stride == 0) head_stride = width;
+  if (token_stride == 0) token_stride = head_stride * heads;
+  if (outer_stride == 0) outer_stride = token_stride * tokens;
+  return outer * outer_stride + token * token_stride + head * head_stride;
+}
+
+int token_bytes(mla_format format) {
+  switch (format) {
+    case MLA_FORMAT_FP8_656:
+      return 656;
+    case MLA_FORMAT_FP8_584:
+      return 584;
+    case MLA_FORMAT_FP8_528:
+      return 528;
+    case MLA_FORMAT_FP4_288:
+      return 288;
+    default:
+      return 0;
+  }
+}
+
+Cache::Cache(const mla_cache& cache) : cache_(cache) {
+  const bool is_block = token_bytes(cache.format) != 0;
+  if (is_block) cache_.d_qk = cache.format == MLA_FORMAT_FP8_656 ? 576 : 512;
+  if (cache_.kv_heads == 0) cache_.kv_heads = 1;
+  if (cache_.d_v == 0) cache_.d_v = std::min(cache_.d_qk, 512);
+  if (cache_.d_rope == 0) cache_.d_rope = is_block ? kRope : cache_.d_qk - cache_.d_v;
+}
+
+template <class Visit>
+void Cache::for_each_stretch(int page, int slot, int head, Visit visit) const {
+  const Codebook& codes = Codebook::of(cache_.format, cache_.encoding);
+  const auto row_of = [&](void* buffer, const mla_cache_strides& strides, int width, int token) {
+    return static_cast<uint8_t*>(buffer) +
+           (codes.bits() == 16 ? 2 : 1) * offset_of({strides.page, strides.token, strides.head},
+                                                    cache_.page_size, cache_.kv_heads, width, page,
+                                                    token, head);
+  };
+  if (token_bytes(cache_.format) == 0) {
+    const int latent = cache_.d_qk - (cache_.rope != nullptr ? cache_.d_rope : 0);
+    visit(Stretch{0, latent, &codes, row_of(cache_.data, cache_.strides, latent, slot), nullptr});
+    if (cache_.rope == nullptr) return;
+    visit(Stretch{latent, cache_.d_rope, &codes,
+                  row_of(cache_.rope, cache_.rope_strides, cache_.d_rope, slot), nullptr});
+    return;
+  }
+
+  const auto groups = [&](int count, int size, uint8_t* values, uint8_t* scales, int scale_bytes) {
+    for (int i = 0; i < count; ++i)
+      visit(Stretch{i * size, size, &codes, values + i * size * codes.bits() / 8,
+                    scales + i * scale_bytes});
+  };
+  const Codebook* bf16 = &Codebook::of(MLA_FORMAT_BF16);
+  const bool is_584 = cache_.format == MLA_FORMAT_FP8_584;
+  uint8_t* row = row_of(cache_.data, cache_.strides, token_bytes(cache_.format), is_584 ? 0 : slot);
+  if (is_584) {
+    groups(7, 64, row + slot * 576, row + cache_.page_size * 576 + slot * 8, 1);
+    visit(Stretch{448, kRope, bf16, row + slot * 576 + 448, nullptr});
+  } else if (cache_.format == MLA_FORMAT_FP8_656) {
+    groups(4, 128, row, row + 512, 4);
+    visit(Stretch{512, kRope, bf16, row + 528, nullptr});
+  } else if (cache_.format == MLA_FORMAT_FP8_528) {
+    groups(16, 32, row, row + 512, 1);
+  } else {
+    groups(32, 16, row, row + 256, 1);
+  }
+}
+
+double Cache::read_scale(const Stretch& stretch) const {
+  if (stretch.scale == nullptr) return cache_.scale != nullptr ? *cache_.scale : 1;
+  if (cache_.format == MLA_FORMAT_FP4_288)
+    return Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).value(*stretch.scale);
+  if (cache_.format != MLA_FORMAT_FP8_656)
+    return *stretch.scale == kE8m0Nan ? NAN : std::ldexp(1.0, *stretch.scale - kE8m0Bias);
+  float scale = 0;
+  std::memcpy(&scale, stretch.scale, sizeof scale);
+  return scale;
+}
+
+void Cache::write_scale(const Stretch& stretch, std::span<const double> values) const {
+  double largest = 0;
+  for (const double value : values)
+    largest = std::isnan(value) ? NAN : std::max(largest, std::abs(value));
+  const double ratio = largest / stretch.codebook->largest();
+  if (cache_.format == MLA_FORMAT_FP4_288) {
+    *stretch.scale = static_cast<uint8_t>(
+        std::max(Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).code(ratio), 1));
+    return;
+  }
+  const double exponent = std::min(std::ceil(std::log2(std::max(ratio, 1e-4))), 121.0);
+  if (cache_.format == MLA_FORMAT_FP8_656) {
+    const auto scale = static_cast<float>(std::exp2(exponent));
+    std::memcpy(stretch.scale, &scale, sizeof scale);
+    return;
+  }
+  *stretch.scale = static_cast<uint8_t>(std::isnan(exponent) ? kE8m0Nan : exponent + kE8m0Bias);
+  if (cache_.format == MLA_FORMAT_FP8_584 && stretch.first == 0) stretch.scale[7] = 0;
+}
+
+void Cache::read(int page, int slot, int head, std::span<double> key) const {
+  for_each_stretch(page, slot, head, [&](const Stretch& stretch) {
+    const double scale = read_scale(stretch);
+    for (int i = 0; i < stretch.count; ++i)
+      key[stretch.first + i] = stretch.codebook->read(stretch.codes, i) * scale;
+  });
+}
+
+void Cache::write(int page, int slot, int head, std::span<const double> key) const {
+  for_each_stretch(page, slot, head, [&](const Stretch& stretch) {
+    if (stretch.scale != nullptr) write_scale(stretch, key.subspan(stretch.first, stretch.count));
+    const double scale = read_scale(stretch);
+    for (int i = 0; i < stretch.count; ++i)
+      stretch.codebook->write(stretch.codes, i, static_cast<float>(key[stretch.first + i] / scale));
+  });
+}
+
+}  // namespace mla::reference

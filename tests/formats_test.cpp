@@ -1,0 +1,247 @@
+// Attention over every cache format, with FP8 queries, and in each output rounding.
+#include <algorithm>
+#include <cmath>
+
+#include "src/harness/transfer.hpp"
+#include "tests/tester.hpp"
+
+namespace mla::test {
+namespace {
+
+// The shape in each format that passes a test.
+template <class Wanted>
+std::vector<Shape> in_formats(Shape shape, Wanted wanted) {
+  std::vector<Shape> shapes;
+  for (const Storage storage : all_storages()) {
+    shape.format = storage.format;
+    shape.encoding = storage.encoding;
+    if (wanted(storage.format)) shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+std::vector<Shape> in_every_format(const Shape& shape) {
+  return in_formats(shape, [](mla_format) { return true; });
+}
+
+bool is_quantized(mla_format format) { return !reference::is_16_bit(format); }
+bool has_whole_scale(mla_format format) {
+  return is_quantized(format) && reference::token_bytes(format) == 0;
+}
+
+TEST_P(KernelTest, EveryFormatDense) {
+  for (const int heads : {3, 16, 40})
+    check_accepted(in_every_format({.kv_lens = {150, 1},
+                                    .q_len = 2,
+                                    .heads = heads,
+                                    .page_size = 6,
+                                    .causal = true,
+                                    .logit_deviation = 4}));
+}
+
+TEST_P(KernelTest, EveryFormatSparse) {
+  for (const int heads : {16, 32, 72})
+    check_accepted(in_every_format(
+        {.kv_lens = {300}, .heads = heads, .logit_deviation = 4, .topk = 150, .holes = 0.1}));
+}
+
+TEST_P(KernelTest, EveryFormatPrefill) {
+  check_accepted(in_every_format({.kv_lens = {100},
+                                  .q_len = 5,
+                                  .heads = 4,
+                                  .prefill = true,
+                                  .topk = 70,
+                                  .list_lengths = true,
+                                  .sinks = true,
+                                  .max_logits = true}));
+}
+
+// Long enough for each worker to go several times round a ring of tiles.
+TEST_P(KernelTest, QuantizedLongRuns) {
+  if (GetParam().backend == MLA_BACKEND_CPU || compute_units() < 32)
+    GTEST_SKIP() << "for the pipelines of real GPUs";
+  for (const int heads : {16, 32, 64}) {
+    check_accepted(in_formats({.kv_lens = mixed_lengths(compute_units(), 1, 1500),
+                               .heads = heads,
+                               .logit_deviation = 4},
+                              is_quantized),
+                   2);
+  }
+}
+
+TEST_P(KernelTest, QuantizedWithFp16) {
+  check_accepted(in_formats(
+      {.kv_lens = {200, 2}, .heads = 20, .logit_deviation = 4, .out_format = MLA_FORMAT_FP16},
+      is_quantized));
+}
+
+TEST_P(KernelTest, QuantizedStrides) {
+  for (const Layout layout : {Layout::kPadded, Layout::kMisaligned})
+    check_accepted(in_formats(
+        {.kv_lens = {70, 3}, .heads = 4, .split_q = true, .split_cache = true, .layout = layout},
+        is_quantized));
+}
+
+TEST_P(KernelTest, QuantizedKvHeads) {
+  check_accepted(in_formats(
+      {.kv_lens = {70, 3}, .heads = 6, .kv_heads = 3, .layout = Layout::kHeadMajor},
+      [](mla_format format) { return is_quantized(format) && format != MLA_FORMAT_FP8_584; }));
+}
+
+TEST_P(KernelTest, Fp8OtherWidths) {
+  std::vector<Shape> shapes;
+  for (const auto& [d_qk, d_v] : {std::pair{512, 512}, {320, 256}, {77, 70}}) {
+    for (const Shape& shape : in_formats(
+             {.kv_lens = {70, 3}, .heads = 4, .d_qk = d_qk, .d_v = d_v, .split_cache = d_qk == 77},
+             has_whole_scale))
+      shapes.push_back(shape);
+  }
+  check_accepted(shapes);
+}
+
+TEST_P(KernelTest, Fp8Queries) {
+  for (const mla_format out_format : {MLA_FORMAT_BF16, MLA_FORMAT_FP16}) {
+    if (out_format == MLA_FORMAT_FP16 && MLA_FP16 == 0) continue;
+    check_accepted(in_formats(
+        {.kv_lens = {150, 3},
+         .q_len = 2,
+         .heads = 20,
+         .split_q = out_format == MLA_FORMAT_FP16,
+         .out_format = out_format,
+         .e4m3_q = true},
+        [](mla_format format) { return has_whole_scale(format) || format == MLA_FORMAT_FP8_584; }));
+  }
+}
+
+TEST_P(KernelTest, AnyWholeScale) {
+  RandomCase host({.kv_lens = {150, 1}, .heads = 4, .format = MLA_FORMAT_E4M3});
+  const float softmax_scale = host.args.softmax_scale;
+  for (const float scale : {0.5F, -0.3F, 1e-9F, 3e9F, 0.0F}) {
+    host.view<float>(Array::kCacheScale)[0] = scale;
+    host.args.softmax_scale =
+        softmax_scale * (scale == 0 ? 1 : harness::Draw::kScale / std::abs(scale));
+    check(host);
+  }
+  host.bytes(Array::kCacheScale).clear();
+  host.args.softmax_scale = softmax_scale * harness::Draw::kScale;
+  check(host);
+}
+
+TEST_P(KernelTest, AnyFloatScaleInFp8Of656) {
+  constexpr int kLength = 100;
+  RandomCase host({.kv_lens = {kLength}, .heads = 4, .format = MLA_FORMAT_FP8_656});
+  for (int position = 0; position < kLength; ++position) {
+    host.key<float>(0, position)[128 + position % 4] *=
+        std::array{0.0F, -1.0F, 1e-12F, 1e-35F, 1.7F}[position % 5];
+  }
+  check(host);
+}
+
+// With one key and queries of zeros, the output is that key.
+TEST_P(KernelTest, EveryCodeIsReadExactly) {
+  constexpr int kCodes = 256;
+  int checked = 0;
+  for (const Shape& shape : in_formats(
+           {.kv_lens = std::vector(kCodes / 8, 1), .heads = 1, .page_size = 2, .uneven = false},
+           is_quantized)) {
+    SCOPED_TRACE(shape.format);
+    RandomCase host(shape);
+    if (!refusal(host).empty()) continue;
+    ++checked;
+    std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+    host.bytes(Array::kCacheScale).clear();
+    const reference::Codebook& bytes = reference::Codebook::of(
+        shape.format == MLA_FORMAT_E5M2 ? shape.format : MLA_FORMAT_E4M3, shape.encoding);
+    for (int request = 0; request < host.args.batch; ++request) {
+      // Every byte is a pair of FP4 codes, and then come scales.
+      const bool is_fp4 = shape.format == MLA_FORMAT_FP4_288;
+      for (int i = 0; i < (is_fp4 ? 288 : 448); ++i) {
+        const int code = (i + request * 9) % kCodes;
+        host.key<uint8_t>(request, 0)[i] =
+            (is_fp4 && i < kCodes) || std::isfinite(bytes.value(code)) ? code : 0;
+      }
+    }
+    check(host);
+    const harness::Rows keys = harness::read_rows(host, harness::slots_of(host), MLA_FORMAT_BF16);
+    for (int i = 0; i < host.args.batch * 512; ++i) {
+      ASSERT_EQ(reference::value_of(MLA_FORMAT_BF16, host.view<uint16_t>(Array::kOut)[i]),
+                reference::value_of(MLA_FORMAT_BF16, keys[i / 512 * host.cache.d_qk + i % 512]))
+          << i;
+    }
+  }
+  if (checked == 0) GTEST_SKIP() << "the kernel takes no quantized cache";
+}
+
+TEST_P(KernelTest, EveryNanCodeShows) {
+  int checked = 0;
+  for (const Shape& shape : in_formats({.kv_lens = {20, 20}, .heads = 1}, is_quantized)) {
+    RandomCase host(shape);
+    if (!refusal(host).empty()) continue;
+    const reference::Codebook& bytes = reference::Codebook::of(
+        shape.format == MLA_FORMAT_E5M2 ? shape.format : MLA_FORMAT_E4M3, shape.encoding);
+    for (int code = 0; code < 256; ++code) {
+      if (!std::isnan(bytes.value(code))) continue;
+      ++checked;
+      RandomCase spoiled = host;
+      spoiled.key<uint8_t>(1, 13)[256 + code % 32] = code;  // a scale, in FP4
+      run(spoiled);
+      EXPECT_TRUE(std::isfinite(spoiled.view<float>(Array::kLse)[0]));
+      EXPECT_TRUE(std::isnan(spoiled.view<float>(Array::kLse)[1])) << shape.format << " " << code;
+    }
+  }
+  if (checked == 0) GTEST_SKIP() << "the kernel takes no quantized cache";
+}
+
+// Equal weights on keys that are all one value but for a few, whose mean lies between two bf16.
+TEST_P(KernelTest, OutputRoundings) {
+  struct Column {
+    int larger_keys;  // of 512, which are 1.125 where the others are 1: 32 of them add one bf16
+                      // step
+    std::array<int, 3> steps;  // by mla_rounding
+  };
+  const std::array<Column, 3> columns{{{8, {0, 0, 0}}, {24, {1, 0, 1}}, {44, {1, 1, 1}}}};
+  // One request is cut and merged. Many are each written whole.
+  for (const int batch : {1, compute_units()}) {
+    RandomCase host(fitted({.kv_lens = std::vector(batch, 512), .heads = 1}));
+    std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+    host.bytes(Array::kCacheScale).clear();
+    const reference::Codebook& codes = reference::Codebook::of(host.cache.format);
+    for (int position = 0; position < 512; ++position) {
+      for (int col = 0; col < 6; ++col) {
+        const double value = position < columns[col / 2].larger_keys ? 1.125 : 1;
+        codes.write(host.key(0, position).data(), col, col % 2 == 0 ? value : -value);
+      }
+    }
+    for (const mla_rounding rounding :
+         {MLA_ROUND_NEAREST_EVEN, MLA_ROUND_TRUNCATE, MLA_ROUND_HALF_AWAY}) {
+      host.args.out_rounding = rounding;
+      run(host);
+      for (int col = 0; col < 6; ++col) {
+        EXPECT_EQ(host.view<uint16_t>(Array::kOut)[col],
+                  (col % 2 == 0 ? 0x3f80 : 0xbf80) + columns[col / 2].steps[rounding])
+            << rounding << " " << col;
+      }
+    }
+  }
+}
+
+// Two keys of equal weight have an exact mean, so it can be a tie.
+TEST_P(KernelTest, OutputRoundingsOfATie) {
+  RandomCase host(fitted({.kv_lens = {2}, .heads = 1}));
+  std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+  host.bytes(Array::kCacheScale).clear();
+  const reference::Codebook& codes = reference::Codebook::of(host.cache.format);
+  codes.write(host.key(0, 0).data(), 0, 2);
+  codes.write(host.key(0, 1).data(), 0, 1.0 / 128);
+  for (const mla_rounding rounding :
+       {MLA_ROUND_NEAREST_EVEN, MLA_ROUND_TRUNCATE, MLA_ROUND_HALF_AWAY}) {
+    host.args.out_rounding = rounding;
+    run(host);
+    EXPECT_EQ(host.view<uint16_t>(Array::kOut)[0],
+              rounding == MLA_ROUND_HALF_AWAY ? 0x3f81 : 0x3f80)
+        << rounding;
+  }
+}
+
+}  // namespace
+}  // namespace mla::test

@@ -1,0 +1,210 @@
+// Sparse decode and prefill.
+#include <algorithm>
+
+#include "tests/tester.hpp"
+
+namespace mla::test {
+namespace {
+
+TEST_P(KernelTest, SparseAnyTopk) {
+  for (const int topk : {1, 63, 64, 65, 200})
+    check({.kv_lens = {300, 70, 0}, .q_len = 2, .topk = topk});
+}
+
+TEST_P(KernelTest, SparseAnyHeadCount) {
+  for (const int heads : {1, 3, 20, 64, 96, 126})
+    check({.kv_lens = {150}, .q_len = 2, .heads = heads, .topk = 90});
+  check({.kv_lens = {150, 40}, .q_len = 3, .heads = 12, .kv_heads = 3, .topk = 70});
+  check({.kv_lens = {90}, .q_len = 2, .heads = 600, .topk = 70}, 64);
+}
+
+TEST_P(KernelTest, SparseHolesAnywhere) {
+  for (const bool positions : {false, true}) {
+    for (const double holes : {0.3, 0.97, 1.0})
+      check({.kv_lens = {300, 200},
+             .q_len = 2,
+             .heads = 8,
+             .page_size = 48,
+             .topk = 190,
+             .positions = positions,
+             .holes = holes});
+  }
+}
+
+TEST_P(KernelTest, SparseRepeatedIndicesCountAgain) {
+  RandomCase host(fitted({.kv_lens = {100}, .topk = 4}));
+  const std::span list = host.list(0, 0);
+  list[1] = -1;
+  list[2] = list[0];
+  check(host);
+}
+
+TEST_P(KernelTest, SparseListLengths) {
+  for (const bool prefill : {false, true}) {
+    check({.kv_lens = {300, 200, 250},
+           .q_len = 3,
+           .heads = 4,
+           .prefill = prefill,
+           .topk = 200,
+           .list_lengths = true});
+    check({.kv_lens = {300, 200, 250},
+           .q_lens = {4, 0, 3},
+           .heads = 4,
+           .prefill = prefill,
+           .topk = 200,
+           .list_lengths = true});
+  }
+}
+
+TEST_P(KernelTest, SparseListLengthsOutOfRange) {
+  for (const int length : {-1, 71, INT_MAX}) {
+    RandomCase host(fitted({.kv_lens = {100, 100}, .heads = 4, .topk = 70, .list_lengths = true}));
+    host.view<int32_t>(Array::kListLengths)[0] = length;
+    check(host, MLA_FAULT_KV_LENGTH);
+  }
+}
+
+TEST_P(KernelTest, SparseSlotsNeedNoPageTable) {
+  RandomCase host(fitted({.kv_lens = {100, 80}, .page_size = 1, .topk = 70}));
+  host.bytes(Array::kKvLens).clear();
+  host.bytes(Array::kPageTable).clear();
+  host.args.page_table_len = 0;
+  check(host);
+}
+
+TEST_P(KernelTest, SparsePositions) {
+  check({.kv_lens = {300, 9},
+         .q_len = 3,
+         .page_size = 16,
+         .csr = true,
+         .topk = 100,
+         .positions = true});
+  check({.kv_lens = {70, 3},
+         .q_lens = {20, 5},
+         .heads = 2,
+         .causal = true,
+         .topk = 64,
+         .positions = true});
+
+  RandomCase host(fitted({.kv_lens = {200, 100}, .heads = 4, .topk = 150, .positions = true}));
+  host.page_entry(0, 1) = 99;
+  check(host, MLA_FAULT_PAGE_ID);
+}
+
+TEST_P(KernelTest, SparseStrides) {
+  for (const Layout layout : {Layout::kPadded, Layout::kHeadMajor}) {
+    check({.kv_lens = {100, 80},
+           .q_len = 2,
+           .heads = 6,
+           .kv_heads = 2,
+           .split_q = true,
+           .split_cache = true,
+           .layout = layout,
+           .topk = 70,
+           .max_logits = true});
+  }
+}
+
+TEST_P(KernelTest, Sinks) {
+  // Whole units, and one that is cut and merged.
+  for (const std::vector<int>& lengths :
+       {std::vector(compute_units() * 2, 9), std::vector{700, 0}}) {
+    for (const int topk : {0, 500}) {
+      RandomCase host(fitted({.kv_lens = lengths,
+                              .heads = 6,
+                              .topk = std::min(topk, lengths[0]),
+                              .sinks = true,
+                              .max_logits = true}));
+      host.view<float>(Array::kSinks)[1] = INFINITY;
+      host.view<float>(Array::kSinks)[4] = -INFINITY;
+      check(host);
+    }
+  }
+}
+
+TEST_P(KernelTest, SecondCache) {
+  const auto with = [](Storage first, Storage second, int heads) {
+    return Shape{.kv_lens = {200, 90},
+                 .q_len = 2,
+                 .heads = heads,
+                 .d_qk = first.format == MLA_FORMAT_FP8_656 ? 576 : 512,
+                 .format = first.format,
+                 .encoding = first.encoding,
+                 .topk = 100,
+                 .holes = 0.1,
+                 .list_lengths = heads != 64,
+                 .sinks = true,
+                 .second = {second.format, second.encoding, 2, 70, heads == 24}};
+  };
+  check_accepted({with({MLA_FORMAT_BF16}, {MLA_FORMAT_BF16}, 24),
+                  with({MLA_FORMAT_FP8_584}, {MLA_FORMAT_FP8_584}, 4),
+                  with({MLA_FORMAT_FP8_528}, {MLA_FORMAT_FP4_288}, 64),
+                  with({MLA_FORMAT_FP4_288}, {MLA_FORMAT_FP8_584}, 24),
+                  with({MLA_FORMAT_FP8_656}, {MLA_FORMAT_FP8_656}, 4),
+                  with({MLA_FORMAT_FP8_584, MLA_ENCODING_FNUZ}, {MLA_FORMAT_FP8_584}, 4),
+                  with({MLA_FORMAT_BF16}, {MLA_FORMAT_E5M2}, 4),
+                  with({MLA_FORMAT_E4M3}, {MLA_FORMAT_FP16}, 4)});
+}
+
+TEST_P(KernelTest, EitherListMayBeEmpty) {
+  Shape shape = fitted({.kv_lens = {200, 200, 200}, .heads = 4, .topk = 130, .list_lengths = true},
+                       MLA_FORMAT_FP8_656);
+  shape.second = {.format = shape.format, .topk = 130};
+  RandomCase host(shape);
+  std::ranges::copy(std::array{0, 128, 0}, host.view<int32_t>(Array::kListLengths).begin());
+  std::ranges::copy(std::array{130, 0, 0},
+                    host.view<int32_t>(of_source(1, Array::kListLengths)).begin());
+  check(host);
+}
+
+TEST_P(KernelTest, SparseOneQueryOverTheWholeChip) {
+  const int topk = compute_units() * 70;
+  Shape shape = fitted({.kv_lens = {topk}, .heads = 20, .topk = topk, .max_logits = true},
+                       MLA_FORMAT_FP8_656);
+  shape.second = {.format = shape.format, .topk = topk / 3};
+  check(shape);
+}
+
+// More queries than workers, so that they are dealt out, and each worker takes several.
+TEST_P(KernelTest, SparsePrefill) {
+  const int tokens = compute_units() * 3 + 2;
+  for (const int d_qk : {576, 512}) {
+    check({.kv_lens = {400, 200},
+           .q_lens = {tokens, 3},
+           .heads = d_qk == 576 ? 5 : 70,
+           .d_qk = d_qk,
+           .page_size = 1,
+           .prefill = true,
+           .topk = 150,
+           .holes = 0.05,
+           .list_lengths = true,
+           .sinks = true,
+           .max_logits = true},
+          1500);
+  }
+}
+
+TEST_P(KernelTest, PrefillWithNoSelectionIsDense) {
+  check({.kv_lens = {130, 20},
+         .q_lens = {40, 20},
+         .heads = 4,
+         .causal = true,
+         .prefill = true,
+         .max_logits = true});
+}
+
+TEST_P(KernelTest, ASparsePlanServesOtherLists) {
+  RandomCase host(fitted({.kv_lens = {900, 900}, .heads = 4, .topk = 800, .list_lengths = true}));
+  const DeviceCase device(client(), host, kernel());
+  device.plan();
+  for (const std::array<int, 2> lengths : {std::array{800, 1}, std::array{0, 800}}) {
+    std::ranges::copy(lengths, host.view<int32_t>(Array::kListLengths).begin());
+    device.upload(host, Array::kListLengths);
+    device.poison_results();
+    device.attend();
+    check_results(device, host);
+  }
+}
+
+}  // namespace
+}  // namespace mla::test
