@@ -42,31 +42,33 @@ class AppendedRow {
  public:
   // Rows from a.rows on are skipped. `packing` is the cache's.
   MLA_INLINE AppendedRow(const Append& a, int row, const Packing& packing, bool aligned)
-      : a_(a), packing_(packing), aligned_(aligned) {
+      : a_(a), packing_(packing), aligned_(aligned), width_(packing.width(a.d_qk)) {
     const int token = a.kv_heads.quotient(lesser(row, a.rows - 1));
-    const int head = a.kv_heads.remainder(row);
+    head_ = a.kv_heads.remainder(row);
     // Saying that keys are 16-bit spares a kernel the code for anything else.
     const Code code = a.keys.format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
-    source_ = CodedRow(a.keys, {0, token, head}, {code, code});
-
-    const int given = a.slots[token];
-    const KeySlot slot = a.pages.at_slot(given);
-    if (given >= 0 && !slot.present()) a.faults.raise(Fault::kSlot);
-    wanted_ = row < a.rows && slot.present();
+    source_ = CodedRow(a.keys, {0, token, head_}, Coding{code, code});
     packing_.coding.fnuz = a.cache.coding.fnuz;
-    target_ = CodedRow(a.cache, {greater(slot.page, 0), slot.token, head}, packing_.coding);
-
-    if (a.rotation.positions == nullptr || !wanted_) return;
-    const int position = a.rotation.positions[token];
-    if (position >= 0 && position < a.rotation.max_positions) {
-      angles_ = a.rotation.cos_sin + int64_t{position} * 2 * a.rotation.pairs;
-    } else {
-      a.faults.raise(Fault::kPosition);
-      wanted_ = false;
-    }
+    slot_ = row < a.rows ? a.slots[token] : -1;
+    position_ = a.rotation.positions != nullptr ? a.rotation.positions[token] : 0;
+    if (!packing.is_block()) whole_scale_ = a.cache.whole_scale();
   }
 
-  MLA_INLINE bool wanted() const { return wanted_; }
+  // Finds the row's place, and returns whether it has one. Loads need not wait for this.
+  MLA_INLINE bool aim() {
+    const KeySlot slot = a_.pages.at_slot(slot_);
+    if (slot_ >= 0 && !slot.present()) a_.faults.raise(Fault::kSlot);
+    wanted_ = slot.present();
+    target_ = CodedRow(a_.cache, {greater(slot.page, 0), slot.token, head_}, packing_);
+    if (a_.rotation.positions == nullptr || !wanted_) return wanted_;
+    wanted_ = position_ >= 0 && position_ < a_.rotation.max_positions;
+    if (wanted_) {
+      angles_ = a_.rotation.cos_sin + int64_t{position_} * 2 * a_.rotation.pairs;
+    } else {
+      a_.faults.raise(Fault::kPosition);
+    }
+    return wanted_;
+  }
 
   // The chunks that share a scale of their own, or 1.
   MLA_INLINE int group_chunks() const {
@@ -74,34 +76,33 @@ class AppendedRow {
   }
 
   MLA_INLINE Chunk load(int col) const {
-    return col < a_.d_qk ? source_.load(col, a_.d_qk, aligned_) : Chunk{};
+    return col < width_ ? source_.load(col, width_, aligned_) : Chunk{};
   }
 
   MLA_INLINE Values values(int col, const Chunk& codes) const {
     Values values = decode(codes, source_.code(col), source_.coding());
-    const int first = a_.d_qk - 2 * a_.rotation.pairs;
+    const int first = width_ - 2 * a_.rotation.pairs;
     if (angles_ == nullptr || col + kChunkValues <= first) return values;
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; ++i) {
-      if (col + i >= first && col + i < a_.d_qk) values.at[i] = turn(values.at[i], col + i - first);
+      if (col + i >= first && col + i < width_) values.at[i] = turn(values.at[i], col + i - first);
     }
     return values;
   }
 
   // `largest` is largest_magnitude over the chunk's group.
   MLA_INLINE void store(int col, Values values, uint32_t largest) const {
-    if (!wanted_ || col >= a_.d_qk) return;
+    if (!wanted_ || col >= width_) return;
     const Coding& coding = packing_.coding;
     if (target_.is_scaled(col)) {
-      const float scale =
-          packing_.is_block() ? group_scale(bit_cast<float>(largest)) : target_.scale(col);
+      const float scale = packing_.is_block() ? group_scale(largest) : whole_scale_;
       if (packing_.is_block() && col % (1 << coding.group_log2) == 0)
         target_.store_scale(col, scale);
       values = divided(values, scale);
     } else if (packing_.trailing_bytes != 0 && col == packing_.split) {
       target_.store_scale(col, 0.0F);  // the unused byte
     }
-    target_.store(col, a_.d_qk, aligned_, encode(values, target_.code(col), coding));
+    target_.store(col, width_, aligned_, encode(values, target_.code(col), coding));
   }
 
  private:
@@ -111,31 +112,35 @@ class AppendedRow {
     const bool is_second = a_.rotation.interleaved ? index % 2 != 0 : index >= pairs;
     const int apart = a_.rotation.interleaved ? 1 : pairs;
     const int angle = a_.rotation.interleaved ? index / 2 : index - (is_second ? pairs : 0);
-    const int other_col = a_.d_qk - 2 * pairs + index + (is_second ? -apart : apart);
+    const int other_col = width_ - 2 * pairs + index + (is_second ? -apart : apart);
     const uint16_t bits = *reinterpret_cast<const uint16_t*>(source_.column(other_col));
     const float other = source_.code(0) == Code::kFp16 ? Fp16::decode(bits) : Bf16::decode(bits);
     return fmaf(value, angles_[angle], (is_second ? other : -other) * angles_[pairs + angle]);
   }
 
-  MLA_INLINE float group_scale(float largest) const {
-    if (largest != largest) return kNan;
+  MLA_INLINE float group_scale(uint32_t largest) const {
+    if (largest > 0x7f800000U) return kNan;
     const Coding& coding = packing_.coding;
-    const float ratio = largest / coding.minifloat(coding.latent).largest;
+    const float top_code = coding.minifloat(coding.latent).largest;
     if (coding.scale == Code::kE4m3) {
       const Minifloat e4m3 = Minifloat::e4m3(coding.fnuz);
-      return e4m3.decode(greater(e4m3.encode(ratio), 1U));
+      return e4m3.decode(greater(e4m3.encode(bit_cast<float>(largest) / top_code), 1U));
     }
-    // Up to a power of two. The upper bound is only for infinity.
-    constexpr float kLeastRatio = 1e-4F;
-    const auto bits = bit_cast<uint32_t>(clamp(ratio, kLeastRatio, 0x1p121F));
-    return bit_cast<float>((bits + 0x007fffffU) & 0x7f800000U);
+    // ceil(log2(largest / top_code)), exactly. The least is that of 1e-4.
+    constexpr int kLeastLog2 = -13;
+    constexpr int kFraction = (1 << 23) - 1;
+    return power_of_two(greater(
+        (static_cast<int>(largest) - bit_cast<int>(top_code) + kFraction) >> 23, kLeastLog2));
   }
 
   // Rounds as a division does, since ties between two codes are common.
   MLA_INLINE Values divided(Values values, float scale) const {
+    if (packing_.is_block() && packing_.coding.scale != Code::kE4m3) {
+      const auto reciprocal =
+          bit_cast<float>(2 * bit_cast<uint32_t>(1.0F) - bit_cast<uint32_t>(scale));
+      return scaled(values, scale != scale ? scale : reciprocal);
+    }
     const float reciprocal = 1.0F / scale;
-    if (packing_.is_block() && packing_.coding.scale != Code::kE4m3)
-      return scaled(values, reciprocal);
     MLA_UNROLL
     for (float& value : values.at) {
       const float estimate = value * reciprocal;
@@ -148,6 +153,11 @@ class AppendedRow {
   const Append& a_;
   Packing packing_;
   bool aligned_;
+  int width_;
+  int head_;
+  int slot_;
+  int position_;
+  float whole_scale_ = 1;
   bool wanted_ = false;
   CodedRow source_;
   CodedRow target_;

@@ -15,44 +15,49 @@ MLA_INLINE Chunk load_codes(const char* aligned, int bits) {
   return {two.at[0], two.at[1]};
 }
 
-MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
-  Values values;
-  MLA_UNROLL
-  for (int pair = 0; pair < kChunkValues / 2; ++pair) {
-    const auto low = static_cast<uint16_t>(codes.at[pair]);
-    const auto high = static_cast<uint16_t>(codes.at[pair] >> 16);
-    Vector<float, 2> two;
-    if (code == Code::kBf16) {
-      two = {Bf16::decode(low), Bf16::decode(high)};
-    } else if (code == Code::kFp16) {
-      two = {Fp16::decode(low), Fp16::decode(high)};
-    } else {
-      two = coding.minifloat(code).decode_pair(
-          code == Code::kE2m1 ? codes.at[0] >> (pair * 8) : codes.at[pair / 2] >> (pair % 2 * 16));
-    }
-    values.at[2 * pair] = two.at[0];
-    values.at[2 * pair + 1] = two.at[1];
+// A 16-bit format, with the members that Minifloat has for pairs.
+template <class T>
+struct PairsOf : T {
+  int bits = 16;
+  MLA_INLINE static Vector<float, 2> decode_pair(uint32_t codes) {
+    return {T::decode(static_cast<uint16_t>(codes)), T::decode(static_cast<uint16_t>(codes >> 16))};
   }
-  return values;
+};
+
+// Calls `body` with a code's format. Choosing once for a chunk leaves constants in each branch.
+template <class Body>
+MLA_INLINE auto with_code(Code code, bool fnuz, Body body) {
+  if (code == Code::kBf16) return body(PairsOf<Bf16>());
+  if (code == Code::kFp16) return body(PairsOf<Fp16>());
+  if (code == Code::kE5m2) return body(Minifloat::e5m2());
+  if (code == Code::kE2m1) return body(Minifloat::e2m1());
+  if (fnuz) return body(Minifloat::e4m3(true));
+  return body(Minifloat::e4m3(false));
+}
+
+MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
+  return with_code(code, coding.fnuz, [&](auto format) __attribute__((always_inline)) {
+    Values values;
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; i += 2) {
+      const Vector<float, 2> two =
+          format.decode_pair(codes.at[i * format.bits / 32] >> (i * format.bits % 32));
+      values.at[i] = two.at[0];
+      values.at[i + 1] = two.at[1];
+    }
+    return values;
+  });
 }
 
 MLA_INLINE Chunk encode(const Values& values, Code code, const Coding& coding) {
-  Chunk codes{};
-  MLA_UNROLL
-  for (int pair = 0; pair < kChunkValues / 2; ++pair) {
-    const float low = values.at[2 * pair];
-    const float high = values.at[2 * pair + 1];
-    if (code == Code::kBf16) {
-      codes.at[pair] = Bf16::encode_pair(low, high);
-    } else if (code == Code::kFp16) {
-      codes.at[pair] = Fp16::encode_pair(low, high);
-    } else if (code == Code::kE2m1) {
-      codes.at[0] |= Minifloat::e2m1().encode_pair(low, high) << (pair * 8);
-    } else {
-      codes.at[pair / 2] |= coding.minifloat(code).encode_pair(low, high) << (pair % 2 * 16);
-    }
-  }
-  return codes;
+  return with_code(code, coding.fnuz, [&](auto format) __attribute__((always_inline)) {
+    Chunk codes{};
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; i += 2)
+      codes.at[i * format.bits / 32] |= format.encode_pair(values.at[i], values.at[i + 1])
+                                        << (i * format.bits % 32);
+    return codes;
+  });
 }
 
 template <int kCount>
@@ -62,6 +67,15 @@ MLA_INLINE Vector<float, kCount> scaled(Vector<float, kCount> values, float fact
   return values;
 }
 
+template <class T, int kCount>
+MLA_INLINE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& values) {
+  Vector<uint32_t, kCount / 2> pairs;
+  MLA_UNROLL
+  for (int i = 0; i < kCount; i += 2)
+    pairs.at[i / 2] = T::encode_pair(values.at[i], values.at[i + 1]);
+  return pairs;
+}
+
 class CodedRow {
  public:
   CodedRow() = default;
@@ -69,6 +83,15 @@ class CodedRow {
   // A kernel that knows the format when it is compiled passes that coding.
   MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Coding& coding)
       : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), coding_(coding) {}
+
+  // The same for a whole Packing, whose offsets are then constants too.
+  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Packing& packing)
+      : CodedRow(tensor, at, packing.coding) {
+    coding_.fnuz = tensor.coding.fnuz;
+    if (!packing.is_block()) return;
+    parts_ = {parts_.latent, parts_.latent + packing.rope_offset, packing.split};
+    if (packing.trailing_bytes == 0) scales_ = parts_.latent + packing.scale_offset;
+  }
 
   MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at)
       : CodedRow(tensor, at, tensor.coding) {}

@@ -46,6 +46,8 @@ struct Packing {
   int trailing_bytes = 0;  // if not 0, each token has this many for scales after the page's rows
 
   MLA_INLINE constexpr bool is_block() const { return d_qk != 0; }
+  // A call's d_qk, as a constant where it is one.
+  MLA_INLINE constexpr int width(int given) const { return is_block() ? d_qk : given; }
   MLA_INLINE constexpr int row_bytes() const { return token_bytes - trailing_bytes; }
 };
 

@@ -37,14 +37,13 @@ class GatheredRow {
     uint32_t scale;
   };
 
-  // `coding` is the cache's.
-  MLA_INLINE GatheredRow(const Gather& g, KeySlot slot, int token, int head, Coding coding,
+  // `packing` is the cache's.
+  MLA_INLINE GatheredRow(const Gather& g, KeySlot slot, int token, int head, const Packing& packing,
                          bool aligned)
-      : width_(g.d_qk), aligned_(aligned), present_(slot.present()) {
-    coding.fnuz = g.cache.coding.fnuz;
-    source_ = CodedRow(g.cache, {greater(slot.page, 0), slot.token, head}, coding);
+      : width_(packing.width(g.d_qk)), aligned_(aligned), present_(slot.present()) {
+    source_ = CodedRow(g.cache, {greater(slot.page, 0), slot.token, head}, packing);
     const Code code = g.out.format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
-    target_ = CodedRow(g.out, {0, token, head}, {code, code});
+    target_ = CodedRow(g.out, {0, token, head}, Coding{code, code});
   }
 
   MLA_INLINE Loaded load(int col) const {

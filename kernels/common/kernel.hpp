@@ -35,7 +35,7 @@ struct Kernel {
   std::string (*load)(Device&);
   // Returns why it cannot serve a problem, or null.
   const char* (*declines)(const Problem&);
-  // Depends on the problem's rows alone, and needs no less workspace when they grow.
+  // The largest workspace that a platform's kernels need must not shrink as the rows grow.
   Tiling (*tiling)(const Problem&, const Device&);
 
   void (*plan)(const Launch&);

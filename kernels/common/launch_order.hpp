@@ -13,6 +13,15 @@ MLA_DEVICE void wait_for_prior_kernel() {
 #endif
 }
 
+inline constexpr int kCacheLineBytes = 128;
+
+// Only a hint, so it may come before the wait.
+MLA_DEVICE void prefetch_to_l2([[maybe_unused]] const void* line) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+#endif
+}
+
 // Once every block has said this, the next kernel may start.
 MLA_DEVICE void allow_next_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900

@@ -21,8 +21,8 @@ void share_out(Device& device, int count, Body body) {
 }
 
 void append_row(const Append& a, int index) {
-  const AppendedRow row(a, index, packing_of(a.cache.format), a.aligned);
-  if (!row.wanted()) return;
+  AppendedRow row(a, index, packing_of(a.cache.format), a.aligned);
+  if (!row.aim()) return;
   std::array<Values, kMaxDqk / kChunkValues> chunks;
   const int count = ceil_div(a.d_qk, kChunkValues);
   for (int first = 0; first < count; first += row.group_chunks()) {
@@ -44,7 +44,7 @@ void append(const Append& a, Device& device, void* /*stream*/) {
 
 void gather_token(const Gather& g, KeySlot slot, int token) {
   for (int head = 0; head < g.kv_heads.value(); ++head) {
-    const GatheredRow row(g, slot, token, head, g.cache.coding, g.aligned);
+    const GatheredRow row(g, slot, token, head, packing_of(g.cache.format), g.aligned);
     for (int col = 0; col < g.d_qk; col += kChunkValues) row.store(col, row.load(col));
   }
 }

@@ -16,6 +16,8 @@ namespace mla::hip {
 namespace {
 
 constexpr int kThreads = 256;
+// So that 8,192 rows run at once on a large GPU.
+constexpr int kBlocksPerUnit = 4;
 constexpr int kRowLanes = 16;
 constexpr int kBlockRows = kThreads / kRowLanes;
 constexpr int kStepCols = kRowLanes * kChunkValues;
@@ -36,16 +38,21 @@ struct Variant {
   }
 
   // Loads kSteps chunks, then stores them, to the end of the row.
-  template <class Load, class Store>
-  MLA_DEVICE static void move_row(Load load, Store store) {
+  template <class Load, class Prepare, class Store>
+  MLA_DEVICE static void move_row(int width, Load load, Prepare prepare, Store store) {
+    const int lane_col = thread_index() % kRowLanes * kChunkValues;
     MLA_NO_UNROLL
     for (int done = 0; done < kMaxDqk; done += kSteps * kStepCols) {
-      const int first = done + thread_index() % kRowLanes * kChunkValues;
       decltype(load(0)) loaded[kSteps];
       MLA_UNROLL
-      for (int step = 0; step < kSteps; ++step) loaded[step] = load(first + step * kStepCols);
+      for (int step = 0; step < kSteps; ++step)
+        loaded[step] = load(done + step * kStepCols + lane_col);
+      prepare();
       MLA_UNROLL
-      for (int step = 0; step < kSteps; ++step) store(first + step * kStepCols, loaded[step]);
+      for (int step = 0; step < kSteps; ++step) {
+        if (done + step * kStepCols < width)
+          store(done + step * kStepCols + lane_col, loaded[step]);
+      }
     }
   }
 };
@@ -54,23 +61,29 @@ MLA_DEVICE int first_row() { return static_cast<int>(blockIdx.x) * kBlockRows; }
 MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 
 template <int kVariant>
-__global__ __launch_bounds__(kThreads) void append_kernel(const Append a) {
+__global__ __launch_bounds__(kThreads, kBlocksPerUnit) void append_kernel(const Append a) {
   using V = Variant<kVariant>;
+  const int index = first_row() + row_in_block();
+  const int byte = thread_index() % kRowLanes * kCacheLineBytes;
+  if (index < a.rows && byte < a.keys.split * kValueBytes)
+    prefetch_to_l2(a.keys.latent.row({0, a.kv_heads.quotient(index), a.kv_heads.remainder(index)}) +
+                   byte);
   wait_for_prior_kernel();
   allow_next_kernel();
-  const AppendedRow row(a, first_row() + row_in_block(), V::packing(a.cache), V::kAligned);
-  V::move_row([&](int col) { return row.load(col); },
-              [&](int col, const Chunk& codes) {
-                const Values values = row.values(col, codes);
-                uint32_t largest = largest_magnitude(values);
-                MLA_UNROLL
-                for (int mask = 1; mask < kRowLanes; mask *= 2) {
-                  if (mask >= row.group_chunks()) break;
-                  largest = greater(
-                      largest, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(largest), mask)));
-                }
-                row.store(col, values, largest);
-              });
+  AppendedRow row(a, index, V::packing(a.cache), V::kAligned);
+  V::move_row(
+      V::packing(a.cache).width(a.d_qk), [&](int col) { return row.load(col); }, [&] { row.aim(); },
+      [&](int col, const Chunk& codes) {
+        const Values values = row.values(col, codes);
+        uint32_t largest = largest_magnitude(values);
+        MLA_UNROLL
+        for (int mask = 1; mask < kRowLanes; mask *= 2) {
+          if (mask >= row.group_chunks()) break;
+          largest =
+              greater(largest, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(largest), mask)));
+        }
+        row.store(col, values, largest);
+      });
 }
 
 struct Owner {
@@ -101,9 +114,25 @@ MLA_DEVICE Owner find_owner(const Gather& g) {
   return owners.of_row[row_in_block()];
 }
 
+// A row's data comes after two or three lookups, which are most of a small call if each goes to
+// memory. This covers the start of every table.
+MLA_DEVICE void prefetch_lookups(const Gather& g) {
+  const int entry = thread_index() * (kCacheLineBytes / static_cast<int>(sizeof(int32_t)));
+  const auto prefetch = [&](const int32_t* table, int64_t entries) {
+    if (table != nullptr && entry < entries) prefetch_to_l2(table + entry);
+  };
+  prefetch(g.ranges.offsets, g.batch);
+  prefetch(g.starts, g.batch);
+  prefetch(g.pages.offsets, g.batch);
+  prefetch(
+      g.pages.table,
+      g.pages.table_len + (g.pages.offsets == nullptr ? (g.batch - 1) * g.pages.table_stride : 0));
+}
+
 template <int kVariant>
-__global__ __launch_bounds__(kThreads) void gather_kernel(const Gather g) {
+__global__ __launch_bounds__(kThreads, kBlocksPerUnit) void gather_kernel(const Gather g) {
   using V = Variant<kVariant>;
+  if (blockIdx.x == 0) prefetch_lookups(g);
   wait_for_prior_kernel();
   allow_next_kernel();
   const Owner owner = find_owner(g);
@@ -111,9 +140,10 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const Gather g) {
   const int index = first_row() + row_in_block();
   const int token = g.kv_heads.quotient(index);
   const GatheredRow row(g, g.locate(owner.request, owner.start, token - owner.first_token), token,
-                        g.kv_heads.remainder(index), V::packing(g.cache).coding, V::kAligned);
-  V::move_row([&](int col) { return row.load(col); },
-              [&](int col, const GatheredRow::Loaded& loaded) { row.store(col, loaded); });
+                        g.kv_heads.remainder(index), V::packing(g.cache), V::kAligned);
+  V::move_row(
+      V::packing(g.cache).width(g.d_qk), [&](int col) { return row.load(col); }, [] {},
+      [&](int col, const GatheredRow::Loaded& loaded) { row.store(col, loaded); });
 }
 
 struct Entries {

@@ -7,32 +7,15 @@
 
 namespace mla::hip {
 
+// Writes values from column `col` of an output row, short of d_v.
 template <class T, int kCount>
-MLA_DEVICE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& values) {
-  Vector<uint32_t, kCount / 2> pairs;
-  MLA_UNROLL
-  for (int i = 0; i < kCount; i += 2)
-    pairs.at[i / 2] = T::encode_pair(values.at[i], values.at[i + 1]);
-  return pairs;
-}
-
-// As the call asks.
-template <class T, int kCount>
-MLA_DEVICE Vector<uint32_t, kCount / 2> rounded_output(const Problem& p,
-                                                       Vector<float, kCount> values) {
+MLA_DEVICE void store_output(const Problem& p, char* row, int col, Vector<float, kCount> values) {
   if (p.rounding != Rounding::kNearestEven) {
     MLA_UNROLL
     for (float& value : values.at) value = cut_to_bf16(value, p.rounding);
   }
-  return rounded<T>(values);
-}
-
-// Writes values from column `col` of an output row, short of d_v.
-template <class T, int kCount>
-MLA_DEVICE void store_output(const Problem& p, char* row, int col,
-                             const Vector<float, kCount>& values) {
   uint16_t* first = reinterpret_cast<uint16_t*>(row) + col;
-  const auto pairs = rounded_output<T>(p, values);
+  const auto pairs = rounded<T>(values);
   if (p.aligned) {
     *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(first) = pairs;
     return;

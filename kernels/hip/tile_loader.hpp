@@ -2,8 +2,9 @@
 // loads of one tile overlap the arithmetic of the tile before.
 #pragma once
 
+#include "kernels/common/coded_row.hpp"
+#include "kernels/common/problem.hpp"
 #include "kernels/hip/mma.hpp"
-#include "kernels/hip/store.hpp"
 
 namespace mla::hip {
 

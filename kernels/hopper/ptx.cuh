@@ -30,6 +30,21 @@ MLA_DEVICE int unhoisted_lane_index() {
   return lane;
 }
 
+// The same for a warp's inner loop, where asking the hardware each time would be too slow.
+class KeptLane {
+ public:
+  MLA_DEVICE KeptLane() : lane_(__shfl_sync(kAllLanes, lane_index(), lane_index())) {}
+
+  MLA_DEVICE int get() {
+    asm volatile("" : "+r"(lane_));
+    __builtin_assume(lane_ >= 0 && lane_ < kWarpLanes);
+    return lane_;
+  }
+
+ private:
+  int lane_;
+};
+
 MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }
 
 // Lane 0's value. The compiler then knows that the warp agrees on it, and keeps it, and whatever
@@ -140,6 +155,15 @@ class Barrier {
         : "memory");
   }
 
+  // The same, but the warp sleeps. Polling would slow the shared memory accesses of the others.
+  MLA_DEVICE void sleep_until(int parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000;"
+        " @!p bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
   MLA_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
@@ -159,8 +183,14 @@ MLA_DEVICE void copy_half_chunk(uint32_t destination, const void* source, bool p
                : "memory");
 }
 
-MLA_DEVICE void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+// Starts copying a multiple of 16 bytes, which the barrier must expect.
+MLA_DEVICE void copy_bytes(uint32_t destination, const void* source, int bytes, Barrier& barrier,
+                           uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
 }
 
 // L2 policies, as createpolicy encodes them for a whole access.
@@ -253,6 +283,26 @@ MLA_DEVICE uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) 
   uint32_t sum;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   return sum;
+}
+
+// The signs of the result mean nothing, and NaN is passed over.
+MLA_DEVICE uint32_t larger_bf16_magnitudes(uint32_t a, uint32_t b) {
+  uint32_t larger;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  return larger;
+}
+
+// Of the low or the high two bytes of a word.
+MLA_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t codes, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
+MLA_DEVICE uint32_t e5m2_pair_to_fp16(uint32_t codes, int half) {
+  return permute_bytes(codes, 0, half == 0 ? 0x1404 : 0x3424);
 }
 
 }  // namespace mla::hopper

@@ -99,13 +99,14 @@ void Cache::write_scale(const Stretch& stretch, std::span<const double> values) 
   double largest = 0;
   for (const double value : values)
     largest = std::isnan(value) ? NAN : std::max(largest, std::abs(value));
-  const double ratio = largest / stretch.codebook->largest();
+  // Infinity counts as the first number past float32.
+  const double ratio = std::min(largest, 0x1p128) / stretch.codebook->largest();
   if (cache_.format == MLA_FORMAT_FP4_288) {
     *stretch.scale = static_cast<uint8_t>(
         std::max(Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).code(ratio), 1));
     return;
   }
-  const double exponent = std::min(std::ceil(std::log2(std::max(ratio, 1e-4))), 121.0);
+  const double exponent = std::ceil(std::log2(std::max(ratio, 1e-4)));
   if (cache_.format == MLA_FORMAT_FP8_656) {
     const auto scale = static_cast<float>(std::exp2(exponent));
     std::memcpy(stretch.scale, &scale, sizeof scale);

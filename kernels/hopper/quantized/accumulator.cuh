@@ -1,13 +1,13 @@
 // The accumulator role: half of the output's columns, and writing them out.
 #pragma once
 
+#include "kernels/common/coded_row.hpp"
 #include "kernels/hip/partials.hpp"
-#include "kernels/hip/store.hpp"
 #include "kernels/hopper/quantized/value_product.cuh"
 
 namespace mla::hopper::quantized {
 
-template <class T, class Formats, int kRows>
+template <class Formats, int kRows>
 class OutputAccumulator {
  public:
   MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared<kRows>& shared)
@@ -28,21 +28,25 @@ class OutputAccumulator {
   // Returns whether it was the segment's last.
   MLA_DEVICE bool add_tile(bool is_first) {
     auto& stage = shared_.stages[tile_.index];
-    stage.scored.wait(tile_.parity);
-    if (__any_sync(kAllLanes, stage.has_factors)) rescale(stage.factors);
-    Formats::with_format(stage.format, [&](auto format) {
-      ValueProduct<T, format.value, kRows>(p_, shared_.tiles[tile_.index], atom_)
+    const int lane = unhoisted_lane_index();
+    stage.scored.sleep_until(tile_.parity);
+    const uint32_t flags = stage.label.flags;
+    const Format tile_format = stage.format;
+    if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
+      rescale(stage.factors);
+    Formats::with_format(tile_format, [&](auto format) {
+      ValueProduct<format.value, kRows>(shared_.tiles[tile_.index], atom_, lane)
           .run(shared_.probabilities[tile_.index], sums_, !is_first);
     });
-    const bool is_last = __any_sync(kAllLanes, (stage.label.flags & TileLabel::kLast) != 0);
-    stage.freed.arrive_if(lane_index() == 0);
+    const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
+    stage.freed.arrive_if(elect_one());
     tile_.advance();
     return is_last;
   }
 
   MLA_DEVICE void rescale(const float* table) {
     float factors[kCount];
-    read_by_row(table, factors);
+    read_by_row(unhoisted_lane_index(), table, factors);
     MLA_UNROLL
     for (int i = 0; i < kCount * kChunkValues; ++i)
       value(i / kChunkValues, i % kChunkValues) *= factors[i / kChunkValues];
@@ -50,37 +54,63 @@ class OutputAccumulator {
 
   MLA_DEVICE float& value(int index, int col) { return sums_[col / 2].at(col % 2, index); }
 
-  MLA_DEVICE void store(const OpenSegment& open) {
-    const Segment& segment = open.segment;
-    const int col = first_value_col(atom_);
-    const int first_row = first_query_row();
+  template <class Visit>
+  MLA_DEVICE void for_each_value(Visit visit) {
+    MLA_UNROLL
+    for (int i = 0; i < kCount * kChunkValues; ++i)
+      visit(value(i / kChunkValues, i % kChunkValues));
+  }
+
+  // Calls `use` with each of this thread's rows that the block has, and its values there.
+  template <class Use>
+  MLA_DEVICE void for_each_row(int rows, Use use) {
+    const int lane = unhoisted_lane_index();
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       Values values;
       MLA_UNROLL
-      for (int j = 0; j < kChunkValues; ++j) values.at[j] = value(i, j);
-      const int row = first_row + value_column(i);
-      if (segment.is_partial()) {
-        store_partial(open, row, col, values);
-      } else if (row < segment.block.rows) {
-        *reinterpret_cast<Chunk*>(p_.out.row(segment.block.locate(p_, row)) + col * kValueBytes) =
-            hip::rounded_output<T>(p_, scaled(values, open.normalizers[row]));
-      }
+      for (int col = 0; col < kChunkValues; ++col) values.at[col] = value(i, col);
+      if (query_row(lane, i) < rows) use(query_row(lane, i), values);
     }
   }
 
-  MLA_DEVICE void store_partial(const OpenSegment& open, int row, int col,
-                                const Values& values) const {
+  MLA_DEVICE void store(const OpenSegment& open) {
+    rescale(open.normalizers);
+    if (__any_sync(kAllLanes, open.segment.is_partial())) {
+      store_partial(open.segment);
+      return;
+    }
+    if (p_.rounding != Rounding::kNearestEven)
+      for_each_value([&](float& value) { value = cut_to_bf16(value, p_.rounding); });
+    const RowBlock block = open.segment.block;
+    const int offset = first_value_col(atom_, unhoisted_lane_index()) * kValueBytes;
+    for_each_row(block.rows, [&](int row, const Values& values) {
+      const bool is_bf16 = Formats::First::kIsBlock || p_.format == Format::kBf16;
+      *reinterpret_cast<Chunk*>(p_.out.row(block.locate(p_, row)) + offset) =
+          is_bf16 ? rounded<Bf16>(values) : rounded<Fp16>(values);
+    });
+  }
+
+  // All rows are means of the same values, so one scale serves them all.
+  MLA_DEVICE void store_partial(const Segment& segment) {
     using hip::PartialRow;
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
+    const float largest = largest_of<kCount * kChunkValues>(
+        [&](int i) { return fabsf(value(i / kChunkValues, i % kChunkValues)); });
     const hip::PartialScale scale(
-        reduce_column(largest_of<kChunkValues>([&](int i) { return fabsf(values.at[i]); }),
-                      [](float a, float b) { return fmaxf(a, b); }));
-    if (row >= open.segment.block.rows) return;
-    PartialRow& partial = *s_.partial<PartialRow>(open.segment.partial_row + row);
-    if (col % kAtomCols == 0) partial.scales[atom_] = scale.decode * open.normalizers[row];
-    *reinterpret_cast<Chunk*>(&partial.values[col]) =
-        hip::rounded<Fp16>(scaled(values, scale.encode));
+        bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(largest, 0.0F)))));
+    PartialRow* partials = s_.partial<PartialRow>(segment.partial_row);
+    const int rows = segment.block.rows;
+    const int col = first_value_col(atom_, unhoisted_lane_index());
+    for_each_row(rows, [&](int row, const Values& values) {
+      *reinterpret_cast<Chunk*>(&partials[row].values[col]) =
+          rounded<Fp16>(scaled(values, scale.encode));
+    });
+    MLA_UNROLL
+    for (int first = 0; first < kRows; first += kWarpLanes) {
+      if (const int row = first + unhoisted_lane_index(); row < rows)
+        partials[row].scales[atom_] = scale.decode;
+    }
   }
 
   const Problem& p_;

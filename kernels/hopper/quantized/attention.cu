@@ -28,10 +28,10 @@ constexpr int kAccumulatorRegisters = 168;
 static_assert((kLoaderRegisters + kSides * kAccumulatorRegisters) * kGroupThreads == 48 * 1024,
               "the other roles share out three quarters of the register file");
 
-template <class T, class Formats, int kRows>
-__global__ __launch_bounds__(kThreads,
-                             1) void attention_kernel(const __grid_constant__ Problem p,
-                                                      const __grid_constant__ Schedule s) {
+template <class Formats, int kRows>
+__global__ __launch_bounds__(kThreads, 1) void attention_kernel(const __grid_constant__ Problem p,
+                                                                const __grid_constant__ Schedule s,
+                                                                const uint64_t policy) {
   static_assert(sizeof(Shared<kRows>) <= kMaxSharedBytes, "the ring must fit one SM");
   extern __shared__ __align__(kAtomBytes) char memory[];
   auto& shared = *reinterpret_cast<Shared<kRows>*>(memory);
@@ -45,52 +45,45 @@ __global__ __launch_bounds__(kThreads,
     wait_for_prior_kernel();
     allow_next_kernel();
     if (p.queries.sparse) {
-      feed<true>(p, s, Loader<kRows>(p, shared));
+      feed<true>(p, s, Loader<kRows>(p, policy, shared));
     } else {
-      feed<false>(p, s, Loader<kRows>(p, shared));
+      feed<false>(p, s, Loader<kRows>(p, policy, shared));
     }
   } else if (group == kScorerGroup) {
-    Scorer<T, Formats, kRows>(p, s, shared).run();
+    Scorer<Formats, kRows>(p, s, shared).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
-    OutputAccumulator<T, Formats, kRows>(p, s, shared).run();
+    OutputAccumulator<Formats, kRows>(p, s, shared).run();
   }
 }
 
 struct Variant {
-  void (*kernel)(Problem, Schedule);
+  void (*kernel)(Problem, Schedule, uint64_t);
   size_t shared_bytes;
 };
 
 constexpr int kLeastRows = 16;
 
-template <class T, class Formats, int kRows = kLeastRows>
+template <class Formats, int kRows = kLeastRows>
 Variant variant_for(int rows) {
   if constexpr (kRows < kMmaRows) {
-    if (rows > kRows) return variant_for<T, Formats, 2 * kRows>(rows);
+    if (rows > kRows) return variant_for<Formats, 2 * kRows>(rows);
   }
-  return {attention_kernel<T, Formats, kRows>, sizeof(Shared<kRows>)};
+  return {attention_kernel<Formats, kRows>, sizeof(Shared<kRows>)};
 }
 
-Variant variant_for(Format cache, Format arithmetic, int rows) {
+Variant variant_for(Format cache, int rows) {
   const Packing packing = packing_of(cache);
-  if (packing.is_block()) {
-    return packing.d_qk == kMaxDqk ? variant_for<Bf16, Blocks576>(rows)
-                                   : variant_for<Bf16, Blocks512>(rows);
-  }
-  Variant variant{};
-  with_format(arithmetic, [&]<class T>(T) { variant = variant_for<T, WholeScaled>(rows); });
-  return variant;
+  if (!packing.is_block()) return variant_for<WholeScaled>(rows);
+  return packing.d_qk == kMaxDqk ? variant_for<Blocks576>(rows) : variant_for<Blocks512>(rows);
 }
 
 std::string load(Device& device) {
   std::string reason = load_common(device);
   for (const Format cache : {Format::kE4m3, Format::kFp8Of656, Format::kFp8Of584}) {
-    for (const Format arithmetic : {Format::kBf16, Format::kFp16}) {
-      for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
-        const Variant variant = variant_for(cache, arithmetic, rows);
-        reason = gpu::load(device, variant.kernel, variant.shared_bytes);
-      }
+    for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
+      const Variant variant = variant_for(cache, rows);
+      reason = gpu::load(device, variant.kernel, variant.shared_bytes);
     }
   }
   return reason;
@@ -101,28 +94,40 @@ const char* declines(const Problem& p) {
     const CodedTensor& rows = p.sources[index].rows;
     const bool is_block = packing_of(rows.format).is_block();
     if (is_16_bit(rows.format)) return "a cache is 16-bit";
-    if (rows.coding.fnuz) return "a cache is FNUZ";
+    if (rows.coding.fnuz || p.q.coding.fnuz) return "a cache or the queries are FNUZ";
     if (is_block && p.format != Format::kBf16) return "a block format with fp16";
     if (!is_block && p.source_count > 1) return "one of two caches is e4m3 or e5m2";
   }
   return declines_layout(p);
 }
 
+// A block of 64 rows is the cheapest for each tile, but the dearest to start and to write out. Only
+// a sparse call shows the host how many tiles there are.
+bool is_brief(const Problem& p, int blocks) {
+  constexpr int kLeastTiles = 5;
+  const int64_t row_blocks =
+      int64_t{p.queries.tokens} * p.kv_heads.value() * ceil_div(p.typical_rows(), kMmaRows);
+  const int tiles = ceil_div(p.sources[0].selection.topk + p.sources[1].selection.topk, kTileKeys);
+  return p.queries.sparse && row_blocks * tiles < int64_t{kLeastTiles} * blocks;
+}
+
 Tiling tiling(const Problem& p, const Device& device) {
+  const int blocks = device.properties().compute_units;
   int rows = kLeastRows;
-  while (rows < lesser(p.typical_rows(), kMmaRows)) rows *= 2;
+  while (rows < lesser(p.typical_rows(), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows)) rows *= 2;
   // Reading 64 queries and writing them out takes about as long as two tiles.
-  return {
-      rows, device.properties().compute_units, 8, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow),
-      0};
+  return {rows, blocks, 8, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow), 0};
 }
 
 void attend(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  const Variant variant = variant_for(p.sources[0].rows.format, p.format, s.block_rows);
+  const bool read_once =
+      p.typical_rows() <= s.block_rows && (!p.queries.sparse || p.queries.tokens <= p.batch);
+  const Variant variant = variant_for(p.sources[0].rows.format, s.block_rows);
   gpu::launch(launch.device, launch.stream,
-              {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s);
+              {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s,
+              read_once ? kEvictFirst : kEvictNormal);
 }
 
 }  // namespace

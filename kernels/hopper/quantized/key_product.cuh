@@ -2,96 +2,44 @@
 //
 // Of every 64 columns a thread takes 16 adjacent ones, which is one load and has one scale in any
 // format. That is not the order in which a wgmma counts its depth, so Q is stored to match.
+//
+// A scale times a code need not fit fp16. So each key's sum is kept in some unit, and is converted
+// wherever the unit changes: a float scale is the unit of its group, and e8m0 scales are multiplied
+// in relative to the key's largest.
 #pragma once
 
-#include "kernels/common/coded_row.hpp"
+#include "kernels/hopper/quantized/queries.cuh"
 #include "kernels/hopper/quantized/widen.cuh"
 
 namespace mla::hopper::quantized {
 
-inline constexpr int kLaneCols = kAtomCols / 4;
-
-MLA_DEVICE int first_lane_col() { return lane_index() % 4 * kLaneCols; }
-
-// Writes a block's queries, times `factor`. Rows past its last are zeros.
-template <class T, int kRows>
-class QueryStore {
- public:
-  MLA_DEVICE static void run(const Problem& p, const RowBlock& block, float factor,
-                             Part<kMaxAtoms, kRows>& q) {
-    MLA_NO_UNROLL
-    for (int first = warp_in_group() * kBandRows; first < kRows; first += kGroupWarps * kBandRows) {
-      if (p.q.format == Format::kE4m3) {
-        store_band<Code::kE4m3>(p, block, first, factor, q);
-      } else {
-        store_band<std::is_same_v<T, Bf16> ? Code::kBf16 : Code::kFp16>(p, block, first, factor, q);
-      }
-    }
-  }
-
- private:
-  template <Code kCode>
-  MLA_DEVICE static void store_band(const Problem& p, const RowBlock& block, int first_row,
-                                    float factor, Part<kMaxAtoms, kRows>& q) {
-    constexpr int kLaneChunks = kLaneCols / kChunkValues;
-    constexpr int kBits = bits_of(kCode);
-    const int lane = unhoisted_lane_index();
-    const int row = first_row + lane / 4;
-    const SplitRow source = p.q.row(block.locate(p, row));
-    Chunk chunks[kMaxAtoms * kLaneChunks] = {};
-    MLA_UNROLL
-    for (int atom = 0; atom < kMaxAtoms; ++atom) {
-      // Only a row's last atom can be in a second buffer.
-      const bool may_be_last = atom >= kMaxAtoms - 2;
-      const char* first = may_be_last ? source.column(atom * kAtomCols, kBits)
-                                      : source.latent + atom * kAtomCols * kBits / 8;
-      if (row >= block.rows || (may_be_last && atom * kAtomCols >= p.d_qk)) break;
-      MLA_UNROLL
-      for (int i = 0; i < kLaneChunks; ++i)
-        chunks[atom * kLaneChunks + i] =
-            load_codes(first + (lane % 4 * kLaneChunks + i) * kBits, kBits);
-    }
-
-    const uint32_t factors = T::encode_pair(factor, factor);
-    MLA_UNROLL
-    for (int i = 0; i < kMaxAtoms * kLaneChunks; ++i) {
-      const Values values = decode(chunks[i], kCode, p.q.coding);
-      Fragment fragment;
-      MLA_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        const uint32_t pair = kCode == Code::kE4m3
-                                  ? T::encode_pair(values.at[2 * word], values.at[2 * word + 1])
-                                  : chunks[i].at[word];
-        fragment.words[word] = multiply_pairs<T>(pair, factors);
-      }
-      const int chunk = i % kLaneChunks * 4 + lane / kBandRows;
-      store_fragment(shared_address(&q) + q.chunk_offset(first_row + lane % kBandRows, chunk) +
-                         i / kLaneChunks * kAtomBytes,
-                     fragment);
-    }
-  }
-};
-
-template <class T, Format kFormat, int kRows>
+template <Format kFormat, int kRows>
 class KeyProduct {
  public:
-  MLA_DEVICE KeyProduct(const Problem& p, const char* tile)
-      : p_(p),
-        rows_(tile + (warp_in_group() * kWarpRows + key_in_place(lane_index() / 4)) * kPitch),
-        widen_(Read::widener(p)) {}
+  // `rows` is the first of this thread's two keys, and `quarter` says which columns are its own.
+  MLA_DEVICE KeyProduct(const char* rows, int quarter) : rows_(rows), quarter_(quarter) {}
 
-  // Returns whether this thread met a NaN code.
-  MLA_DEVICE bool run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores) {
-    if (kFormat == Format::kFp8Of656 || (!Read::kIsBlock && p_.d_qk == kMaxDqk)) {
-      multiply<kMaxAtoms>(q, scores);
+  // Calls `meanwhile` while the last wgmmas run, if there are registers for that, or else after.
+  template <class Meanwhile>
+  MLA_DEVICE void run(const Problem& p, const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores,
+                      Meanwhile meanwhile) {
+    if (kFormat == Format::kFp8Of656 || (!Read::kIsBlock && p.d_qk == kMaxDqk)) {
+      multiply<kMaxAtoms>(q, scores, meanwhile);
     } else {
-      multiply<kMaxAtoms - 1>(q, scores);
+      multiply<kMaxAtoms - 1>(q, scores, meanwhile);
     }
-    return watch_.found();
   }
 
  private:
-  using Read = Reading<T, kFormat>;
+  using Read = Reading<kFormat>;
+
+  // Reads of shared memory are slow while wgmmas and copies run, so they go as far ahead as there
+  // are registers for.
+  static constexpr int kAtomsAhead = kMmaRows / kRows;
+  static constexpr bool kHasByteScales = Read::kIsBlock && Read::kScale != Code::kFloat;
+  static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !kHasByteScales;
+  // 448 times this much still fits fp16.
+  static constexpr int kTopScaleLog2 = 7;
 
   // One atom's worth of a thread's two keys.
   struct Codes {
@@ -99,27 +47,42 @@ class KeyProduct {
     uint32_t scales[2];
   };
 
-  template <int kAtoms>
-  MLA_DEVICE void multiply(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores) {
-    Codes codes = load(0);
+  template <int kAtoms, class Meanwhile>
+  MLA_DEVICE void multiply(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores,
+                           Meanwhile meanwhile) {
+    Codes codes[kAtoms];
+    MLA_UNROLL
+    for (int atom = 0; atom < kAtomsAhead; ++atom) codes[atom] = load(atom);
+    if constexpr (Read::kScale == Code::kE8m0) find_tops();
     MLA_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom) {
       Fragment fragments[kAtomSteps];
-      widen(codes, atom, fragments);
-      if constexpr (Read::kHasFloatScales) {
-        if (atom > 0 && atom * kAtomCols % (1 << Read::kGroupLog2) == 0)
-          change_unit(atom * kAtomCols, scores);
+      widen(codes[atom], atom, fragments);
+      if (atom + kAtomsAhead < kAtoms) codes[atom + kAtomsAhead] = load(atom + kAtomsAhead);
+      if constexpr (Read::kScale == Code::kFloat) {
+        if (atom * kAtomCols % (1 << Read::kGroupLog2) == 0) enter_group(codes[atom], atom, scores);
+      } else {
+        if (atom == Read::kRopeAtom) convert(scores, final_unit(0), final_unit(1));
       }
       begin_mmas();
       MLA_UNROLL
-      for (int step = 0; step < kAtomSteps; ++step)
-        mma_add<T>(scores, fragments[step], operand(q, atom * kAtomSteps + step), atom + step > 0);
+      for (int step = 0; step < kAtomSteps; ++step) {
+        if (atom == Read::kRopeAtom) {
+          mma_add<Bf16>(scores, fragments[step], operand(q, (kMaxAtoms - 1) * kAtomSteps + step));
+        } else {
+          mma_add<Fp16>(scores, fragments[step], operand(q, atom * kAtomSteps + step),
+                        atom + step > 0);
+        }
+      }
       commit_mmas();
       wait_for_mmas<1>();
-      if (atom + 1 < kAtoms) codes = load(atom + 1);
     }
+    if constexpr (kHasSpareRegisters) meanwhile();
     wait_for_mmas();
     scores.pin();
+    if constexpr (Read::kIsBlock && Read::kRopeAtom == kMaxAtoms)
+      convert(scores, final_unit(0), final_unit(1));
+    if constexpr (!kHasSpareRegisters) meanwhile();
   }
 
   template <int kCount>
@@ -136,67 +99,102 @@ class KeyProduct {
     for (int key = 0; key < 2; ++key) {
       const char* row = rows_ + key * kPitch;
       if (atom == Read::kRopeAtom) {
-        load_words<kLaneCols / 2>(row + Read::kRopeOffset + first_lane_col() * kValueBytes,
+        load_words<kLaneCols / 2>(row + Read::kRopeOffset + quarter_ * kLaneCols * kValueBytes,
                                   codes.words[key]);
         continue;
       }
-      load_words<kLaneBytes / 4>(row + atom * Read::kAtomCodeBytes + lane_index() % 4 * kLaneBytes,
+      load_words<kLaneBytes / 4>(row + atom * Read::kAtomCodeBytes + quarter_ * kLaneBytes,
                                  codes.words[key]);
-      if constexpr (Read::kHasByteScales)
-        codes.scales[key] = Read::scale_byte(row, atom * kAtomCols + first_lane_col());
+      if constexpr (Read::kScale == Code::kFloat) {
+        codes.scales[key] = bit_cast<uint32_t>(Read::float_scale(row, atom * kAtomCols));
+      } else if constexpr (kHasByteScales) {
+        codes.scales[key] =
+            Read::scale_byte(row + (quarter_ * kLaneCols >> Read::kGroupLog2), atom * kAtomCols);
+      }
     }
     return codes;
   }
 
-  MLA_DEVICE void widen(const Codes& codes, int atom, Fragment (&fragments)[kAtomSteps]) {
+  MLA_DEVICE void find_tops() {
+    constexpr int kScales = packing_of(kFormat).split >> Read::kGroupLog2;
+    constexpr int kWords = ceil_div(kScales, 4);
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      uint32_t words[kWords];
+      load_words<kWords>(rows_ + key * kPitch + Read::kScaleOffset, words);
+      words[kWords - 1] &= ~0U >> (8 * (4 * kWords - kScales));
+      // In the high byte of each half.
+      uint32_t tops = 0;
+      MLA_UNROLL
+      for (const uint32_t word : words) tops = __vimax3_u16x2(tops, word, word << 8);
+      tops_[key] = static_cast<int>(greater(tops >> 24, tops << 16 >> 24));
+    }
+  }
+
+  // A scale byte as a pair of fp16.
+  MLA_DEVICE uint32_t multipliers(uint32_t scale, int key) const {
+    if constexpr (Read::kScale == Code::kE4m3) return e4m3_pair_to_fp16(scale * 0x0101U, 0);
+    return greater(static_cast<int>(scale) - tops_[key] + kTopScaleLog2 + 15, 0) *
+           (kBothHalves << 10);
+  }
+
+  MLA_DEVICE float final_unit(int key) const {
+    if constexpr (Read::kScale == Code::kE8m0)
+      return E8m0::decode(tops_[key]) * power_of_two(-kTopScaleLog2);
+    return power_of_two(Widener::of<Fp16>(Minifloat::e2m1()).loss_log2);
+  }
+
+  MLA_DEVICE void widen(const Codes& codes, int atom, Fragment (&fragments)[kAtomSteps]) const {
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
       const uint32_t* words = codes.words[key];
-      const uint32_t multipliers =
-          Read::kHasByteScales ? Read::multipliers(codes.scales[key], codes.scales[key]) : 0;
-      if constexpr (Read::kIsFp4) watch_.check(codes.scales[key]);
       MLA_UNROLL
       for (int i = 0; i < kLaneCols / 2; ++i) {
         uint32_t& pair = fragments[i / 2].words[i % 2 * 2 + key];
         if (atom == Read::kRopeAtom) {
-          pair = times_power(words[i], -kGainLog2<T>);
+          pair = words[i];
           continue;
         }
-        if constexpr (Read::kIsFp4) {
-          pair = widen_(words[i / 4] << 4, words[i / 4], select_bytes(i % 4, i % 4));
+        if constexpr (Read::kCode == Code::kE2m1) {
+          pair = Widener::of<Fp16>(Minifloat::e2m1())(words[i / 4] << 4, words[i / 4],
+                                                      select_byte(i % 4));
         } else {
-          // e5m2 has an infinity and three NaNs of each sign.
-          if (i % 2 == 0) watch_.check(words[i / 2], Read::is_e5m2(p_) ? 4 : 1);
-          pair = widen_(words[i / 2], words[i / 2], select_bytes(i % 2 * 2, i % 2 * 2 + 1));
+          pair = Read::to_fp16(words[i / 2], i % 2);
         }
-        if constexpr (Read::kHasByteScales) pair = multiply_pairs<T>(pair, multipliers);
+        if constexpr (kHasByteScales)
+          pair = multiply_pairs<Fp16>(pair, multipliers(codes.scales[key], key));
       }
     }
   }
 
-  // A float scale times a code does not fit bf16. So the sum is kept in units of the current
-  // group's scale, and converted here before the group that starts at `col`.
-  MLA_DEVICE void change_unit(int col, Accumulator<kRows>& scores) const {
-    const auto unit = [&](int key, int of_col) {
-      const float least = power_of_two(-kGainLog2<T>);
-      if (of_col >= Read::kRopeAtom * kAtomCols) return least;
-      const float scale = Read::float_scale(rows_ + key * kPitch, of_col);
-      return fabsf(scale) < least ? least : scale;
-    };
-    const float ratios[2] = {__fdividef(unit(0, col - 1), unit(0, col)),
-                             __fdividef(unit(1, col - 1), unit(1, col))};
+  MLA_DEVICE void enter_group(const Codes& codes, int atom, Accumulator<kRows>& scores) {
+    float ratios[2];
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      const float least = power_of_two(-Read::kLossLog2);
+      const float scale = atom == Read::kRopeAtom ? 1.0F : bit_cast<float>(codes.scales[key]);
+      const float unit = fabsf(scale) < least ? least : scale;
+      ratios[key] = __fdividef(units_[key], unit);
+      units_[key] = unit;
+    }
+    if (atom > 0) convert(scores, ratios[0], ratios[1]);
+  }
+
+  MLA_DEVICE static void convert(Accumulator<kRows>& scores, float first, float second) {
     wait_for_mmas();
     scores.pin();
     MLA_UNROLL
-    for (int i = 0; i < 2 * Accumulator<kRows>::kPerRow; ++i)
-      scores.at(i % 2, i / 2) *= ratios[i % 2];
+    for (int i = 0; i < Accumulator<kRows>::kPerRow; ++i) {
+      scores.at(0, i) *= first;
+      scores.at(1, i) *= second;
+    }
     scores.pin();
   }
 
-  const Problem& p_;
-  const char* rows_;  // the first of this thread's two
-  Widener widen_;
-  NanWatch watch_;
+  const char* rows_;
+  int quarter_;
+  float units_[2] = {};  // for float scales
+  int tops_[2] = {};     // for e8m0 scales
 };
 
 }  // namespace mla::hopper::quantized

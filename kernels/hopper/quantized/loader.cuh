@@ -1,7 +1,10 @@
 // The loader role: copies the rows that feed() names into the ring as they are, and zeros for the
-// absent ones. It goes row by row, so no page size or order of keys is slower than another.
+// absent ones. It goes row by row, so no page size or order of keys is slower than another. TMA
+// does the copying unless one of a warp's keys is absent, which keeps it out of the other roles'
+// way.
 #pragma once
 
+#include "kernels/common/launch_order.hpp"
 #include "kernels/hopper/quantized/pipeline.cuh"
 
 namespace mla::hopper::quantized {
@@ -11,8 +14,8 @@ class Loader {
  public:
   static constexpr bool kNeedsEverySegment = false;
 
-  MLA_DEVICE Loader(const Problem& p, Shared<kRows>& shared)
-      : p_(p), shared_(shared), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE Loader(const Problem& p, uint64_t policy, Shared<kRows>& shared)
+      : p_(p), policy_(policy), shared_(shared), warp_(uniform(warp_in_group())) {}
 
   MLA_DEVICE void open(const Segment& segment, bool has_keys) {
     announce(segment);
@@ -26,7 +29,7 @@ class Loader {
     const RowIndex at{slot.page, slot.token, kv_head};
     const uint32_t present = present_rows(slot);
     auto& stage = shared_.stages[tile_.index];
-    stage.freed.wait(tile_.parity ^ 1);
+    stage.freed.sleep_until(tile_.parity ^ 1);
     if (elect_one()) {
       stage.label.present[warp_] = present;
       if (warp_ == 0) {
@@ -40,8 +43,13 @@ class Loader {
     const uint32_t own_row = tile + looked_up_row(warp_) * kPitch;
     const int lane_half = unhoisted_lane_index() / kWarpRows;
     const Packing packing = packing_of(rows.format);
-    copy_rows(tile + warp_ * kWarpRows * kPitch, rows.latent.row(at),
-              packing.is_block() ? packing.row_bytes() : rows.split, present);
+    const int bytes = packing.is_block() ? packing.row_bytes() : rows.split;
+    const bool in_bulk = present == kAllPresent;
+    if (!in_bulk) {
+      copy_rows(tile + warp_ * kWarpRows * kPitch, rows.latent.row(at), bytes, present);
+    } else if (lane_half == 0) {
+      copy_bytes(own_row, rows.latent.row(at), bytes, stage.loaded, policy_);
+    }
     if (packing.trailing_bytes != 0) {
       if (lane_half == 0)
         copy_half_chunk(own_row + packing.row_bytes(), rows.scales.row(at), slot.present());
@@ -54,7 +62,7 @@ class Loader {
     }
     stage.loaded.await_chunks();
     __syncwarp();
-    stage.loaded.arrive_if(lane_index() == 0);
+    if (elect_one()) stage.loaded.arrive_expecting(in_bulk ? kWarpRows * bytes : 0);
     tile_.advance();
   }
 
@@ -99,6 +107,7 @@ class Loader {
   }
 
   const Problem& p_;
+  uint64_t policy_;  // for L2
   Shared<kRows>& shared_;
   int warp_;
   RingCursor<Shared<kRows>::kStages> tile_;

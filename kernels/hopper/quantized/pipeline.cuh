@@ -17,6 +17,8 @@ static_assert(kPitch % (2 * kChunkBytes) == kChunkBytes, "rows must not share ba
 
 inline constexpr int kMaxAtoms = kMaxDqk / kAtomCols;
 
+inline constexpr int kScorerBarrier = 1;
+
 // Where a row's scales are in a tile. Those that the cache keeps apart follow the row.
 MLA_INLINE constexpr int scale_offset(Format format) {
   const Packing packing = packing_of(format);
@@ -69,7 +71,8 @@ struct Shared {
   OpenSegment segments[kOpenSegments];
   Barrier announced[kOpenSegments];
 
-  alignas(8) float origins[kRows];
+  Chunk q_exponents;               // the largest that each warp met
+  alignas(8) float maxima[kRows];  // that the weights are taken against
   alignas(8) float by_warp[2][kGroupWarps][kRows];
 
   // Each warp of a role arrives once, but only the loader's first announces.
@@ -88,35 +91,25 @@ struct Shared {
   template <class Body>
   MLA_DEVICE void for_each_segment(Body body) {
     for (RingCursor<kOpenSegments> at;; at.advance()) {
-      announced[at.index].wait(at.parity);
+      announced[at.index].sleep_until(at.parity);
       if (uniform(segments[at.index].segment.block.rows) == 0) return;
       body(segments[at.index]);
     }
   }
 };
 
-// A thread's accumulators have two of every 8 query rows: the `i`th is value_column(i) from this
-// one.
-MLA_DEVICE int first_query_row() { return unhoisted_lane_index() % 4 * 2; }
+// A thread's accumulators have two of every 8 query rows.
+MLA_DEVICE int query_row(int lane, int index) { return lane % 4 * 2 + value_column(index); }
 
 // Reads a table's entries for those rows.
 template <int kCount>
-MLA_DEVICE void read_by_row(const float* table, float (&mine)[kCount]) {
+MLA_DEVICE void read_by_row(int lane, const float* table, float (&mine)[kCount]) {
   MLA_UNROLL
   for (int i = 0; i < kCount; i += 2) {
-    const float2 two = *reinterpret_cast<const float2*>(table + value_column(i) + lane_column());
+    const float2 two = *reinterpret_cast<const float2*>(table + query_row(lane, i));
     mine[i] = two.x;
     mine[i + 1] = two.y;
   }
-}
-
-// Over the eight lanes that share a query row.
-template <class Combine>
-MLA_DEVICE float reduce_column(float value, Combine combine) {
-  MLA_UNROLL
-  for (int mask = 4; mask < kWarpLanes; mask *= 2)
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, mask));
-  return value;
 }
 
 }  // namespace mla::hopper::quantized

@@ -10,22 +10,22 @@ namespace mla::hopper::quantized {
 inline constexpr int kSums = kHalfCols / kMmaRows;
 static_assert(2 * kSums == kChunkValues, "a thread's columns are one chunk of the output");
 
-MLA_DEVICE int first_value_col(int atom) {
-  return atom * kAtomCols + unhoisted_lane_index() / 4 * kChunkValues;
+MLA_DEVICE int first_value_col(int atom, int lane) {
+  return atom * kAtomCols + lane / 4 * kChunkValues;
 }
 
-template <class T, Format kFormat, int kRows>
+template <Format kFormat, int kRows>
 class ValueProduct {
  public:
   // `atom` is the warp's 64 columns.
-  MLA_DEVICE ValueProduct(const Problem& p, const char* tile, int atom)
-      : rows_{tile + key_in_place(first_place()) * kPitch,
-              tile + key_in_place(first_place() + 1) * kPitch},
-        col_(first_value_col(atom)),
+  MLA_DEVICE ValueProduct(const char* tile, int atom, int lane)
+      : rows_{tile + key_in_place(lane % 4 * 2) * kPitch,
+              tile + key_in_place(lane % 4 * 2 + 1) * kPitch},
+        col_(first_value_col(atom, lane)),
         is_rope_(Read::kRopeAtom < kMaxDv / kAtomCols && atom == Read::kRopeAtom),
         offset_(is_rope_ ? Read::kRopeOffset + col_ % kAtomCols * kValueBytes
                          : col_ / (kAtomCols / Read::kAtomCodeBytes)),
-        widen_(is_rope_ ? Widener{1, ~0U, 0} : Read::widener(p)) {}
+        widen_(is_rope_ ? Widener{1, ~0U, 0} : kWidener) {}
 
   // Without `adds`, the product replaces the sums.
   MLA_DEVICE void run(const Part<1, kRows>& probabilities, Accumulator<kRows> (&sums)[kSums],
@@ -45,7 +45,7 @@ class ValueProduct {
         for (int i = 0; i < kBatch; ++i)
           mma_add<T>(sums[first + i], fragments[i], operand(probabilities, step), adds || step > 0);
         commit_mmas();
-        wait_for_mmas<1>();
+        wait_for_mmas<kPending>();
       }
     }
     wait_for_mmas();
@@ -54,11 +54,18 @@ class ValueProduct {
   }
 
  private:
-  using Read = Reading<T, kFormat>;
+  using Read = Reading<kFormat>;
+  using T = Read::Weight;
 
-  // The sums that are issued together. Two batches hold on to registers, of which 64 rows leave
-  // few.
+  static constexpr bool kIsFp4 = Read::kCode == Code::kE2m1;
+  static constexpr Widener kE4m3Widener = Widener::of<Bf16>(Minifloat::e4m3(false));
+  static constexpr Widener kWidener = kIsFp4 ? Widener::of<Bf16>(Minifloat::e2m1()) : kE4m3Widener;
+  static constexpr int kGainLog2 = kWidener.loss_log2 - Read::kLossLog2;  // that scales are given
+
+  // The sums that are issued together, and the batches left running meanwhile. Each holds on to
+  // registers, of which 64 rows leave few.
   static constexpr int kBatch = kRows == kMmaRows ? 1 : kSums;
+  static constexpr int kPending = kRows == kMmaRows ? 0 : 1;
 
   // The two keys whose values share a register.
   struct Pair {
@@ -66,8 +73,6 @@ class ValueProduct {
     uint32_t multipliers;
     uint32_t corrections;  // what rounding float scales to bf16 lost
   };
-
-  MLA_DEVICE static int first_place() { return unhoisted_lane_index() % 4 * 2; }
 
   // After a step's last fragment, `pairs` hold the next step's keys.
   MLA_DEVICE Fragment take_fragment(int step, int sum, Pair (&pairs)[2]) const {
@@ -83,12 +88,18 @@ class ValueProduct {
     return fragment;
   }
 
+  MLA_DEVICE static uint32_t bf16_scales(uint32_t first, uint32_t second) {
+    if constexpr (Read::kScale == Code::kE8m0) return (first | second << 16) << 7;
+    constexpr Widener kWiden = kE4m3Widener;
+    return times_power(kWiden(first, second, select_byte(0)), kWiden.loss_log2);
+  }
+
   MLA_DEVICE Pair load(int key) const {
     Pair pair{};
     const char* const rows[2] = {rows_[0] + key * kPitch, rows_[1] + key * kPitch};
     MLA_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if constexpr (Read::kIsFp4) {
+      if constexpr (kIsFp4) {
         pair.words[i][1] = *reinterpret_cast<const uint32_t*>(rows[i] + offset_);
         pair.words[i][0] = pair.words[i][1] << 4;
       } else {
@@ -97,17 +108,17 @@ class ValueProduct {
         pair.words[i][1] = two.y;
       }
     }
-    if constexpr (Read::kHasFloatScales) {
-      const float gain = power_of_two(widen_.loss_log2 - kGainLog2<T>);
+    if constexpr (Read::kScale == Code::kFloat) {
+      const float gain = power_of_two(kGainLog2);
       const float first = Read::float_scale(rows[0], col_) * gain;
       const float second = Read::float_scale(rows[1], col_) * gain;
       pair.multipliers = T::encode_pair(first, second);
       pair.corrections = T::encode_pair(first - T::decode(static_cast<uint16_t>(pair.multipliers)),
                                         second - T::decode(pair.multipliers >> 16));
-    } else if constexpr (Read::kHasByteScales) {
-      const uint32_t given =
-          Read::multipliers(Read::scale_byte(rows[0], col_), Read::scale_byte(rows[1], col_));
-      const float loss = power_of_two(-kGainLog2<T>);
+    } else if constexpr (Read::kIsBlock) {
+      const uint32_t given = times_power(
+          bf16_scales(Read::scale_byte(rows[0], col_), Read::scale_byte(rows[1], col_)), kGainLog2);
+      const float loss = power_of_two(-Read::kLossLog2);
       pair.multipliers = is_rope_ ? T::encode_pair(loss, loss) : given;
     }
     return pair;
@@ -127,15 +138,17 @@ class ValueProduct {
   MLA_DEVICE uint32_t widen(const Pair& pair, int col) const {
     constexpr uint32_t kLowHalves = 0x5410;
     constexpr uint32_t kHighHalves = 0x7632;
-    const int word = Read::kIsFp4 ? col % 2 : col / 4;
-    const int byte = Read::kIsFp4 ? col / 2 : col % 4;
+    const int word = kIsFp4 ? col % 2 : col / 4;
+    const int byte = kIsFp4 ? col / 2 : col % 4;
+    const uint32_t first = pair.words[0][word];
+    const uint32_t second = pair.words[1][word];
+    if constexpr (!Read::kIsBlock)
+      return Read::to_fp16(permute_bytes(first, second, byte < 2 ? 0x5140 : 0x7362), byte % 2);
     const uint32_t halves = col % 2 == 0 ? kLowHalves : kHighHalves;
-    const uint32_t values = widen_(pair.words[0][word], pair.words[1][word],
-                                   is_rope_ ? halves : select_bytes(byte, byte));
-    if constexpr (Read::kHasFloatScales)
-      return multiply_add_bf16_pairs(values, pair.multipliers,
-                                     multiply_pairs<T>(values, pair.corrections));
-    return Read::kHasByteScales ? multiply_pairs<T>(values, pair.multipliers) : values;
+    const uint32_t values = widen_(first, second, is_rope_ ? halves : select_byte(byte));
+    if constexpr (Read::kScale != Code::kFloat) return multiply_pairs<T>(values, pair.multipliers);
+    return multiply_add_bf16_pairs(values, pair.multipliers,
+                                   multiply_pairs<T>(values, pair.corrections));
   }
 
   const char* rows_[2];
