@@ -331,6 +331,28 @@ TEST_P(CacheTest, GatherRangesAndFaults) {
   check({0, 0, 0, 0, 0}, {0, 1, 2, 2, 2, 2}, {-1, kept}, MLA_FAULT_PAGE_ID);
 }
 
+TEST_P(CacheTest, PagesPastFourGibibytes) {
+  constexpr int64_t kStride = (int64_t{2} << 30) - 1024;  // page 2 straddles 4 GiB
+  if (client().device().memory_bytes < 4 * kStride) GTEST_SKIP() << "needs 8 GiB of device memory";
+  Pair pair(
+      client(),
+      RandomCase({.kv_lens = {12}, .heads = 1, .page_size = 4, .format = MLA_FORMAT_FP8_584}));
+  const harness::Buffer spread(client(), 3 * kStride + 4 * 584);
+  pair.device.cache.data = spread.data();
+  pair.device.cache.strides.page = kStride;
+  const Rows rows = random_rows(pair.values(), pair.format);
+  pair.transfer.rows.write(std::as_bytes(std::span(rows)));
+  pair.transfer.append();
+  write_rows(pair.host, pair.slots, pair.format, rows);
+  pair.check_gather();
+
+  std::vector<std::byte> last(4 * 584);
+  harness::check(mla_copy(client().context(), last.data(), spread.data() + 3 * kStride, last.size(),
+                          client().stream()));
+  EXPECT_TRUE(
+      std::ranges::equal(last, std::span(pair.host.bytes(Array::kCache)).last(last.size())));
+}
+
 TEST_P(CacheTest, ManyRequestsInAGraph) {
   Pair pair(client(), RandomCase({.kv_lens = mixed_lengths(300, 0, 2),
                                   .heads = 1,

@@ -105,8 +105,7 @@ TEST_P(KernelTest, ManyTilesForEachGang) {
 // No grid dimension follows the batch or the queries. The simulator would take minutes over that
 // many.
 TEST_P(KernelTest, HugeCounts) {
-  if (std::string_view(client().device().architecture).starts_with("simulated"))
-    GTEST_SKIP() << "too slow to simulate";
+  if (is_simulated()) GTEST_SKIP() << "too slow to simulate";
   const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : 512;
   check({.kv_lens = mixed_lengths(65536, 0, 2),
          .heads = 1,

@@ -58,7 +58,7 @@ TEST_P(KernelTest, EveryFormatPrefill) {
 
 // Long enough for each worker to go several times round a ring of tiles.
 TEST_P(KernelTest, QuantizedLongRuns) {
-  if (GetParam().backend == MLA_BACKEND_CPU || compute_units() < 32)
+  if (is_simulated() || GetParam().backend == MLA_BACKEND_CPU)
     GTEST_SKIP() << "for the pipelines of real GPUs";
   for (const int heads : {16, 32, 64}) {
     check_accepted(in_formats({.kv_lens = mixed_lengths(compute_units(), 1, 1500),
@@ -125,6 +125,32 @@ TEST_P(KernelTest, AnyWholeScale) {
   host.bytes(Array::kCacheScale).clear();
   host.args.softmax_scale = softmax_scale * harness::Draw::kScale;
   check(host);
+}
+
+// bf16 queries far outside the range of fp16, which the softmax scale makes up for.
+TEST_P(KernelTest, QueriesOfAnyMagnitude) {
+  for (const mla_format format : {MLA_FORMAT_E4M3, MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_584}) {
+    for (const int exponent : {-60, -9, 14, 60}) {
+      RandomCase host({.kv_lens = {100}, .heads = 20, .format = format});
+      for (uint16_t& bits : host.view<uint16_t>(Array::kQ))
+        bits = reference::bits_of(MLA_FORMAT_BF16,
+                                  std::ldexp(reference::value_of(MLA_FORMAT_BF16, bits), exponent));
+      host.args.softmax_scale = std::ldexp(host.args.softmax_scale, -exponent);
+      check(host);
+    }
+  }
+}
+
+TEST_P(KernelTest, KeysOfAnyMagnitude) {
+  constexpr int kLength = 100;
+  for (const int exponent : {-45, 45}) {
+    RandomCase host({.kv_lens = {kLength}, .heads = 4, .format = MLA_FORMAT_FP8_528});
+    for (int position = 0; position < kLength; ++position) {
+      for (uint8_t& scale : host.key<uint8_t>(0, position).subspan(512)) scale += exponent;
+    }
+    host.args.softmax_scale = std::ldexp(host.args.softmax_scale, -exponent);
+    check(host);
+  }
 }
 
 TEST_P(KernelTest, AnyFloatScaleInFp8Of656) {

@@ -78,7 +78,7 @@ TEST_P(KernelTest, RequestsSharePages) {
 // Only the pages in use are touched, so host memory stays small.
 TEST_P(KernelTest, PagesPastFourGibibytes) {
   constexpr int kPages = 3;
-  RandomCase host(fitted({.kv_lens = {kPages * 64 - 3}}));
+  RandomCase host(fitted({.kv_lens = {kPages * 64 - 3}, .topk = 100}));
   const size_t value_bytes = reference::is_16_bit(host.cache.format) ? 2 : 1;
   const size_t page_bytes = value_bytes * 64 * 576;
   const size_t stride_bytes = (size_t{2} << 30) - page_bytes / 4;  // page 2 straddles 4 GiB
@@ -94,6 +94,11 @@ TEST_P(KernelTest, PagesPastFourGibibytes) {
   device.cache.data = spread.data();
   device.cache.strides.page = static_cast<int64_t>(stride_bytes / value_bytes);
   device.plan();
+  device.attend();
+  check_results(device, host);
+
+  host.bytes(Array::kIndices).clear();
+  device.args.selection = nullptr;
   device.attend();
   check_results(device, host);
 }

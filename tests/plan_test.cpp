@@ -96,30 +96,33 @@ TEST_P(KernelTest, APlanForAnotherBatchIsOnlySlower) {
 }
 
 TEST_P(KernelTest, AGarbagePlanIsRightOrRaisesTheFlag) {
-  RandomCase host(fitted({.kv_lens = {200, 0, 70}, .heads = 4, .kv_heads = 2}));
-  const DeviceCase device(client(), host, kernel());
-  std::mt19937 random(1);
-  std::vector<std::array<int32_t, 4>> words(device.plan_buffer().size() / 16);
-  int right = 0;
-  int flagged = 0;
-  for (const uint32_t range : {1U, 2U, 5U, 1U << 31, ~0U}) {
-    for (const bool sorted : {false, true}) {
-      for (auto& four : words) {
-        std::ranges::generate(four, [&] { return static_cast<int32_t>(random() % range); });
+  for (const int topk : {0, 130}) {
+    RandomCase host(
+        fitted({.kv_lens = {200, 0, 70}, .q_len = 2, .heads = 4, .kv_heads = 2, .topk = topk}));
+    const DeviceCase device(client(), host, kernel());
+    std::mt19937 random(1);
+    std::vector<std::array<int32_t, 4>> words(device.plan_buffer().size() / 16);
+    int right = 0;
+    int flagged = 0;
+    for (const uint32_t range : {1U, 2U, 5U, 1U << 31, ~0U}) {
+      for (const bool sorted : {false, true}) {
+        for (auto& four : words) {
+          std::ranges::generate(four, [&] { return static_cast<int32_t>(random() % range); });
+        }
+        if (sorted) std::sort(words.begin(), words.begin() + std::min(2 * compute_units(), 512));
+        device.plan_buffer().write(std::as_bytes(std::span(words)));
+        device.poison_results();
+        device.attend();
+        const uint32_t faults = client().take_faults();
+        if (faults == 0) check_results(device, host);
+        right += faults == 0 ? 1 : 0;
+        flagged += faults == MLA_FAULT_PLAN ? 1 : 0;
       }
-      if (sorted) std::sort(words.begin(), words.begin() + std::min(2 * compute_units(), 512));
-      device.plan_buffer().write(std::as_bytes(std::span(words)));
-      device.poison_results();
-      device.attend();
-      const uint32_t faults = client().take_faults();
-      if (faults == 0) check_results(device, host);
-      right += faults == 0 ? 1 : 0;
-      flagged += faults == MLA_FAULT_PLAN ? 1 : 0;
     }
+    EXPECT_GT(right, 0);
+    EXPECT_GT(flagged, 0);
+    EXPECT_EQ(right + flagged, 10);
   }
-  EXPECT_GT(right, 0);
-  EXPECT_GT(flagged, 0);
-  EXPECT_EQ(right + flagged, 10);
 }
 
 TEST_P(KernelTest, ThreadsShareAContext) {

@@ -11,6 +11,18 @@ TEST_P(KernelTest, SparseAnyTopk) {
     check({.kv_lens = {300, 70, 0}, .q_len = 2, .topk = topk});
 }
 
+TEST_P(KernelTest, SparseTopkOfZeroReadsNoCache) {
+  RandomCase host(fitted({.kv_lens = {9, 9}, .heads = 4, .topk = 1, .holes = 1}));
+  DeviceCase device(client(), host, kernel());
+  device.selection = MLA_SELECTION_INIT;
+  device.cache.data = nullptr;
+  device.cache.num_pages = 0;
+  device.poison_results();
+  device.plan();
+  device.attend();
+  check_results(device, host);
+}
+
 TEST_P(KernelTest, SparseAnyHeadCount) {
   for (const int heads : {1, 3, 20, 64, 96, 126})
     check({.kv_lens = {150}, .q_len = 2, .heads = heads, .topk = 90});
@@ -157,6 +169,26 @@ TEST_P(KernelTest, EitherListMayBeEmpty) {
   check(host);
 }
 
+// Enough work that no kernel treats it as a small call.
+TEST_P(KernelTest, SparseFullBlocksInEveryBlockFormat) {
+  if (is_simulated() || GetParam().backend == MLA_BACKEND_CPU)
+    GTEST_SKIP() << "for the block shapes of real GPUs";
+  const auto with = [&](mla_format first, mla_format second) {
+    return Shape{.kv_lens = {500, 400},
+                 .q_len = compute_units() / 2 + 3,
+                 .heads = 70,
+                 .format = first,
+                 .topk = 200,
+                 .holes = 0.02,
+                 .sinks = true,
+                 .second = {.format = second, .page_size = 2, .topk = 130}};
+  };
+  check_accepted(
+      {with(MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_656), with(MLA_FORMAT_FP8_584, MLA_FORMAT_FP8_528),
+       with(MLA_FORMAT_FP8_528, MLA_FORMAT_FP4_288)},
+      256);
+}
+
 TEST_P(KernelTest, SparseOneQueryOverTheWholeChip) {
   const int topk = compute_units() * 70;
   Shape shape = fitted({.kv_lens = {topk}, .heads = 20, .topk = topk, .max_logits = true},
@@ -182,6 +214,20 @@ TEST_P(KernelTest, SparsePrefill) {
            .max_logits = true},
           1500);
   }
+}
+
+TEST_P(KernelTest, SparseHugeCounts) {
+  if (is_simulated()) GTEST_SKIP() << "too slow to simulate";
+  const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : 512;
+  check({.kv_lens = {40},
+         .q_len = 65536,
+         .heads = 1,
+         .d_qk = width,
+         .d_v = width,
+         .prefill = true,
+         .topk = 3,
+         .list_lengths = true},
+        512);
 }
 
 TEST_P(KernelTest, PrefillWithNoSelectionIsDense) {

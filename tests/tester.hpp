@@ -31,6 +31,10 @@ class KernelTest : public testing::TestWithParam<mla_kernel_info> {
   // For sizing a batch so that every worker has several tiles or requests.
   int compute_units() const { return client().device().compute_units; }
 
+  bool is_simulated() const {
+    return std::string_view(client().device().architecture).starts_with("simulated");
+  }
+
   // For a test that holds in any format: the shape, in `quantized` if the kernel takes no 16-bit
   // cache.
   Shape fitted(Shape shape, mla_format quantized = MLA_FORMAT_E4M3) const;

@@ -6,13 +6,37 @@
 namespace mla::hip {
 namespace {
 
-// A 32-lane wave holds twice as much of Q and O in each lane, so it needs a larger team.
-using Narrow = BlockShape<1, 4>;
-using Wide = std::conditional_t<kWaveLanes == 64, BlockShape<4, 2>, BlockShape<2, 4>>;
+// A 32-lane wave holds twice as much of Q and O in each lane, and widening a tile takes registers
+// too. Either needs a larger team.
+template <bool kQuantized>
+using Narrow =
+    std::conditional_t<kWaveLanes == 32 && kQuantized, BlockShape<1, 8>, BlockShape<1, 4>>;
+template <bool kQuantized>
+using Wide =
+    std::conditional_t<kWaveLanes == 64 && !kQuantized, BlockShape<4, 2>, BlockShape<2, 4>>;
 
-template <class T, class Shape>
-auto kernel_for(bool quantized) {
-  return quantized ? attention_kernel<T, Shape, true> : attention_kernel<T, Shape, false>;
+struct Variant {
+  void (*kernel)(Problem, Schedule);
+  int rows;
+  int threads;
+  size_t shared_bytes;
+};
+
+template <class Shape, bool kQuantized>
+Variant variant_of(Format format) {
+  Variant variant{nullptr, Shape::kRows, Shape::kThreads, Shape::kSharedBytes};
+  with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape, kQuantized>; });
+  return variant;
+}
+
+Variant variant_for(Format format, bool quantized, bool wide) {
+  if (quantized)
+    return wide ? variant_of<Wide<true>, true>(format) : variant_of<Narrow<true>, true>(format);
+  return wide ? variant_of<Wide<false>, false>(format) : variant_of<Narrow<false>, false>(format);
+}
+
+Variant variant_for(const Problem& p) {
+  return variant_for(p.format, !p.is_all_16_bit(), p.queries.max_rows() > kMmaSize);
 }
 
 std::string load(Device& device) {
@@ -21,41 +45,31 @@ std::string load(Device& device) {
            device.properties().architecture + " does not have";
   }
   std::string reason = load_plan_and_merge(device);
-  for_each_format([&]<class T>(T) {
+  for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const bool quantized : {false, true}) {
-      if (reason.empty())
-        reason = gpu::load(device, kernel_for<T, Narrow>(quantized), Narrow::kSharedBytes);
-      if (reason.empty())
-        reason = gpu::load(device, kernel_for<T, Wide>(quantized), Wide::kSharedBytes);
+      for (const bool wide : {false, true}) {
+        const Variant variant = variant_for(format, quantized, wide);
+        if (reason.empty()) reason = gpu::load(device, variant.kernel, variant.shared_bytes);
+      }
     }
-  });
+  }
   return reason;
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int units = device.properties().compute_units;
-  if (p.queries.max_rows() > Narrow::kRows)
-    return {Wide::kRows, units, 8, 1, sizeof(PartialRow), 0};
-  // Two narrow blocks fit an SM, but only one fits a CU's 64 KiB.
-  return {Narrow::kRows, MLA_GPU_CUDA ? 2 * units : units, 1, 1, sizeof(PartialRow), 0};
-}
-
-template <class Shape>
-void attend_with(const Launch& launch) {
-  const Schedule& s = launch.schedule;
-  with_format(launch.problem.format, [&]<class T>(T) {
-    gpu::launch(launch.device, launch.stream,
-                {dim3(s.gang, s.workers), Shape::kThreads, Shape::kSharedBytes},
-                kernel_for<T, Shape>(!launch.problem.is_all_16_bit()), launch.problem, s);
-  });
+  const int rows = variant_for(p).rows;
+  if (rows > kMmaSize) return {rows, units, 8, 1, sizeof(PartialRow), 0};
+  // Two narrow blocks of four waves fit an SM, but only one fits a CU's 64 KiB.
+  return {rows, MLA_GPU_CUDA && p.is_all_16_bit() ? 2 * units : units, 1, 1, sizeof(PartialRow), 0};
 }
 
 void attend(const Launch& launch) {
-  if (launch.schedule.block_rows == Narrow::kRows) {
-    attend_with<Narrow>(launch);
-  } else {
-    attend_with<Wide>(launch);
-  }
+  const Schedule& s = launch.schedule;
+  const Variant variant = variant_for(launch.problem);
+  gpu::launch(launch.device, launch.stream,
+              {dim3(s.gang, s.workers), variant.threads, variant.shared_bytes}, variant.kernel,
+              launch.problem, s);
 }
 
 }  // namespace

@@ -48,9 +48,10 @@ class TileLoader {
     source_ = CodedRow(tensor, present ? at : RowIndex{},
                        kQuantized ? tensor.coding : Coding{kOwn, kOwn});
     if (!p.aligned) return;
+    const int first = first_chunk();
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const Chunk loaded = load(p, chunk(step), true);
+      const Chunk loaded = load(p, first + step * kRowThreads, true);
       // Word by word: clang keeps an array that is only ever copied whole in scratch memory.
       MLA_UNROLL
       for (int word = 0; word < 4; ++word) chunks_[step].at[word] = loaded.at[word];
@@ -60,15 +61,17 @@ class TileLoader {
   // Replaces the tile's contents, between two barriers. Returns whether any residue is not 1.
   MLA_DEVICE bool commit(const Problem& p, Tile& tile) const {
     __syncthreads();
-    if (chunk(0) == 0) tile.present[row()] = present_ ? 1 : 0;
+    const int first = first_chunk();
+    if (first == 0) tile.present[row()] = present_ ? 1 : 0;
     if (p.aligned) {
       MLA_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        if (chunk(step) < Tile::kRowChunks) tile.chunks[row()][chunk(step)] = chunks_[step];
+        const int index = first + step * kRowThreads;
+        if (index < Tile::kRowChunks) tile.chunks[row()][index] = chunks_[step];
       }
     } else {
       MLA_NO_UNROLL
-      for (int index = chunk(0); index < Tile::kRowChunks; index += kRowThreads)
+      for (int index = first; index < Tile::kRowChunks; index += kRowThreads)
         tile.chunks[row()][index] = load(p, index, false);
     }
     if constexpr (kQuantized) return __syncthreads_count(widen(p, tile) ? 1 : 0) != 0;
@@ -82,9 +85,7 @@ class TileLoader {
   // Narrow codes leave this word of a chunk free for their scale.
   static constexpr int kScaleWord = 3;
 
-  MLA_DEVICE static int chunk(int step) {
-    return step * kRowThreads + thread_index() % kRowThreads;
-  }
+  MLA_DEVICE static int first_chunk() { return unhoisted_lane_index() % kRowThreads; }
 
   MLA_DEVICE bool exists(const Problem& p, int col) const { return present_ && col < p.d_qk; }
 
@@ -100,7 +101,7 @@ class TileLoader {
   MLA_DEVICE bool widen(const Problem& p, Tile& tile) const {
     bool has_residues = false;
     MLA_NO_UNROLL
-    for (int index = chunk(0); index < Tile::kRowChunks; index += kRowThreads) {
+    for (int index = first_chunk(); index < Tile::kRowChunks; index += kRowThreads) {
       const int col = index * kChunkValues;
       float residue = 1;
       if (exists(p, col)) {

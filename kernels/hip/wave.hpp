@@ -20,6 +20,17 @@ using Quad = Vector<float, kQuadValues>;
 MLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
 
+// The same, but what follows from it is computed afresh rather than kept in registers over a loop.
+MLA_DEVICE int unhoisted_lane_index() {
+  int lane = lane_index();
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(lane));
+#elif defined(__CUDA_ARCH__)
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+#endif
+  return lane & (kWaveLanes - 1);
+}
+
 // The same in every lane, and known to the compiler to be.
 MLA_DEVICE int wave_index() {
 #if MLA_GPU_CUDA

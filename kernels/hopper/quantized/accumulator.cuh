@@ -52,7 +52,9 @@ class OutputAccumulator {
       value(i / kChunkValues, i % kChunkValues) *= factors[i / kChunkValues];
   }
 
-  MLA_DEVICE float& value(int index, int col) { return sums_[col / 2].at(col % 2, index); }
+  MLA_DEVICE float& value(int index, int col) {
+    return sums_[pair_of_sum(col / 2)].at(col % 2, index);
+  }
 
   template <class Visit>
   MLA_DEVICE void for_each_value(Visit visit) {

@@ -10,6 +10,11 @@ namespace mla::hopper::quantized {
 inline constexpr int kSums = kHalfCols / kMmaRows;
 static_assert(2 * kSums == kChunkValues, "a thread's columns are one chunk of the output");
 
+// The two columns of a sum, as an index among the thread's four pairs. The order is its own
+// inverse. It takes the two words of 8-bit codes in turn, so that one can be replaced while the
+// other is used.
+MLA_DEVICE constexpr int pair_of_sum(int sum) { return sum % 2 * 2 + sum / 2; }
+
 MLA_DEVICE int first_value_col(int atom, int lane) {
   return atom * kAtomCols + lane / 4 * kChunkValues;
 }
@@ -80,9 +85,9 @@ class ValueProduct {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int key = step * kMmaDepth + half;
-      if (sum > 0) reload_rope(key, sum, pairs[half]);
-      fragment.words[2 * half] = widen(pairs[half], 2 * sum);
-      fragment.words[2 * half + 1] = widen(pairs[half], 2 * sum + 1);
+      fragment.words[2 * half] = widen(pairs[half], 2 * pair_of_sum(sum));
+      fragment.words[2 * half + 1] = widen(pairs[half], 2 * pair_of_sum(sum) + 1);
+      if (sum + 2 < kSums) load_rope(key, sum + 2, pairs[half]);
       if (sum == kSums - 1 && step + 1 < kAtomSteps) pairs[half] = load(key + kMmaDepth);
     }
     return fragment;
@@ -108,6 +113,7 @@ class ValueProduct {
         pair.words[i][1] = two.y;
       }
     }
+    load_rope(key, 1, pair);
     if constexpr (Read::kScale == Code::kFloat) {
       const float gain = power_of_two(kGainLog2);
       const float first = Read::float_scale(rows[0], col_) * gain;
@@ -126,12 +132,12 @@ class ValueProduct {
 
   // A warp whose columns are bf16 must run the same instructions as the others. So it puts each
   // sum's two values in the word that they read, and has a Widener that changes nothing.
-  MLA_DEVICE void reload_rope(int key, int sum, Pair& pair) const {
+  MLA_DEVICE void load_rope(int key, int sum, Pair& pair) const {
     MLA_UNROLL
     for (int i = 0; i < 2; ++i) {
       if (is_rope_)
-        pair.words[i][sum / 2] =
-            reinterpret_cast<const uint32_t*>(rows_[i] + key * kPitch + offset_)[sum];
+        pair.words[i][sum % 2] =
+            reinterpret_cast<const uint32_t*>(rows_[i] + key * kPitch + offset_)[pair_of_sum(sum)];
     }
   }
 
