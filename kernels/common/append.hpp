@@ -2,8 +2,8 @@
 // finds the largest magnitude in each group of them.
 #pragma once
 
-#include "kernels/common/coded_row.hpp"
 #include "kernels/common/paged_keys.hpp"
+#include "kernels/common/quantize.hpp"
 
 namespace mla {
 
@@ -27,15 +27,6 @@ struct Append {
   Rotation rotation;
   FaultFlags faults;
 };
-
-// Magnitudes compare as their bits, which puts NaN above all others.
-MLA_INLINE uint32_t largest_magnitude(const Values& values) {
-  uint32_t largest = 0;
-  MLA_UNROLL
-  for (const float value : values.at)
-    largest = greater(largest, bit_cast<uint32_t>(value) & 0x7fffffffU);
-  return largest;
-}
 
 // The way of one row from the keys to the cache.
 class AppendedRow {
@@ -91,18 +82,22 @@ class AppendedRow {
   }
 
   // `largest` is largest_magnitude over the chunk's group.
-  MLA_INLINE void store(int col, Values values, uint32_t largest) const {
+  MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
     if (!wanted_ || col >= width_) return;
     const Coding& coding = packing_.coding;
-    if (target_.is_scaled(col)) {
-      const float scale = packing_.is_block() ? group_scale(largest) : whole_scale_;
-      if (packing_.is_block() && col % (1 << coding.group_log2) == 0)
-        target_.store_scale(col, scale);
-      values = divided(values, scale);
-    } else if (packing_.trailing_bytes != 0 && col == packing_.split) {
-      target_.store_scale(col, 0.0F);  // the unused byte
+    if (!target_.is_scaled(col)) {
+      if (packing_.trailing_bytes != 0 && col == packing_.split)
+        target_.store_scale(col, 0);  // the unused byte
+      target_.store(col, width_, aligned_, encode(values, coding.rope, coding));
+      return;
     }
-    target_.store(col, width_, aligned_, encode(values, target_.code(col), coding));
+    float scale = whole_scale_;
+    if (packing_.is_block()) {
+      const uint32_t code = choose_scale(coding, largest);
+      if (col % (1 << coding.group_log2) == 0) target_.store_scale(col, code);
+      scale = target_.decode_scale(code);
+    }
+    target_.store(col, width_, aligned_, quantize(packing_, values, scale));
   }
 
  private:
@@ -116,38 +111,6 @@ class AppendedRow {
     const uint16_t bits = *reinterpret_cast<const uint16_t*>(source_.column(other_col));
     const float other = source_.code(0) == Code::kFp16 ? Fp16::decode(bits) : Bf16::decode(bits);
     return fmaf(value, angles_[angle], (is_second ? other : -other) * angles_[pairs + angle]);
-  }
-
-  MLA_INLINE float group_scale(uint32_t largest) const {
-    if (largest > 0x7f800000U) return kNan;
-    const Coding& coding = packing_.coding;
-    const float top_code = coding.minifloat(coding.latent).largest;
-    if (coding.scale == Code::kE4m3) {
-      const Minifloat e4m3 = Minifloat::e4m3(coding.fnuz);
-      return e4m3.decode(greater(e4m3.encode(bit_cast<float>(largest) / top_code), 1U));
-    }
-    // ceil(log2(largest / top_code)), exactly. The least is that of 1e-4.
-    constexpr int kLeastLog2 = -13;
-    constexpr int kFraction = (1 << 23) - 1;
-    return power_of_two(greater(
-        (static_cast<int>(largest) - bit_cast<int>(top_code) + kFraction) >> 23, kLeastLog2));
-  }
-
-  // Rounds as a division does, since ties between two codes are common.
-  MLA_INLINE Values divided(Values values, float scale) const {
-    if (packing_.is_block() && packing_.coding.scale != Code::kE4m3) {
-      const auto reciprocal =
-          bit_cast<float>(2 * bit_cast<uint32_t>(1.0F) - bit_cast<uint32_t>(scale));
-      return scaled(values, scale != scale ? scale : reciprocal);
-    }
-    const float reciprocal = 1.0F / scale;
-    MLA_UNROLL
-    for (float& value : values.at) {
-      const float estimate = value * reciprocal;
-      const float exact = fmaf(-fmaf(estimate, scale, -value), reciprocal, estimate);
-      value = fabsf(estimate) < kInfinity ? exact : estimate;
-    }
-    return values;
   }
 
   const Append& a_;

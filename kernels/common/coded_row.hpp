@@ -154,21 +154,18 @@ class CodedRow {
 
   MLA_INLINE float decode_scale(uint32_t code) const {
     if (coding_.scale == Code::kFloat) return bit_cast<float>(code);
-    return coding_.scale == Code::kE8m0 ? E8m0::decode(code)
-                                        : Minifloat::e4m3(coding_.fnuz).decode(code);
+    if (coding_.scale == Code::kE8m0) return E8m0::decode(code);
+    return decode({code}, Code::kE4m3, coding_).at[0];
   }
 
   MLA_INLINE float scale(int col) const { return decode_scale(load_scale(col)); }
 
-  // `scale` must be one that the format holds exactly.
-  MLA_INLINE void store_scale(int col, float scale) const {
+  MLA_INLINE void store_scale(int col, uint32_t code) const {
     const int group = col >> coding_.group_log2;
     if (coding_.scale == Code::kFloat) {
-      reinterpret_cast<float*>(scales_)[group] = scale;
+      reinterpret_cast<float*>(scales_)[group] = bit_cast<float>(code);
     } else {
-      reinterpret_cast<uint8_t*>(scales_)[group] = static_cast<uint8_t>(
-          coding_.scale == Code::kE8m0 ? E8m0::encode(scale)
-                                       : Minifloat::e4m3(coding_.fnuz).encode(scale));
+      reinterpret_cast<uint8_t*>(scales_)[group] = static_cast<uint8_t>(code);
     }
   }
 
