@@ -118,6 +118,25 @@ TEST_F(Program, CheckNamesWhatIsWrongWithAFolder) {
              {"block_table.bin has 4 bytes; i32 [1, 9] needs 36"});
 }
 
+TEST_F(Program, CheckComparesAnAppendedCache) {
+  const char* vectors = std::getenv("MLA_VECTORS");
+  if (vectors == nullptr) GTEST_SKIP() << "MLA_VECTORS is not set";
+  const auto read = [&](const char* name) {
+    std::ifstream file(fs::path(vectors) / "sparse-decode-fp8-656" / name, std::ios::binary);
+    return std::string(std::istreambuf_iterator<char>(file), {});
+  };
+  for (const char* name : {"q.bin", "cache.bin", "indices.bin", "out.bin", "lse.bin"})
+    write(name, read(name));
+  std::string source = read("cache_source.bin");
+  source[1] ^= '\x80';  // the sign of the first value
+  write("cache_source.bin", source);
+  std::string text = read("case.txt");
+  const std::string command = "check " + fs::path(write("case.txt", text)).parent_path().string();
+  expect_run(command, 1, {"FAIL", " 1 bytes differ"});
+  write("case.txt", text.replace(text.find("page_size 64"), 12, "page_size 60"));
+  expect_run(command, 2, {"a page of cache has 41984 bytes; it must have page_size (60) times"});
+}
+
 TEST_F(Program, BenchTimesAShapeFromFlags) {
   expect_run("bench --device cpu --batch 2 --kv-len 40 --d-qk 64 --page-size=4", 0,
              {"[1/1] custom", "TFLOP/s", "cpu_"});

@@ -164,8 +164,7 @@ TEST_P(KernelTest, EitherListMayBeEmpty) {
   shape.second = {.format = shape.format, .topk = 130};
   RandomCase host(shape);
   std::ranges::copy(std::array{0, 128, 0}, host.view<int32_t>(Array::kListLengths).begin());
-  std::ranges::copy(std::array{130, 0, 0},
-                    host.view<int32_t>(of_source(1, Array::kListLengths)).begin());
+  std::ranges::copy(std::array{130, 0, 0}, host.view<int32_t>(Array::kSecondListLengths).begin());
   check(host);
 }
 

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kThreads = 256;
 // So that 8,192 rows run at once on a large GPU.
-constexpr int kBlocksPerUnit = 4;
+[[maybe_unused]] constexpr int kBlocksPerUnit = 4;
 constexpr int kRowLanes = 16;
 constexpr int kBlockRows = kThreads / kRowLanes;
 constexpr int kStepCols = kRowLanes * kChunkValues;
@@ -99,7 +99,7 @@ struct Owners {
 // Every block checks every request. That takes one round of loads where a search takes several,
 // and one request's bad offsets cannot mislead it about another's.
 MLA_DEVICE Owner find_owner(const Gather& g) {
-  Owners& owners = shared_memory<Owners>();
+  auto& owners = shared_memory<Owners>();
   if (thread_index() < kBlockRows) owners.of_row[thread_index()].request = -1;
   __syncthreads();
   for (int request = thread_index(); request < g.batch; request += kThreads) {

@@ -17,10 +17,6 @@
 namespace mla::hopper {
 namespace {
 
-constexpr int kScorerGroup = kSides;
-constexpr int kLoaderGroup = kScorerGroup + 1;
-constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
-
 constexpr int kLoaderRegisters = 48;
 constexpr int kScorerRegisters = 144;
 constexpr int kAccumulatorRegisters = 160;

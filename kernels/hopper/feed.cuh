@@ -12,6 +12,11 @@ namespace mla::hopper {
 static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
               "a role's warps cover a tile");
 
+// The warpgroups of a block, after an accumulator for each side.
+inline constexpr int kScorerGroup = kSides;
+inline constexpr int kLoaderGroup = kScorerGroup + 1;
+inline constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
+
 // What a loader tells the other roles of a tile.
 struct alignas(16) TileLabel {
   enum : uint32_t {

@@ -167,8 +167,7 @@ void CacheView::place_blocks(CodedTensor& rows, Access access) const {
       layout("data", "strides", cache_.data, cache_.strides, packing_.token_bytes, 1, access));
 
   // Strides count bytes, but a row has wider numbers too.
-  const int alignment =
-      std::max(bits_of(rows.coding.rope), std::max(bits_of(rows.coding.scale), 8)) / 8;
+  const int alignment = std::max({bits_of(rows.coding.rope), bits_of(rows.coding.scale), 8}) / 8;
   require_aligned({owner_, "data"}, cache_.data, alignment);
   for (const auto& [name, stride] :
        {std::pair{"page", latent.outer_stride}, std::pair{"token", latent.token_stride},

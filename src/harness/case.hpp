@@ -17,7 +17,7 @@ enum class Array {
   kOut,
   kLse,
   kMaxLogits,
-  // These are the first cache's; see of_source.
+  // Each cache has these; see of_source.
   kCache,
   kCacheRope,
   kCacheScale,
@@ -25,12 +25,20 @@ enum class Array {
   kPageTable,
   kPageOffsets,
   kIndices,
-  kListLengths
+  kListLengths,
+  kSecondCache,
+  kSecondCacheRope,
+  kSecondCacheScale,
+  kSecondKvLens,
+  kSecondPageTable,
+  kSecondPageOffsets,
+  kSecondIndices,
+  kSecondListLengths
 };
 inline constexpr size_t kSources = 2;
 inline constexpr size_t kSourceArrays =
-    static_cast<size_t>(Array::kListLengths) + 1 - static_cast<size_t>(Array::kCache);
-inline constexpr size_t kArrays = static_cast<size_t>(Array::kCache) + kSources * kSourceArrays;
+    static_cast<size_t>(Array::kSecondCache) - static_cast<size_t>(Array::kCache);
+inline constexpr size_t kArrays = static_cast<size_t>(Array::kSecondListLengths) + 1;
 inline constexpr std::array kResults{Array::kOut, Array::kLse, Array::kMaxLogits};
 
 // The same array of cache 0 or 1.

@@ -18,10 +18,6 @@ namespace mla::hopper {
 namespace quantized {
 namespace {
 
-constexpr int kScorerGroup = kSides;
-constexpr int kLoaderGroup = kScorerGroup + 1;
-constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
-
 // The scorer keeps the even share that it starts with.
 constexpr int kLoaderRegisters = 48;
 constexpr int kAccumulatorRegisters = 168;
