@@ -131,7 +131,8 @@ TEST_F(Program, CheckComparesAnAppendedCache) {
   source[1] ^= '\x80';  // the sign of the first value
   write("cache_source.bin", source);
   std::string text = read("case.txt");
-  const std::string command = "check " + fs::path(write("case.txt", text)).parent_path().string();
+  write("case.txt", text);
+  const std::string command = fmt::format("check '{}'", folder_.string());
   expect_run(command, 1, {"FAIL", " 1 bytes differ"});
   write("case.txt", text.replace(text.find("page_size 64"), 12, "page_size 60"));
   expect_run(command, 2, {"a page of cache has 41984 bytes; it must have page_size (60) times"});

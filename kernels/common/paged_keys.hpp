@@ -58,6 +58,7 @@ struct PagedKeys {
   // A lookup has two steps so that a kernel can do other work while the entry is on its way.
   // Positions from `end` on are absent; it must not exceed the range's readable length.
   MLA_INLINE int entry(const int32_t* pages, int position, int end) const {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): with no pages, `end` is 0
     return position < end ? pages[page_size.quotient(position)] : -1;
   }
 

@@ -16,8 +16,8 @@ inline const char* declines_layout(const Problem& p) {
   if (p.d_v != kMaxDv || (p.d_qk != kMaxDqk && p.d_qk != kMaxDv)) {
     return "d_qk/d_v is not 576/512 or 512/512";
   }
-  for (const int split :
-       {p.q.split, p.sources[0].rows.split, p.sources[p.source_count - 1].rows.split}) {
+  const int second_split = p.source_count > 1 ? p.sources[1].rows.split : p.d_qk;
+  for (const int split : {p.q.split, p.sources[0].rows.split, second_split}) {
     if (split != p.d_qk && split != p.d_qk - kAtomCols)
       return "a separate RoPE part is not 64 wide";
   }

@@ -49,6 +49,7 @@ class OutputAccumulator {
     read_by_row(unhoisted_lane_index(), table, factors);
     MLA_UNROLL
     for (int i = 0; i < kCount * kChunkValues; ++i)
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the first tile's wgmmas set them
       value(i / kChunkValues, i % kChunkValues) *= factors[i / kChunkValues];
   }
 
@@ -101,7 +102,7 @@ class OutputAccumulator {
         [&](int i) { return fabsf(value(i / kChunkValues, i % kChunkValues)); });
     const hip::PartialScale scale(
         bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(largest, 0.0F)))));
-    PartialRow* partials = s_.partial<PartialRow>(segment.partial_row);
+    auto* partials = s_.partial<PartialRow>(segment.partial_row);
     const int rows = segment.block.rows;
     const int col = first_value_col(atom_, unhoisted_lane_index());
     for_each_row(rows, [&](int row, const Values& values) {

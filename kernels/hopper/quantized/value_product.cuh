@@ -24,8 +24,8 @@ class ValueProduct {
  public:
   // `atom` is the warp's 64 columns.
   MLA_DEVICE ValueProduct(const char* tile, int atom, int lane)
-      : rows_{tile + key_in_place(lane % 4 * 2) * kPitch,
-              tile + key_in_place(lane % 4 * 2 + 1) * kPitch},
+      : first_row_(tile + key_in_place(lane % 4 * 2) * kPitch),
+        second_row_(tile + key_in_place(lane % 4 * 2 + 1) * kPitch),
         col_(first_value_col(atom, lane)),
         is_rope_(Read::kRopeAtom < kMaxDv / kAtomCols && atom == Read::kRopeAtom),
         offset_(is_rope_ ? Read::kRopeOffset + col_ % kAtomCols * kValueBytes
@@ -99,9 +99,14 @@ class ValueProduct {
     return times_power(kWiden(first, second, select_byte(0)), kWiden.loss_log2);
   }
 
+  // One of a pair's two.
+  MLA_DEVICE const char* row(int index, int key) const {
+    return (index == 0 ? first_row_ : second_row_) + key * kPitch;
+  }
+
   MLA_DEVICE Pair load(int key) const {
     Pair pair{};
-    const char* const rows[2] = {rows_[0] + key * kPitch, rows_[1] + key * kPitch};
+    const char* const rows[2] = {row(0, key), row(1, key)};
     MLA_UNROLL
     for (int i = 0; i < 2; ++i) {
       if constexpr (kIsFp4) {
@@ -137,7 +142,7 @@ class ValueProduct {
     for (int i = 0; i < 2; ++i) {
       if (is_rope_)
         pair.words[i][sum % 2] =
-            reinterpret_cast<const uint32_t*>(rows_[i] + key * kPitch + offset_)[pair_of_sum(sum)];
+            reinterpret_cast<const uint32_t*>(row(i, key) + offset_)[pair_of_sum(sum)];
     }
   }
 
@@ -157,7 +162,8 @@ class ValueProduct {
                                    multiply_pairs<T>(values, pair.corrections));
   }
 
-  const char* rows_[2];
+  const char* first_row_;
+  const char* second_row_;
   int col_;
   bool is_rope_;
   int offset_;
