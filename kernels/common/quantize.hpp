@@ -41,7 +41,9 @@ MLA_INLINE uint32_t choose_scale(const Coding& coding, uint32_t largest) {
   const float top_code = coding.minifloat(coding.latent).largest;
   if (coding.scale == Code::kE4m3) {
     const float ratio = divide(bit_cast<float>(largest), top_code, 1 / top_code);
-    return greater(encode({ratio}, Code::kE4m3, coding).at[0] & 0xffU, 1U);
+    return greater(
+        with_code(Code::kE4m3, coding.fnuz, [&](auto e4m3) { return e4m3.encode_pair(ratio, 0); }),
+        1U);
   }
   // ceil(log2(largest / top_code)), exactly. The least is that of 1e-4.
   constexpr int kLeastLog2 = -13;

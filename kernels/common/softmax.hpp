@@ -30,7 +30,9 @@ MLA_INLINE float fast_log2(float x) {
 
 MLA_INLINE float fast_reciprocal(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, x);
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 #else
   return 1.0F / x;
 #endif
