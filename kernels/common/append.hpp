@@ -36,9 +36,7 @@ class AppendedRow {
       : a_(a), packing_(packing), aligned_(aligned), width_(packing.width(a.d_qk)) {
     const int token = a.kv_heads.quotient(lesser(row, a.rows - 1));
     head_ = a.kv_heads.remainder(row);
-    // Saying that keys are 16-bit spares a kernel the code for anything else.
-    const Code code = a.keys.format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
-    source_ = CodedRow(a.keys, {0, token, head_}, Coding{code, code});
+    source_ = CodedRow(a.keys, {0, token, head_}, a.keys.coding_of_16_bits());
     packing_.coding.fnuz = a.cache.coding.fnuz;
     slot_ = row < a.rows ? a.slots[token] : -1;
     position_ = a.rotation.positions != nullptr ? a.rotation.positions[token] : 0;

@@ -85,6 +85,12 @@ struct CodedTensor : SplitTensor {
   Coding coding;
   Format format = Format::kBf16;
 
+  // For a tensor that is known to be 16-bit. Saying so spares a kernel the code for anything else.
+  MLA_INLINE Coding coding_of_16_bits() const {
+    const Code code = format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
+    return {code, code};
+  }
+
   // In the formats that have no groups.
   MLA_INLINE float whole_scale() const {
     return scales.data != nullptr ? *reinterpret_cast<const float*>(scales.data) : 1.0F;

@@ -42,8 +42,7 @@ class GatheredRow {
                          bool aligned)
       : width_(packing.width(g.d_qk)), aligned_(aligned), present_(slot.present()) {
     source_ = CodedRow(g.cache, {greater(slot.page, 0), slot.token, head}, packing);
-    const Code code = g.out.format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
-    target_ = CodedRow(g.out, {0, token, head}, Coding{code, code});
+    target_ = CodedRow(g.out, {0, token, head}, g.out.coding_of_16_bits());
   }
 
   MLA_INLINE Loaded load(int col) const {

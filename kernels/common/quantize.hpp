@@ -56,7 +56,7 @@ MLA_INLINE uint32_t choose_scale(const Coding& coding, uint32_t largest) {
   return coding.scale == Code::kFloat ? bit_cast<uint32_t>(scale) : E8m0::encode(scale);
 }
 
-// The e2m1 codes of values / scale, in a third of the instructions of a division and an encode.
+// The e2m1 codes of values / scale, in far fewer instructions than a division and an encode.
 MLA_INLINE uint32_t quantize_e2m1(const Values& values, float scale) {
   constexpr float kCeiling = 6.5F;  // a ratio that surely takes the largest code
   // Adding this rounds a ratio to 2^-18, which undoes the reciprocal's error and so keeps ties
