@@ -10,7 +10,7 @@ function(mla_add_simd library table)
 endfunction()
 
 function(mla_add_hopper library)
-  set(sources attention.cu quantized/attention.cu tensor_map.cpp)
+  set(sources attention.cu prefill/attention.cu quantized/attention.cu tensor_map.cpp)
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/kernels/hopper/)
   add_library(${library}_hopper OBJECT ${sources})
   mla_configure(${library}_hopper)
@@ -25,10 +25,12 @@ endfunction()
 function(mla_add_library name platform)
   set(sources
     src/api/attention.cpp src/api/cache.cpp src/api/context.cpp src/api/describe.cpp
-    src/api/describe_cache.cpp src/api/layout.cpp src/api/memory.cpp src/api/status.cpp
-    src/core/attend.cpp src/core/context.cpp src/core/kernel_table.cpp
+    src/api/describe_cache.cpp src/api/describe_keys.cpp src/api/describe_mask.cpp
+    src/api/layout.cpp src/api/memory.cpp src/api/merge.cpp src/api/status.cpp
+    src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/kernel_table.cpp
+    src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/thread_pool.cpp
-    kernels/cpu/attention.cpp kernels/cpu/cache.cpp kernels/cpu/plan_merge.cpp)
+    kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp kernels/cpu/rows.cpp)
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
   add_library(${name} SHARED ${sources})
   mla_configure(${name})
@@ -41,7 +43,7 @@ function(mla_add_library name platform)
   endif()
 
   if(NOT platform STREQUAL "none")
-    set(kernels attention.hip cache.hip merge.hip plan.hip)
+    set(kernels attention.hip cache.hip merge.hip plan.hip states.hip)
     list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
     string(TOUPPER ${platform} language)
     string(REPLACE SIM CXX language ${language})

@@ -3,8 +3,10 @@
 
 add_library(mla_harness_objects OBJECT
   src/harness/accuracy.cpp src/harness/case.cpp src/harness/client.cpp src/harness/generate.cpp
-  src/harness/transfer.cpp src/harness/values.cpp
-  src/reference/attention.cpp src/reference/cache.cpp src/reference/numbers.cpp)
+  src/harness/generate_keys.cpp src/harness/generate_masks.cpp src/harness/transfer.cpp
+  src/harness/values.cpp
+  src/reference/attention.cpp src/reference/cache.cpp src/reference/numbers.cpp
+  src/reference/source.cpp src/reference/visibility.cpp)
 mla_configure(mla_harness_objects)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/cli/workloads.csv)

@@ -6,8 +6,9 @@ add_compile_options(-O0)
 
 # These use only the public API, so they run against the real library and the simulator's alike.
 add_library(mla_api_tests OBJECT
-  arguments_test.cpp cache_test.cpp context_test.cpp decode_test.cpp faults_test.cpp
-  formats_test.cpp layout_test.cpp plan_test.cpp program_test.cpp sparse_test.cpp tester.cpp)
+  arguments_test.cpp batching_test.cpp cache_test.cpp context_test.cpp decode_test.cpp
+  faults_test.cpp formats_test.cpp layout_test.cpp masks_test.cpp merge_test.cpp plan_test.cpp
+  prefill_test.cpp program_test.cpp sparse_test.cpp tester.cpp)
 mla_configure(mla_api_tests)
 target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
 

@@ -63,6 +63,64 @@ T* plus_bytes(T* pointer, size_t bytes) {
   return reinterpret_cast<T*>(const_cast<char*>(reinterpret_cast<const char*>(pointer)) + bytes);
 }
 
+TEST_F(Arguments, Masks) {
+  static const uint64_t word = 0;
+  EXPECT_REFUSAL("window_left is 3; it must be 0 unless mask is a window", a.window_left = 3);
+  EXPECT_REFUSAL("mask is 3; it must be MLA_MASK_NONE or MLA_MASK_CAUSAL when tree_mask",
+                 (a.mask = MLA_MASK_WINDOW, a.tree_mask = &word));
+  EXPECT_REFUSAL("q_len is 65; it must be at most 64", (a.q_len = 65, a.tree_mask = &word));
+  EXPECT_REFUSAL("batch_invariant is 2", a.batch_invariant = 2);
+  EXPECT_REFUSAL("reserved is 1", a.reserved = 1);
+
+  mla_partition partition{sizeof partition, 2, 2, 0, nullptr};
+  const Change deal = [&](auto& a, auto&) { a.partition = &partition; };
+  expect_refusal("partition->rank is 2; it must be 0 to 1", deal);
+  partition.rank = 0;
+  expect_refusal("partition->total_lens is NULL", deal);
+
+  mla_bias bias = MLA_BIAS_INIT;
+  const Change add_bias = [&](auto& a, auto&) { a.bias = &bias; };
+  expect_refusal("bias->kv_len is 0", add_bias);
+  bias.kv_len = 70;
+  expect_refusal("bias->data is NULL", add_bias);
+  bias.heads = 3;
+  expect_refusal("bias->heads is 3; it must be 0, 1 or heads, which is 4", add_bias);
+
+  mla_block_lists blocks = MLA_BLOCK_LISTS_INIT;
+  const Change list = [&](auto& a, auto&) { a.blocks = &blocks; };
+  expect_refusal("blocks->q_blocks is 0", list);
+  blocks.q_blocks = blocks.list_size = 1;
+  expect_refusal("blocks->indices is NULL", list);
+
+  const mla_shared_prefix prefix{sizeof prefix, 1, nullptr, nullptr};
+  expect_refusal("prefix->offsets is NULL", [&](auto& a, auto&) { a.prefix = &prefix; });
+}
+
+TEST_F(Arguments, KeysInNoCache) {
+  mla_keys keys = MLA_KEYS_INIT;
+  expect_refusal("cache is 0x", [&](auto& a, auto&) { a.keys = &keys; });
+  const Change use = [&](auto& a, auto&) {
+    a.keys = &keys;
+    a.cache = nullptr;
+    a.page_table = nullptr;
+  };
+  expect_refusal("keys->format is 0", use);
+  keys.format = MLA_FORMAT_BF16;
+  keys.d_qk = 576;
+  expect_refusal("keys->d_qk is 576; it must be 1 to 256", use);
+  keys.d_qk = 64;
+  expect_refusal("keys->tokens and keys->kv_len are both 0", use);
+  keys.tokens = keys.kv_len = 5;
+  expect_refusal("keys->tokens is 5; it must be 0 when keys->kv_len is set", use);
+  keys.kv_len = 0;
+  keys.k = device_.cache.data;
+  expect_refusal("keys->v is NULL", use);
+  keys.rope_heads = 1;
+  expect_refusal("keys->k_rope is NULL; it is required when keys->rope_heads is 1", use);
+  keys.rope_heads = 2;
+  expect_refusal("keys->rope_heads is 2; it must be 0, 1 or kv_heads", use);
+}
+
 TEST_F(Arguments, NullPointers) {
   EXPECT_REFUSAL("q is NULL", a.q = nullptr);
   EXPECT_REFUSAL("out is NULL", a.out = nullptr);

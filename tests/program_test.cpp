@@ -154,22 +154,32 @@ TEST_F(Program, BenchTimesEveryOperation) {
              {"\na ", "\nb ", "\nc ", "\nd ", "\ne "});
 }
 
-TEST_F(Program, BenchReadsWorkloadsAndPeers) {
+TEST_F(Program, BenchTimesPrefillAndSharing) {
   const std::string workloads =
       write("workloads.csv",
-            "Name;Op;batch;q_len;heads;kv_len;lengths;d_qk\r\n;;;\r\n"
-            "\"a, b\";decode;2;2;4;30;spread;32\r\nlater;dense_prefill\r\n");
+            "name,op,batch,q_len,heads,kv_len,lengths,topk,window,shared,mode\n"
+            "a,dense_prefill,2,9,2,9,spread,,4,,\nb,block_sparse,1,70,1,140,equal,64,,,\n"
+            "c,latent_prefill,1,5,2,9,equal,,,,invariant\nd,decode,3,1,2,70,equal,,,64,\n");
+  expect_run("bench --device cpu --workloads " + workloads, 0, {"\na ", "\nb ", "\nc ", "\nd "});
+  expect_run("bench --kv-len 9 --shared 10", 2, {"shared is 10; it must be at most 9"});
+}
+
+TEST_F(Program, BenchReadsWorkloadsAndPeers) {
+  const std::string workloads = write("workloads.csv",
+                                      "Name;Op;batch;q_len;heads;kv_len;lengths;d_qk\r\n;;;\r\n"
+                                      "\"a, b\";decode;2;2;4;30;spread;32\r\n");
   const std::string peers =
       write("peers.csv", "name,gpu,peer_us\n\"a, b\",,12.5\n\"a, b\",another card,99\n");
   expect_run(fmt::format("bench --device cpu --csv --workloads {} --peers {}", workloads, peers), 0,
-             {"later skipped", "name,device,kernel,time_us", "\n\"a, b\",", ",1,12.5,"});
+             {"name,device,kernel,time_us", "\n\"a, b\",", ",1,12.5,"});
   expect_run("bench --workloads " + write("bad.csv", "name,op,batch,kv_len\nx,decode,many,1"), 2,
              {"bad.csv:2: "});
 }
 
 TEST_F(Program, BenchListsTheStandardWorkloads) {
   expect_run("bench --list 'dense-s*' --page-size 16", 0,
-             {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,1,16,none,0,default"});
+             {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,0,16,none,0,default,default,0,0,"
+              "default"});
 }
 
 TEST_F(Program, BadCommandLines) {

@@ -15,9 +15,23 @@ int64_t count_written(HostCase& results, Array array) {
                                [](Word word) { return word != static_cast<Word>(-1); });
 }
 
+std::vector<mla_kernel_info> cache_kernels() {
+  std::vector<mla_kernel_info> kernels = all_kernels();
+  std::erase_if(kernels, [](const mla_kernel_info& kernel) {
+    return std::string_view(kernel.name).ends_with("_prefill");
+  });
+  return kernels;
+}
+
 void skip(const std::string& reason) { GTEST_SKIP() << reason; }
 
 }  // namespace
+
+std::vector<mla_kernel_info> all_kernels() {
+  return harness::Client(MLA_BACKEND_CPU, 0, 1).kernels();
+}
+
+std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test) { return test.param.name; }
 
 void expect_accurate(HostCase& results, int max_rows) {
   const harness::Accuracy accuracy = harness::measure(results, max_rows);
@@ -27,7 +41,7 @@ void expect_accurate(HostCase& results, int max_rows) {
   int64_t rows = 0;
   for (int request = 0; request < call.batch(); ++request)
     rows += int64_t{call.q_len(request)} * call.heads();
-  EXPECT_EQ(count_written<uint16_t>(results, Array::kOut), rows * results.cache.d_v);
+  EXPECT_EQ(count_written<uint16_t>(results, Array::kOut), rows * call.d_v());
   for (const Array array : {Array::kLse, Array::kMaxLogits}) {
     EXPECT_EQ(count_written<uint32_t>(results, array), results.bytes(array).empty() ? 0 : rows);
   }
@@ -108,6 +122,48 @@ void KernelTest::check_results(const DeviceCase& device, HostCase& host, uint32_
   expect_accurate(host, max_rows);
 }
 
+std::vector<RandomCase> AnyKernelTest::forms(const Shape& shape) const {
+  // The tuned kernels need the true latent widths, which the simulator is slow at.
+  Shape latent = shape;
+  if (is_simulated()) std::tie(latent.d_qk, latent.d_v) = std::pair(96, 64);
+  Shape quantized = latent;
+  quantized.format = MLA_FORMAT_E4M3;
+  std::vector<RandomCase> accepted;
+  std::string reason;
+  for (const Shape& form : {latent, quantized, expanded(shape)}) {
+    if (form.keys != harness::Keys::kPaged && (form.topk > 0 || !form.groups.empty())) continue;
+    RandomCase host(form);
+    reason = refusal(host);
+    if (reason.empty()) accepted.push_back(std::move(host));
+  }
+  if (accepted.empty()) skip(reason);
+  return accepted;
+}
+
+void AnyKernelTest::check_forms(const std::vector<Shape>& shapes, int max_rows) const {
+  for (size_t index = 0; index < shapes.size(); ++index) {
+    for (RandomCase& host : forms(shapes[index])) {
+      SCOPED_TRACE(testing::Message()
+                   << "shape " << index << ", cache format " << host.cache.format);
+      check(host, 0, max_rows);
+    }
+  }
+}
+
+Shape expanded(Shape shape) {
+  if (shape.keys == harness::Keys::kPaged) shape.keys = harness::Keys::kByOffsets;
+  shape.d_qk = 192;
+  shape.d_v = 128;
+  shape.prefill = true;
+  return shape;
+}
+
+void attend(const harness::Client& client, const HostCase& host, mla_attention_args args) {
+  args.plan = nullptr;
+  harness::check(
+      (host.is_prefill ? mla_prefill : mla_decode)(client.context(), &args, client.stream()));
+}
+
 std::vector<Storage> all_storages() {
   std::vector<Storage> storages;
   for (mla_format format = MLA_FORMAT_BF16; format <= MLA_FORMAT_FP4_288; ++format) {
@@ -126,8 +182,7 @@ std::vector<int> mixed_lengths(int count, int shortest, int longest) {
   return lengths;
 }
 
-INSTANTIATE_TEST_SUITE_P(Table, KernelTest,
-                         testing::ValuesIn(harness::Client(MLA_BACKEND_CPU, 0, 1).kernels()),
-                         [](const auto& test) { return std::string(test.param.name); });
+INSTANTIATE_TEST_SUITE_P(Table, KernelTest, testing::ValuesIn(cache_kernels()), name_of);
+INSTANTIATE_TEST_SUITE_P(Table, AnyKernelTest, testing::ValuesIn(all_kernels()), name_of);
 
 }  // namespace mla::test

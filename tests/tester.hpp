@@ -1,4 +1,4 @@
-// The one tester. A KernelTest runs once for every kernel in the table, through the public API.
+// The one tester. A KernelTest runs once for each kernel in the table, through the public API.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -13,14 +13,19 @@ namespace mla::test {
 using harness::Array;
 using harness::DeviceCase;
 using harness::HostCase;
+using harness::Keys;
 using harness::Layout;
 using harness::RandomCase;
 using harness::Shape;
 
+// For instantiating a suite.
+std::vector<mla_kernel_info> all_kernels();
+std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test);
+
 // The results are within the limits of the reference, and all else in their arrays is still poison.
 void expect_accurate(HostCase& results, int max_rows = INT_MAX);
 
-// Skips where the kernel cannot run.
+// For the kernels that read caches. Skips where one cannot run.
 class KernelTest : public testing::TestWithParam<mla_kernel_info> {
  protected:
   void SetUp() override;
@@ -63,6 +68,23 @@ class KernelTest : public testing::TestWithParam<mla_kernel_info> {
  private:
   std::unique_ptr<harness::Client> client_;
 };
+
+// The same for tests that every kernel takes, those that read no cache too.
+class AnyKernelTest : public KernelTest {
+ protected:
+  // Checks those forms of a call that the kernel accepts: over a 16-bit cache, a quantized one, and
+  // keys in no cache. The shape gives no widths or formats.
+  void check_forms(const std::vector<Shape>& shapes, int max_rows = INT_MAX) const;
+
+  // One case of each of those forms that the kernel accepts. Skips if there is none.
+  std::vector<RandomCase> forms(const Shape& shape) const;
+};
+
+// MLA's expanded form, in mla_prefill.
+Shape expanded(Shape shape);
+
+// Makes mla_decode or mla_prefill of changed arguments, with no plan.
+void attend(const harness::Client& client, const HostCase& host, mla_attention_args args);
 
 struct Storage {
   mla_format format;

@@ -18,8 +18,8 @@
  *   mla_malloc, cudaMalloc or hipMalloc, or any host memory on the CPU back end.
  * - `stream` is a cudaStream_t or hipStream_t; NULL is the default stream. The CPU back end ignores
  *   it and finishes each call before returning.
- * - The attention and cache calls do not allocate, synchronize or read device memory from the
- *   host, so they can be captured in a graph. The same call gives the same bits every time.
+ * - The attention, merge and cache calls do not allocate, synchronize or read device memory from
+ * the host, so they can be captured in a graph. The same call gives the same bits every time.
  * - Nothing aborts, prints or throws. A failed call leaves its outputs untouched and a message in
  *   mla_last_error().
  * - Threads may share a context. Calls run on the context's device and leave the thread's current
@@ -160,7 +160,10 @@ enum {
   MLA_FAULT_Q_OFFSETS = 8, /* or out_offsets: decreasing or out of range. The request is left out */
   MLA_FAULT_PLAN = 16,     /* not a plan: the call's outputs are unspecified */
   MLA_FAULT_SLOT = 32,     /* a slot past the end of the cache: the token is not appended */
-  MLA_FAULT_POSITION = 64  /* a position outside the RoPE table: the token is not appended */
+  MLA_FAULT_POSITION = 64, /* a position outside the RoPE table: the token is not appended */
+  MLA_FAULT_KV_START = 128, /* kv_starts or keys->offsets out of range: the request has no keys */
+  MLA_FAULT_EXTENT = 256, /* a request too long for its bias, tree mask or block lists: see those */
+  MLA_FAULT_PREFIX = 512  /* a shared prefix that cannot be: the call's outputs are unspecified */
 };
 
 /* The MLA_FAULT_* bits raised so far. Does not wait: synchronize first to cover queued calls. */
@@ -183,7 +186,8 @@ enum {
   MLA_FORMAT_FP8_656 = 5, /* DeepSeek V3.2; d_qk 576 */
   MLA_FORMAT_FP8_584 = 6, /* V4; d_qk 512, one KV head; the page's scales follow its rows */
   MLA_FORMAT_FP8_528 = 7, /* V4.1; d_qk 512 */
-  MLA_FORMAT_FP4_288 = 8  /* V4.1; d_qk 512 */
+  MLA_FORMAT_FP4_288 = 8, /* V4.1; d_qk 512 */
+  MLA_FORMAT_FP32 = 32    /* for a bias and for the states of a merge; not for a cache */
 };
 
 /* What a buffer's e4m3 bytes mean, be they values or scales. Either works on every back end. */
@@ -301,11 +305,69 @@ MLA_API mla_status mla_cache_gather(mla_context* context, const mla_gather_args*
 
 /* ---- Attention ------------------------------------------------------------------------------ */
 
+/* Keys and values that are in no cache, as those of a prompt are in MLA's expanded form. The arrays
+ * are [batch, kv_len, ...], or flat: [tokens, ...]. Request r has the rows offsets[r] to
+ * offsets[r + 1] of flat ones, or with no offsets, all of them. kv_starts and kv_lens narrow that.
+ * Whatever lies in rows that are not a request's own, NaN included, reaches none of its results. */
+typedef struct mla_keys {
+  uint32_t struct_size;
+  mla_format format;  /* BF16 or FP16 */
+  int32_t kv_heads;   /* default: the query heads, which it must divide */
+  int32_t d_qk;       /* 1 to 256 */
+  int32_t d_v;        /* 1 to 256; default d_qk */
+  int32_t d_rope;     /* a key's last values, which k_rope or q_rope holds; default d_qk - d_v */
+  int32_t rope_heads; /* in k_rope: kv_heads, the default, or 1 for a vector that all share */
+
+  int32_t kv_len;         /* rows for each request; 0 if the arrays are flat */
+  int64_t tokens;         /* rows of flat arrays; else 0 */
+  const int32_t* offsets; /* optional with flat arrays, device: [batch + 1] */
+
+  const void* k;         /* device: [rows, kv_heads, d_qk], less d_rope if k_rope is set */
+  mla_strides k_strides; /* in all three, `request` must be 0 if the arrays are flat */
+  const void* k_rope;    /* optional, device: [rows, rope_heads, d_rope] */
+  mla_strides k_rope_strides;
+  const void* v; /* device: [rows, kv_heads, d_v] */
+  mla_strides v_strides;
+} mla_keys;
+#define MLA_KEYS_INIT MLA_STRUCT_INIT(mla_keys)
+
+/* Which of a request's Lk keys each of its Lq queries sees. Query i stands at position
+ * i + Lk - Lq, so that the last one is at the last key; or with _TOP_LEFT, at position i. */
 typedef int32_t mla_mask;
 enum {
   MLA_MASK_NONE = 0,
-  MLA_MASK_CAUSAL = 1 /* bottom-right: query i of Lq sees key j of Lk when j <= i + Lk - Lq */
+  MLA_MASK_CAUSAL = 1, /* the keys up to its position */
+  MLA_MASK_CAUSAL_TOP_LEFT = 2,
+  MLA_MASK_WINDOW = 3, /* from window_left before its position to window_right after it */
+  MLA_MASK_WINDOW_TOP_LEFT = 4
 };
+
+/* Context parallelism: the call has one rank's share of each request's keys, which were dealt to
+ * the ranks in turn, `run` at a time. Masks apply to positions in the whole sequence. Everything
+ * else, such as kv_lens, indices and a bias, counts this rank's keys. */
+typedef struct mla_partition {
+  uint32_t struct_size;
+  int32_t ranks;
+  int32_t rank;              /* key j of the sequence is here if j / run % ranks is this */
+  int32_t run;               /* default 1 */
+  const int32_t* total_lens; /* device: [batch], the keys of all ranks together */
+} mla_partition;
+#define MLA_PARTITION_INIT MLA_STRUCT_INIT(mla_partition)
+
+/* Added to softmax_scale * q.k. -infinity hides a key. Queries and keys count from their request's
+ * first; one that is past the array gets no bias, and raises MLA_FAULT_EXTENT. */
+typedef struct mla_bias {
+  uint32_t struct_size;
+  mla_format format; /* FP32, the default, BF16 or FP16 */
+  const void* data;  /* device: [batch, q_len, heads, kv_len]; strides give any other order */
+  /* An axis of these three that has size 1, the default, serves all. */
+  int32_t batch;
+  int32_t q_len;
+  int32_t heads;
+  int32_t kv_len;
+  mla_strides strides;
+} mla_bias;
+#define MLA_BIAS_INIT MLA_STRUCT_INIT(mla_bias)
 
 /* How a float32 result becomes bf16. fp16 always rounds to nearest even. */
 typedef int32_t mla_rounding;
@@ -339,6 +401,37 @@ typedef struct mla_selection {
   int32_t reserved; /* must be 0 */
 } mla_selection;
 #define MLA_SELECTION_INIT MLA_STRUCT_INIT(mla_selection)
+
+/* Block-sparse attention: for each head and each block of 64 queries, a list of blocks of 64 keys.
+ * Blocks count from their request's first query and key. Indices follow the rules of a selection,
+ * and the call's mask applies too. Queries past q_blocks see nothing, and raise MLA_FAULT_EXTENT.
+ */
+typedef struct mla_block_lists {
+  uint32_t struct_size;
+  int32_t q_blocks;       /* lists for each request and head */
+  int32_t list_size;      /* entries in a list */
+  int32_t kv_blocks;      /* entries in a row of `sizes`; later blocks are empty. Else 0 */
+  const int32_t* indices; /* device: [batch, heads, q_blocks, list_size] */
+  const int32_t* counts;  /* optional, device: [batch, heads, q_blocks], the entries that count */
+  const int32_t* sizes;   /* optional, device: [kv_blocks], a block's valid keys, from its first */
+  int64_t sizes_stride;   /* entries from one request's sizes to the next; 0 if all share them */
+} mla_block_lists;
+#define MLA_BLOCK_LISTS_INIT MLA_STRUCT_INIT(mla_block_lists)
+
+/* Says that consecutive requests start with the same keys, which mla_decode then reads once for the
+ * group, through its first request's page table. Every query of the group must see all of them.
+ * A group may be empty or have length 0, so a captured graph can keep one count of groups.
+ *
+ * It changes the speed and the rounding, not the meaning. It goes unused in mla_prefill; with keys,
+ * lists, kv_starts, a bias, a window, a top-left mask or batch_invariant; and if q_len is above 1
+ * and q's request stride is not q_len token strides. */
+typedef struct mla_shared_prefix {
+  uint32_t struct_size;
+  int32_t groups;
+  const int32_t* offsets; /* device: [groups + 1], from 0 to batch; g has requests [g] to [g + 1] */
+  const int32_t* lengths; /* device: [groups], in keys; any number */
+} mla_shared_prefix;
+#define MLA_SHARED_PREFIX_INIT MLA_STRUCT_INIT(mla_shared_prefix)
 
 /* More keys for the softmax of a sparse call, such as DeepSeek V4's compressed ones. The cache has
  * its own format, encoding and page size, and the first one's kv_heads, d_qk and d_v. No mask
@@ -384,8 +477,8 @@ typedef struct mla_attention_args {
   mla_strides q_rope_strides;
 
   /* Key j of request r is in slot j % page_size of the page that entry j / page_size names. */
-  const mla_cache* cache;      /* host */
-  const int32_t* kv_lens;      /* device: [batch], the new tokens included */
+  const mla_cache* cache;      /* host; NULL with `keys`, and so is the page table */
+  const int32_t* kv_lens;      /* device: [batch], the new tokens included; optional with `keys` */
   const int32_t* page_table;   /* device: [batch, page_table_len], or flat with page_offsets */
   int64_t page_table_len;      /* entries in a row; with page_offsets, in the whole table */
   int64_t page_table_stride;   /* entries between rows; default page_table_len */
@@ -416,6 +509,30 @@ typedef struct mla_attention_args {
   const float* q_scale;  /* optional, device, E4M3 queries only: one factor; default 1 */
   mla_format out_format; /* BF16 or FP16; default: that of 16-bit queries or caches, else BF16 */
   mla_rounding out_rounding;
+
+  const mla_keys* keys; /* host: in place of a cache */
+  /* Optional, device: [batch]. A request's keys start this far into its pages or rows. */
+  const int32_t* kv_starts;
+
+  /* For MLA_MASK_WINDOW and its top-left form; else 0. Negative is no limit, and (n - 1, 0) is a
+   * causal window of n keys. Pages that no query's window reaches are not looked up. */
+  int32_t window_left;
+  int32_t window_right;
+  /* Optional, device: [tokens], with no mask or MLA_MASK_CAUSAL. The last Lq keys are the queries'
+   * own, and a query sees the t-th of those only if bit t of its word is set. Lq is at most 64: in
+   * a longer ragged request the words are ignored, and MLA_FAULT_EXTENT is raised. */
+  const uint64_t* tree_mask;
+  const mla_partition* partition; /* optional, host */
+  const mla_bias* bias;           /* optional, host */
+  const mla_block_lists* blocks;  /* optional, host */
+  /* A selection goes with none of keys, tree_mask, bias and blocks. */
+
+  const mla_shared_prefix* prefix; /* optional, host */
+
+  /* If 1, a request's bits depend on neither the rest of the batch nor the plan. They still depend
+   * on the kernel, the kind of device and the library's version. It takes more workspace. */
+  int32_t batch_invariant;
+  int32_t reserved; /* must be 0 */
 } mla_attention_args;
 #define MLA_ATTENTION_ARGS_INIT MLA_STRUCT_INIT(mla_attention_args)
 
@@ -436,9 +553,9 @@ MLA_API mla_status mla_decode_query(mla_context* context, const mla_attention_ar
                                     mla_call_info* info);
 
 /* Writes args->plan on the device: where to cut the batch's keys so that the whole chip is busy.
- * Reads only the shapes, q_offsets, and kv_lens or the selections' lengths; other device pointers
- * may be NULL. One plan serves every layer of a step. One made for other lengths or shapes costs
- * balance, never correctness. */
+ * Reads only the shapes, q_offsets, kv_lens or keys->offsets, the selections' lengths and the
+ * shared prefix; other device pointers may be NULL. One plan serves every layer of a step. One made
+ * for other lengths or shapes costs balance, never correctness. */
 MLA_API mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* args,
                                       void* stream);
 
@@ -449,9 +566,56 @@ MLA_API mla_status mla_decode(mla_context* context, const mla_attention_args* ar
 MLA_API mla_status mla_prefill_query(mla_context* context, const mla_attention_args* args,
                                      mla_call_info* info);
 
-/* The same attention for the many queries of a prompt, from a cache in any format. A selection has
- * a length for each token, and there is no plan: args->plan is ignored. */
+/* The same attention for the many queries of a prompt, over `keys` or a cache in any format. A
+ * selection has a length for each token, and there is no plan: args->plan is ignored. */
 MLA_API mla_status mla_prefill(mla_context* context, const mla_attention_args* args, void* stream);
+
+/* ---- Merging -------------------------------------------------------------------------------- */
+
+/* The results of the same queries over `count` sets of keys, evenly spaced in memory, as an
+ * all-gather leaves them. */
+typedef struct mla_states {
+  uint32_t struct_size;
+  mla_format format; /* of out: BF16, FP16 or FP32 */
+  int64_t count;     /* default 1 */
+
+  const void* out; /* device: [count, batch, q_len, heads, d_v] */
+  mla_strides out_strides;
+  int64_t out_step; /* elements from one state to the next; default batch * q_len * heads * d_v */
+  const float* lse; /* device: [count, batch, q_len, heads] */
+  mla_strides lse_strides;
+  int64_t lse_step; /* default batch * q_len * heads */
+} mla_states;
+#define MLA_STATES_INIT MLA_STRUCT_INIT(mla_states)
+
+typedef struct mla_merge_args {
+  uint32_t struct_size;
+  int32_t batch; /* 0 does nothing. For ragged queries, pass their tokens here */
+  int32_t q_len; /* default 1 */
+  int32_t heads;
+  int32_t d_v; /* 1 to 512 */
+
+  int32_t inputs;                  /* 1 to 32, each of any count */
+  const mla_states* const* states; /* host: [inputs] */
+
+  /* Each output may be that of one of the states, with the same format and strides, which keeps a
+   * running result in place. FP32 spares such a one a rounding at every step. */
+  mla_format out_format; /* BF16, FP16 or FP32; default: the first input's */
+  mla_rounding out_rounding;
+  void* out; /* device: [batch, q_len, heads, d_v] */
+  mla_strides out_strides;
+  float* lse; /* optional, device: [batch, q_len, heads] */
+  mla_strides lse_strides;
+
+  /* Optional, as in mla_attention_args. Give them to the last merge alone, and not to attention. */
+  const float* sinks;
+} mla_merge_args;
+#define MLA_MERGE_ARGS_INIT MLA_STRUCT_INIT(mla_merge_args)
+
+/* Combines results over disjoint keys into the result over all of them. A row whose LSE is infinite
+ * adds nothing, whatever its values: -infinity is how this library marks a row with no keys, and
+ * +infinity is how others do. */
+MLA_API mla_status mla_merge(mla_context* context, const mla_merge_args* args, void* stream);
 
 /* ---- The kernel table ----------------------------------------------------------------------- */
 

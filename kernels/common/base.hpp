@@ -22,6 +22,12 @@
 #define MLA_NO_UNROLL
 #endif
 
+#if defined(__CUDA_ARCH__) || defined(__clang__)
+#define MLA_ASSUME(fact) __builtin_assume(fact)
+#else
+#define MLA_ASSUME(fact) static_cast<void>(fact)
+#endif
+
 // Lets a kernel index into its parameter without copying it first.
 #ifdef __CUDACC__
 #define MLA_GRID_CONSTANT __grid_constant__

@@ -96,6 +96,9 @@ class CodedRow {
   MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at)
       : CodedRow(tensor, at, tensor.coding) {}
 
+  // For copying 16-bit codes as they are.
+  MLA_INLINE explicit CodedRow(char* whole) : parts_{whole, nullptr, kMaxDqk} {}
+
   MLA_INLINE const Coding& coding() const { return coding_; }
   MLA_INLINE Code code(int col) const { return col < parts_.split ? coding_.latent : coding_.rope; }
   MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }

@@ -6,8 +6,19 @@
 namespace mla {
 
 // Fault n is bit n of the public mask.
-enum class Fault : int { kPageId, kKvLength, kPageOffsets, kQOffsets, kPlan, kSlot, kPosition };
-inline constexpr int kFaultKinds = 7;
+enum class Fault : int {
+  kPageId,
+  kKvLength,
+  kPageOffsets,
+  kQOffsets,
+  kPlan,
+  kSlot,
+  kPosition,
+  kKvStart,
+  kExtent,
+  kPrefix
+};
+inline constexpr int kFaultKinds = 10;
 
 // One word per kind, in host memory that the device can write. A plain store then raises a flag,
 // with no atomic across the bus, and the host polls without synchronizing.

@@ -16,6 +16,13 @@ MLA_INLINE constexpr int bits_of(Code code) {
   return code == Code::kE2m1 ? 4 : 8;
 }
 
+// A number in one of the codes that need no scale.
+MLA_INLINE float read_plain(const char* row, int index, Code code) {
+  if (code == Code::kFloat) return reinterpret_cast<const float*>(row)[index];
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[index];
+  return code == Code::kBf16 ? Bf16::decode(bits) : Fp16::decode(bits);
+}
+
 // What reading or writing a row needs to know. Scales apply to the values narrower than 16 bits.
 struct Coding {
   Code latent = Code::kBf16;

@@ -25,7 +25,8 @@ struct Gather {
   MLA_INLINE KeySlot locate(int request, int start, int index) const {
     const int end = start < 0 ? -1 : lesser(start, kMaxKeys) + lesser(index, kMaxKeys - 2) + 1;
     const KeyRange keys = pages.of(request, end, faults);
-    return pages.locate(keys.pages, greater(end - 1, 0), keys.readable, faults);
+    const int position = greater(end - 1, 0);
+    return pages.locate(keys.pages, position, position < keys.end, faults);
   }
 };
 

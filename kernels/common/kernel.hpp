@@ -40,17 +40,19 @@ struct Kernel {
 
   void (*plan)(const Launch&);
   void (*attend)(const Launch&);
-  void (*merge)(const Launch&);
+  void (*merge)(const Launch&);  // null if the kernel never divides a unit
 };
 
 struct Append;
 struct Gather;
+struct StateMerge;
 
 // Each platform has one of these, which serves every format and layout.
-struct CacheKernels {
+struct RowKernels {
   std::string (*load)(Device&);
   void (*append)(const Append&, Device&, void* stream);
   void (*gather)(const Gather&, Device&, void* stream);
+  void (*merge)(const StateMerge&, Device&, void* stream);
 };
 
 inline const char* accepts_all(const Problem& /*problem*/) { return nullptr; }

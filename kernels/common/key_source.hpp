@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/common/formats.hpp"
-#include "kernels/common/paged_keys.hpp"
+#include "kernels/common/mask.hpp"
 
 namespace mla {
 
@@ -31,15 +31,19 @@ struct Selection {
   }
 };
 
-// Keys `begin` to `end` of a list, or if there is none, of a request.
+// Entries `begin` to `end` of a list, or if there is none, those positions of a request.
 struct KeyRun {
   const int32_t* list;
   const int32_t* pages;
-  int begin;  // a multiple of kTileKeys
+  int begin;  // of a tile
   int end;
-  int limit;  // positions in the list from this one on are holes
+  Span wanted;  // other positions are absent, and not looked up
+  int first;    // the position of the request's first key, which lists count from
 
   MLA_INLINE bool empty() const { return begin >= end; }
+  MLA_INLINE bool wants(int position) const {
+    return position >= wanted.begin && position < wanted.end;
+  }
 };
 
 struct KeySource {
@@ -49,18 +53,24 @@ struct KeySource {
 
   // Two steps, as in PagedKeys. Keys from the run's end on are absent.
   MLA_INLINE int entry(const KeyRun& run, int key) const {
-    if (run.list == nullptr) return pages.entry(run.pages, key, run.end);
+    if (run.list == nullptr) return pages.entry(run.pages, key, is_in_order(run, key));
     return key < run.end ? run.list[key] : -1;
   }
 
   MLA_INLINE KeySlot resolve(const KeyRun& run, int entry, int key, FaultFlags faults) const {
-    if (run.list == nullptr) return pages.resolve(entry, key, run.end, faults);
+    if (run.list == nullptr) return pages.resolve(entry, key, is_in_order(run, key), faults);
     if (!selection.holds_positions) return pages.at_slot(entry);
-    return pages.locate(run.pages, entry < 0 ? run.limit : entry, run.limit, faults);
+    const int position = static_cast<int>(lesser<uint32_t>(entry, kMaxKeys) + run.first);
+    return pages.locate(run.pages, position, run.wants(position), faults);
   }
 
   MLA_INLINE KeySlot locate(const KeyRun& run, int key, FaultFlags faults) const {
     return resolve(run, entry(run, key), key, faults);
+  }
+
+ private:
+  MLA_INLINE static bool is_in_order(const KeyRun& run, int key) {
+    return key >= run.wanted.begin && key < run.end;
   }
 };
 

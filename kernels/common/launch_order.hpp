@@ -22,6 +22,21 @@ MLA_DEVICE void prefetch_to_l2([[maybe_unused]] const void* line) {
 #endif
 }
 
+// Brings a kernel's parameter into the constant cache, where each first use would otherwise wait
+// for memory in turn. Also only a hint.
+template <class Parameter>
+MLA_DEVICE void prefetch_parameter([[maybe_unused]] const Parameter& parameter) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  constexpr int kLineWords = 16;
+  const auto* words = reinterpret_cast<const uint32_t*>(&parameter);
+  uint32_t mixed = 0;
+  MLA_UNROLL
+  for (size_t i = 0; i < sizeof(Parameter) / sizeof(uint32_t); i += kLineWords) mixed ^= words[i];
+  // A use that the compiler must keep, and that does no harm.
+  if (mixed == UINT32_MAX) __nanosleep(0);
+#endif
+}
+
 // Once every block has said this, the next kernel may start.
 MLA_DEVICE void allow_next_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900

@@ -3,6 +3,7 @@
 // A unit is one request's keys against one group of its query rows. Units are ordered by request,
 // then group, and each is a run of key tiles. A plan is a sorted list of cuts in that order, and
 // worker w does everything from cut w to cut w + 1.
+// In batch-invariant mode, a unit is a run of pieces instead: see pieces.hpp.
 //
 // A cut says where to stop, never how long anything is: extents always come from the call's own
 // lengths. So every sorted list divides every batch correctly, and a stale plan is merely slow.
@@ -22,7 +23,7 @@ inline constexpr int kPlanCuts = 1024;
 
 struct alignas(16) Cut {
   int32_t request;
-  int32_t group;  // counts through matrices, then their row groups, then KV heads
+  int32_t group;  // counts through KV heads, then matrices, then their row groups
   int32_t tile;
   int32_t unused;
 
@@ -43,12 +44,15 @@ struct Schedule {
   int workers = 0;
   int gang = 0;
   int block_rows = 0;
-  Divisor group_rows;    // gang * block_rows
-  Divisor query_groups;  // the row groups of one query, in a sparse call
-  int unit_cost = 0;     // of starting and finishing a unit, in tiles
+  Divisor group_rows;     // gang * block_rows
+  Divisor matrix_groups;  // the row groups of a matrix, if the call has lists
+  int unit_cost = 0;      // of starting and finishing a unit, in tiles
   Cut* cuts = nullptr;
+  int first_request = 0;  // these requests are the launch's
+  int end_request = 0;
 
-  // Results of units that were cut, as `slot_rows` rows in each of 2 * workers slots.
+  // Results of units that were cut, as `slot_rows` rows in each of 2 * workers slots. Pieces have
+  // a layout of their own.
   int slot_rows = 0;
   char* partials = nullptr;      // normalized, in the kernel's own form
   float* partial_lse = nullptr;  // base 2
@@ -59,9 +63,14 @@ struct Schedule {
     return reinterpret_cast<Row*>(partials) + row;
   }
 
-  MLA_INLINE int groups(const Problem& p, QueryRange queries) const {
+  // For one KV head.
+  MLA_INLINE int row_groups(const Problem& p, QueryRange queries) const {
     return group_rows.quotient(p.queries.rows(queries) + group_rows.value() - 1) *
-           p.queries.matrices(queries) * p.kv_heads.value();
+           p.queries.matrices(queries);
+  }
+
+  MLA_INLINE int groups(const Problem& p, QueryRange queries) const {
+    return row_groups(p, queries) * p.kv_heads.value();
   }
 
   // Which of a request's `count` queries a sparse call takes in its `turn`th place. They are dealt
@@ -77,13 +86,13 @@ struct Schedule {
   }
 
   // Cut `index`, brought into range whatever the plan holds.
-  MLA_INLINE Cut cut(const Problem& p, int index) const {
+  MLA_INLINE Cut cut(int index) const {
     // Read whether it is needed or not, so that the reads of several cuts overlap.
     const Cut stored = cuts[lesser(index, kPlanCuts - 1)];
-    const bool is_end = index >= workers || (index > 0 && stored.request >= p.batch);
+    const bool is_end = index >= workers || (index > 0 && stored.request >= end_request);
     const int kept = is_end || index == 0 ? 0 : INT32_MAX;
-    return {is_end ? p.batch : clamp(stored.request, 0, kept), clamp(stored.group, 0, kept),
-            clamp(stored.tile, 0, lesser(kept, kMaxTiles)), 0};
+    return {is_end ? end_request : greater(lesser(stored.request, kept), first_request),
+            clamp(stored.group, 0, kept), clamp(stored.tile, 0, lesser(kept, kMaxTiles)), 0};
   }
 };
 

@@ -1,11 +1,12 @@
 // Choosing the cuts of a plan. The sums over requests are left to each back end.
 #pragma once
 
-#include "kernels/common/plan.hpp"
+#include "kernels/common/pieces.hpp"
 
 namespace mla {
 
-// What a unit costs: one for every `chunk` tiles, and `overhead` for being a unit.
+// What a unit costs: one for every `chunk` tiles, and `overhead` for being a unit. Each piece is
+// priced as a unit is, or with no overhead, as a tile is.
 struct Pricing {
   int chunk;
   int overhead;
@@ -13,52 +14,45 @@ struct Pricing {
 
 class RequestCost {
  public:
-  MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request)
-      : RequestCost(p, s, pricing, request, p.queries.of(request, p.faults)) {}
+  MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request) {
+    const QueryRange queries = p.queries_of(request);
+    groups_ = greater(s.groups(p, queries), 1);
+    if (p.invariant) {
+      const Pieces pieces = Pieces::of(p, request, queries);
+      steps_ = chunks_ = pieces.count;
+      chunk_cost_ = pricing.overhead == 0 ? 1 : pieces.tiles + pricing.overhead;
+      unit_ = chunks_ * chunk_cost_;
+      return;
+    }
+    const int tokens = p.queries.heads_per_kv.quotient(s.group_rows.value());
+    steps_ = estimate_tiles(p, request, queries, lesser(tokens, queries.count));
+    // A worker with several units of a causal prompt gets early and late ones alike.
+    if (groups_ > s.workers && p.mask.ahead == 1 && p.queries.listing == Listing::kNone)
+      steps_ = greater(steps_ - queries.count / (2 * kTileKeys),
+                       p.mask.before < kMaxKeys ? steps_ : steps_ / 2);
+    steps_ = greater(steps_, 1);
+    chunks_ = pricing.chunk == 1 ? steps_ : ceil_div(steps_, pricing.chunk);
+    unit_ = chunks_ + pricing.overhead;
+  }
 
   MLA_INLINE int64_t total() const { return int64_t{groups_} * unit_; }
 
   // The cut that leaves `cost` of this request behind it. A unit's overhead comes first.
   MLA_INLINE Cut cut(int request, int64_t cost) const {
     const int64_t group = cost < unit_ ? 0 : cost / unit_;
-    const int chunk = greater(static_cast<int>(cost - group * unit_) - (unit_ - chunks_), 0);
-    // A unit has at most a chunk a worker, unless they are single tiles, so nothing overflows.
-    const int tile = chunk * (tiles_ / chunks_) + chunk * (tiles_ % chunks_) / chunks_;
-    return {request, static_cast<int>(group), tile, 0};
+    const auto within = static_cast<int>(cost - group * unit_);
+    const int chunk = chunk_cost_ == 1 ? greater(within - (unit_ - chunks_), 0)
+                                       : (within + chunk_cost_ / 2) / chunk_cost_;
+    // A unit has at most a chunk a worker, unless they are single steps, so nothing overflows.
+    const int step = chunk * (steps_ / chunks_) + chunk * (steps_ % chunks_) / chunks_;
+    return {request, static_cast<int>(group), step, 0};
   }
 
  private:
-  MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request,
-                         QueryRange queries)
-      : groups_(greater(s.groups(p, queries), 1)),
-        tiles_(greater(
-            p.queries.sparse ? listed_tiles(p, request, queries) : paged_tiles(p, request), 1)),
-        chunks_(pricing.chunk == 1 ? tiles_ : ceil_div(tiles_, pricing.chunk)),
-        unit_(chunks_ + pricing.overhead) {}
-
-  // A wild length should not take the workers from the other requests.
-  MLA_INLINE static int paged_tiles(const Problem& p, int request) {
-    const PagedKeys& keys = p.sources[0].pages;
-    const int64_t capacity = int64_t{keys.table_len} * keys.page_size.value();
-    const int most =
-        capacity == 0 ? kMaxKeys : static_cast<int>(lesser<int64_t>(capacity, kMaxKeys));
-    return ceil_div(clamp(keys.lengths[request], 0, most), kTileKeys);
-  }
-
-  // Where each query has a length of its own, the middle one stands for them all.
-  MLA_INLINE static int listed_tiles(const Problem& p, int request, QueryRange queries) {
-    if (queries.count == 0) return 0;
-    const int token = queries.first_token + queries.count / 2;
-    int tiles = 0;
-    MLA_UNROLL
-    for (const KeySource& source : p.sources)
-      tiles += ceil_div(source.selection.length(request, token, p.faults), kTileKeys);
-    return tiles;
-  }
-
   int groups_;
-  int tiles_;
+  int steps_;  // tiles or pieces
   int chunks_;
+  int chunk_cost_ = 1;
   int unit_;
 };
 
@@ -74,7 +68,10 @@ class Shares {
   MLA_INLINE Shares(const Problem& p, const Schedule& s, TotalCost total_cost)
       : pricing_{1, s.unit_cost} {
     int64_t total = total_cost(pricing_);
-    if (p.batch <= s.workers) {
+    if (p.invariant) {
+      if (total_cost(Pricing{1, 0}) <= s.workers) pricing_ = {1, 0};
+      total = total_cost(pricing_);
+    } else if (p.batch <= s.workers) {
       auto chunk =
           static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(total, s.workers), kMaxTiles));
       // Only the overheads can be saved, which bounds the search.
@@ -104,19 +101,26 @@ class Shares {
   int spare_;
 };
 
+// A call with a shared prefix follows a second list of cuts in its first pass. A call with none
+// writes that too, so that its plan serves both.
+MLA_INLINE void store_cut(const Problem& p, const Schedule& s, int index, const Cut& cut) {
+  s.cuts[index] = cut;
+  if (p.prefix.pass == Pass::kOnly) s.cuts[kPlanCuts + index] = cut;
+}
+
 // Walks forward through the requests to the ones that given cuts fall in.
 struct CutFinder {
   int request;
   int64_t cost_before;
 
   MLA_INLINE Cut advance_to(const Problem& p, const Schedule& s, const Shares& shares, int index) {
-    for (; index < shares.count() && request < p.batch; ++request) {
+    for (; index < shares.count() && request < s.end_request; ++request) {
       const RequestCost here(p, s, shares.pricing(), request);
       const int64_t within = shares.start(index) - cost_before;
       if (within < here.total()) return here.cut(request, within);
       cost_before += here.total();
     }
-    return {p.batch, 0, 0, 0};
+    return {s.end_request, 0, 0, 0};
   }
 };
 

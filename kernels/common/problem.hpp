@@ -1,24 +1,32 @@
 // One validated attention call. It is passed to kernels by value.
 #pragma once
 
-#include "kernels/common/key_source.hpp"
-#include "kernels/common/mask.hpp"
-#include "kernels/common/queries.hpp"
+#include "kernels/common/bias.hpp"
+#include "kernels/common/block_lists.hpp"
+#include "kernels/common/prefix.hpp"
 
 namespace mla {
 
+// Where a kernel that keeps a key and a separate value in one row puts the value.
+inline constexpr int kSeparateCols = 256;
+static_assert(2 * kSeparateCols <= kMaxDv, "both fit the room for a latent key");
+
 struct Problem {
   int batch = 0;
-  Divisor kv_heads;
+  Divisor kv_heads;    // times kv_repeats
+  Divisor kv_repeats;  // a KV head counts once for each of its query heads if those have own lists
   int d_qk = 0;
   int d_v = 0;
   Format format = Format::kBf16;  // of the output and the arithmetic, so 16-bit
   Rounding rounding = Rounding::kNearestEven;
-  Mask mask = Mask::kNone;
   float scale_log2 = 0;  // softmax_scale * log2(e)
-  bool aligned = false;  // every row of q, the caches and out is whole, aligned 16-byte chunks
+  bool aligned = false;  // every row of q, the keys and out is whole, aligned 16-byte chunks
+  bool is_prefill = false;
+  bool invariant = false;  // a request's bits must not depend on the batch
 
   Queries queries;
+  Mask mask;
+  SharedPrefix prefix;
   CodedTensor q;
   KeySource sources[kSources];  // an unused second one selects nothing
   int source_count = 1;
@@ -27,10 +35,81 @@ struct Problem {
   Tensor lse;  // in these two, data is null if not wanted
   Tensor max_logits;
   FaultFlags faults;
+  Tensor values;  // of keys in no cache
+  BlockLists blocks;
+  Bias bias;
+
+  MLA_INLINE bool has_cache() const { return sources[0].pages.has_table; }
+  // Whether the call has none of the rarer features. A kernel that tells the compiler so, in one
+  // branch, is rid of their code there: a short call waits for every instruction of its start.
+  template <class Note>
+  MLA_INLINE void list_plain_facts(Note note) const {
+    note(!invariant);
+    note(prefix.pass == Pass::kOnly);
+    note(queries.listing != Listing::kBlocks);
+    note(mask.before == kMaxKeys);
+    note(mask.tree == nullptr);
+    note(mask.partition.total_lens == nullptr);
+    MLA_UNROLL
+    for (int index = 0; index < kSources; ++index) {
+      note(sources[index].pages.starts == nullptr);
+      note(sources[index].pages.has_table);
+    }
+  }
+
+  // Calls `body` in one of two such branches.
+  template <class Body>
+  MLA_INLINE void specialize(Body body) const {
+    bool is_plain = true;
+    list_plain_facts([&](bool fact) { is_plain &= fact; });
+    if (!is_plain) {
+      body();
+      return;
+    }
+    list_plain_facts([](bool fact) { MLA_ASSUME(fact); });
+    body();
+  }
+
+  MLA_INLINE int heads() const { return kv_heads.value() * queries.heads_per_kv.value(); }
+
+  MLA_INLINE QueryRange queries_of(int request) const {
+    if (prefix.pass != Pass::kPrefixes) return queries.of(request, faults);
+    const int first = prefix.first_request(request, faults);
+    const int last = prefix.first_request(request + 1, faults);
+    const int begin = queries.offsets != nullptr ? queries.offsets[first] : first * queries.q_len;
+    const int end = queries.offsets != nullptr ? queries.offsets[last] : last * queries.q_len;
+    if (begin >= 0 && begin <= end && end <= queries.tokens && first <= last)
+      return {begin, end - begin};
+    faults.raise(Fault::kPrefix);
+    return {0, 0};
+  }
+
+  // The request must have queries.
+  MLA_INLINE KeyRange keys_of(int request) const {
+    if (prefix.pass != Pass::kPrefixes) return sources[0].pages.of(request, faults);
+    return sources[0].pages.of(prefix.first_request(request, faults),
+                               prefix.length(request, faults), faults);
+  }
+
+  // The leading keys of a request that another pass has taken.
+  MLA_INLINE int keys_done(int request) const {
+    return prefix.pass == Pass::kRest ? prefix.length(prefix.group_of(request), faults) : 0;
+  }
 
   // Of a matrix of queries. Ragged lengths are on the device, so this takes their mean.
   int typical_rows() const {
     return queries.rows({0, ceil_div(queries.tokens, greater(batch, 1))});
+  }
+
+  // The most that any matrix can have.
+  int max_rows() const {
+    const bool uniform = queries.offsets == nullptr && prefix.pass != Pass::kPrefixes;
+    return queries.rows({0, uniform ? queries.q_len : queries.tokens});
+  }
+
+  // For choosing between kernels whose bits differ: one of those two, unless the batch has no say.
+  int deciding_rows(int rows) const {
+    return invariant ? queries.rows({0, is_prefill ? kBlockTokens : 1}) : rows;
   }
 
   bool is_all_16_bit() const {

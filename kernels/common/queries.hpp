@@ -1,12 +1,18 @@
 // Which queries a request has. For one KV head they form a matrix, token-major, whose row r is
-// query r / heads_per_kv with the (r % heads_per_kv)th head of that KV head. In a sparse call no
-// two queries share their keys, so each is a matrix of its own.
+// query r / heads_per_kv with the (r % heads_per_kv)th head of that KV head. Where lists choose the
+// keys, only the queries that share a list form a matrix.
 #pragma once
 
 #include "kernels/common/faults.hpp"
 #include "kernels/common/tensors.hpp"
 
 namespace mla {
+
+// What the entries of a call's lists name.
+enum class Listing : int32_t { kNone, kKeys, kBlocks };
+
+// Of queries and of keys, in block lists.
+inline constexpr int kBlockTokens = 64;
 
 struct QueryRange {
   int first_token;
@@ -18,7 +24,9 @@ struct Queries {
   int q_len = 0;                     // when uniform
   int tokens = 0;                    // in the whole batch
   Divisor heads_per_kv;
-  bool sparse = false;
+  Listing listing = Listing::kNone;
+
+  MLA_INLINE bool sparse() const { return listing == Listing::kKeys; }
 
   MLA_INLINE QueryRange of(int request, FaultFlags faults) const {
     if (offsets == nullptr) return {0, q_len};
@@ -31,15 +39,20 @@ struct Queries {
     return {begin, end - begin};
   }
 
-  MLA_INLINE int matrices(QueryRange range) const { return sparse ? range.count : 1; }
-
-  // Of each matrix.
-  MLA_INLINE int rows(QueryRange range) const {
-    return (sparse ? 1 : range.count) * heads_per_kv.value();
+  // In each matrix but the last.
+  MLA_INLINE int matrix_tokens(QueryRange range) const {
+    if (listing == Listing::kNone) return range.count;
+    return sparse() ? 1 : kBlockTokens;
   }
 
-  // The most rows that any matrix can have.
-  MLA_INLINE int max_rows() const { return rows({0, offsets == nullptr ? q_len : tokens}); }
+  MLA_INLINE int matrices(QueryRange range) const {
+    if (listing == Listing::kNone) return 1;
+    return sparse() ? range.count : ceil_div(range.count, kBlockTokens);
+  }
+
+  MLA_INLINE int rows(QueryRange range) const {
+    return matrix_tokens(range) * heads_per_kv.value();
+  }
 
   MLA_INLINE RowIndex locate(int request, int first_token, int kv_head, int row) const {
     return {request, first_token + heads_per_kv.quotient(row),

@@ -38,6 +38,12 @@ MLA_INLINE float fast_reciprocal(float x) {
 #endif
 }
 
+// What a head's sink, if there are any, leaves of a row's output.
+MLA_INLINE float sink_factor(const float* sinks, int head, float lse2) {
+  if (sinks == nullptr || lse2 == -kInfinity) return 1.0F;
+  return fast_reciprocal(1.0F + fast_exp2(sinks[head] * kLog2e - lse2));
+}
+
 // One row's state. Weights are exp2(logit - origin()), and `sum` is their total.
 struct Softmax {
   float max = -kInfinity;

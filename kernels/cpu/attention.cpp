@@ -5,7 +5,7 @@
 #include <new>
 
 #include "kernels/common/coded_row.hpp"
-#include "kernels/common/segments.hpp"
+#include "kernels/common/walker.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd.hpp"
 #include "src/runtime/cpu_device.hpp"
@@ -22,14 +22,16 @@ struct Panel {
   Column out[kMaxDv];
   Column max;
   Column sum;
+  RowView views[kPanelRows];
 };
 
 struct Buffers {
   Panel panels[kPanels];
   Column scores[kKeys];
   float keys[kKeys][kMaxDqk];
-  bool present[kKeys];
+  uint32_t present;  // a bit for each key
 };
+static_assert(kTileKeys % kKeys == 0 && kKeys <= 32, "keys go by whole parts of a tile");
 
 class SegmentAttention {
  public:
@@ -40,15 +42,18 @@ class SegmentAttention {
         segment_(segment),
         buffers_(buffers),
         panels_(ceil_div(segment.block.rows, kPanelRows)),
-        out_cols_(round_up(p_.d_v, Simd::kBlock)) {}
+        out_cols_(round_up(p_.d_v, Simd::kBlock)),
+        value_col_(p_.has_cache() ? 0 : kSeparateCols) {}
 
   void run() {
     for (int panel = 0; panel < panels_; ++panel) start(panel);
     for (int source = 0; source < kSources; ++source) {
       const KeyRun& run = segment_.runs[source];
       for (int key = run.begin; key < run.end; key += kKeys) {
-        load_keys(p_.sources[source], run, key);
-        for (int panel = 0; panel < panels_; ++panel) attend(panel, key);
+        const KeyRun keys = segment_.from(p_, run, key);
+        if (keys.empty()) continue;
+        load_keys(p_.sources[source], keys);
+        for (int panel = 0; panel < panels_; ++panel) attend(panel, keys.begin);
       }
     }
     for (int row = 0; row < segment_.block.rows; ++row) store(row);
@@ -80,41 +85,58 @@ class SegmentAttention {
       std::array<float, kMaxDqk> query{};
       if (row < segment_.block.rows) widen(p_.q, segment_.block.locate(p_, row), query.data());
       for (int col = 0; col < p_.d_qk; ++col) panel.q[col].rows[lane] = query[col];
+      panel.views[lane] = segment_.view(p_, row);
     }
     std::fill_n(panel.out, out_cols_, Column{});
     std::fill_n(panel.max.rows, kPanelRows, -kInfinity);
     panel.sum = {};
   }
 
-  void load_keys(const KeySource& source, const KeyRun& run, int first_key) {
+  void load_keys(const KeySource& source, const KeyRun& run) {
+    const int head = p_.kv_repeats.quotient(segment_.block.kv_head);
+    buffers_.present = 0;
     for (int key = 0; key < kKeys; ++key) {
-      const KeySlot slot = source.locate(run, first_key + key, p_.faults);
+      const KeySlot slot = source.locate(run, run.begin + key, p_.faults);
       float* row = buffers_.keys[key];
-      buffers_.present[key] = slot.present();
-      if (slot.present()) widen(source.rows, {slot.page, slot.token, segment_.block.kv_head}, row);
-      std::fill(row + (slot.present() ? p_.d_qk : 0), row + greater(p_.d_qk, out_cols_), 0.0F);
+      std::fill(row + (slot.present() ? p_.d_qk : 0),
+                row + greater(p_.d_qk, value_col_ + out_cols_), 0.0F);
+      if (!slot.present()) continue;
+      buffers_.present |= 1U << key;
+      const RowIndex at{slot.page, slot.token, head};
+      widen(source.rows, at, row);
+      if (p_.has_cache()) continue;
+      const auto convert = p_.format == Format::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16;
+      convert(reinterpret_cast<const uint16_t*>(p_.values.row(at)), row + value_col_, p_.d_v);
     }
   }
 
   void attend(int index, int first_key) {
     Panel& panel = buffers_.panels[index];
+    std::array<uint32_t, kPanelRows> seen{};
+    for (int lane = 0; lane < kPanelRows; ++lane)
+      seen[lane] = static_cast<uint32_t>(panel.views[lane].seen(first_key)) & buffers_.present;
+    if (std::ranges::count(seen, 0U) == kPanelRows) return;
+
     Column* scores = buffers_.scores;
     const auto* keys = reinterpret_cast<const float*>(buffers_.keys);
     std::fill_n(scores, kKeys, Column{});
     simd_.multiply_add(scores, kKeys, keys, kMaxDqk, 1, panel.q, p_.d_qk);
-    mask(index, first_key);
-    simd_.softmax(scores, kKeys, p_.scale_log2, panel.max, panel.sum, panel.out, out_cols_);
-    simd_.multiply_add(panel.out, out_cols_, keys, 1, kMaxDqk, scores, kKeys);
+    for (int lane = 0; lane < kPanelRows; ++lane) mask(index, lane, first_key, seen[lane]);
+    simd_.softmax(scores, kKeys, p_.bias.exists() ? 1.0F : p_.scale_log2, panel.max, panel.sum,
+                  panel.out, out_cols_);
+    simd_.multiply_add(panel.out, out_cols_, keys + value_col_, 1, kMaxDqk, scores, kKeys);
   }
 
-  void mask(int index, int first_key) {
+  // With a bias, this also turns scores into logits.
+  void mask(int index, int lane, int first_key, uint32_t seen) {
+    if (seen == UINT32_MAX && !p_.bias.exists()) return;
     for (int key = 0; key < kKeys; ++key) {
-      if (!buffers_.present[key]) std::fill_n(buffers_.scores[key].rows, kPanelRows, -kInfinity);
-    }
-    for (int lane = 0; lane < kPanelRows; ++lane) {
-      const int visible = segment_.visible_end(p_, index * kPanelRows + lane) - first_key;
-      for (int key = greater(visible, 0); key < kKeys; ++key) {
-        buffers_.scores[key].rows[lane] = -kInfinity;
+      float& score = buffers_.scores[key].rows[lane];
+      if ((seen >> key & 1U) == 0) {
+        score = -kInfinity;
+      } else if (p_.bias.exists()) {
+        score = segment_.add_bias(p_, score * p_.scale_log2, index * kPanelRows + lane,
+                                  first_key + key);
       }
     }
   }
@@ -139,6 +161,7 @@ class SegmentAttention {
   Buffers& buffers_;
   int panels_;
   int out_cols_;
+  int value_col_;
 };
 
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
@@ -153,7 +176,7 @@ void attend(const Launch& launch) {
     SegmentWalker walker(launch.problem, launch.schedule, worker);
     Segment segment;
     while (walker.next(launch.problem, launch.schedule, 0, segment)) {
-      SegmentAttention(launch, kSimd, segment, buffers).run();
+      if (segment.block.rows > 0) SegmentAttention(launch, kSimd, segment, buffers).run();
     }
   });
 }

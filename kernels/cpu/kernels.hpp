@@ -12,7 +12,7 @@ Kernel avx512_kernel();
 Kernel avx2_kernel();
 #endif
 Kernel portable_kernel();
-CacheKernels cache_kernels();
+RowKernels row_kernels();
 
 // A result before rounding, whole or partial.
 using FloatRow = std::array<float, kMaxDv>;

@@ -9,7 +9,8 @@
 namespace mla::cpu {
 namespace {
 
-void merge_row(const Problem& p, const Schedule& s, const SplitUnit& unit, int row) {
+template <class Split>
+void merge_row(const Problem& p, const Schedule& s, const Split& unit, int row) {
   Softmax softmax;
   for (int part = 0; part < unit.parts(); ++part) {
     softmax.raise_max(s.partial_lse[unit.partial_row(s, part, row)]);
@@ -21,10 +22,18 @@ void merge_row(const Problem& p, const Schedule& s, const SplitUnit& unit, int r
     const FloatRow& values = *s.partial<FloatRow>(at);
     for (int col = 0; col < p.d_v; ++col) out[col] += weight * values[col];
   }
-  const float normalizer = softmax.normalizer() * unit.block.sink_factor(p, row, softmax.lse2());
+  const RowIndex at = unit.locate(p, row);
+  const float normalizer = softmax.normalizer() * sink_factor(p.sinks, at.head, softmax.lse2());
   for (float& value : out) value *= normalizer;
-  store_row(p, unit.block.locate(p, row), out);
-  unit.store_statistics(p, s, row, softmax.lse2());
+  store_row(p, at, out);
+  store_merged_statistics(p, s, unit, row, at, softmax.lse2());
+}
+
+void merge_pieces(const Problem& p, const Schedule& s, int task) {
+  for (int request = s.first_request; request < s.end_request; ++request) {
+    const SplitRequest split = SplitRequest::of(p, request);
+    for (int row = task; row < split.rows(); row += s.workers) merge_row(p, s, split, row);
+  }
 }
 
 }  // namespace
@@ -45,27 +54,31 @@ void plan(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const Shares shares(p, s, [&](Pricing pricing) {
     int64_t total = 0;
-    for (int request = 0; request < p.batch; ++request)
+    for (int request = s.first_request; request < s.end_request; ++request)
       total += RequestCost(p, s, pricing, request).total();
     return total;
   });
-  CutFinder finder{0, 0};
+  CutFinder finder{s.first_request, 0};
   for (int index = 0; index < kPlanCuts; ++index)
-    s.cuts[index] = finder.advance_to(p, s, shares, index);
+    store_cut(p, s, index, finder.advance_to(p, s, shares, index));
 }
 
 // As on the GPU, the cuts inside a unit share out its rows.
 void merge(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
+  if (p.invariant) {
+    thread_pool(launch.device).run(s.workers, [&](int task) { merge_pieces(p, s, task); });
+    return;
+  }
   thread_pool(launch.device).run(s.workers - 1, [&](int task) {
     const int index = task + 1;
-    const Cut cut = s.cut(p, index);
+    const Cut cut = s.cut(index);
     if (cut.tile == 0) return;
     int first = index;
     int end = index + 1;
-    while (s.cut(p, first - 1).divides_unit_of(cut)) --first;
-    while (s.cut(p, end).divides_unit_of(cut)) ++end;
+    while (s.cut(first - 1).divides_unit_of(cut)) --first;
+    while (s.cut(end).divides_unit_of(cut)) ++end;
     const SplitUnit unit = SplitUnit::of(p, s, cut, first, end - first);
     for (int row = index - first; row < unit.block.rows; row += unit.cuts)
       merge_row(p, s, unit, row);

@@ -36,7 +36,7 @@ Variant variant_for(Format format, bool quantized, bool wide) {
 }
 
 Variant variant_for(const Problem& p) {
-  return variant_for(p.format, !p.is_all_16_bit(), p.queries.max_rows() > kMmaSize);
+  return variant_for(p.format, !p.is_all_16_bit(), p.deciding_rows(p.max_rows()) > kMmaSize);
 }
 
 std::string load(Device& device) {

@@ -5,16 +5,18 @@
 // Q, P and O stay in registers.
 //
 // Shared memory holds one tile of 32 keys, which the barriers in TileLoader::commit protect, and
-// the parts of the scores, which are written before the barrier in score() and read after it.
+// the parts of the scores, which are written before the barrier in score() and read after it. The
+// rows' views are written between the barriers that bring in the queries and those of the first
+// tile.
 //
 // kQuantized is for calls with any buffer of less than 16 bits. Their tiles are exact, but may lack
 // a factor of each scale (see Tile), which is then applied to scores and probabilities.
 #pragma once
 
 #include "kernels/common/launch_order.hpp"
-#include "kernels/common/segments.hpp"
+#include "kernels/common/store.hpp"
+#include "kernels/common/walker.hpp"
 #include "kernels/hip/partials.hpp"
-#include "kernels/hip/store.hpp"
 #include "kernels/hip/tile_loader.hpp"
 
 namespace mla::hip {
@@ -29,6 +31,7 @@ struct BlockShape {
 
   struct Shared {
     Tile tile;
+    RowView views[kRows];
     Quad parts[kTeams][kTeamWaves][kScoreSums][kLaneLines][kWaveLanes];
   };
   static constexpr size_t kSharedBytes = sizeof(Shared);
@@ -48,7 +51,11 @@ class BlockAttention {
         scale_log2_(p.scale_log2) {}
 
   MLA_DEVICE void run() {
-    if (segment_.has_keys()) load_queries();
+    if (segment_.has_keys()) {
+      load_queries();
+      if (thread_index() < Shape::kRows)
+        shared_.views[thread_index()] = segment_.view(p_, thread_index());
+    }
     MLA_NO_UNROLL
     for (int source = 0; source < p_.source_count; ++source)
       attend(p_.sources[source], segment_.run(source));
@@ -75,6 +82,8 @@ class BlockAttention {
     return (panel * Shape::kTeamWaves + member_) * kPanelCols;
   }
 
+  MLA_DEVICE int value_col() const { return kQuantized || p_.has_cache() ? 0 : kSeparateCols; }
+
   // The key of a lane's score `index`, counting through both sums.
   MLA_DEVICE static int key_of(int index) {
     return index / kLaneCols * kMmaSize + Mma::col(index % kLaneCols);
@@ -92,14 +101,16 @@ class BlockAttention {
 
   MLA_DEVICE void attend(const KeySource& source, const KeyRun& run) {
     if (run.empty()) return;
-    fetch_keys(source, run, run.begin);
-    for (int key = run.begin; key < run.end; key += Tile::kRows) {
+    int key = run.begin;
+    int position = fetch_keys(source, run, key);
+    while (key < run.end) {
       has_residues_ = loader_.commit(p_, shared_.tile);
-      fetch_keys(source, run, key + Tile::kRows);
+      const int first_position = position;
+      position = fetch_keys(source, run, key += Tile::kRows);
       Sum scores[Shape::kScoreSums];
       score(scores);
       Weights weights;
-      weigh(scores, key, weights);
+      weigh(scores, first_position, weights);
       accumulate(weights);
     }
   }
@@ -109,7 +120,7 @@ class BlockAttention {
     MLA_NO_UNROLL
     for (int first = 0; first < Shape::kRows; first += Tile::kRows) {
       const int mine = first + Loader::row();
-      loader_.fetch(p_, p_.q, segment_.block.locate(p_, mine), mine < segment_.block.rows);
+      loader_.fetch(p_, p_.q, segment_.block.locate(p_, mine), mine < segment_.block.rows, false);
       loader_.commit(p_, shared_.tile);
       const int within = team_ * kMmaSize - first;
       if (within < 0 || within >= Tile::kRows) continue;
@@ -120,9 +131,15 @@ class BlockAttention {
     }
   }
 
-  MLA_DEVICE void fetch_keys(const KeySource& source, const KeyRun& run, int first_key) {
-    const KeySlot slot = source.locate(run, first_key + Loader::row(), p_.faults);
-    loader_.fetch(p_, source.rows, {slot.page, slot.token, segment_.block.kv_head}, slot.present());
+  // Moves `key` past the blocks of a list that have nothing to see. Returns the tile's position.
+  MLA_DEVICE int fetch_keys(const KeySource& source, const KeyRun& run, int& key) {
+    KeyRun keys = segment_.from(p_, run, key);
+    while (keys.empty() && key < run.end) keys = segment_.from(p_, run, key += Tile::kRows);
+    const KeySlot slot = source.locate(keys, keys.begin + Loader::row(), p_.faults);
+    loader_.fetch(p_, source.rows,
+                  {slot.page, slot.token, p_.kv_repeats.quotient(segment_.block.kv_head)},
+                  slot.present(), !kQuantized && !p_.has_cache());
+    return keys.begin;
   }
 
   // Adds one step of the product with the 16 keys of a sum.
@@ -177,21 +194,35 @@ class BlockAttention {
   MLA_DEVICE void weigh(const Sum (&scores)[Shape::kScoreSums], int first_key, Weights& weights) {
     MLA_UNROLL
     for (int line = 0; line < kLaneLines; ++line) {
-      const int visible = segment_.visible_end(p_, row(line)) - first_key;
+      const auto visible = static_cast<uint32_t>(shared_.views[row(line)].seen(first_key));
       float masked[kLaneKeys];
-      float top = -kInfinity;
       MLA_UNROLL
       for (int i = 0; i < kLaneKeys; ++i) {
-        const bool seen = shared_.tile.present[key_of(i)] != 0 && key_of(i) < visible;
+        const bool seen = shared_.tile.present[key_of(i)] != 0 && (visible >> key_of(i) & 1U) != 0;
         masked[i] = seen ? scores[i / kLaneCols].rows[line].at[i % kLaneCols] : -kInfinity;
-        top = fmaxf(top, masked[i]);
       }
-      top = row_max(top);
-      rescale(line, softmax_[line].raise_max(top * scale_log2_));
+      const float scale = p_.bias.exists() ? add_bias(line, first_key, masked) : scale_log2_;
+      float top = -kInfinity;
       MLA_UNROLL
-      for (int i = 0; i < kLaneKeys; ++i)
-        weights[line][i] = softmax_[line].add(masked[i], scale_log2_);
+      for (const float score : masked) top = fmaxf(top, score);
+      rescale(line, softmax_[line].raise_max(row_max(top) * scale));
+      MLA_UNROLL
+      for (int i = 0; i < kLaneKeys; ++i) weights[line][i] = softmax_[line].add(masked[i], scale);
     }
+  }
+
+  // Turns scores into logits, whose scale it returns. As a loop that rotates them, to stay small.
+  MLA_DEVICE float add_bias(int line, int first_key, float (&scores)[kLaneKeys]) const {
+    MLA_NO_UNROLL
+    for (int turn = 0; turn < kLaneKeys; ++turn) {
+      float logit = scores[0] * scale_log2_;
+      if (logit != -kInfinity)
+        logit = segment_.add_bias(p_, logit, row(line), first_key + key_of(turn));
+      MLA_UNROLL
+      for (int i = 1; i < kLaneKeys; ++i) scores[i - 1] = scores[i];
+      scores[kLaneKeys - 1] = logit;
+    }
+    return 1;
   }
 
   // Rounds weights to an operand, and leaves in them what that lost.
@@ -248,7 +279,7 @@ class BlockAttention {
     for (int i = 0; i < kLaneLines * 4; ++i) {
       const int line = i / 4;
       const int word = i % 4;
-      const int four = panel_col(panel) / kQuadValues + Mma::line(line);
+      const int four = (value_col() + panel_col(panel)) / kQuadValues + Mma::line(line);
       const Four even = reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word)])[four];
       const Four odd =
           reinterpret_cast<const Four*>(shared_.tile.chunks[key_of(2 * word + 1)])[four];

@@ -166,7 +166,7 @@ Entries entries_for(const Call& call) {
 }
 
 std::string load(Device& device) {
-  std::string reason;
+  std::string reason = load_states(device);
   for (int variant = 0; variant <= kUnaligned && reason.empty(); ++variant) {
     reason = gpu::load(device, entries(variant).append);
     if (reason.empty()) reason = gpu::load(device, entries(variant).gather, sizeof(Owners));
@@ -186,6 +186,6 @@ void gather(const Gather& g, Device& device, void* stream) {
 
 }  // namespace
 
-CacheKernels cache_kernels() { return {load, append, gather}; }
+RowKernels row_kernels() { return {load, append, gather, merge_states}; }
 
 }  // namespace mla::hip

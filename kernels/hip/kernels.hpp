@@ -6,14 +6,16 @@
 namespace mla::hip {
 
 Kernel mma_kernel();
-CacheKernels cache_kernels();
+RowKernels row_kernels();
 
 void plan(const Launch& launch);
 void merge(const Launch& launch);
+void merge_states(const StateMerge& m, Device& device, void* stream);
 
 // Each returns why the device cannot run the kernel, or "".
 std::string load_plan(Device& device);
 std::string load_merge(Device& device);
+std::string load_states(Device& device);
 
 inline std::string load_plan_and_merge(Device& device) {
   const std::string reason = load_plan(device);

@@ -42,8 +42,9 @@ MLA_DEVICE int64_t scan_runs(const Problem& p, const Schedule& s, Pricing pricin
   auto& shared = shared_memory<Shared>();
   const int thread = thread_index();
   int64_t cost = 0;
-  const int end = lesser((thread + 1) * run_length, p.batch);
-  for (int request = thread * run_length; request < end; ++request) {
+  const int first = s.first_request + thread * run_length;
+  const int end = lesser(first + run_length, s.end_request);
+  for (int request = first; request < end; ++request) {
     cost += RequestCost(p, s, pricing, request).total();
   }
   shared.run_costs[thread] = cost;
@@ -56,19 +57,25 @@ MLA_DEVICE int64_t scan_runs(const Problem& p, const Schedule& s, Pricing pricin
   return sum_first(shared.fan_costs, kFanOut);
 }
 
-__global__ __launch_bounds__(kThreads) void plan_kernel(const Problem p, const Schedule s) {
+MLA_DEVICE void write_cuts(const Problem& p, const Schedule& s) {
   const auto& shared = shared_memory<Shared>();
-  const int run_length = ceil_div(p.batch, kThreads);
-  wait_for_prior_kernel();
-  allow_next_kernel();
+  const int run_length = ceil_div(s.end_request - s.first_request, kThreads);
 
   const Shares shares(p, s, [&](Pricing pricing) { return scan_runs(p, s, pricing, run_length); });
   __syncthreads();
   for (int index = thread_index(); index < kPlanCuts; index += kThreads) {
     const int run = index < shares.count() ? find_run(shared, shares.start(index)) : 0;
-    s.cuts[index] =
-        CutFinder{run * run_length, shared.run_starts[run]}.advance_to(p, s, shares, index);
+    CutFinder finder{s.first_request + run * run_length, shared.run_starts[run]};
+    store_cut(p, s, index, finder.advance_to(p, s, shares, index));
   }
+}
+
+__global__ __launch_bounds__(kThreads) void plan_kernel(const MLA_GRID_CONSTANT Problem p,
+                                                        const Schedule s) {
+  prefetch_parameter(p);
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  p.specialize([&]() __attribute__((always_inline)) { write_cuts(p, s); });
 }
 
 }  // namespace

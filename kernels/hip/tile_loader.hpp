@@ -42,11 +42,14 @@ class TileLoader {
  public:
   MLA_DEVICE static int row() { return thread_index() / kRowThreads; }
 
-  MLA_DEVICE void fetch(const Problem& p, const CodedTensor& tensor, RowIndex at, bool present) {
+  // With `has_value`, the row's separate value goes in from column kSeparateCols.
+  MLA_DEVICE void fetch(const Problem& p, const CodedTensor& tensor, RowIndex at, bool present,
+                        bool has_value) {
     constexpr Code kOwn = std::is_same_v<T, Bf16> ? Code::kBf16 : Code::kFp16;
     present_ = present;
     source_ = CodedRow(tensor, present ? at : RowIndex{},
                        kQuantized ? tensor.coding : Coding{kOwn, kOwn});
+    value_ = has_value && present ? p.values.row(at) : nullptr;
     if (!p.aligned) return;
     const int first = first_chunk();
     MLA_UNROLL
@@ -91,6 +94,10 @@ class TileLoader {
 
   MLA_DEVICE Chunk load(const Problem& p, int index, bool aligned) const {
     const int col = index * kChunkValues;
+    if (value_ != nullptr && col >= kSeparateCols) {
+      const int within = col - kSeparateCols;
+      return within < p.d_v ? CodedRow(value_).load(within, p.d_v, aligned) : Chunk{};
+    }
     if (!exists(p, col)) return {};
     Chunk codes = source_.load(col, p.d_qk, aligned);
     if (source_.is_scaled(col)) codes.at[kScaleWord] = source_.load_scale(col);
@@ -122,6 +129,7 @@ class TileLoader {
 
   bool present_ = false;
   CodedRow source_;
+  char* value_ = nullptr;
   Chunk chunks_[kSteps];
 };
 

@@ -13,11 +13,16 @@ class OutputAccumulator {
       : p_(p), s_(s), shared_(shared), side_(side) {}
 
   MLA_DEVICE void run(int cluster_blocks) {
+    uint32_t flags = 0;
     for (int open = 0;; open = next_open_segment(open)) {
-      // A segment's first tile holds its queries, which are only passed on.
-      uint32_t flags = acquire();
-      if ((flags & TileLabel::kStop) != 0) return;
-      release(cluster_blocks);
+      if ((flags & TileLabel::kBreak) != 0) {
+        flags = 0;
+      } else {
+        // A segment's first tile holds its queries, which are only passed on.
+        flags = acquire();
+        if ((flags & TileLabel::kStop) != 0) return;
+        release(cluster_blocks);
+      }
 
       MLA_UNROLL
       for (Panel& panel : panels_) panel = {};
@@ -55,13 +60,7 @@ class OutputAccumulator {
     const float mine[2] = {factors[accumulator_row(0)], factors[accumulator_row(1)]};
     if (__all_sync(kAllLanes, mine[0] == 1.0F && mine[1] == 1.0F)) return;
     MLA_UNROLL
-    for (Panel& panel : panels_) {
-      MLA_UNROLL
-      for (int i = 0; i < Panel::kPerRow; ++i) {
-        panel.at(0, i) *= mine[0];
-        panel.at(1, i) *= mine[1];
-      }
-    }
+    for (Panel& panel : panels_) panel.scale_rows(mine);
   }
 
   MLA_DEVICE void multiply() {
@@ -75,8 +74,7 @@ class OutputAccumulator {
         const Descriptor values =
             operand(shared_.halves[cursor_.half(side_)], panel * kPanelCols / kMmaDepth) +
             step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
-        mma_add_untransposed<T>(panels_[panel], operand(shared_.ropes[cursor_.stage], step),
-                                values);
+        mma_add<T, true>(panels_[panel], operand(shared_.ropes[cursor_.stage], step), values);
       }
     }
     commit_mmas();
@@ -86,7 +84,7 @@ class OutputAccumulator {
   }
 
   MLA_DEVICE void store(const OpenSegment& open) {
-    const Segment& segment = open.segment;
+    const Destination& segment = open.segment;
     if (__all_sync(kAllLanes, accumulator_row(0) >= segment.block.rows)) return;
     if (segment.is_partial()) {
       store_partial(open);
@@ -95,17 +93,13 @@ class OutputAccumulator {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = accumulator_row(half);
-      float factor = open.normalizers[row];
-      if (p_.rounding != Rounding::kNearestEven) {
-        MLA_UNROLL
-        for (int i = 0; i < kPanels * Panel::kPerRow; ++i) {
-          float& value = panels_[i / Panel::kPerRow].at(half, i % Panel::kPerRow);
-          value = cut_to_bf16(value * factor, p_.rounding);
-        }
-        factor = 1;
+      char* out = p_.out.row(segment.block.locate(p_, row));
+      MLA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        panels_[panel].template store_result<T>(half, open.normalizers[row], p_.rounding,
+                                                out + panel_offset(panel),
+                                                row < segment.block.rows);
       }
-      store_row<T>(half, factor, p_.out.row(segment.block.locate(p_, row)),
-                   row < segment.block.rows);
     }
   }
 
@@ -127,33 +121,18 @@ class OutputAccumulator {
       PartialRow& partial = *s_.partial<PartialRow>(open.segment.partial_row + row);
       if (wanted)
         partial.scales[side_ * 4 + lane_index() % 4] = scale.decode * open.normalizers[row];
-      store_row<Fp16>(half, scale.encode, reinterpret_cast<char*>(partial.values), wanted);
+      MLA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        panels_[panel].template store_row<Fp16>(
+            half, scale.encode, reinterpret_cast<char*>(partial.values) + panel_offset(panel),
+            wanted);
+      }
     }
   }
 
-  // Neighbouring lanes swap pairs of values, so that four lanes write a whole 32-byte sector.
-  template <class Format>
-  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted) {
-    const bool odd = lane_index() % 2 != 0;
-    const int lane_first = side_ * kHalfCols + (odd ? value_column(2) - 2 : 0) + lane_column();
-    MLA_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const auto pair = [&](int i) {
-        return Format::encode_pair(panels_[panel].at(half, i) * factor,
-                                   panels_[panel].at(half, i + 1) * factor);
-      };
-      char* first = row + ptrdiff_t{lane_first + panel * kPanelCols} * kValueBytes;
-      MLA_UNROLL
-      for (int i = 0; i < Panel::kPerRow; i += 4) {
-        const uint32_t left = pair(i);
-        const uint32_t right = pair(i + 2);
-        const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-        if (wanted) {
-          *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =
-              odd ? uint2{swapped, right} : uint2{left, swapped};
-        }
-      }
-    }
+  // In a row of 16-bit values.
+  MLA_DEVICE int panel_offset(int panel) const {
+    return (side_ * kHalfCols + panel * kPanelCols) * kValueBytes;
   }
 
   const Problem& p_;

@@ -5,7 +5,7 @@
 // the softmax, and two accumulators own half of O each. Shared memory is a ring of three tiles
 // between them; pipeline.cuh has the barriers. When TMA serves a gang of an even size, its blocks
 // run as clusters of two, and each fetches half of every tile for both.
-#include "kernels/common/launch_order.hpp"
+
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/kernels.hpp"
@@ -46,9 +46,6 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-    // The other roles touch global memory only after they hear from this one.
-    wait_for_prior_kernel();
-    allow_next_kernel();
     feed<kKeys == Keys::kListed>(p, s, Loader<kDqk, kKeys>(p, maps, shared));
   } else if (group == kScorerGroup) {
     grow_registers<kScorerRegisters>();
@@ -92,7 +89,7 @@ const char* declines(const Problem& p) {
 
 Tiling tiling(const Problem& p, const Device& device) {
   // Writing out a block of many rows takes about as long as a tile.
-  const int unit_cost = p.queries.max_rows() > kMmaRows / 2 ? 2 : 1;
+  const int unit_cost = p.max_rows() > kMmaRows / 2 ? 2 : 1;
   return {kMmaRows, device.properties().compute_units, 8, unit_cost, sizeof(hip::PartialRow), 0};
 }
 
@@ -102,12 +99,12 @@ void attend(const Launch& launch) {
   CacheMaps maps = map_cache(p);
   const int cluster_blocks = maps.usable && s.gang % 2 == 0 ? 2 : 1;
   const Keys paged = cluster_blocks > 1 ? Keys::kPagedInPairs : Keys::kPaged;
-  const bool read_once = p.queries.max_rows() <= cluster_blocks * kMmaRows;
+  const bool read_once = p.max_rows() <= cluster_blocks * kMmaRows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},
-                kernel_for<T>(p.d_qk, p.queries.sparse ? Keys::kListed : paged), p, s, maps);
+                kernel_for<T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps);
   });
 }
 

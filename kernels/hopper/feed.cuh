@@ -4,7 +4,8 @@
 // Each warp owns 16 rows of every tile and needs nothing from the other three.
 #pragma once
 
-#include "kernels/common/segments.hpp"
+#include "kernels/common/launch_order.hpp"
+#include "kernels/common/walker.hpp"
 #include "kernels/hopper/wgmma.cuh"
 
 namespace mla::hopper {
@@ -21,12 +22,12 @@ inline constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
 struct alignas(16) TileLabel {
   enum : uint32_t {
     kLast = 1,    // of its segment; on queries, the segment has no keys
-    kMasked = 2,  // some row does not see all of these positions
+    kMasked = 2,  // some row does not see a key that is present; the stage says which
     kStop = 4,    // no tile: the block has no more work
+    kBreak = 8,   // with kLast: the next tile goes on with the same queries
   };
 
   uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
-  int first_key;
   uint32_t flags;
 
   // As one load.
@@ -64,19 +65,25 @@ MLA_DEVICE KeyRun uniform(KeyRun run) {
 }
 
 // Calls loader.open for each segment, loader.load for each of its tiles, and at last loader.stop.
+// A break is a call of loader.reopen between two tiles, and every piece has at least one tile.
 // A tile's entries are read while the one before it is loaded.
 template <bool kSparse, class Loader>
-MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
+MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
   const int warp = uniform(warp_in_group());
   SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
   for (;;) {
     Segment segment{};
-    const bool found = walker.next(p, s, static_cast<int>(blockIdx.x), segment, kSparse);
+    bool found = false;
+    Span unmasked{0, INT32_MAX};
+    p.specialize([&]() __attribute__((always_inline)) {
+      found = walker.next(p, s, static_cast<int>(blockIdx.x), segment,
+                          kSparse ? Listing::kKeys : Listing::kNone, true);
+      if (!kSparse && found) unmasked = segment.unmasked(p);
+    });
     if (!__any_sync(kAllLanes, found)) break;
     __builtin_assume(found);
     if (!Loader::kNeedsEverySegment && uniform(segment.block.rows) == 0) continue;
     const int kv_head = uniform(segment.block.kv_head);
-    const int unmasked_end = kSparse ? kMaxKeys : uniform(segment.visible_end(p, 0));
 
     int source = 0;
     KeyRun run = uniform(segment.runs[0]);
@@ -88,20 +95,51 @@ MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
       return p.sources[source].entry(run, run.begin + looked_up_row(warp));
     };
     int entry = read_entry();
-    loader.open(segment, !run.empty());
+    int breaks = p.invariant ? uniform(segment.breaks.count) : 0;
+    const int piece_tiles = uniform(segment.breaks.tiles);
 
-    while (!run.empty()) {
-      const KeySource& from = p.sources[source];
+    bool has_more = !run.empty() || breaks > 0;
+    loader.open(segment, has_more);
+    // In shared memory, since a loader has no registers to spare.
+    if (unmasked.begin > 0 || unmasked.end < INT32_MAX) {
+      __syncwarp();
+      const RowView view = segment.view(p, looked_up_row(warp));
+      if (lane_index() < kWarpRows) loader.views()[looked_up_row(warp)] = view;
+      __syncwarp();
+    }
+
+    for (int tiles = 1; has_more; ++tiles) {
+      const KeySource& from = p.sources[run.empty() ? 0 : source];
       const int key = run.begin;
       const KeySlot slot = from.resolve(run, entry, key + looked_up_row(warp), p.faults);
       run.begin += kTileKeys;
       entry = read_entry();
-      loader.load(from, slot, kv_head, key,
-                  (run.empty() ? TileLabel::kLast : 0U) |
-                      (key + kTileKeys > unmasked_end ? TileLabel::kMasked : 0U));
+      has_more = !run.empty() || breaks > 0;
+      const bool is_break = breaks > 0 && (tiles == piece_tiles || run.empty());
+      const bool masked = key < unmasked.begin || key + kTileKeys > unmasked.end;
+      loader.load(from, slot, kv_head,
+                  (is_break ? TileLabel::kBreak : 0U) |
+                      (is_break || !has_more ? TileLabel::kLast : 0U) |
+                      (masked ? TileLabel::kMasked : 0U),
+                  key);
+      if (!is_break) continue;
+      loader.reopen();
+      --breaks;
+      tiles = 0;
     }
   }
   loader.stop();
+}
+
+template <bool kSparse, class Loader>
+MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
+  prefetch_parameter(p);
+  prefetch_parameter(s);
+  // The other roles touch global memory only after they hear from this one.
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  __builtin_assume(p.queries.listing == (kSparse ? Listing::kKeys : Listing::kNone));
+  walk<kSparse>(p, s, loader);
 }
 
 }  // namespace mla::hopper

@@ -7,5 +7,6 @@ namespace mla::hopper {
 
 Kernel wgmma_kernel();
 Kernel quantized_kernel();
+Kernel prefill_kernel();
 
 }  // namespace mla::hopper

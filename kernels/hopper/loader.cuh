@@ -23,26 +23,37 @@ class Loader {
   // Half of a pair must load its share of the keys even with no rows of its own.
   static constexpr bool kNeedsEverySegment = kPaired;
 
-  MLA_DEVICE void open(const Segment& segment, bool has_keys) {
-    acquire_left(0, has_keys ? 0U : TileLabel::kLast);
-    if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
+  MLA_DEVICE void open(const Destination& segment, bool has_keys) {
+    acquire_left(has_keys ? 0U : TileLabel::kLast);
     open_ = next_open_segment(open_);
+    if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
     gather_tile(p_.q.row(segment.block.locate(p_, lane_row())),
                 __ballot_sync(kAllLanes, lane_row() < segment.block.rows));
   }
 
-  MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, int key,
-                       uint32_t flags) {
+  MLA_DEVICE RowView* views() const { return shared_.views; }
+
+  MLA_DEVICE void reopen() {
+    const Destination& before = shared_.segments[open_].segment;
+    open_ = next_open_segment(open_);
+    if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = before.after_break();
+  }
+
+  MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
+                       int first_key) {
     const uint32_t present = present_rows(slot);
     const bool by_tma = kKeys != Keys::kListed && maps_.usable && present == kAllPresent;
     // The blocks of a pair take turns by warp, and each fetches for both.
     const bool fetches = by_tma && (!kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2));
-    const BoxOrigin left{kv_head * maps_.head_cols, 0, uniform(slot.token) / kBandRows,
-                         uniform(slot.page)};
-    const BoxOrigin right{left.head_col, kHalfAtoms, left.band, left.page};
-    const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, left.band, left.page};
+    const int band = uniform(slot.token) / kBandRows;
+    const int page = uniform(slot.page);
+    const BoxOrigin left{kv_head * maps_.head_cols, 0, 0, band, page};
+    const BoxOrigin right{kv_head * maps_.head_cols, 0, kHalfAtoms, band, page};
+    const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, 0, band, page};
 
-    acquire_left(key, flags);
+    acquire_left(flags);
+    if ((flags & TileLabel::kMasked) != 0)
+      shared_.seen[cursor_.stage][lane_row()] = shared_.views[lane_row()].seen(first_key);
     if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
     if (!by_tma) {
       gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present);
@@ -61,7 +72,7 @@ class Loader {
   }
 
   MLA_DEVICE void stop() {
-    acquire_left(0, TileLabel::kStop);
+    acquire_left(TileLabel::kStop);
     publish(kLeft, 0);
   }
 
@@ -70,12 +81,9 @@ class Loader {
 
   MLA_DEVICE int lane_row() const { return looked_up_row(warp_); }
 
-  MLA_DEVICE void acquire_left(int first_key, uint32_t flags) {
+  MLA_DEVICE void acquire_left(uint32_t flags) {
     shared_.freed[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
-    if (warp_ == 0 && elect_one()) {
-      shared_.labels[cursor_.stage].first_key = first_key;
-      shared_.labels[cursor_.stage].flags = flags;
-    }
+    if (warp_ == 0 && elect_one()) shared_.labels[cursor_.stage].flags = flags;
   }
 
   MLA_DEVICE void acquire_right() {
@@ -145,7 +153,7 @@ class Loader {
   const CacheMaps& maps_;
   Shared& shared_;
   int warp_;
-  int open_ = 0;
+  int open_ = kOpenSegments - 1;
   Cursor cursor_;
 };
 

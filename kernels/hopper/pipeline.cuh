@@ -18,11 +18,12 @@ namespace mla::hopper {
 inline constexpr int kStages = 3;
 inline constexpr int kHalves = kStages * kSides - 1;
 
-// While the accumulators write out one segment, each stage can hold the start of another.
-inline constexpr int kOpenSegments = kStages + 1;
+// While the accumulators write out one segment, each stage can hold the start of another, and one
+// more can wait for a stage.
+inline constexpr int kOpenSegments = kStages + 2;
 
 struct OpenSegment {
-  Segment segment;
+  Destination segment;
   float normalizers[kMmaRows];  // published with the segment's last tile
 };
 
@@ -45,7 +46,7 @@ struct Cursor {
   MLA_DEVICE int previous_stage() const { return stage == 0 ? kStages - 1 : stage - 1; }
 };
 
-MLA_DEVICE int next_open_segment(int index) { return (index + 1) % kOpenSegments; }
+MLA_DEVICE int next_open_segment(int index) { return index + 1 < kOpenSegments ? index + 1 : 0; }
 
 struct Shared {
   HalfPart halves[kHalves];
@@ -54,8 +55,10 @@ struct Shared {
   HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
 
   TileLabel labels[kStages];
+  uint64_t seen[kStages][kMmaRows];  // a bit for each key, with TileLabel::kMasked
   float factors[kStages][kMmaRows];  // by which the accumulators shrink before adding the tile
   OpenSegment segments[kOpenSegments];
+  RowView views[kMmaRows];  // the loader's own
 
   Barrier loaded[kStages][kSides];
   Barrier scored[kStages];

@@ -71,12 +71,20 @@ MLA_DEVICE void shrink_registers() {
 }
 
 // A barrier for one warpgroup. Barrier 0 is __syncthreads.
-template <int kBarrier>
-MLA_DEVICE void sync_warpgroup() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kGroupThreads) : "memory");
+MLA_DEVICE void sync_warpgroup(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kGroupThreads) : "memory");
 }
 
-// The same, and whether `condition` holds in any of its threads.
+// Two warpgroups meet at a barrier, where only the first of these waits.
+MLA_DEVICE void await_other_warpgroup(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
+}
+
+MLA_DEVICE void signal_other_warpgroup(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
+}
+
+// As sync_warpgroup, and whether `condition` holds in any of its threads.
 template <int kBarrier>
 MLA_DEVICE bool any_in_warpgroup(bool condition) {
   uint32_t any;
@@ -170,6 +178,19 @@ class Barrier {
   uint64_t state_;
 };
 
+// A place in a ring of barriers.
+template <int kSize>
+struct RingCursor {
+  int index = 0;
+  int parity = 0;
+
+  MLA_DEVICE void advance() {
+    if (++index < kSize) return;
+    index = 0;
+    parity ^= 1;
+  }
+};
+
 // Starts copying 16 bytes to shared memory, or zeros without reading `source`.
 MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
@@ -197,37 +218,34 @@ MLA_DEVICE void copy_bytes(uint32_t destination, const void* source, int bytes, 
 inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr uint64_t kEvictFirst = 0x12f0000000000000;
 
-// Where a box starts in a cache's tensor map (see tensor_map.hpp).
+// Where a box starts in a tensor map (see tensor_map.hpp).
 struct BoxOrigin {
-  int head_col;
-  int atom;
-  int band;
-  int page;
+  int at[5];
 };
 
 MLA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin at,
+MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
                          Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, 0, %3, %4, %5}], [%6], %7;" ::"r"(destination),
-      "l"(&map), "r"(at.head_col), "r"(at.atom), "r"(at.band), "r"(at.page), "r"(barrier.address()),
-      "l"(policy)
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]),
+      "r"(barrier.address()), "l"(policy)
       : "memory");
 }
 
 // The same, into both blocks of a cluster of two.
-MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, BoxOrigin at,
+MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
                                  Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, 0, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
           destination),
-      "l"(&map), "r"(at.head_col), "r"(at.atom), "r"(at.band), "r"(at.page), "r"(barrier.address()),
-      "h"(uint16_t{3}), "l"(policy)
+      "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]),
+      "r"(barrier.address()), "h"(uint16_t{3}), "l"(policy)
       : "memory");
 }
 

@@ -16,12 +16,17 @@ class Scorer {
       : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma) {}
 
   MLA_DEVICE void run() {
+    uint32_t flags = 0;
     for (int open = 0;; open = next_open_segment(open)) {
-      wait_for(kLeft);
-      uint32_t flags = label(cursor_.stage).flags;
-      if ((flags & TileLabel::kStop) != 0) break;
-      take_queries();
-      cursor_ = cursor_.next();
+      if ((flags & TileLabel::kBreak) != 0) {
+        flags = 0;
+      } else {
+        wait_for(kLeft);
+        flags = label(cursor_.stage).flags;
+        if ((flags & TileLabel::kStop) != 0) break;
+        take_queries();
+        cursor_ = cursor_.next();
+      }
 
       Softmax rows[2];
       Progress progress;
@@ -33,12 +38,12 @@ class Scorer {
         progress.ready = is_ready(cursor_.next());
         wait_for_mmas();
         scores.pin();
-        if ((flags & TileLabel::kMasked) != 0) apply_mask(scores, shared_.segments[open].segment);
+        if ((flags & TileLabel::kMasked) != 0) apply_mask(scores);
         exponentiate(scores, rows, progress);
         store_probabilities(scores);
         cursor_ = cursor_.next();
       }
-      finish(rows, shared_.segments[open]);
+      finish(rows, shared_.segments[open], (flags & TileLabel::kBreak) != 0);
     }
     cursor_ = cursor_.next();
     hand_over();
@@ -70,13 +75,10 @@ class Scorer {
   static constexpr int kLeftCueStep = kSteps - 5;
   static_assert(kLeftCueStep > kFirstRightStep, "a wait for keys comes before any cue");
 
-  // This lane's address for the `step`th 16 columns of the warp's rows.
   template <int kAtoms>
   MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int step) {
-    const int row = warp_in_group() * kWarpRows + lane_index() % kWarpRows;
-    const uint32_t first =
-        shared_address(&part) + Part<kAtoms>::chunk_offset(row, lane_index() / kWarpRows);
-    return (first ^ (step % kAtomSteps * kStepBytes)) + step / kAtomSteps * kAtomBytes;
+    return hopper::fragment_address(part, warp_in_group() * kWarpRows + lane_index() % kWarpRows,
+                                    lane_index(), step);
   }
 
   // Calls `use` with the part of the current tile that holds a step, and the step within it.
@@ -136,7 +138,7 @@ class Scorer {
       }
     }
     fence_async_proxy();
-    sync_warpgroup<kScorerBarrier>();
+    sync_warpgroup(kScorerBarrier);
   }
 
   // If memory is what we wait for, the previous tile should be on its way back meanwhile.
@@ -185,17 +187,14 @@ class Scorer {
     commit_mmas();
   }
 
-  MLA_DEVICE void apply_mask(Scores& scores, const Segment& segment) const {
+  MLA_DEVICE void apply_mask(Scores& scores) const {
     const TileLabel tile = label(cursor_.stage);
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int count = greater(segment.visible_end(p_, accumulator_row(half)) - tile.first_key, 0);
-      const uint64_t hidden = count < kTileKeys ? ~uint64_t{0} << count : 0;
-      const uint64_t seen = (tile.present_bits() & ~hidden) >> lane_column();
-      MLA_UNROLL
-      for (int i = 0; i < Scores::kPerRow; ++i) {
-        if ((seen >> value_column(i) & 1) == 0) scores.at(half, i) = -kInfinity;
-      }
+      uint64_t seen = tile.present_bits();
+      if ((tile.flags & TileLabel::kMasked) != 0)
+        seen &= shared_.seen[cursor_.stage][accumulator_row(half)];
+      scores.hide(half, 0, seen);
     }
   }
 
@@ -220,20 +219,16 @@ class Scorer {
 
   MLA_DEVICE void store_probabilities(const Scores& scores) {
     // Another warp's product may still be reading the RoPE keys that these replace.
-    if constexpr (kHasRope) sync_warpgroup<kScorerBarrier>();
+    if constexpr (kHasRope) sync_warpgroup(kScorerBarrier);
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
-      Fragment fragment;
-      MLA_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        const int first = (step * 4 + word) * 2;
-        fragment.words[word] = T::encode_pair(scores.values[first], scores.values[first + 1]);
-      }
-      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step), fragment);
+      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step),
+                     scores.template fragment<T>(step));
     }
   }
 
-  MLA_DEVICE void finish(Softmax (&rows)[2], OpenSegment& open) {
+  // At a break, the next tile's product passes this one on, as it does inside a segment.
+  MLA_DEVICE void finish(Softmax (&rows)[2], OpenSegment& open, bool is_break) {
     float sums[2] = {rows[0].sum, rows[1].sum};
     reduce_rows(sums, [](float a, float b) { return a + b; });
     // Lanes 0 and 1 of each four take one row each.
@@ -242,7 +237,7 @@ class Scorer {
     const int row = accumulator_row(half);
     if (half < 2)
       open.normalizers[row] = mine.normalizer() * open.segment.sink_factor(p_, row, mine.lse2());
-    hand_over();
+    if (!is_break) hand_over();
     if (half < 2 && row < open.segment.block.rows)
       open.segment.store_statistics(p_, s_, row, mine.lse2(), mine.max);
   }

@@ -1,6 +1,9 @@
 #include "kernels/hopper/tensor_map.hpp"
 
+#include <algorithm>
+
 #include "kernels/hopper/tile.hpp"
+#include "src/runtime/error.hpp"
 #include "src/runtime/gpu_api.hpp"
 
 namespace mla::hopper {
@@ -26,27 +29,35 @@ Encoder encoder() {
   return found;
 }
 
-bool encode(CUtensorMap& map, int& head_cols, const Problem& p, const Tensor& tensor,
-            cuuint32_t atoms, cuuint32_t box_atoms) {
-  constexpr int kRank = 5;
+constexpr int kRank = 5;
+
+// An axis of size 1 has stride 0 in a Problem, but the encoder wants a real one.
+bool encode(CUtensorMap& map, char* data, const int64_t (&sizes)[kRank],
+            const int64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
+            CUtensorMapL2promotion promotion) {
+  cuuint64_t wide_sizes[kRank];
+  cuuint64_t wide_strides[kRank - 1];
+  std::ranges::copy(sizes, wide_sizes);
+  std::ranges::transform(strides, wide_strides,
+                         [](int64_t stride) { return greater<int64_t>(stride, kChunkBytes); });
+  const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
+  return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, wide_sizes, wide_strides, box,
+                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+bool encode_pages(CUtensorMap& map, int& head_cols, const Problem& p, const Tensor& tensor,
+                  cuuint32_t atoms, cuuint32_t box_atoms) {
   const int64_t cols = tensor.head_stride / kValueBytes * (p.kv_heads.value() - 1) + kAtomCols;
   if (cols > INT32_MAX) return false;
   head_cols = static_cast<int>(tensor.head_stride / kValueBytes);
 
-  const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[kRank] = {wide(cols), kBandRows, atoms,
-                                   wide(p.sources[0].pages.page_size.value() / kBandRows),
-                                   wide(p.sources[0].pages.num_pages)};
-  // A single page has stride 0 in a Problem, but the encoder wants a real one.
-  const cuuint64_t strides[kRank - 1] = {wide(tensor.token_stride), kAtomRowBytes,
-                                         wide(tensor.token_stride * kBandRows),
-                                         wide(greater<int64_t>(tensor.outer_stride, kChunkBytes))};
-  const cuuint32_t box[kRank] = {kAtomCols, kBandRows, box_atoms, kWarpBands, 1};
-  const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
-  return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, tensor.data, sizes, strides, box,
-                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_NONE,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  const PagedKeys& pages = p.sources[0].pages;
+  return encode(
+      map, tensor.data,
+      {cols, kBandRows, atoms, pages.page_size.value() / kBandRows, pages.num_pages},
+      {tensor.token_stride, kAtomRowBytes, tensor.token_stride * kBandRows, tensor.outer_stride},
+      {kAtomCols, kBandRows, box_atoms, kWarpBands, 1}, CU_TENSOR_MAP_L2_PROMOTION_NONE);
 }
 
 }  // namespace
@@ -55,10 +66,27 @@ std::string load_map_encoder() {
   return encoder() != nullptr ? "" : "the driver has no cuTensorMapEncodeTiled";
 }
 
+bool can_map_rows(const Tensor& tensor) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 40;
+  return (tensor.outer_stride | tensor.token_stride | tensor.head_stride) < kStrideLimit;
+}
+
+RowMap map_rows(const Tensor& tensor, RowExtents extents) {
+  RowMap rows{{}, tensor.head_stride != 0 ? 1 : 0, tensor.outer_stride != 0 ? 1 : 0};
+
+  if (!encode(rows.map, tensor.data,
+              {extents.cols, kBoxRows, extents.tokens, extents.heads, extents.requests},
+              {tensor.token_stride, tensor.token_stride, tensor.head_stride, tensor.outer_stride},
+              {kAtomCols, kBoxRows, 1, 1, 1}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B)) {
+    throw Error(MLA_ERROR_DEVICE, "the driver could not describe q, k or v to TMA");
+  }
+  return rows;
+}
+
 CacheMaps map_cache(const Problem& p) {
   const CodedTensor& cache = p.sources[0].rows;
   CacheMaps maps{};
-  if (p.queries.sparse || p.sources[0].pages.page_size.value() % kWarpRows != 0 ||
+  if (p.queries.sparse() || p.sources[0].pages.page_size.value() % kWarpRows != 0 ||
       cache.split < kMaxDv) {
     return maps;
   }
@@ -68,8 +96,8 @@ CacheMaps map_cache(const Problem& p) {
     rope.data += ptrdiff_t{kMaxDv} * kValueBytes;
   }
   maps.usable =
-      encode(maps.halves, maps.head_cols, p, cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
-      (p.d_qk == kMaxDv || encode(maps.rope, maps.rope_head_cols, p, rope, 1, 1));
+      encode_pages(maps.halves, maps.head_cols, p, cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
+      (p.d_qk == kMaxDv || encode_pages(maps.rope, maps.rope_head_cols, p, rope, 1, 1));
   return maps;
 }
 

@@ -1,4 +1,4 @@
-// How TMA sees a paged 16-bit cache.
+// How TMA sees a paged 16-bit cache, and packed rows.
 #pragma once
 
 #include <cuda.h>
@@ -19,6 +19,28 @@ struct CacheMaps {
   int rope_head_cols;
   bool usable;  // false if TMA cannot fetch from this cache
 };
+
+// The axes are (column, row, first token, head, request), and a box is 64 rows of an atom. The
+// second and third both step by a token, so a box can take any number of tokens from anywhere, as
+// its last rows. Those before have negative coordinates, and TMA fills them with zeros.
+struct RowMap {
+  CUtensorMap map;
+  int head_step;  // 0 or 1, for an axis that may be broadcast
+  int request_step;
+};
+
+inline constexpr int kBoxRows = 64;
+
+struct RowExtents {
+  int requests;
+  int tokens;
+  int heads;
+  int cols;
+};
+
+// Whether map_rows can describe a tensor.
+bool can_map_rows(const Tensor& tensor);
+RowMap map_rows(const Tensor& tensor, RowExtents extents);
 
 // Finds the driver's encoder. Returns why it is missing, or "".
 std::string load_map_encoder();

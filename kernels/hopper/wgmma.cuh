@@ -9,6 +9,14 @@ namespace mla::hopper {
 inline constexpr int kMmaRows = 64;
 inline constexpr int kMmaDepth = 16;
 
+MLA_DEVICE int accumulator_row(int half) {
+  return warp_in_group() * 16 + half * 8 + lane_index() / 4;
+}
+
+// The column of a row's value i is the sum of these two.
+MLA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
+MLA_INLINE constexpr int value_column(int i) { return i / 2 * 8 + i % 2; }
+
 // A thread's share of a 64 x kCols accumulator: in each of its two rows, two of every 8 columns.
 template <int kCols>
 struct Accumulator {
@@ -18,20 +26,77 @@ struct Accumulator {
 
   MLA_DEVICE float& at(int half, int i) { return values[i / 2 * 4 + half * 2 + i % 2]; }
 
+  // These loops count, since one over pointers can keep two adjacent accumulators out of registers.
+  MLA_DEVICE void clear() {
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kPerRow; ++i) values[i] = 0;
+  }
+
+  // Masks a row's `index`th 64 columns, by a bit for each.
+  MLA_DEVICE void hide(int half, int index, uint64_t seen) {
+    constexpr int kCount = kAtomCols / 4;
+    seen >>= lane_column();
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if ((seen >> value_column(i) & 1) == 0) at(half, index * kCount + i) = -kInfinity;
+    }
+  }
+
+  // The `step`th 16 columns, rounded to be the left operand of another product.
+  template <class T>
+  MLA_DEVICE Fragment fragment(int step) const {
+    Fragment rounded;
+    MLA_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      const int first = (step * 4 + word) * 2;
+      rounded.words[word] = T::encode_pair(values[first], values[first + 1]);
+    }
+    return rounded;
+  }
+
+  // Writes a row times `factor`. Neighbouring lanes swap pairs of values, so that four lanes write
+  // a whole 32-byte sector.
+  template <class T>
+  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted) {
+    const bool odd = lane_index() % 2 != 0;
+    char* first = row + ptrdiff_t{(odd ? value_column(2) - 2 : 0) + lane_column()} * kValueBytes;
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; i += 4) {
+      const uint32_t left = T::encode_pair(at(half, i) * factor, at(half, i + 1) * factor);
+      const uint32_t right = T::encode_pair(at(half, i + 2) * factor, at(half, i + 3) * factor);
+      const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      if (wanted) {
+        *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =
+            odd ? uint2{swapped, right} : uint2{left, swapped};
+      }
+    }
+  }
+
+  // The same for a result, with the rounding that the caller chose.
+  template <class T>
+  MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, bool wanted) {
+    if (rounding != Rounding::kNearestEven) {
+      MLA_UNROLL
+      for (int i = 0; i < kPerRow; ++i) at(half, i) = cut_to_bf16(at(half, i) * factor, rounding);
+      factor = 1;
+    }
+    store_row<T>(half, factor, row, wanted);
+  }
+
+  MLA_DEVICE void scale_rows(const float (&factors)[2]) {
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; ++i) {
+      at(0, i) *= factors[0];
+      at(1, i) *= factors[1];
+    }
+  }
+
   // Keeps the compiler from moving uses of the values across a wgmma's issue or wait.
   MLA_DEVICE void pin() {
     MLA_UNROLL
-    for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+    for (int i = 0; i < 2 * kPerRow; ++i) asm volatile("" : "+f"(values[i])::"memory");
   }
 };
-
-MLA_DEVICE int accumulator_row(int half) {
-  return warp_in_group() * 16 + half * 8 + lane_index() / 4;
-}
-
-// The column of a row's value i is the sum of these two.
-MLA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
-MLA_INLINE constexpr int value_column(int i) { return i / 2 * 8 + i % 2; }
 
 // Over the four lanes that share a row, for both of a thread's rows at once.
 template <class Combine>
@@ -91,6 +156,14 @@ MLA_DEVICE Descriptor operand(const Part<kAtoms, kRows>& part, int step = 0) {
          (step / kAtomSteps * kAtomBytes + step % kAtomSteps * kStepBytes);
 }
 
+// A lane's address for loading or storing the `step`th 16 columns of its warp's rows as a Fragment.
+template <int kAtoms, int kRows>
+MLA_DEVICE uint32_t fragment_address(const Part<kAtoms, kRows>& part, int row, int lane, int step) {
+  const uint32_t first =
+      shared_address(&part) + Part<kAtoms, kRows>::chunk_offset(row, lane / kWarpRows);
+  return (first ^ (step % kAtomSteps * kStepBytes)) + step / kAtomSteps * kAtomBytes;
+}
+
 MLA_DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 MLA_DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -135,12 +208,22 @@ MLA_DEVICE void mma_assign(Accumulator<64>& d, Descriptor a, Descriptor b) {
             "l"(b.bits()))
 }
 
-// d += a b^T, with a in registers. Without `adds`, d = a b^T.
-template <class T>
+// d += a b^T, with a in registers. Without `adds`, d = a b^T. With kUntransposed it is a b, where
+// the rows of b are its depth.
+template <class T, bool kUntransposed = false>
+MLA_DEVICE void mma_add(Accumulator<128>& d, const Fragment& a, Descriptor b, bool adds = true) {
+  MLA_WGMMA(T, "%69", "m64n128k16",
+            "{" MLA_FIRST32 ", " MLA_SECOND32
+            "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70;}" : MLA_OUT32("+f", d.values, 0),
+            MLA_OUT32("+f", d.values, 32) : MLA_IN(a, b, adds), "n"(int{kUntransposed}))
+}
+
+template <class T, bool kUntransposed = false>
 MLA_DEVICE void mma_add(Accumulator<64>& d, const Fragment& a, Descriptor b, bool adds = true) {
   MLA_WGMMA(T, "%37", "m64n64k16",
-            "{" MLA_FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 0;}" : MLA_OUT32(
-                "+f", d.values, 0) : MLA_IN(a, b, adds))
+            "{" MLA_FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38;}" : MLA_OUT32(
+                "+f", d.values, 0) : MLA_IN(a, b, adds),
+            "n"(int{kUntransposed}))
 }
 
 template <class T>
@@ -158,7 +241,7 @@ MLA_DEVICE void mma_add(Accumulator<16>& d, const Fragment& a, Descriptor b, boo
                 "+f", d.values, 0) : MLA_IN(a, b, adds))
 }
 
-// d += a b^T.
+// The same with a in shared memory.
 template <class T>
 MLA_DEVICE void mma_add(Accumulator<64>& d, Descriptor a, Descriptor b) {
   MLA_WGMMA(T, "1", "m64n64k16",
@@ -167,13 +250,12 @@ MLA_DEVICE void mma_add(Accumulator<64>& d, Descriptor a, Descriptor b) {
             "l"(b.bits()))
 }
 
-// d += a b, where the rows of b are its depth.
-template <class T>
-MLA_DEVICE void mma_add_untransposed(Accumulator<128>& d, Descriptor a, Descriptor b) {
+template <class T, bool kUntransposed = false>
+MLA_DEVICE void mma_add(Accumulator<128>& d, Descriptor a, Descriptor b) {
   MLA_WGMMA(T, "1", "m64n128k16",
             "{" MLA_FIRST32 ", " MLA_SECOND32
-            "}, %64, %65, adds, 1, 1, 0, 1;}" : MLA_OUT32("+f", d.values, 0),
-            MLA_OUT32("+f", d.values, 32) : "l"(a.bits()), "l"(b.bits()))
+            "}, %64, %65, adds, 1, 1, 0, %66;}" : MLA_OUT32("+f", d.values, 0),
+            MLA_OUT32("+f", d.values, 32) : "l"(a.bits()), "l"(b.bits()), "n"(int{kUntransposed}))
 }
 
 // NOLINTEND(bugprone-branch-clone)

@@ -21,7 +21,7 @@ CodedTensor read_plain_keys(const CacheView& cache, mla_format format, int token
                             const Part& latent, const Part& rope, Access access) {
   SharedFormat chosen;
   chosen.join_given("format", format);
-  if (format == 0) chosen.join("cache->format", cache.format());
+  if (format == 0) chosen.join("cache->format", cache.shape().format);
 
   const auto place = [&](const Part& part, int width) {
     if (part.strides.request != 0)
@@ -31,7 +31,7 @@ CodedTensor read_plain_keys(const CacheView& cache, mla_format format, int token
                         "request",
                         part.data,
                         {0, part.strides.token, part.strides.head},
-                        {1, tokens, cache.kv_heads()},
+                        {1, tokens, cache.shape().kv_heads},
                         width,
                         kValueBytes,
                         access == Access::kWrite});
@@ -39,9 +39,9 @@ CodedTensor read_plain_keys(const CacheView& cache, mla_format format, int token
   if (access != Access::kNone) require_pointer(latent.field, latent.data);
   CodedTensor keys;
   keys.format = chosen.value();
-  keys.split = cache.split(rope.data != nullptr);
+  keys.split = cache.shape().split(rope.data != nullptr);
   keys.latent = place(latent, keys.split);
-  if (rope.data != nullptr) keys.rope = place(rope, cache.d_rope());
+  if (rope.data != nullptr) keys.rope = place(rope, cache.shape().rope_width());
   return keys;
 }
 
@@ -55,21 +55,21 @@ Rotation read_rotation(const mla_append_args& args, const CacheView& cache) {
   if (args.positions == nullptr && args.cos_sin == nullptr) return {};
   if (args.tokens > 0) require_array("positions", args.positions);
   require_array("cos_sin", args.cos_sin);
-  if (cache.d_rope() % 2 != 0)
-    reject("cache->d_rope is {}; it must be even when cos_sin is set", cache.d_rope());
+  if (cache.shape().rope_width() % 2 != 0)
+    reject("cache->d_rope is {}; it must be even when cos_sin is set", cache.shape().rope_width());
   return {args.positions, args.cos_sin,
-          require_range("max_positions", args.max_positions, 1, INT_MAX), cache.d_rope() / 2,
-          !halves};
+          require_range("max_positions", args.max_positions, 1, INT_MAX),
+          cache.shape().rope_width() / 2, !halves};
 }
 
 Append describe(const mla_append_args& args, FaultFlags faults) {
   const CacheView cache("cache->", read_struct("cache", args.cache));
-  const int tokens = require_range("tokens", args.tokens, 0, kMaxRows / cache.kv_heads());
+  const int tokens = require_range("tokens", args.tokens, 0, kMaxRows / cache.shape().kv_heads);
   if (tokens > 0) require_array("slots", args.slots);
   Append a;
-  a.rows = tokens * cache.kv_heads();
-  a.kv_heads = Divisor(cache.kv_heads());
-  a.d_qk = cache.d_qk();
+  a.rows = tokens * cache.shape().kv_heads;
+  a.kv_heads = Divisor(cache.shape().kv_heads);
+  a.d_qk = cache.shape().d_qk;
   a.slots = args.slots;
   a.pages = cache.pages(tokens > 0);
   a.cache = cache.rows(tokens > 0 ? Access::kWrite : Access::kNone);
@@ -90,15 +90,15 @@ Gather describe(const mla_gather_args& args, FaultFlags faults) {
   // With no room there is nothing to point at, which tells an empty result from a forgotten field.
   const int tokens =
       require_range("out_tokens", args.out_tokens, g.batch > 0 && args.out != nullptr ? 1 : 0,
-                    kMaxRows / cache.kv_heads());
+                    kMaxRows / cache.shape().kv_heads);
   g.ranges.tokens = g.batch > 0 ? tokens : 0;
   const bool is_used = g.ranges.tokens > 0;
   if (is_used) require_array("out_offsets", args.out_offsets);
   allow_array("starts", args.starts);
   g.ranges.offsets = args.out_offsets;
   g.starts = args.starts;
-  g.d_qk = cache.d_qk();
-  g.kv_heads = Divisor(cache.kv_heads());
+  g.d_qk = cache.shape().d_qk;
+  g.kv_heads = Divisor(cache.shape().kv_heads);
   g.pages = cache.pages(is_used);
   read_page_table("", args, g.batch, is_used, g.pages);
   g.cache = cache.rows(is_used ? Access::kRead : Access::kNone);
@@ -119,7 +119,7 @@ mla_status mla_cache_append(mla_context* context, const mla_append_args* args, v
     const Append append = describe(read_struct("args", args), ctx.device().faults());
     if (append.rows == 0) return;
     const DeviceScope scope(ctx.device());
-    ctx.cache_kernels().append(append, ctx.device(), stream);
+    ctx.row_kernels().append(append, ctx.device(), stream);
   });
 }
 
@@ -129,6 +129,6 @@ mla_status mla_cache_gather(mla_context* context, const mla_gather_args* args, v
     const Gather gather = describe(read_struct("args", args), ctx.device().faults());
     if (gather.ranges.tokens == 0) return;
     const DeviceScope scope(ctx.device());
-    ctx.cache_kernels().gather(gather, ctx.device(), stream);
+    ctx.row_kernels().gather(gather, ctx.device(), stream);
   });
 }

@@ -62,6 +62,10 @@ inline void require_zero(Field field, int64_t value, const char* when = "") {
   if (value != 0) reject("{} is {}; it must be 0{}", field, value, when);
 }
 
+inline void require_null(Field field, const void* pointer, const char* when) {
+  if (pointer != nullptr) reject("{} is {}; it must be NULL{}", field, pointer, when);
+}
+
 inline void require_aligned(Field field, const void* pointer, size_t alignment) {
   if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) {
     reject("{} is {}; it must be aligned to {} bytes", field, pointer, alignment);

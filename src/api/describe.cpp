@@ -4,7 +4,8 @@
 #include <numbers>
 #include <optional>
 
-#include "src/api/describe_cache.hpp"
+#include "src/api/describe_keys.hpp"
+#include "src/api/describe_mask.hpp"
 
 namespace mla::api {
 namespace {
@@ -12,10 +13,18 @@ namespace {
 class Describer {
  public:
   Describer(const mla_attention_args& args, Call call, Needs needs)
-      : args_(args),
-        call_(call),
-        needs_(needs),
-        cache_("cache->", read_struct("cache", args.cache)) {
+      : args_(args), call_(call), needs_(needs) {
+    require_zero("reserved", args.reserved);
+    if (args.keys != nullptr) {
+      require_null("cache", args.cache, " when keys is set");
+      require_null("page_table", args.page_table, " when keys is set");
+      require_null("page_offsets", args.page_offsets, " when keys is set; see keys->offsets");
+      const int heads = require_range("heads", args.heads, 1, kMaxHeads);
+      shape_ = keys_.emplace(read_struct("keys", args.keys), heads).shape();
+    } else {
+      if (args.cache == nullptr) reject("cache is NULL; it is required unless keys is set");
+      shape_ = cache_.emplace("cache->", read_struct("cache", args.cache)).shape();
+    }
     if (args.second == nullptr) return;
     second_ = read_struct("second", args.second);
     require_zero("second->reserved", second_.reserved);
@@ -23,11 +32,14 @@ class Describer {
   }
 
   Problem describe() {
-    p_.d_qk = cache_.d_qk();
-    p_.d_v = cache_.d_v();
+    p_.d_qk = shape_.d_qk;
+    p_.d_v = shape_.d_v;
+    p_.is_prefill = call_ == Call::kPrefill;
+    p_.invariant = require_either("batch_invariant", args_.batch_invariant, "0", "1");
     read_formats();
     read_queries();
     read_softmax();
+    read_visibility();
     read_sources();
     read_tensors();
     return p_;
@@ -41,9 +53,11 @@ class Describer {
 
   void read_formats() {
     SharedFormat shared;
-    shared.join("cache->format", cache_.format());
-    if (second_cache_) shared.join("second->cache->format", second_cache_->format());
-    if (args_.q_format != MLA_FORMAT_E4M3) {
+    shared.join({shape_.owner, "format"}, shape_.format);
+    if (second_cache_) shared.join("second->cache->format", second_cache_->shape().format);
+    if (keys_) {
+      shared.join_given("q_format", args_.q_format, " when keys is set");
+    } else if (args_.q_format != MLA_FORMAT_E4M3) {
       shared.join_given("q_format", args_.q_format, ", or MLA_FORMAT_E4M3");
     }
     shared.join_given("out_format", args_.out_format);
@@ -53,23 +67,23 @@ class Describer {
     p_.q.coding = read_coding("q_encoding", args_.q_encoding, p_.q.format);
     p_.q.scales = read_whole_scale("q_scale", args_.q_scale, p_.q.format);
 
-    p_.rounding = static_cast<Rounding>(require_range("out_rounding", args_.out_rounding,
-                                                      MLA_ROUND_NEAREST_EVEN, MLA_ROUND_HALF_AWAY));
-    if (p_.format == Format::kFp16)
-      require_zero("out_rounding", args_.out_rounding, " for fp16 output");
+    p_.rounding = read_rounding(args_.out_rounding, packing_of(p_.format).coding.latent);
   }
 
   void read_queries() {
     p_.batch = require_range("batch", args_.batch, 0, kMaxBatch);
     const int heads = require_range("heads", args_.heads, 1, kMaxHeads);
-    const int kv_heads = cache_.kv_heads();
+    const int kv_heads = shape_.kv_heads;
     if (heads % kv_heads != 0) {
-      reject("cache->kv_heads is {}; it must divide heads, which is {}", kv_heads, heads);
+      reject("{}kv_heads is {}; it must divide heads, which is {}", shape_.owner, kv_heads, heads);
     }
-    p_.kv_heads = Divisor(kv_heads);
-    p_.queries.heads_per_kv = Divisor(heads / kv_heads);
+    const int repeats = args_.blocks != nullptr ? heads / kv_heads : 1;
+    p_.kv_repeats = Divisor(repeats);
+    p_.kv_heads = Divisor(kv_heads * repeats);
+    p_.queries.heads_per_kv = Divisor(heads / p_.kv_heads.value());
     p_.queries.offsets = args_.q_offsets;
-    p_.queries.sparse = args_.selection != nullptr;
+    if (args_.blocks != nullptr) p_.queries.listing = Listing::kBlocks;
+    if (args_.selection != nullptr) p_.queries.listing = Listing::kKeys;
 
     const int max_tokens = kMaxRows / heads;
     if (is_ragged()) {
@@ -91,8 +105,6 @@ class Describer {
   }
 
   void read_softmax() {
-    const bool causal = require_either("mask", args_.mask, "MLA_MASK_NONE", "MLA_MASK_CAUSAL");
-    p_.mask = causal ? Mask::kCausal : Mask::kNone;
     allow_array("sinks", args_.sinks);
     p_.sinks = args_.sinks;
     const auto scale = or_default<double>(args_.softmax_scale, 1 / std::sqrt(p_.d_qk));
@@ -103,20 +115,47 @@ class Describer {
     }
   }
 
+  void read_visibility() {
+    const bool is_read = follows(Needs::kTensors);
+    if (p_.queries.sparse()) {
+      require_null("keys", args_.keys, " when selection is set");
+      require_null("tree_mask", args_.tree_mask, " when selection is set");
+      require_null("bias", args_.bias, " when selection is set");
+      require_null("blocks", args_.blocks, " when selection is set");
+    }
+    p_.mask = read_mask(args_, p_, is_read);
+    if (args_.bias != nullptr) p_.bias = read_bias(read_struct("bias", args_.bias), p_, is_read);
+    if (args_.blocks != nullptr)
+      p_.blocks = read_block_lists(read_struct("blocks", args_.blocks), p_, is_read);
+    if (args_.prefix != nullptr)
+      p_.prefix = read_prefix(read_struct("prefix", args_.prefix), p_, follows(Needs::kLengths));
+  }
+
   void read_sources() {
     KeySource& first = p_.sources[0];
-    if (p_.queries.sparse) {
+    if (p_.queries.sparse()) {
       first.selection = read_selection("selection->", read_struct("selection", args_.selection));
       if (!first.selection.holds_positions) {
         require_zero("mask", args_.mask,
                      " when selection->kind is MLA_INDEX_SLOT, since slots have no order");
+        require_null("kv_starts", args_.kv_starts, " when selection->kind is MLA_INDEX_SLOT");
       }
     }
-    read_source("", args_, cache_, first);
+    if (cache_) read_source("", args_, *cache_, first);
+    if (keys_) {
+      keys_->place(p_, follows(Needs::kTensors));
+      first.pages.lengths = args_.kv_lens;
+      if (follows(Needs::kLengths)) {
+        allow_array("kv_lens", args_.kv_lens);
+        allow_array("keys->offsets", first.pages.offsets);
+      }
+    }
+    if (follows(Needs::kTensors)) allow_array("kv_starts", args_.kv_starts);
+    first.pages.starts = args_.kv_starts;
     if (!second_cache_) return;
 
-    if (!p_.queries.sparse) reject("selection is NULL; it is required when second is set");
-    second_cache_->require_shape_of(cache_);
+    if (!p_.queries.sparse()) reject("selection is NULL; it is required when second is set");
+    second_cache_->require_shape_of(shape_);
     p_.source_count = 2;
     p_.sources[1].selection =
         read_selection("second->selection->", read_struct("second->selection", second_.selection));
@@ -129,12 +168,12 @@ class Describer {
                    KeySource& source) const {
     // Sizing and planning need no table, nor a cache that is allocated yet.
     const bool is_read =
-        follows(Needs::kTensors) && (!p_.queries.sparse || source.selection.topk > 0);
+        follows(Needs::kTensors) && (!p_.queries.sparse() || source.selection.topk > 0);
     source.pages = cache.pages(is_read);
-    if (!p_.queries.sparse || source.selection.holds_positions) {
+    if (!p_.queries.sparse() || source.selection.holds_positions) {
       read_page_table(owner, table, p_.batch, follows(Needs::kTensors), source.pages);
       source.pages.lengths = table.kv_lens;
-      if (follows(p_.queries.sparse ? Needs::kTensors : Needs::kLengths))
+      if (follows(p_.queries.sparse() ? Needs::kTensors : Needs::kLengths))
         require_array({owner, "kv_lens"}, table.kv_lens);
     }
     source.rows = cache.rows(is_read ? Access::kRead : Access::kNone);
@@ -190,7 +229,7 @@ class Describer {
 
   void read_tensors() {
     const int q_bytes = bits_of(p_.q.coding.latent) / 8;
-    p_.q.split = cache_.split(args_.q_rope != nullptr);
+    p_.q.split = shape_.split(args_.q_rope != nullptr);
     p_.q.latent =
         make_tensor(token_layout("q", "q_strides", args_.q, args_.q_strides, p_.q.split, q_bytes));
     if (args_.q_rope != nullptr) {
@@ -203,7 +242,8 @@ class Describer {
     p_.max_logits =
         statistic("max_logits", "max_logits_strides", args_.max_logits, args_.max_logits_strides);
     p_.aligned = (p_.d_qk | p_.d_v) % kChunkValues == 0 && is_aligned(p_.q) && is_aligned(p_.out) &&
-                 is_aligned(p_.sources[0].rows) && is_aligned(p_.sources[1].rows);
+                 is_aligned(p_.sources[0].rows) && is_aligned(p_.sources[1].rows) &&
+                 is_aligned(p_.values);
 
     if (follows(Needs::kLengths)) allow_array("q_offsets", args_.q_offsets);
     if (!follows(Needs::kTensors)) return;
@@ -216,7 +256,9 @@ class Describer {
   const mla_attention_args& args_;
   Call call_;
   Needs needs_;
-  CacheView cache_;
+  std::optional<CacheView> cache_;
+  std::optional<KeysView> keys_;
+  KeyShape shape_{};
   mla_second_cache second_{};
   std::optional<CacheView> second_cache_;
   Problem p_;

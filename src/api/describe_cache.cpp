@@ -52,6 +52,22 @@ Coding read_coding(Field field, mla_encoding encoding, Format format) {
   return coding;
 }
 
+Code read_plain_code(Field field, mla_format format) {
+  if (format == MLA_FORMAT_FP32) return Code::kFloat;
+  if (format != MLA_FORMAT_BF16 && format != MLA_FORMAT_FP16)
+    reject("{} is {}; it must be MLA_FORMAT_BF16, MLA_FORMAT_FP16 or MLA_FORMAT_FP32", field,
+           format);
+  return format == MLA_FORMAT_BF16 ? Code::kBf16 : Code::kFp16;
+}
+
+Rounding read_rounding(mla_rounding rounding, Code out) {
+  require_range("out_rounding", rounding, MLA_ROUND_NEAREST_EVEN, MLA_ROUND_HALF_AWAY);
+  if (out != Code::kBf16)
+    require_zero("out_rounding", rounding,
+                 out == Code::kFp16 ? " for fp16 output" : " for fp32 output");
+  return static_cast<Rounding>(rounding);
+}
+
 Tensor read_whole_scale(Field field, const float* scale, Format format) {
   if (packing_of(format).coding.group_log2 != kWholeRowLog2) require_absent(field, scale, format);
   allow_array(field, scale);
@@ -90,31 +106,32 @@ Format SharedFormat::for_attention() const {
 CacheView::CacheView(const char* owner, const mla_cache& cache)
     : owner_(owner),
       cache_(cache),
-      format_(read_format({owner, "format"}, cache.format)),
-      packing_(packing_of(format_)) {
-  d_qk_ = packing_.is_block() ? require_fixed({owner, "d_qk"}, cache.d_qk, packing_.d_qk, format_)
-                              : require_range({owner, "d_qk"}, cache.d_qk, 1, kMaxDqk);
-  const int widest_value = std::min(d_qk_, kMaxDv);
-  d_v_ = require_range({owner, "d_v"}, or_default(cache.d_v, widest_value), 1, widest_value);
-  d_rope_ = require_range({owner, "d_rope"},
-                          or_default(cache.d_rope, packing_.is_block() ? kBlockRope : d_qk_ - d_v_),
-                          0, d_qk_ - 1);
-  kv_heads_ = require_range({owner, "kv_heads"}, or_default(cache.kv_heads, 1), 1, kMaxHeads);
-  if (packing_.trailing_bytes != 0) require_fixed({owner, "kv_heads"}, kv_heads_, 1, format_);
+      shape_{owner, read_format({owner, "format"}, cache.format), 0, 0, 0, 0},
+      packing_(packing_of(shape_.format)) {
+  shape_.d_qk = packing_.is_block()
+                    ? require_fixed({owner, "d_qk"}, cache.d_qk, packing_.d_qk, shape_.format)
+                    : require_range({owner, "d_qk"}, cache.d_qk, 1, kMaxDqk);
+  const int widest_value = std::min(shape_.d_qk, kMaxDv);
+  shape_.d_v = require_range({owner, "d_v"}, or_default(cache.d_v, widest_value), 1, widest_value);
+  shape_.d_rope = require_range(
+      {owner, "d_rope"},
+      or_default(cache.d_rope, packing_.is_block() ? kBlockRope : shape_.d_qk - shape_.d_v), 0,
+      shape_.d_qk - 1);
+  shape_.kv_heads = require_range({owner, "kv_heads"}, or_default(cache.kv_heads, 1), 1, kMaxHeads);
+  if (packing_.trailing_bytes != 0)
+    require_fixed({owner, "kv_heads"}, shape_.kv_heads, 1, shape_.format);
   require_range({owner, "page_size"}, cache.page_size, 1, kMaxKeys);
 }
 
-int CacheView::d_rope() const { return require_range({owner_, "d_rope"}, d_rope_, 1, d_qk_ - 1); }
-
-void CacheView::require_shape_of(const CacheView& other) const {
+void CacheView::require_shape_of(const KeyShape& other) const {
   const auto same = [&](const char* name, int mine, int theirs) {
     if (mine != theirs)
-      reject("{}{} is {}; it must match {}{}, which is {}", owner_, name, mine, other.owner_, name,
+      reject("{}{} is {}; it must match {}{}, which is {}", owner_, name, mine, other.owner, name,
              theirs);
   };
-  same("d_qk", d_qk_, other.d_qk_);
-  same("d_v", d_v_, other.d_v_);
-  same("kv_heads", kv_heads_, other.kv_heads_);
+  same("d_qk", shape_.d_qk, other.d_qk);
+  same("d_v", shape_.d_v, other.d_v);
+  same("kv_heads", shape_.kv_heads, other.kv_heads);
 }
 
 PagedKeys CacheView::pages(bool is_used) const {
@@ -132,7 +149,7 @@ Layout CacheView::layout(const char* field, const char* strides_field, const voi
           "page",
           data,
           {strides.page, strides.token, strides.head},
-          {cache_.num_pages, cache_.page_size, kv_heads_},
+          {cache_.num_pages, cache_.page_size, shape_.kv_heads},
           width,
           element_bytes,
           access == Access::kWrite};
@@ -141,26 +158,26 @@ Layout CacheView::layout(const char* field, const char* strides_field, const voi
 CodedTensor CacheView::rows(Access access) const {
   if (access != Access::kNone) require_pointer({owner_, "data"}, cache_.data);
   CodedTensor rows;
-  rows.format = format_;
-  rows.coding = read_coding({owner_, "encoding"}, cache_.encoding, format_);
-  rows.scales = read_whole_scale({owner_, "scale"}, cache_.scale, format_);
+  rows.format = shape_.format;
+  rows.coding = read_coding({owner_, "encoding"}, cache_.encoding, shape_.format);
+  rows.scales = read_whole_scale({owner_, "scale"}, cache_.scale, shape_.format);
   if (packing_.is_block()) {
     place_blocks(rows, access);
     return rows;
   }
   const int bytes = bits_of(rows.coding.latent) / 8;
-  rows.split = split(cache_.rope != nullptr);
+  rows.split = shape_.split(cache_.rope != nullptr);
   rows.latent = make_tensor(
       layout("data", "strides", cache_.data, cache_.strides, rows.split, bytes, access));
   if (cache_.rope != nullptr) {
-    rows.rope = make_tensor(
-        layout("rope", "rope_strides", cache_.rope, cache_.rope_strides, d_rope_, bytes, access));
+    rows.rope = make_tensor(layout("rope", "rope_strides", cache_.rope, cache_.rope_strides,
+                                   shape_.d_rope, bytes, access));
   }
   return rows;
 }
 
 void CacheView::place_blocks(CodedTensor& rows, Access access) const {
-  require_absent({owner_, "rope"}, cache_.rope, format_);
+  require_absent({owner_, "rope"}, cache_.rope, shape_.format);
   rows.split = packing_.split;
   Tensor& latent = rows.latent;
   latent = make_tensor(
@@ -174,7 +191,7 @@ void CacheView::place_blocks(CodedTensor& rows, Access access) const {
         std::pair{"head", latent.head_stride}}) {
     if (stride % alignment != 0) {
       reject("{}strides.{} is {}; it must be a multiple of {} with {}", owner_, name, stride,
-             alignment, name_of(format_));
+             alignment, name_of(shape_.format));
     }
   }
 
@@ -182,12 +199,13 @@ void CacheView::place_blocks(CodedTensor& rows, Access access) const {
     rows.scales = moved(latent, packing_.scale_offset);
   } else {
     if (cache_.page_size > 1)
-      require_fixed({owner_, "strides.token"}, latent.token_stride, packing_.token_bytes, format_);
+      require_fixed({owner_, "strides.token"}, latent.token_stride, packing_.token_bytes,
+                    shape_.format);
     latent.token_stride = packing_.row_bytes();
     rows.scales = moved(latent, cache_.page_size * latent.token_stride);
     rows.scales.token_stride = packing_.trailing_bytes;
   }
-  if (rows.split < d_qk_) rows.rope = moved(latent, packing_.rope_offset);
+  if (rows.split < shape_.d_qk) rows.rope = moved(latent, packing_.rope_offset);
 }
 
 }  // namespace mla::api

@@ -13,6 +13,9 @@
 namespace mla::api {
 
 Coding read_coding(Field field, mla_encoding encoding, Format format);
+// BF16, FP16 or FP32.
+Code read_plain_code(Field field, mla_format format);
+Rounding read_rounding(mla_rounding rounding, Code out);
 Tensor read_whole_scale(Field field, const float* scale, Format format);
 
 // The 16-bit format that several buffers must agree on. It is bf16 unless one of them says.
@@ -34,22 +37,28 @@ class SharedFormat {
 
 enum class Access { kNone, kRead, kWrite };
 
-class CacheView {
- public:
-  // `owner` is the path to its fields, such as "cache->".
-  CacheView(const char* owner, const mla_cache& cache);
-
-  Format format() const { return format_; }
-  int d_qk() const { return d_qk_; }
-  int d_v() const { return d_v_; }
-  int kv_heads() const { return kv_heads_; }
+// What a cache and keys in no cache have in common.
+struct KeyShape {
+  const char* owner;  // the path to its fields, such as "cache->"
+  Format format;
+  int d_qk;
+  int d_v;
+  int d_rope;
+  int kv_heads;
 
   // For a use that needs at least one such value.
-  int d_rope() const;
+  int rope_width() const { return require_range({owner, "d_rope"}, d_rope, 1, d_qk - 1); }
   // The width of a row's first buffer.
-  int split(bool has_rope_buffer) const { return d_qk_ - (has_rope_buffer ? d_rope() : 0); }
+  int split(bool has_rope_buffer) const { return d_qk - (has_rope_buffer ? rope_width() : 0); }
+};
 
-  void require_shape_of(const CacheView& other) const;
+class CacheView {
+ public:
+  CacheView(const char* owner, const mla_cache& cache);
+
+  const KeyShape& shape() const { return shape_; }
+
+  void require_shape_of(const KeyShape& other) const;
 
   // With no table.
   PagedKeys pages(bool is_used) const;
@@ -63,12 +72,8 @@ class CacheView {
 
   const char* owner_;
   mla_cache cache_;
-  Format format_;
+  KeyShape shape_{};
   Packing packing_;
-  int d_qk_;
-  int d_v_;
-  int d_rope_;
-  int kv_heads_;
 };
 
 // Reads the four page table fields of any argument struct.

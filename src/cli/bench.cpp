@@ -97,13 +97,11 @@ bool run_bench(Arguments arguments) {
   PeerTimes peers = read_peer_times(options.text("peers"), client->device().name);
   std::vector<Row> rows;
   for (size_t index = 0; const Workload& workload : workloads) {
-    fmt::print(stderr, "[{}/{}] {}{}\n", ++index, workloads.size(), workload.name,
-               workload.skipped.empty() ? "" : " skipped: " + workload.skipped);
-    if (!workload.skipped.empty()) continue;
+    fmt::print(stderr, "[{}/{}] {}\n", ++index, workloads.size(), workload.name);
     rows.push_back(
         {workload, time_workload(*client, workload, options.text("kernel")), peers[workload.name]});
   }
-  if (rows.empty()) fail("none of the workloads can be run");
+  if (rows.empty()) fail("there are no workloads");
   (options.has("csv") ? print_csv : print_table)(rows, client->device());
   return std::ranges::all_of(rows, [](const Row& row) { return row.timing.accuracy.passed(); });
 }

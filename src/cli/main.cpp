@@ -26,12 +26,14 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                    or one shape, from any of
                      --batch N  --q-len N  --heads N  --kv-len N
                      --lengths equal|spread|skewed
-                     --op decode|sparse_decode|sparse_prefill|append|gather|copy
+                     --op decode|sparse_decode|sparse_prefill|latent_prefill|dense_prefill|
+                          block_sparse|append|gather|copy
                    and for either
                      --cache bf16|fp16|e4m3|e4m3_fnuz|e5m2|fp8_656|fp8_584|fp8_528|fp4_288
                      --q bf16|fp16|e4m3  --topk N
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
-                     --split none|q|cache|both
+                     --split none|q|cache|both  --mask none|causal  --window N
+                     --shared N  --mode invariant|undeclared
 
   --device auto|cpu|cuda[:N]|hip[:N]  where to run; auto prefers a GPU
   --threads N                         for the CPU

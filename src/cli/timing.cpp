@@ -32,22 +32,18 @@ constexpr size_t kCheckedTokens = 4096;
 // many copies to rotate over.
 int count_copies(const harness::Client& client, const Workload& workload, const char* kernel) {
   const harness::Shape& shape = workload.shape;
-  mla_cache cache = MLA_CACHE_INIT;
-  cache.format = shape.format;
-  cache.encoding = shape.encoding;
-  cache.page_size = shape.page_size;
-  cache.kv_heads = shape.kv_heads;
-  cache.d_qk = shape.d_qk;
-  cache.d_v = shape.d_v;
-  mla_attention_args args = MLA_ATTENTION_ARGS_INIT;
-  args.batch = static_cast<int>(shape.kv_lens.size());
-  args.q_len = shape.q_len;
-  args.heads = shape.heads;
-  args.out_format = shape.out_format;
-  args.cache = &cache;
+  harness::Shape empty = shape;
+  empty.kv_lens = {0};
+  empty.q_lens = {};
+  empty.groups = {};
+  empty.q_len = empty.page_size = 1;
+  empty.topk = std::min(shape.topk, 1);
+  harness::RandomCase probe(empty);
+  probe.cache.d_qk = shape.d_qk;
+  mla_attention_args args = probe.bind_host();
   args.kernel = kernel;
   mla_call_info info = MLA_CALL_INFO_INIT;
-  harness::check(mla_decode_query(client.context(), &args, &info));
+  harness::check(probe.query(client, args, info));
 
   std::vector<int> padded = shape.kv_lens;
   for (int& length : padded) length += 2 * shape.page_size;
@@ -105,8 +101,7 @@ Timing time_attention(const harness::Client& client, const harness::Shape& shape
 
   copies.back().download_results(host);
   double keys = 1;
-  for (const int length : shape.kv_lens)
-    keys += shape.topk > 0 ? std::min(length, shape.topk) : length;
+  for (const int length : shape.kv_lens) keys += Work::most_keys(shape, length);
   timing.accuracy = harness::measure(host, static_cast<int>(std::max(kCheckedPairs / keys, 2.0)));
   return timing;
 }

@@ -10,6 +10,8 @@ namespace mla::cli {
 // A copy moves as many bytes as an append or a gather of the same shape, and is their yardstick.
 enum class Operation { kAttend, kAppend, kGather, kCopy };
 
+inline constexpr int kBlockKeys = 64;
+
 struct Work {
   double flops = 0;  // two for each multiply-add of a visible key
   double bytes = 0;  // all that is read or written, once each
@@ -18,24 +20,36 @@ struct Work {
        Operation operation = Operation::kAttend) {
     constexpr double kWide = sizeof(uint16_t);
     const double row_bytes = (shape.e4m3_q ? 1 : kWide) * shape.d_qk + kWide * shape.d_v;
-    for (const int length : kv_lens) {
+    for (size_t request = 0; const int length : kv_lens) {
       if (operation != Operation::kAttend) {
         bytes += length * (token_bytes(shape) + kWide * shape.d_qk * shape.kv_heads);
         continue;
       }
+      const int q_len = shape.queries_of(request++);
+      const bool has_window = shape.mask == MLA_MASK_WINDOW;
       double visible = 0;
-      for (int hidden = 0; hidden < shape.q_len; ++hidden) {
-        visible += std::clamp(length - (shape.causal ? hidden : 0), 0,
-                              shape.topk > 0 ? shape.topk : length);
-      }
+      for (int hidden = 0; hidden < q_len; ++hidden)
+        visible += std::clamp(length - (shape.causal || has_window ? hidden : 0), 0,
+                              most_keys(shape, length));
       flops += 2 * visible * (shape.d_qk + shape.d_v) * shape.heads;
-      bytes += std::min<double>(length, visible) * token_bytes(shape) +
-               (row_bytes * shape.heads + 4.0 * shape.topk) * shape.q_len;
+      const int reach = has_window ? std::min(length, shape.window_left + q_len) : length;
+      bytes += std::min<double>(reach, visible) * token_bytes(shape) +
+               (row_bytes * shape.heads + 4.0 * shape.topk) * q_len;
     }
+    for (const harness::Group& group : shape.groups)
+      bytes -= (group.requests - 1.0) * group.length * token_bytes(shape);
   }
 
-  // In the cache.
+  // That one query of a request sees.
+  static int most_keys(const harness::Shape& shape, int length) {
+    if (shape.mask == MLA_MASK_WINDOW) length = std::min(length, shape.window_left + 1);
+    const int listed = shape.topk + shape.block_list * kBlockKeys;
+    return listed > 0 ? std::min(length, listed) : length;
+  }
+
+  // Of its keys and values.
   static double token_bytes(const harness::Shape& shape) {
+    if (shape.keys != harness::Keys::kPaged) return 2.0 * shape.kv_heads * (shape.d_qk + shape.d_v);
     const int block = reference::token_bytes(shape.format);
     return 1.0 * shape.kv_heads *
            (block != 0 ? block : shape.d_qk * (reference::is_16_bit(shape.format) ? 2 : 1));

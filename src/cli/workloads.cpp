@@ -30,13 +30,27 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"cache", "cache", "bf16", false},
                               Column{"d_qk", "d-qk", "0", false},
                               Column{"d_v", "d-v", "0", false},
-                              Column{"kv_heads", "kv-heads", "1", false},
+                              Column{"kv_heads", "kv-heads", "0", false},
                               Column{"page_size", "page-size", "64", false},
                               Column{"split", "split", "none", false},
                               Column{"topk", "topk", "0", false},
-                              Column{"q", "q", "default", false}};
+                              Column{"q", "q", "default", false},
+                              Column{"mask", "mask", "default", false},
+                              Column{"window", "window", "0", false},
+                              Column{"shared", "shared", "0", false},
+                              Column{"mode", "mode", "default", false}};
 
-enum Op : size_t { kDecode, kSparseDecode, kSparsePrefill, kDensePrefill, kAppend, kGather, kCopy };
+enum Op : size_t {
+  kDecode,
+  kSparseDecode,
+  kSparsePrefill,
+  kLatentPrefill,
+  kDensePrefill,
+  kBlockSparse,
+  kAppend,
+  kGather,
+  kCopy
+};
 
 class Fields {
  public:
@@ -65,7 +79,10 @@ class Fields {
     const Column& column = *std::ranges::find(kColumns, name, &Column::name);
     const std::string flag = fmt::format("--{}", column.flag);
     if (options_.has(column.flag)) return {options_.text(column.flag), flag};
-    if (record_ != nullptr && (column.makes_own_shape || record_->cells.contains(column.name))) {
+    const auto is_given = [&] {
+      return record_->cells.contains(column.name) && !record_->cells.at(column.name).empty();
+    };
+    if (record_ != nullptr && (column.makes_own_shape || is_given())) {
       return {record_->at(column.name), fmt::format("{}: {}", record_->where, name)};
     }
     return {column.fallback, flag};
@@ -87,9 +104,51 @@ void read_formats(const Fields& fields, harness::Shape& shape) {
   const size_t q = fields.choice("q", {"default", "bf16", "fp16", "e4m3"});
   shape.e4m3_q = q == MLA_FORMAT_E4M3;
   shape.out_format = shape.e4m3_q ? 0 : static_cast<mla_format>(q);
+}
 
-  shape.d_qk = fields.number("d_qk", 0);
-  if (shape.d_qk == 0) shape.d_qk = shape.format > MLA_FORMAT_FP8_656 ? 512 : 576;
+void read_widths(const Fields& fields, harness::Shape& shape) {
+  const bool has_cache = shape.keys == harness::Keys::kPaged;
+  const auto number_or = [&](std::string_view name, int fallback) {
+    const int given = fields.number(name, 0);
+    return given != 0 ? given : fallback;
+  };
+  const int latent = shape.format > MLA_FORMAT_FP8_656 ? 512 : 576;
+  shape.d_qk = number_or("d_qk", has_cache ? latent : 192);
+  shape.d_v = number_or("d_v", !has_cache && shape.d_qk == 192 ? 128 : std::min(shape.d_qk, 512));
+  shape.heads = fields.number("heads");
+  shape.kv_heads = number_or("kv_heads", has_cache ? 1 : shape.heads);
+
+  const size_t split = fields.choice("split", {"none", "q", "cache", "both"});
+  shape.split_q = (split & 1) != 0;
+  shape.split_cache = (split & 2) != 0;
+  shape.shared_rope = shape.split_cache && !has_cache;
+  if (split != 0 && shape.d_v == shape.d_qk) shape.d_rope = std::min(64, shape.d_qk / 2);
+}
+
+void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
+  enum Mask : size_t { kDefault, kNone, kCausal };
+  enum Mode : size_t { kPlain, kInvariant, kUndeclared };
+  const int topk = fields.number(
+      "topk", op == kSparseDecode || op == kSparsePrefill || op == kBlockSparse ? 1 : 0);
+  (op == kBlockSparse ? shape.block_list : shape.topk) =
+      op == kBlockSparse ? (topk + kBlockKeys - 1) / kBlockKeys : topk;
+  const size_t mask = fields.choice("mask", {"default", "none", "causal"});
+  shape.causal = mask == kCausal || (mask == kDefault && shape.q_len > 1 && topk == 0);
+  if (const int window = fields.number("window", 0); window > 0) {
+    shape.causal = false;
+    shape.mask = MLA_MASK_WINDOW;
+    shape.window_left = window - 1;
+  }
+  const size_t mode = fields.choice("mode", {"default", "invariant", "undeclared"});
+  shape.invariant = mode == kInvariant;
+  shape.declares_groups = mode != kUndeclared;
+  const int shared = fields.number("shared", 0);
+  if (shared == 0) return;
+  const int most = op == kDecode ? *std::ranges::min_element(shape.kv_lens) - shape.q_len + 1 : 0;
+  if (shared > most)
+    fail("shared is {}; it must be at most {}, the keys that all queries of a decode see", shared,
+         std::max(most, 0));
+  shape.groups = {{static_cast<int>(shape.kv_lens.size()), shared}};
 }
 
 harness::Shape make_shape(const Fields& fields, size_t op) {
@@ -102,29 +161,28 @@ harness::Shape make_shape(const Fields& fields, size_t op) {
     shape.kv_lens[i] = static_cast<int>(length / 2 + length * (37 * i % 64) / 64);
   }
   shape.q_len = fields.number("q_len");
-  shape.topk = fields.number("topk", op == kSparseDecode || op == kSparsePrefill ? 1 : 0);
-  shape.prefill = op == kSparsePrefill;
-  shape.causal = shape.q_len > 1 && shape.topk == 0;
-  shape.heads = fields.number("heads");
-  shape.kv_heads = fields.number("kv_heads");
-  read_formats(fields, shape);
-  shape.d_v = fields.number("d_v", 0);
-  if (shape.d_v == 0) shape.d_v = std::min(shape.d_qk, 512);
   shape.page_size = fields.number("page_size");
-  const size_t split = fields.choice("split", {"none", "q", "cache", "both"});
-  shape.split_q = (split & 1) != 0;
-  shape.split_cache = (split & 2) != 0;
-  if (split != 0 && shape.d_v == shape.d_qk) shape.d_rope = std::min(64, shape.d_qk / 2);
+  shape.prefill = op >= kSparsePrefill && op <= kBlockSparse;
+  read_formats(fields, shape);
+  if (op == kDensePrefill || op == kBlockSparse) {
+    if (!reference::is_16_bit(shape.format))
+      fail("dense_prefill and block_sparse take only bf16 or fp16 as cache");
+    shape.keys = harness::Keys::kByOffsets;
+    for (const int length : shape.kv_lens) shape.q_lens.push_back(std::min(shape.q_len, length));
+  }
+  read_widths(fields, shape);
+  read_visibility(fields, op, shape);
   return shape;
 }
 
 Workload make_workload(const std::string& name, const Fields& fields) {
-  const size_t op = fields.choice("op", {"decode", "sparse_decode", "sparse_prefill",
-                                         "dense_prefill", "append", "gather", "copy"});
-  if (op == kDensePrefill) return {name, {}, {}, "", "this version has no dense_prefill"};
+  const size_t op =
+      fields.choice("op", {"decode", "sparse_decode", "sparse_prefill", "latent_prefill",
+                           "dense_prefill", "block_sparse", "append", "gather", "copy"});
+
   const Operation operation =
-      op < kAppend ? Operation::kAttend : static_cast<Operation>(op - kDensePrefill);
-  return {name, operation, make_shape(fields, op), quote_csv(name) + fields.definition(), ""};
+      op < kAppend ? Operation::kAttend : static_cast<Operation>(op - kBlockSparse);
+  return {name, operation, make_shape(fields, op), quote_csv(name) + fields.definition()};
 }
 
 }  // namespace
@@ -171,11 +229,7 @@ void print_workloads(const std::vector<Workload>& workloads) {
   fmt::print("name");
   for (const Column& column : kColumns) fmt::print(",{}", column.name);
   fmt::print("\n");
-  for (const Workload& workload : workloads) {
-    fmt::print("{}\n", workload.skipped.empty()
-                           ? workload.definition
-                           : fmt::format("# {}: {}", workload.name, workload.skipped));
-  }
+  for (const Workload& workload : workloads) fmt::print("{}\n", workload.definition);
 }
 
 }  // namespace mla::cli

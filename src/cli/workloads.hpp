@@ -11,7 +11,6 @@ struct Workload {
   Operation operation;
   harness::Shape shape;
   std::string definition;  // a CSV row of every column
-  std::string skipped;     // why it cannot be run, if so
 };
 
 // The text of workloads.csv.

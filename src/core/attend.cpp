@@ -2,103 +2,94 @@
 
 #include <algorithm>
 
+#include "kernels/common/pieces.hpp"
+#include "src/core/cascade.hpp"
 #include "src/core/kernel_table.hpp"
 
 namespace mla {
 namespace {
 
-constexpr size_t kPieceAlignment = 256;
-
-Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem) {
-  Tiling tiling = kernel.tiling(problem, context.device());
-  tiling.blocks = std::min(tiling.blocks, kPlanCuts);
-  return tiling;
-}
-
-// A gang covers all of a request's rows if it can, since each further group reads the keys again.
-// With more rows than that the work is compute-bound, and what counts is leaving no block idle.
-int choose_gang(const Problem& p, const Tiling& tiling) {
-  const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
-  const int largest = std::min(tiling.max_gang, tiling.blocks);
-  if (row_blocks <= largest / 2) return std::max(row_blocks, 1);
-
-  const auto busy_blocks = [&](int gang) {
-    const int workers = tiling.blocks / gang;
-    return static_cast<double>(workers) * row_blocks / ceil_div(row_blocks, gang);
-  };
-  int best = std::max(largest / 2, 1);
-  for (int gang = best + 1; gang <= std::min(largest, row_blocks); ++gang) {
-    if (busy_blocks(gang) > busy_blocks(best)) best = gang;
+// What one pass may need, with any kernel. A first pass may have more rows than any request.
+size_t pass_bytes(const Context& context, const Problem& problem) {
+  Problem widest = problem;
+  if (problem.prefix.groups > 0 && !problem.invariant) {
+    widest.batch = 1;
+    widest.prefix.pass = Pass::kPrefixes;
   }
-  return best;
-}
-
-Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
-  Schedule s;
-  s.gang = choose_gang(p, tiling);
-  s.workers = tiling.blocks / s.gang;
-  s.block_rows = tiling.block_rows;
-  s.group_rows = Divisor(s.gang * s.block_rows);
-  s.query_groups = Divisor(ceil_div(p.queries.heads_per_kv.value(), s.group_rows.value()));
-  s.unit_cost = tiling.unit_cost;
-  s.cuts = static_cast<Cut*>(plan);
-  s.slot_rows = std::min(s.group_rows.value(), p.queries.max_rows());
-  return s;
-}
-
-// Offsets from the workspace's first aligned byte. A plan of the call's own comes first.
-struct WorkspaceLayout {
-  explicit WorkspaceLayout(const Tiling& tiling) {
-    // Two slots a worker, however the blocks are ganged.
-    const size_t rows = size_t{2} * tiling.blocks * tiling.block_rows;
-    partial_lse = partials + round_up(rows * tiling.partial_bytes, kPieceAlignment);
-    partial_max = partial_lse + round_up(rows * sizeof(float), kPieceAlignment);
-    scratch = partial_max + round_up(rows * sizeof(float), kPieceAlignment);
-    bytes = kPieceAlignment + scratch + tiling.blocks * tiling.scratch_bytes;
-  }
-
-  size_t partials = kPlanBytes;
-  size_t partial_lse;
-  size_t partial_max;
-  size_t scratch;
-  size_t bytes;  // with room to align
-};
-
-}  // namespace
-
-size_t workspace_bytes(const Context& context, const Problem& problem) {
   size_t bytes = 0;
   for (const Kernel& kernel : kernel_table()) {
     if (!context.unavailable(kernel).empty()) continue;
-    bytes = std::max(bytes, WorkspaceLayout(tiling_of(context, kernel, problem)).bytes);
+    bytes = std::max(bytes, WorkspaceLayout(widest, tiling_of(context, kernel, widest)).end);
   }
   return bytes;
 }
 
-void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+// A batch-invariant call with more requests than the workspace has room for takes several launches,
+// each with a plan of its own.
+int launch_requests(const Problem& p) { return p.invariant ? kLaunchRequests : p.batch; }
+
+void plan_pass(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
                void* stream) {
   const Schedule schedule = make_schedule(problem, tiling_of(context, kernel, problem), plan);
-  const DeviceScope scope(context.device());
   kernel.plan({problem, schedule, nullptr, context.device(), stream});
+}
+
+void run_pass(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+              char* workspace, void* stream) {
+  const Tiling tiling = tiling_of(context, kernel, problem);
+  const WorkspaceLayout layout(problem, tiling);
+  const bool divides = kernel.merge != nullptr;
+  const int step = divides ? launch_requests(problem) : problem.batch;
+  if (step < problem.batch) plan = nullptr;
+
+  Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : workspace);
+  schedule.partials = workspace + layout.partials;
+  schedule.partial_lse = reinterpret_cast<float*>(workspace + layout.partial_lse);
+  schedule.partial_max = reinterpret_cast<float*>(workspace + layout.partial_max);
+
+  const Launch launch{problem, schedule, workspace + layout.scratch, context.device(), stream};
+  for (int first = 0; first < problem.batch; first += step) {
+    schedule.first_request = first;
+    schedule.end_request = std::min(first + step, problem.batch);
+    if (plan == nullptr) kernel.plan(launch);
+    kernel.attend(launch);
+    if (divides && (schedule.workers > 1 || problem.invariant)) kernel.merge(launch);
+  }
+}
+
+}  // namespace
+
+size_t workspace_bytes(const Context& context, const Problem& problem) {
+  const bool may_cascade = problem.prefix.groups > 0 && !problem.is_prefill;
+  return WorkspaceLayout::kAlignment + pass_bytes(context, problem) +
+         (may_cascade ? Cascade::states_bytes(problem) : 0);
+}
+
+void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
+               void* stream) {
+  const DeviceScope scope(context.device());
+  if (!cascades(problem)) {
+    plan_pass(context, kernel, problem, plan, stream);
+    return;
+  }
+  for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
+    plan_pass(context, kernel, Cascade(problem, nullptr).pass(pass), plan, stream);
 }
 
 void attend(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
             void* workspace, void* stream) {
-  const Tiling tiling = tiling_of(context, kernel, problem);
-  const WorkspaceLayout layout(tiling);
   const auto address = reinterpret_cast<uintptr_t>(workspace);
-  char* base = static_cast<char*>(workspace) + (round_up(address, kPieceAlignment) - address);
-
-  Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : base);
-  schedule.partials = base + layout.partials;
-  schedule.partial_lse = reinterpret_cast<float*>(base + layout.partial_lse);
-  schedule.partial_max = reinterpret_cast<float*>(base + layout.partial_max);
-
+  char* base =
+      static_cast<char*>(workspace) + (round_up(address, WorkspaceLayout::kAlignment) - address);
   const DeviceScope scope(context.device());
-  const Launch launch{problem, schedule, base + layout.scratch, context.device(), stream};
-  if (plan == nullptr) kernel.plan(launch);
-  kernel.attend(launch);
-  if (schedule.workers > 1) kernel.merge(launch);
+  if (!cascades(problem)) {
+    run_pass(context, kernel, problem, plan, base, stream);
+    return;
+  }
+  const Cascade cascade(problem, base + pass_bytes(context, problem));
+  for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
+    run_pass(context, kernel, cascade.pass(pass), plan, base, stream);
+  context.row_kernels().merge(cascade.merge(), context.device(), stream);
 }
 
 }  // namespace mla

@@ -1,11 +1,9 @@
-// An attention call, from a Problem and a kernel to launches: the schedule and the workspace.
+// An attention call, from a Problem and a kernel to launches.
 #pragma once
 
-#include "src/core/context.hpp"
+#include "src/core/schedule.hpp"
 
 namespace mla {
-
-inline constexpr size_t kPlanBytes = kPlanCuts * sizeof(Cut);
 
 // Enough for any kernel that the context can run.
 size_t workspace_bytes(const Context& context, const Problem& problem);

@@ -54,18 +54,18 @@ Context::Context(Platform platform, int device, int cpu_threads)
                                ? last_reason
                                : fmt::format("needs a {} context", platform_name(kernel.platform)));
   }
-  if (last_reason.empty()) last_reason = cache_kernels().load(*device_);
+  if (last_reason.empty()) last_reason = row_kernels().load(*device_);
   if (!last_reason.empty()) {
     throw Error(MLA_ERROR_NO_DEVICE, fmt::format("device {} ({}) cannot be used: {}", device,
                                                  device_->properties().name, last_reason));
   }
 }
 
-CacheKernels Context::cache_kernels() const {
+RowKernels Context::row_kernels() const {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-  if (device_->properties().platform == kGpuPlatform) return hip::cache_kernels();
+  if (device_->properties().platform == kGpuPlatform) return hip::row_kernels();
 #endif
-  return cpu::cache_kernels();
+  return cpu::row_kernels();
 }
 
 const std::string& Context::unavailable(const Kernel& kernel) const {

@@ -24,7 +24,7 @@ class Context {
 
   Device& device() const { return *device_; }
 
-  CacheKernels cache_kernels() const;
+  RowKernels row_kernels() const;
 
   // Why a kernel of the table cannot run here, or "".
   const std::string& unavailable(const Kernel& kernel) const;

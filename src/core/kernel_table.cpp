@@ -11,7 +11,7 @@ namespace mla {
 std::span<const Kernel> kernel_table() {
   static const std::array table{
 #if MLA_HOPPER
-      hopper::wgmma_kernel(), hopper::quantized_kernel(),
+      hopper::wgmma_kernel(), hopper::quantized_kernel(), hopper::prefill_kernel(),
 #endif
 #if MLA_GPU_CUDA || MLA_GPU_HIP
       hip::mma_kernel(),

@@ -1,9 +1,11 @@
 #include "src/harness/case.hpp"
 
+#include <utility>
+
 namespace mla::harness {
 
 int alignment_of(mla_format format) {
-  if (format == MLA_FORMAT_FP8_656) return sizeof(float);
+  if (format == MLA_FORMAT_FP8_656 || format == MLA_FORMAT_FP32) return sizeof(float);
   return reference::is_16_bit(format) || format == MLA_FORMAT_FP8_584 ? sizeof(uint16_t) : 1;
 }
 
@@ -46,6 +48,28 @@ mla_attention_args HostCase::bind(const std::array<std::byte*, kArrays>& copies,
   result.out = values(Array::kOut, args.out_format);
   result.lse = floats(Array::kLse);
   result.max_logits = floats(Array::kMaxLogits);
+  result.kv_starts = integers(Array::kKvStarts);
+  result.tree_mask = static_cast<const uint64_t*>(start(Array::kTreeMask));
+
+  bound.keys.v = values(Array::kValues, keys.format);
+  if (bound.keys.v != nullptr) {
+    bound.keys.k = values(Array::kCache, keys.format);
+    bound.keys.k_rope = values(Array::kCacheRope, keys.format);
+    bound.keys.offsets = std::exchange(result.page_offsets, nullptr);
+    result.keys = &bound.keys;
+    result.cache = nullptr;
+  }
+  bound.partition.total_lens = integers(Array::kTotalLens);
+  if (bound.partition.total_lens != nullptr) result.partition = &bound.partition;
+  bound.bias.data = values(Array::kBias, bias.format);
+  if (bound.bias.data != nullptr) result.bias = &bound.bias;
+  bound.blocks.indices = integers(Array::kBlockIndices);
+  bound.blocks.counts = integers(Array::kBlockCounts);
+  bound.blocks.sizes = integers(Array::kBlockSizes);
+  if (bound.blocks.indices != nullptr) result.blocks = &bound.blocks;
+  bound.prefix.offsets = integers(Array::kPrefixOffsets);
+  bound.prefix.lengths = integers(Array::kPrefixLengths);
+  if (bound.prefix.offsets != nullptr) result.prefix = &bound.prefix;
   return result;
 }
 

@@ -1,6 +1,7 @@
 // One attention call with all its data, on the host and on a device.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "src/harness/client.hpp"
@@ -17,7 +18,18 @@ enum class Array {
   kOut,
   kLse,
   kMaxLogits,
-  // Each cache has these; see of_source.
+  kValues,
+  kKvStarts,
+  kTreeMask,
+  kTotalLens,
+  kBias,
+  kBlockIndices,
+  kBlockCounts,
+  kBlockSizes,
+  kPrefixOffsets,
+  kPrefixLengths,
+  // Each cache has these; see of_source. With kValues, the first two and the offsets are those of
+  // keys in no cache.
   kCache,
   kCacheRope,
   kCacheScale,
@@ -61,6 +73,11 @@ struct Call {
   mla_second_cache second = MLA_SECOND_CACHE_INIT;
   mla_cache second_cache = MLA_CACHE_INIT;
   mla_selection second_selection = MLA_SELECTION_INIT;
+  mla_keys keys = MLA_KEYS_INIT;
+  mla_partition partition = MLA_PARTITION_INIT;
+  mla_bias bias = MLA_BIAS_INIT;
+  mla_block_lists blocks = MLA_BLOCK_LISTS_INIT;
+  mla_shared_prefix prefix = MLA_SHARED_PREFIX_INIT;
 
   mla_cache& cache_of(size_t source) { return source == 0 ? cache : second_cache; }
   mla_selection& selection_of(size_t source) { return source == 0 ? selection : second_selection; }
@@ -73,7 +90,7 @@ struct Call {
 };
 
 // Its structs lack their pointers, which bind() fills in. An empty array is a null pointer, and a
-// cache or selection without its array is left out.
+// struct without its array is left out.
 class HostCase : public Call {
  public:
   bool misaligned = false;  // each array of values starts alignment_of its format bytes late
@@ -86,6 +103,11 @@ class HostCase : public Call {
   template <class T>
   std::span<T> view(Array array) {
     return {reinterpret_cast<T*>(bytes(array).data()), bytes(array).size() / sizeof(T)};
+  }
+
+  template <class T>
+  void assign(Array array, const std::vector<T>& values) {
+    std::ranges::copy(values, allocate<T>(array, values.size()).begin());
   }
 
   // Makes an array of poison.

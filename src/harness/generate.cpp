@@ -15,31 +15,37 @@ bool has_whole_scale(mla_format format) {
   return format == MLA_FORMAT_E4M3 || format == MLA_FORMAT_E5M2;
 }
 
-void fill(std::span<const std::byte> values, std::span<std::byte> first,
-          std::span<std::byte> second) {
+}  // namespace
+
+void RandomCase::fill(std::span<const std::byte> values, std::span<std::byte> first,
+                      std::span<std::byte> second) {
   std::ranges::copy(values.first(first.size()), first.begin());
   std::ranges::copy(values.subspan(first.size()), second.begin());
 }
-
-}  // namespace
 
 RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
   if (shape.format == MLA_FORMAT_FP8_656) shape_.d_qk = 576;
   if (shape.format > MLA_FORMAT_FP8_656) shape_.d_qk = 512;
   if (shape_.d_rope == 0)
-    shape_.d_rope = reference::token_bytes(shape.format) != 0 ? 64 : shape_.d_qk - shape.d_v;
+    shape_.d_rope =
+        reference::token_bytes(shape.format) != 0 ? 64 : std::max(shape_.d_qk - shape.d_v, 0);
   misaligned = shape.layout == Layout::kMisaligned;
   is_prefill = shape.prefill;
 
   args.batch = static_cast<int>(shape.kv_lens.size());
   args.heads = shape.heads;
-  args.mask = shape.causal ? MLA_MASK_CAUSAL : MLA_MASK_NONE;
+  args.batch_invariant = shape.invariant ? 1 : 0;
   args.softmax_scale = static_cast<float>(shape.logit_deviation / std::sqrt(shape_.d_qk));
   args.out_format = shape.out_format;
 
   place_queries();
   draw_queries();
-  add_source(0, {shape.format, shape.encoding, shape.page_size, shape.topk, shape.positions});
+  draw_masks();
+  if (shape.keys != Keys::kPaged) {
+    add_keys();
+  } else {
+    add_source(0, {shape.format, shape.encoding, shape.page_size, shape.topk, shape.positions});
+  }
   if (shape.second.format != 0) add_source(1, shape.second);
   if (!shape.sinks) return;
   // Near the LSE, where they matter.
@@ -48,11 +54,10 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
                         [&] { return normal(random_); });
 }
 
-template <class Strides>
 RandomCase::Placement RandomCase::place(Array array, mla_format format, int64_t outer, int tokens,
-                                        int heads, int width, Strides& declared) {
+                                        int heads, int width, mla_strides& declared) {
   const int narrow = reference::is_16_bit(format) ? 2 : 1;
-  const int element = format == 0 ? 4 : narrow;
+  const int element = format == 0 || format == MLA_FORMAT_FP32 ? 4 : narrow;
   const int alignment = format == 0 ? 4 : alignment_of(format);
   int64_t gap = 0;
   if (shape_.layout == Layout::kPadded) gap = 48 / element;
@@ -154,7 +159,9 @@ void RandomCase::add_source(size_t source, const SecondShape& own) {
 
   std::ranges::fill(allocate<int32_t>(of_source(source, Array::kKvLens), args.batch), 0);
   for (int request = 0; request < args.batch; ++request) {
-    for (int token = 0; token < shape_.kv_lens[request]; ++token) append(source, request);
+    if (source == 0) share_pages(request);
+    while (view<int32_t>(of_source(source, Array::kKvLens))[request] < shape_.kv_lens[request])
+      append(source, request);
   }
   selection_of(source).topk = own.topk;
   selection_of(source).kind = own.positions ? MLA_INDEX_POSITION : MLA_INDEX_SLOT;
@@ -167,9 +174,11 @@ int64_t RandomCase::place_table(size_t source, Table& table) {
   const int page_size = cache_of(source).page_size;
   std::vector<int32_t> counts;
   counts.reserve(shape_.kv_lens.size());
-  for (const int length : shape_.kv_lens)
-    counts.push_back(
-        static_cast<int32_t>((int64_t{length} + shape_.room + page_size - 1) / page_size));
+  for (int request = 0; request < args.batch; ++request) {
+    const int64_t room =
+        int64_t{shape_.kv_lens[request]} + shape_.room + (source == 0 ? lead_of(request) : 0);
+    counts.push_back(static_cast<int32_t>((room + page_size - 1) / page_size));
+  }
   const int64_t widest = std::max(*std::ranges::max_element(counts), 1);
   const int64_t stride = shape_.layout == Layout::kPacked ? widest : widest + 3;
 
@@ -188,7 +197,10 @@ int64_t RandomCase::place_table(size_t source, Table& table) {
   } else if (stride != widest) {
     table.page_table_stride = stride;
   }
-  return std::reduce(counts.begin(), counts.end(), int64_t{0});
+  int64_t pages = std::reduce(counts.begin(), counts.end(), int64_t{0});
+  for (const Group& group : shape_.groups)
+    pages -= int64_t{std::max(group.requests - 1, 0)} * (group.length / page_size);
+  return pages;
 }
 
 void RandomCase::place_cache(size_t source) {
@@ -199,8 +211,10 @@ void RandomCase::place_cache(size_t source) {
   std::ranges::shuffle(pool.free_pages, std::mt19937_64(own.num_pages));
 
   const auto place_pages = [&](Array array, int width, mla_cache_strides& declared) {
+    mla_strides strides{};
     const Placement placement = place(of_source(source, array), own.format, own.num_pages,
-                                      own.page_size, own.kv_heads, width, declared);
+                                      own.page_size, own.kv_heads, width, strides);
+    declared = {strides.request, strides.token, strides.head};
     if (own.encoding == MLA_ENCODING_FNUZ)
       std::ranges::fill(bytes(placement.array), std::byte{0x80});
     return placement;
@@ -230,20 +244,22 @@ int32_t& RandomCase::page_entry(int request, int index, size_t source) {
 
 int RandomCase::slot_of(int request, int position, size_t source) {
   const int page_size = cache_of(source).page_size;
+  if (source == 0) position += lead_of(request);
   return page_entry(request, position / page_size, source) * page_size + position % page_size;
 }
 
 RandomCase::ByteRange RandomCase::append(size_t source, int request) {
   Pool& pool = pools_[source];
   const int page_size = cache_of(source).page_size;
-  const int position = view<int32_t>(of_source(source, Array::kKvLens))[request]++;
+  const int index = view<int32_t>(of_source(source, Array::kKvLens))[request]++;
+  const int position = index + (source == 0 ? lead_of(request) : 0);
   const int slot = position % page_size;
   int32_t& page = page_entry(request, position / page_size, source);
-  if (slot == 0) {
+  if (page < 0) {
     page = pool.free_pages.back();
     pool.free_pages.pop_back();
   }
-  for (int head = 0; head < shape_.kv_heads; ++head)
+  for (int head = 0; head < shape_.kv_heads && is_valid_in_block(request, index); ++head)
     fill(pool.draw.row(random_, shape_.d_qk), row(pool.keys, page, slot, head),
          row(pool.ropes, page, slot, head));
   const std::span added = row(pool.keys, page, slot, 0);

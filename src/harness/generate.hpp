@@ -24,6 +24,27 @@ struct SecondShape {
   bool positions = false;
 };
 
+// Where the keys are. All but the first are in no cache.
+enum class Keys {
+  kPaged,
+  kByRequest,  // padded to the longest
+  kByOffsets,
+  kByStarts,  // in reverse order
+};
+
+struct BiasShape {
+  mla_format format = 0;  // 0 for none
+  bool by_request = true;
+  bool by_query = true;
+  bool by_head = true;
+};
+
+// Consecutive requests whose leading pages are the same ones.
+struct Group {
+  int requests;
+  int length;
+};
+
 struct Shape {
   std::vector<int> kv_lens;
   std::vector<int> q_lens = {};  // if given, the call is ragged
@@ -55,6 +76,25 @@ struct Shape {
   bool sinks = false;
   bool max_logits = false;
   SecondShape second = {};
+
+  Keys keys = Keys::kPaged;
+  bool shared_rope = false;
+  int lead = 0;  // unused slots or rows before request 0's keys; the others have a few more
+  mla_mask mask = MLA_MASK_NONE;  // unless `causal`
+  int window_left = 0;
+  int window_right = 0;
+  bool tree = false;
+  int ranks = 0;  // if given, kv_lens are of the whole sequence, and the case has one rank's keys
+  int rank = 0;
+  int run = 1;
+  BiasShape bias = {};
+  int block_list = 0;  // if given, the distinct blocks in a list. Takes `holes` and `list_lengths`
+  bool block_sizes = false;
+  std::vector<Group> groups = {};
+  bool declares_groups = true;
+  bool invariant = false;
+
+  int queries_of(size_t request) const { return q_lens.empty() ? q_len : q_lens[request]; }
 };
 
 // Values depend on the lengths, heads and widths alone, not on the layout or the page size.
@@ -116,16 +156,13 @@ class RandomCase : public HostCase {
   }
 
   // An array of 32-bit numbers has format 0.
-  template <class Strides>
   Placement place(Array array, mla_format format, int64_t outer, int tokens, int heads, int width,
-                  Strides& declared);
+                  mla_strides& declared);
   Placement place_by_token(Array array, mla_format format, int heads, int width,
                            mla_strides& declared);
   std::span<std::byte> row(const Placement& placement, int outer, int token, int head);
   std::span<std::byte> token_row(const Placement& placement, int request, int token, int head);
-  int q_len(int request) const {
-    return shape_.q_lens.empty() ? shape_.q_len : shape_.q_lens[request];
-  }
+  int q_len(int request) const { return shape_.queries_of(request); }
 
   void place_queries();
   void add_source(size_t source, const SecondShape& own);
@@ -135,6 +172,21 @@ class RandomCase : public HostCase {
   ByteRange append(size_t source, int request);
   void draw_lists(size_t source);
   void spoil(size_t source, int request, int token);
+  static void fill(std::span<const std::byte> values, std::span<std::byte> first,
+                   std::span<std::byte> second);
+  int lead_of(int request) const { return shape_.lead > 0 ? shape_.lead + request % 3 * 7 : 0; }
+
+  // generate_keys.cpp
+  void add_keys();
+  std::vector<int> place_requests();
+  void share_pages(int request);
+
+  // generate_masks.cpp
+  void deal_keys();
+  void draw_masks();
+  void draw_bias();
+  void draw_blocks();
+  bool is_valid_in_block(int request, int position);
 
   Shape shape_;
   std::mt19937_64 random_{1};

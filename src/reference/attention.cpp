@@ -11,33 +11,17 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-std::span<const int32_t> pages_of(const mla_second_cache& table, int request) {
-  int64_t begin =
-      request * (table.page_table_stride != 0 ? table.page_table_stride : table.page_table_len);
-  int64_t end = begin + table.page_table_len;
-  if (table.page_offsets != nullptr) {
-    begin = table.page_offsets[request];
-    end = table.page_offsets[request + 1];
-    if (begin < 0 || end < begin || end > table.page_table_len) return {};
-  }
-  return {table.page_table + begin, table.page_table + end};
-}
-
 }  // namespace
 
 Attention::Attention(const mla_attention_args& args, bool is_prefill)
     : args_(args), is_prefill_(is_prefill) {
-  sources_.push_back({Cache(*args.cache),
-                      args.selection,
-                      {0, 0, nullptr, nullptr, args.kv_lens, args.page_table, args.page_table_len,
-                       args.page_table_stride, args.page_offsets}});
-  if (args.second != nullptr)
-    sources_.push_back({Cache(*args.second->cache), args.second->selection, *args.second});
+  sources_.emplace_back(args);
+  if (args.second != nullptr) sources_.emplace_back(*args.second);
 
   if (args_.q_len == 0) args_.q_len = 1;
   const bool is_fp16 = args.q_format == MLA_FORMAT_FP16 || args.out_format == MLA_FORMAT_FP16 ||
                        std::ranges::any_of(sources_, [](const Source& source) {
-                         return source.cache.args().format == MLA_FORMAT_FP16;
+                         return source.format() == MLA_FORMAT_FP16;
                        });
   args_.out_format = is_fp16 ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16;
   if (args_.q_format == 0) args_.q_format = args_.out_format;
@@ -59,7 +43,7 @@ int64_t Attention::query_offset(const mla_strides& strides, int heads, int width
 }
 
 std::vector<double> Attention::read_query(Query query) const {
-  const mla_cache& cache = sources_[0].cache.args();
+  const Source& shape = sources_[0];
   const Codebook& codes = Codebook::of(args_.q_format, args_.q_encoding);
   std::vector<double> q;
   const auto read = [&](const void* buffer, const mla_strides& strides, int width) {
@@ -67,71 +51,64 @@ std::vector<double> Attention::read_query(Query query) const {
     for (int i = 0; i < width; ++i)
       q.push_back(codes.read(buffer, first + i) * (args_.q_scale != nullptr ? *args_.q_scale : 1));
   };
-  const int rope = args_.q_rope != nullptr ? cache.d_rope : 0;
-  read(args_.q, args_.q_strides, cache.d_qk - rope);
+  const int rope = args_.q_rope != nullptr ? shape.d_rope : 0;
+  read(args_.q, args_.q_strides, shape.d_qk - rope);
   read(args_.q_rope, args_.q_rope_strides, rope);
   return q;
 }
 
-// The query's list, or if the call is dense, every visible position.
-std::vector<int64_t> Attention::indices_of(const Source& source, Query query,
-                                           int64_t visible) const {
-  const mla_selection* selection = source.selection;
-  if (selection == nullptr) {
-    std::vector<int64_t> all(std::max<int64_t>(visible, 0));
-    std::iota(all.begin(), all.end(), 0);
-    return all;
-  }
-  int length = selection->topk;
-  if (selection->lengths != nullptr) {
+std::vector<int64_t> Attention::list_of(const mla_selection& selection, Query query) const {
+  int length = selection.topk;
+  if (selection.lengths != nullptr) {
     length = std::clamp(
-        selection->lengths[is_prefill_ ? query_offset({}, 1, 1, query) : query.request], 0, length);
+        selection.lengths[is_prefill_ ? query_offset({}, 1, 1, query) : query.request], 0, length);
   }
   const int32_t* first =
-      selection->indices + query_offset(selection->strides, 1, selection->topk, query);
+      selection.indices + query_offset(selection.strides, 1, selection.topk, query);
   return {first, first + length};
 }
 
 void Attention::list_keys(const Source& source, Query query, std::vector<Key>& keys) const {
-  const mla_cache& cache = source.cache.args();
-  const bool holds_slots = source.selection != nullptr && source.selection->kind == MLA_INDEX_SLOT;
-  std::span<const int32_t> pages;
-  int64_t end = cache.num_pages * cache.page_size;
-  if (!holds_slots) {
-    pages = pages_of(source.table, query.request);
-    end = source.table.kv_lens[query.request];
-    if (args_.mask == MLA_MASK_CAUSAL && &source == sources_.data())
-      end -= q_len(query.request) - 1 - query.token;
-    end = std::min(end, std::ssize(pages) * cache.page_size);
+  const mla_selection* selection = source.selection();
+  if (selection != nullptr && selection->kind == MLA_INDEX_SLOT) {
+    for (const int64_t slot : list_of(*selection, query)) {
+      if (const auto place = source.find_slot(slot)) keys.push_back({&source, *place, 0});
+    }
+    return;
   }
-  for (const int64_t index : indices_of(source, query, end)) {
-    if (index < 0 || index >= end) continue;
-    const auto page =
-        static_cast<int>(holds_slots ? index / cache.page_size : pages[index / cache.page_size]);
-    if (page >= 0 && page < cache.num_pages)
-      keys.push_back({&source.cache, page, static_cast<int>(index % cache.page_size)});
+  const Source::Extent extent = source.extent(query.request);
+  const Visibility visibility(args_, query, q_len(query.request), extent.length,
+                              query_offset({}, 1, 1, query));
+  std::vector<int64_t> indices(extent.readable);
+  std::iota(indices.begin(), indices.end(), 0);
+  if (selection != nullptr) indices = list_of(*selection, query);
+  if (args_.blocks != nullptr) indices = visibility.listed_keys();
+  for (const int64_t index : indices) {
+    if (index < 0 || index >= extent.readable ||
+        (&source == sources_.data() && !visibility.sees(index)))
+      continue;
+    const auto place = source.find(query.request, extent, index);
+    if (place && visibility.bias(index) != -kInfinity)
+      keys.push_back({&source, *place, visibility.bias(index)});
   }
 }
 
 Result Attention::compute(Query query) const {
-  const mla_cache& cache = sources_[0].cache.args();
+  const Source& shape = sources_[0];
   const std::vector<double> q = read_query(query);
   std::vector<Key> keys;
   for (const Source& source : sources_) list_keys(source, query, keys);
 
-  std::vector<double> key(cache.d_qk);
-  const auto read = [&](const Key& at) {
-    at.cache->read(at.page, at.slot, query.head / (args_.heads / cache.kv_heads), key);
-  };
-
-  const double scale = args_.softmax_scale != 0 ? args_.softmax_scale : 1 / std::sqrt(cache.d_qk);
+  const int head = query.head / (args_.heads / shape.kv_heads);
+  std::vector<double> key(std::max(shape.d_qk, shape.d_v));
+  const double scale = args_.softmax_scale != 0 ? args_.softmax_scale : 1 / std::sqrt(shape.d_qk);
   std::vector<double> logits;
   for (const Key& at : keys) {
-    read(at);
-    logits.push_back(scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0));
+    at.source->read_key(at.place, head, key);
+    logits.push_back(scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0) + at.bias);
   }
 
-  Result result{std::vector<double>(cache.d_v), -kInfinity, -kInfinity};
+  Result result{std::vector<double>(shape.d_v), -kInfinity, -kInfinity};
   if (logits.empty()) return result;
   result.max_logit = *std::ranges::max_element(logits);
   double sum = 0;
@@ -141,9 +118,9 @@ Result Attention::compute(Query query) const {
   const double kept =
       args_.sinks != nullptr ? 1 / (1 + std::exp(args_.sinks[query.head] - result.lse)) : 1;
   for (size_t i = 0; i < keys.size(); ++i) {
-    read(keys[i]);
+    keys[i].source->read_value(keys[i].place, head, key);
     const double weight = std::exp(logits[i] - result.lse) * kept;
-    for (int col = 0; col < cache.d_v; ++col) result.out[col] += weight * key[col];
+    for (int col = 0; col < shape.d_v; ++col) result.out[col] += weight * key[col];
   }
   return result;
 }

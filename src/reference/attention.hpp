@@ -4,15 +4,10 @@
 
 #include <vector>
 
-#include "src/reference/cache.hpp"
+#include "src/reference/source.hpp"
+#include "src/reference/visibility.hpp"
 
 namespace mla::reference {
-
-struct Query {
-  int request;
-  int token;  // within the request
-  int head;
-};
 
 struct Result {
   std::vector<double> out;
@@ -29,7 +24,7 @@ class Attention {
   int batch() const { return args_.batch; }
   int heads() const { return args_.heads; }
   mla_format format() const { return args_.out_format; }
-  int d_v() const { return sources_[0].cache.args().d_v; }
+  int d_v() const { return sources_[0].d_v; }
   int q_len(int request) const;
 
   Result compute(Query query) const;
@@ -38,21 +33,15 @@ class Attention {
   Result stored(Query query) const;
 
  private:
-  struct Source {
-    Cache cache;
-    const mla_selection* selection;
-    mla_second_cache table;  // its lengths and page table
-  };
-
   struct Key {
-    const Cache* cache;
-    int page;
-    int slot;
+    const Source* source;
+    Place place;
+    double bias;
   };
 
   int64_t query_offset(const mla_strides& strides, int heads, int width, Query query) const;
   std::vector<double> read_query(Query query) const;
-  std::vector<int64_t> indices_of(const Source& source, Query query, int64_t visible) const;
+  std::vector<int64_t> list_of(const mla_selection& selection, Query query) const;
   void list_keys(const Source& source, Query query, std::vector<Key>& keys) const;
 
   mla_attention_args args_;

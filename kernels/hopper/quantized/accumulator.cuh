@@ -95,7 +95,7 @@ class OutputAccumulator {
   }
 
   // All rows are means of the same values, so one scale serves them all.
-  MLA_DEVICE void store_partial(const Segment& segment) {
+  MLA_DEVICE void store_partial(const Destination& segment) {
     using hip::PartialRow;
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
     const float largest = largest_of<kCount * kChunkValues>(

@@ -6,7 +6,7 @@
 // rows cost few tensor core cycles. The four warpgroups have a role each: the loader owns the keys'
 // addresses, the scorer owns Q and the softmax, and two accumulators own half of O each.
 // pipeline.cuh has the barriers.
-#include "kernels/common/launch_order.hpp"
+
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/quantized/accumulator.cuh"
 #include "kernels/hopper/quantized/loader.cuh"
@@ -37,10 +37,8 @@ __global__ __launch_bounds__(kThreads, 1) void attention_kernel(const __grid_con
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-    // The other roles touch global memory only after they hear from this one.
-    wait_for_prior_kernel();
-    allow_next_kernel();
-    if (p.queries.sparse) {
+
+    if (p.queries.sparse()) {
       feed<true>(p, s, Loader<kRows>(p, policy, shared));
     } else {
       feed<false>(p, s, Loader<kRows>(p, policy, shared));
@@ -104,13 +102,15 @@ bool is_brief(const Problem& p, int blocks) {
   const int64_t row_blocks =
       int64_t{p.queries.tokens} * p.kv_heads.value() * ceil_div(p.typical_rows(), kMmaRows);
   const int tiles = ceil_div(p.sources[0].selection.topk + p.sources[1].selection.topk, kTileKeys);
-  return p.queries.sparse && row_blocks * tiles < int64_t{kLeastTiles} * blocks;
+  return p.queries.sparse() && !p.invariant && row_blocks * tiles < int64_t{kLeastTiles} * blocks;
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int blocks = device.properties().compute_units;
   int rows = kLeastRows;
-  while (rows < lesser(p.typical_rows(), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows)) rows *= 2;
+  while (rows <
+         lesser(p.deciding_rows(p.typical_rows()), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows))
+    rows *= 2;
   // Reading 64 queries and writing them out takes about as long as two tiles.
   return {rows, blocks, 8, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow), 0};
 }
@@ -119,7 +119,7 @@ void attend(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
   const bool read_once =
-      p.typical_rows() <= s.block_rows && (!p.queries.sparse || p.queries.tokens <= p.batch);
+      p.typical_rows() <= s.block_rows && (!p.queries.sparse() || p.queries.tokens <= p.batch);
   const Variant variant = variant_for(p.sources[0].rows.format, s.block_rows);
   gpu::launch(launch.device, launch.stream,
               {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s,

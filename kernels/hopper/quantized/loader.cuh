@@ -17,14 +17,25 @@ class Loader {
   MLA_DEVICE Loader(const Problem& p, uint64_t policy, Shared<kRows>& shared)
       : p_(p), policy_(policy), shared_(shared), warp_(uniform(warp_in_group())) {}
 
-  MLA_DEVICE void open(const Segment& segment, bool has_keys) {
-    announce(segment);
+  MLA_DEVICE void open(const Destination& segment, bool has_keys) {
+    announce(segment, true);
     prefetch_queries(segment.block);
-    if (!has_keys) load(p_.sources[0], {-1, 0}, 0, 0, TileLabel::kLast);
+    if (!has_keys) load(p_.sources[0], {-1, 0}, 0, TileLabel::kLast, 0);
   }
 
-  MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, int key,
-                       uint32_t flags) {
+  MLA_DEVICE RowView* views() const { return shared_.views; }
+
+  MLA_DEVICE void reopen() {
+    Destination next{};
+    if (warp_ == 0)
+      next =
+          shared_.segments[(segment_.index > 0 ? segment_.index : Shared<kRows>::kOpenSegments) - 1]
+              .segment;
+    announce(next.after_break(), false);
+  }
+
+  MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
+                       int first_key) {
     const CodedTensor& rows = source.rows;
     const RowIndex at{slot.page, slot.token, kv_head};
     const uint32_t present = present_rows(slot);
@@ -33,11 +44,13 @@ class Loader {
     if (elect_one()) {
       stage.label.present[warp_] = present;
       if (warp_ == 0) {
-        stage.label.first_key = key;
         stage.label.flags = flags;
         stage.format = rows.format;
       }
     }
+
+    if ((flags & TileLabel::kMasked) != 0 && looked_up_row(warp_) < kRows)
+      stage.seen[looked_up_row(warp_)] = shared_.views[looked_up_row(warp_)].seen(first_key);
 
     const uint32_t tile = shared_address(shared_.tiles[tile_.index]);
     const uint32_t own_row = tile + looked_up_row(warp_) * kPitch;
@@ -66,12 +79,13 @@ class Loader {
     tile_.advance();
   }
 
-  MLA_DEVICE void stop() { announce({}); }
+  MLA_DEVICE void stop() { announce({}, false); }
 
  private:
-  MLA_DEVICE void announce(const Segment& segment) {
+  MLA_DEVICE void announce(const Destination& segment, bool has_new_queries) {
     if (warp_ == 0 && elect_one()) {
       shared_.segments[segment_.index].segment = segment;
+      shared_.segments[segment_.index].has_new_queries = has_new_queries;
       shared_.announced[segment_.index].arrive_if(true);
     }
     segment_.advance();

@@ -30,19 +30,6 @@ MLA_INLINE constexpr int scale_offset(Format format) {
 // products read a tile with no bank conflict.
 MLA_DEVICE int key_in_place(int index) { return index % 2 == 0 ? index : 8 + ((index - 1) ^ 4); }
 
-// A place in a ring of barriers.
-template <int kSize>
-struct RingCursor {
-  int index = 0;
-  int parity = 0;
-
-  MLA_DEVICE void advance() {
-    if (++index < kSize) return;
-    index = 0;
-    parity ^= 1;
-  }
-};
-
 template <int kRows>
 struct Shared {
   static constexpr int kStages = kRows == kMmaRows ? 3 : 4;
@@ -51,12 +38,14 @@ struct Shared {
 
   struct OpenSegment {
     alignas(8) float normalizers[kRows];
-    Segment segment;  // of no rows: the block has no more work
+    Destination segment;  // of no rows: the block has no more work
+    bool has_new_queries;
   };
 
   struct Stage {
     TileLabel label;
-    alignas(8) float factors[kRows];  // by which the accumulators shrink before adding the tile
+    alignas(16) uint64_t seen[kRows];  // a bit for each key, with TileLabel::kMasked
+    alignas(8) float factors[kRows];   // by which the accumulators shrink before adding the tile
     Format format;
     bool has_factors;
     Barrier loaded;
@@ -70,6 +59,7 @@ struct Shared {
   Stage stages[kStages];
   OpenSegment segments[kOpenSegments];
   Barrier announced[kOpenSegments];
+  RowView views[kMmaRows];  // the loader's own
 
   Chunk q_exponents;               // the largest that each warp met
   alignas(8) float maxima[kRows];  // that the weights are taken against

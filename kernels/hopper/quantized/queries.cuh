@@ -35,7 +35,7 @@ class QueryStore {
       const uint32_t mine = greater(largest << 17 >> 24, largest << 1 >> 24);
       if (pass == 0) shared.q_exponents.at[warp] = __reduce_max_sync(kAllLanes, mine);
       fence_async_proxy();
-      sync_warpgroup<kScorerBarrier>();
+      sync_warpgroup(kScorerBarrier);
 
       // Usual magnitudes of bf16 fit fp16 as they are. Others take a second pass.
       const Chunk all = shared.q_exponents;

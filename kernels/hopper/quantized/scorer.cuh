@@ -18,10 +18,14 @@ class Scorer {
 
   MLA_DEVICE void run() {
     shared_.for_each_segment([&](OpenSegment& open) {
-      start(open.segment.block);
+      if (own_row() < kRows) shared_.maxima[own_row()] = kNoMax;
+      if (open.has_new_queries) {
+        take_queries(open.segment.block);
+      } else {
+        sync_warpgroup(kScorerBarrier);
+      }
       Sums sums{};
-      for (bool is_first = true; !take_tile(open.segment, sums, is_first); is_first = false)
-        publish();
+      for (bool is_first = true; !take_tile(sums, is_first); is_first = false) publish();
       finish(sums, open);
     });
   }
@@ -55,8 +59,7 @@ class Scorer {
   }
 
   // The sign of the scales goes into Q, so that the largest score is the largest logit.
-  MLA_DEVICE void start(const RowBlock& block) {
-    if (own_row() < kRows) shared_.maxima[own_row()] = kNoMax;
+  MLA_DEVICE void take_queries(const RowBlock& block) {
     const float scale = cache_scale() * p_.q.whole_scale();
     const float power =
         QueryStore<Weight, kRows>::run(p_, block, warp_, copysignf(1, scale), shared_);
@@ -65,7 +68,7 @@ class Scorer {
   }
 
   // Returns whether it was the segment's last.
-  MLA_DEVICE bool take_tile(const Segment& segment, Sums& sums, bool is_first) {
+  MLA_DEVICE bool take_tile(Sums& sums, bool is_first) {
     Stage& stage = shared_.stages[tile_.index];
     const int lane = lane_.get();
     stage.loaded.sleep_until(tile_.parity);
@@ -81,7 +84,7 @@ class Scorer {
     });
     const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
-      apply_mask(label, segment, lane, scores);
+      apply_mask(label, stage, lane, scores);
 
     const float excess = largest_of<kCount>(
         [&](int i) { return fmaf(fmaxf(scores.at(0, i), scores.at(1, i)), scale_, -maxima[i]); });
@@ -96,16 +99,18 @@ class Scorer {
     return is_last;
   }
 
-  MLA_DEVICE void apply_mask(const TileLabel& label, const Segment& segment, int lane,
+  MLA_DEVICE void apply_mask(const TileLabel& label, const Stage& stage, int lane,
                              Scores& scores) const {
-    const int key = own_key(lane);
-    const auto present = static_cast<uint32_t>(label.present_bits() >> key);
+    const auto present = static_cast<uint32_t>(label.present_bits() >> (warp_ * kWarpRows));
+    const bool has_words = (label.flags & TileLabel::kMasked) != 0;
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int visible = segment.visible_end(p_, query_row(lane, i)) - label.first_key - key;
+      const auto* quarters = reinterpret_cast<const uint16_t*>(&stage.seen[query_row(lane, i)]);
+      const uint32_t seen =
+          (has_words ? present & quarters[warp_] : present) >> key_in_place(lane / 4);
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
-        if (half >= visible || (present >> half & 1U) == 0) scores.at(half, i) = -kInfinity;
+        if ((seen >> half & 1U) == 0) scores.at(half, i) = -kInfinity;
       }
     }
   }
@@ -165,7 +170,7 @@ class Scorer {
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = fmaxf(scores.at(0, i), scores.at(1, i));
     reduce_to(0, values, [](float a, float b) { return fmaxf(a, b); });
-    sync_warpgroup<kScorerBarrier>();
+    sync_warpgroup(kScorerBarrier);
     if (const int row = own_row(); row < kRows) {
       const float before = shared_.maxima[row];
       const float top =
@@ -173,7 +178,7 @@ class Scorer {
       const float after = shared_.maxima[row] = fmaxf(before, top * scale_);
       stage.factors[row] = fast_exp2(before - after);
     }
-    sync_warpgroup<kScorerBarrier>();
+    sync_warpgroup(kScorerBarrier);
     read_by_row(lane, stage.factors, values);
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -200,7 +205,7 @@ class Scorer {
     const auto add = [](float a, float b) { return a + b; };
     reduce_to(0, sums.exact, add);
     reduce_to(1, sums.rounded, add);
-    sync_warpgroup<kScorerBarrier>();
+    sync_warpgroup(kScorerBarrier);
     const int row = own_row();
     Softmax softmax;
     if (row < kRows) {

@@ -1,9 +1,10 @@
-// Append and gather on the CPU. Each thread takes an even share of the rows.
+// Append, gather and the merge of states on the CPU. Each thread takes an even share of the rows.
 #include <algorithm>
 #include <array>
 
 #include "kernels/common/append.hpp"
 #include "kernels/common/gather.hpp"
+#include "kernels/common/states.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "src/runtime/cpu_device.hpp"
 
@@ -59,10 +60,21 @@ void gather(const Gather& g, Device& device, void* /*stream*/) {
   });
 }
 
+void merge_states(const StateMerge& m, Device& device, void* /*stream*/) {
+  share_out(device, m.rows, [&](int begin, int end) {
+    for (int index = begin; index < end; ++index) {
+      MergedRow row(m, index);
+      if (!row.exists()) continue;
+      for (int col = 0; col < m.d_v; col += kChunkValues) row.merge(col);
+      row.store_statistics();
+    }
+  });
+}
+
 }  // namespace
 
-CacheKernels cache_kernels() {
-  return {[](Device&) { return std::string(); }, append, gather};
+RowKernels row_kernels() {
+  return {[](Device&) { return std::string(); }, append, gather, merge_states};
 }
 
 }  // namespace mla::cpu

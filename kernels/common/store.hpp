@@ -2,14 +2,12 @@
 #pragma once
 
 #include "kernels/common/coded_row.hpp"
-#include "kernels/common/problem.hpp"
-#include "kernels/hip/wave.hpp"
 
-namespace mla::hip {
+namespace mla {
 
-// Writes values from column `col` of an output row, short of d_v.
-template <class T, int kCount>
-MLA_DEVICE void store_output(const Problem& p, char* row, int col, Vector<float, kCount> values) {
+// Writes values from column `col` of an output row, short of the call's d_v.
+template <class T, class Call, int kCount>
+MLA_INLINE void store_output(const Call& p, char* row, int col, Vector<float, kCount> values) {
   if (p.rounding != Rounding::kNearestEven) {
     MLA_UNROLL
     for (float& value : values.at) value = cut_to_bf16(value, p.rounding);
@@ -26,4 +24,4 @@ MLA_DEVICE void store_output(const Problem& p, char* row, int col, Vector<float,
   }
 }
 
-}  // namespace mla::hip
+}  // namespace mla

@@ -1,0 +1,189 @@
+// Prefill over keys and values in no cache, for sm_90a. One block fills an SM and takes 128 queries
+// of one head through 128-key tiles; with block lists, each of its two working warpgroups takes 64
+// through tiles of its own. A third warpgroup holds the loaders. pipeline.cuh has the barriers.
+//
+// A job is never divided, so there is no merge, and a request's bits do not depend on the batch.
+#include "kernels/common/launch_order.hpp"
+#include "kernels/hopper/kernels.hpp"
+#include "kernels/hopper/prefill/loader.cuh"
+#include "kernels/hopper/prefill/worker.cuh"
+#include "kernels/hopper/requirements.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::hopper {
+namespace prefill {
+namespace {
+
+template <class T, class Shape>
+__global__ __launch_bounds__(kThreads,
+                             1) void attention_kernel(const __grid_constant__ Problem p,
+                                                      const __grid_constant__ Maps maps,
+                                                      const __grid_constant__ JobOrder order) {
+  // The roles share out the 168 registers a thread that the block starts with.
+  constexpr int kWorkerRegisters = Shape::kListed ? 224 : 232;
+  constexpr int kLoaderRegisters = (kWorkGroups + 1) * 168 - kWorkGroups * kWorkerRegisters;
+  extern __shared__ __align__(kAtomBytes) char memory[];
+  auto* teams = reinterpret_cast<Shape::Team*>(memory);
+  if (threadIdx.x < Shape::kTeams) {
+    teams[threadIdx.x].key_ring.init();
+    teams[threadIdx.x].value_ring.init();
+    publish_barriers();
+  }
+  if (threadIdx.x == kWarpLanes) {
+    for (const RowMap* rows : {&maps.q[0], &maps.q[1], &maps.k[0], &maps.k[1], &maps.v})
+      prefetch_tensor_map(rows->map);
+  }
+  __syncthreads();
+
+  const int group = warpgroup_index();
+  if (group == kWorkGroups) {
+    shrink_registers<kLoaderRegisters>();
+    const int team = uniform(warp_in_group());
+    if (team >= Shape::kTeams) return;
+    // The workers touch global memory only after they hear from a loader.
+    wait_for_prior_kernel();
+    allow_next_kernel();
+    Loader<Shape>(p, maps, order, teams[team]).run(static_cast<int>(team * gridDim.x + blockIdx.x));
+  } else {
+    grow_registers<kWorkerRegisters>();
+    Worker<T, Shape>(p, teams[group / Shape::kTeamGroups], group % Shape::kTeamGroups).run();
+  }
+}
+
+__global__ void reset_kernel(int* tickets) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  *tickets = 0;
+}
+
+struct Variant {
+  void (*kernel)(Problem, Maps, JobOrder) = nullptr;
+  size_t shared_bytes = 0;
+};
+
+template <class Shape>
+Variant variant_of(Format format) {
+  Variant variant{nullptr, Shape::kTeams * sizeof(typename Shape::Team)};
+  with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape>; });
+  return variant;
+}
+
+struct Widths {
+  int d_qk;
+  int d_v;
+};
+constexpr Widths kWidths[] = {{192, 128}, {128, 128}, {64, 64}};
+
+// Has no kernel if the widths are not among those.
+template <size_t kIndex = 0>
+Variant variant_for(Format format, Widths widths, bool listed) {
+  if constexpr (kIndex < std::size(kWidths)) {
+    constexpr Widths kOwn = kWidths[kIndex];
+    if (widths.d_qk != kOwn.d_qk || widths.d_v != kOwn.d_v)
+      return variant_for<kIndex + 1>(format, widths, listed);
+    return listed ? variant_of<Shape<kOwn.d_qk, kOwn.d_v, true>>(format)
+                  : variant_of<Shape<kOwn.d_qk, kOwn.d_v, false>>(format);
+  }
+  return {};
+}
+
+Variant variant_for(const Problem& p) {
+  return variant_for(p.format, {p.d_qk, p.d_v}, p.queries.listing == Listing::kBlocks);
+}
+
+std::string load(Device& device) {
+  std::string reason = load_common(device);
+  if (reason.empty()) reason = load_map_encoder();
+  if (reason.empty()) reason = gpu::load(device, reset_kernel);
+  for (const Format format : {Format::kBf16, Format::kFp16}) {
+    for (const Widths widths : kWidths) {
+      for (const bool listed : {false, true}) {
+        const Variant variant = variant_for(format, widths, listed);
+        if (reason.empty()) reason = gpu::load(device, variant.kernel, variant.shared_bytes);
+      }
+    }
+  }
+  return reason;
+}
+
+const char* declines(const Problem& p) {
+  if (p.has_cache()) return "the keys are in a cache";
+  if (!p.is_prefill) return "the call is not mla_prefill";
+  if (p.mask.tree != nullptr) return "the call has a tree mask";
+  if (variant_for(p).kernel == nullptr) return "d_qk/d_v is not 192/128, 128/128 or 64/64";
+  const CodedTensor& keys = p.sources[0].rows;
+  for (const Tensor& tensor : {p.q.latent, p.q.rope, keys.latent, keys.rope, p.values}) {
+    if (!can_map_rows(tensor)) return "a stride is too large for TMA";
+  }
+  return declines_rows(p);
+}
+
+// The scratch holds the counter of tickets.
+Tiling tiling(const Problem& /*problem*/, const Device& device) {
+  return {kMmaRows, device.properties().compute_units, 1, 1, 0, 64};
+}
+
+void plan(const Launch& launch) {
+  gpu::launch(launch.device, launch.stream, {dim3(1), 1}, reset_kernel,
+              reinterpret_cast<int*>(launch.scratch));
+}
+
+void map_both(RowMap (&maps)[2], const SplitTensor& tensor, RowExtents extents) {
+  Tensor last = tensor.rope;
+  if (tensor.split == extents.cols) {
+    last = tensor.latent;
+    last.data += ptrdiff_t{extents.cols - kAtomCols} * kValueBytes;
+  }
+  extents.cols = tensor.split;
+  maps[0] = map_rows(tensor.latent, extents);
+  extents.cols = kAtomCols;
+  maps[1] = map_rows(last, extents);
+}
+
+JobOrder order_jobs(const Problem& p, int* tickets) {
+  // Each half of the GPU keeps its own copy of what it reads, so this is under half of L2.
+  constexpr int64_t kSectionBytes = int64_t{22} << 20;
+  const PagedKeys& rows = p.sources[0].pages;
+  const bool is_shared_out = rows.offsets != nullptr || rows.starts != nullptr;
+  const int64_t head_bytes = int64_t{ceil_div(rows.table_len, is_shared_out ? p.batch : 1)} *
+                             (p.d_qk + p.d_v) * kValueBytes;
+  const int heads_per_kv = p.queries.heads_per_kv.value() * p.kv_repeats.value();
+  const int64_t section = greater<int64_t>(kSectionBytes / head_bytes, 1) * heads_per_kv;
+  return {tickets, Divisor(p.heads()), Divisor(heads_per_kv),
+          static_cast<int>(lesser<int64_t>(section, p.heads()))};
+}
+
+void attend(const Launch& launch) {
+  const Problem& p = launch.problem;
+  const JobOrder order = order_jobs(p, reinterpret_cast<int*>(launch.scratch));
+  const int q_tokens = p.queries.offsets != nullptr ? p.queries.tokens : p.queries.q_len;
+  RowExtents keys{p.batch, p.sources[0].pages.table_len, p.heads() / order.heads_per_kv.value(),
+                  p.d_qk};
+  Maps maps;
+  map_both(maps.q, p.q, {p.batch, q_tokens, p.heads(), p.d_qk});
+  map_both(maps.k, p.sources[0].rows, keys);
+  keys.cols = p.d_v;
+  maps.v = map_rows(p.values, keys);
+  const Variant variant = variant_for(p);
+  gpu::launch(launch.device, launch.stream,
+              {dim3(launch.schedule.workers), kThreads, variant.shared_bytes}, variant.kernel, p,
+              maps, order);
+}
+
+}  // namespace
+}  // namespace prefill
+
+Kernel prefill_kernel() {
+  return {.name = "hopper_prefill",
+          .description =
+              "wgmma and TMA on sm_90; prefill over keys in no cache; 192/128, 128/128 or 64/64",
+          .platform = Platform::kCuda,
+          .load = prefill::load,
+          .declines = prefill::declines,
+          .tiling = prefill::tiling,
+          .plan = prefill::plan,
+          .attend = prefill::attend,
+          .merge = nullptr};
+}
+
+}  // namespace mla::hopper

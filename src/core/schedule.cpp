@@ -1,0 +1,61 @@
+#include "src/core/schedule.hpp"
+
+#include <algorithm>
+
+#include "kernels/common/pieces.hpp"
+
+namespace mla {
+namespace {
+
+// A gang covers all of a request's rows if it can, since each further group reads the keys again.
+// With more rows than that the work is compute-bound, and what counts is leaving no block idle.
+int choose_gang(const Problem& p, const Tiling& tiling) {
+  const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
+  const int largest = std::min(tiling.max_gang, tiling.blocks);
+  if (row_blocks <= largest / 2) return std::max(row_blocks, 1);
+
+  const auto busy_blocks = [&](int gang) {
+    const int workers = tiling.blocks / gang;
+    return static_cast<double>(workers) * row_blocks / ceil_div(row_blocks, gang);
+  };
+  int best = std::max(largest / 2, 1);
+  for (int gang = best + 1; gang <= std::min(largest, row_blocks); ++gang) {
+    if (busy_blocks(gang) > busy_blocks(best)) best = gang;
+  }
+  return best;
+}
+
+}  // namespace
+
+Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem) {
+  Tiling tiling = kernel.tiling(problem, context.device());
+  tiling.blocks = std::min(tiling.blocks, kPlanCuts);
+  return tiling;
+}
+
+Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
+  Schedule s;
+  s.gang = choose_gang(p, tiling);
+  s.workers = tiling.blocks / s.gang;
+  s.block_rows = tiling.block_rows;
+  s.group_rows = Divisor(s.gang * s.block_rows);
+  s.matrix_groups = Divisor(ceil_div(p.queries.rows({0, 1}), s.group_rows.value()));
+  s.unit_cost = tiling.unit_cost;
+  s.cuts = static_cast<Cut*>(plan) + (p.prefix.pass == Pass::kPrefixes ? kPlanCuts : 0);
+  s.end_request = p.batch;
+  s.slot_rows = std::min(s.group_rows.value(), p.max_rows());
+  return s;
+}
+
+WorkspaceLayout::WorkspaceLayout(const Problem& problem, const Tiling& tiling) {
+  // Two slots a worker, however the blocks are ganged.
+  size_t rows = size_t{2} * tiling.blocks * tiling.block_rows;
+  if (problem.invariant)
+    rows = std::max(rows, size_t{kRequestPartials} * std::min(problem.batch, kLaunchRequests));
+  partial_lse = partials + round_up(rows * tiling.partial_bytes, kAlignment);
+  partial_max = partial_lse + round_up(rows * sizeof(float), kAlignment);
+  scratch = partial_max + round_up(rows * sizeof(float), kAlignment);
+  end = scratch + round_up(tiling.blocks * tiling.scratch_bytes, kAlignment);
+}
+
+}  // namespace mla

@@ -1,0 +1,260 @@
+// Masks, biases, partitions and block lists, over caches and over keys in none.
+#include <cfloat>
+#include <cmath>
+
+#include "tests/tester.hpp"
+
+namespace mla::test {
+namespace {
+
+// With zero queries, exp(LSE) counts the keys that a row sees.
+std::vector<int> seen_keys(RandomCase& host) {
+  std::vector<int> counts;
+  for (const float lse : host.view<float>(Array::kLse))
+    counts.push_back(static_cast<int>(std::lround(std::exp(lse))));
+  return counts;
+}
+
+TEST_P(AnyKernelTest, MasksShowTheKeysThatTheyShould) {
+  const Shape base{.kv_lens = {6}, .q_len = 4, .heads = 1};
+  const auto expect = [&](const auto& change, const std::vector<int>& counts) {
+    Shape shape = base;
+    change(shape);
+    for (RandomCase& host : forms(shape)) {
+      std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+      check(host);
+      EXPECT_EQ(seen_keys(host), counts);
+    }
+  };
+  const auto window = [](mla_mask mask, int left, int right) {
+    return [=](Shape& s) {
+      std::tie(s.mask, s.window_left, s.window_right) = std::tuple(mask, left, right);
+    };
+  };
+  const auto rank = [](int index) {
+    return [=](Shape& s) { std::tie(s.causal, s.ranks, s.rank) = std::tuple(true, 2, index); };
+  };
+  expect(window(MLA_MASK_CAUSAL, 0, 0), {3, 4, 5, 6});
+  expect(window(MLA_MASK_CAUSAL_TOP_LEFT, 0, 0), {1, 2, 3, 4});
+  expect(window(MLA_MASK_WINDOW, 0, 0), {1, 1, 1, 1});
+  expect(window(MLA_MASK_WINDOW, 3, 1), {4, 5, 5, 4});
+  expect(window(MLA_MASK_WINDOW, 1, -1), {5, 4, 3, 2});
+  expect(window(MLA_MASK_WINDOW, INT_MAX, INT_MAX), {6, 6, 6, 6});
+  expect(window(MLA_MASK_WINDOW_TOP_LEFT, 1, 2), {3, 4, 4, 4});
+  expect(rank(0), {2, 2, 3, 3});
+  expect(rank(1), {1, 2, 2, 3});
+}
+
+TEST_P(AnyKernelTest, TopLeftAndWindows) {
+  std::vector<Shape> shapes;
+  for (const auto& [mask, left, right] : {std::tuple{MLA_MASK_CAUSAL_TOP_LEFT, 0, 0},
+                                          {MLA_MASK_WINDOW, 70, 0},
+                                          {MLA_MASK_WINDOW, 5, 9},
+                                          {MLA_MASK_WINDOW, 200, -1},
+                                          {MLA_MASK_WINDOW_TOP_LEFT, 20, 130}}) {
+    shapes.push_back({.kv_lens = {400, 30, 0, 129},
+                      .q_lens = {135, 50, 1, 1},
+                      .heads = 1,
+                      .mask = mask,
+                      .window_left = left,
+                      .window_right = right});
+  }
+  check_forms(shapes);
+}
+
+TEST_P(AnyKernelTest, WideWindowIsDivided) {
+  const int length = compute_units() * 150;
+  check_forms({{.kv_lens = {length, 100},
+                .q_len = 3,
+                .heads = 4,
+                .mask = MLA_MASK_WINDOW,
+                .window_left = length / 2}});
+}
+
+TEST_P(KernelTest, PagesBehindAWindowMayBeGone) {
+  RandomCase host(fitted({.kv_lens = {500},
+                          .q_len = 2,
+                          .heads = 4,
+                          .page_size = 16,
+                          .mask = MLA_MASK_WINDOW,
+                          .window_left = 100}));
+  constexpr int kFirstSeen = 500 - 2 - 100;
+  for (int position = 0; position < kFirstSeen; ++position)
+    std::ranges::fill(host.key<std::byte>(0, position), harness::kPoison);
+  for (int page = 0; page < kFirstSeen / 16; ++page) host.page_entry(0, page) = -1;
+  check(host);
+}
+
+TEST_P(AnyKernelTest, KeysAtGivenStarts) {
+  check_forms({{.kv_lens = {200, 0, 64}, .q_len = 3, .heads = 4, .causal = true, .lead = 75},
+               {.kv_lens = {200, 90},
+                .q_len = 3,
+                .heads = 4,
+                .page_size = 3,
+                .csr = true,
+                .mask = MLA_MASK_WINDOW_TOP_LEFT,
+                .window_left = 1,
+                .window_right = 70}});
+}
+
+TEST_P(KernelTest, ListedPositionsFollowStartsWindowsAndPartitions) {
+  check({.kv_lens = {300, 90},
+         .q_len = 3,
+         .heads = 4,
+         .topk = 70,
+         .positions = true,
+         .holes = 0.1,
+         .lead = 9,
+         .mask = MLA_MASK_WINDOW,
+         .window_left = 150,
+         .ranks = 2,
+         .rank = 1,
+         .run = 4});
+}
+
+TEST_P(AnyKernelTest, TreeMasks) {
+  check_forms({{.kv_lens = {200, 64, 5}, .q_len = 7, .heads = 4, .tree = true},
+               {.kv_lens = {130, 64, 70, 9},
+                .q_lens = {64, 64, 1, 33},
+                .heads = 2,
+                .causal = true,
+                .tree = true},
+               {.kv_lens = {300, 40},
+                .q_len = 40,
+                .heads = 1,
+                .causal = true,
+                .tree = true,
+                .ranks = 3,
+                .rank = 1,
+                .run = 2}});
+}
+
+TEST_P(KernelTest, TreeMaskBitsAreDraftTokens) {
+  RandomCase host(fitted({.kv_lens = {100}, .q_len = 4, .heads = 1, .tree = true}));
+  std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+  host.assign<uint64_t>(Array::kTreeMask, {0b0001, 0b0011, 0b0101, 0b1101});
+  check(host);
+  EXPECT_EQ(seen_keys(host), (std::vector{97, 98, 98, 99}));
+
+  RandomCase longer(fitted({.kv_lens = {100, 20}, .q_lens = {65, 3}, .heads = 1, .tree = true}));
+  check(longer, MLA_FAULT_EXTENT);
+}
+
+TEST_P(AnyKernelTest, Partitions) {
+  std::vector<Shape> shapes;
+  for (const auto& [ranks, rank, run] : {std::tuple{2, 1, 1}, {4, 3, 16}, {3, 0, 100}}) {
+    shapes.push_back({.kv_lens = {700, 3, 150},
+                      .q_lens = {140, 3, 1},
+                      .heads = 1,
+                      .causal = true,
+                      .ranks = ranks,
+                      .rank = rank,
+                      .run = run});
+  }
+  shapes.push_back({.kv_lens = {700},
+                    .q_len = 9,
+                    .heads = 2,
+                    .mask = MLA_MASK_WINDOW,
+                    .window_left = 300,
+                    .ranks = 2,
+                    .run = 5});
+  check_forms(shapes);
+}
+
+TEST_P(AnyKernelTest, Biases) {
+  check_forms({{.kv_lens = {100, 7},
+                .q_len = 5,
+                .heads = 4,
+                .kv_heads = 2,
+                .max_logits = true,
+                .bias = {MLA_FORMAT_FP32}},
+               {.kv_lens = {100, 40},
+                .q_lens = {19, 2},
+                .heads = 2,
+                .causal = true,
+                .layout = Layout::kHeadMajor,
+                .lead = 3,
+                .bias = {.format = MLA_FORMAT_BF16, .by_request = false}},
+               {.kv_lens = {70, 40},
+                .q_len = 3,
+                .heads = 2,
+                .layout = Layout::kMisaligned,
+                .bias = {.format = MLA_FORMAT_FP16, .by_query = false, .by_head = false}}});
+}
+
+TEST_P(AnyKernelTest, BiasAtItsLimits) {
+  for (RandomCase& host : forms({.kv_lens = {200}, .heads = 3, .bias = {MLA_FORMAT_FP32}})) {
+    const std::span bias = host.view<float>(Array::kBias);
+    std::ranges::fill(bias.subspan(0, 150), -FLT_MAX);
+    std::ranges::fill(bias.subspan(200, 150), -1e30F);
+    std::ranges::fill(bias.subspan(400), -INFINITY);
+    check(host);
+    host.bias.kv_len = 199;
+    host.bias.strides.head = 200;
+    check(host, MLA_FAULT_EXTENT);
+  }
+}
+
+TEST_P(AnyKernelTest, BlockLists) {
+  std::vector<Shape> shapes;
+  for (const auto& [d_qk, d_v] : {std::pair{128, 128}, {64, 64}, {192, 128}}) {
+    shapes.push_back(expanded({.kv_lens = {600, 100},
+                               .q_lens = {130, 10},
+                               .heads = 2,
+                               .kv_heads = d_qk == 64 ? 1 : 2,
+                               .layout = d_qk == 128 ? Layout::kPadded : Layout::kPacked,
+                               .holes = 0.1,
+                               .list_lengths = true,
+                               .block_list = 7,
+                               .block_sizes = true}));
+    std::tie(shapes.back().d_qk, shapes.back().d_v) = std::pair(d_qk, d_v);
+  }
+  check_accepted(shapes);
+}
+
+TEST_P(AnyKernelTest, BlockListsWithMasks) {
+  check_forms({{.kv_lens = {330, 70},
+                .q_len = 70,
+                .heads = 2,
+                .page_size = 24,
+                .causal = true,
+                .lead = 5,
+                .block_list = 4},
+               {.kv_lens = {330},
+                .q_len = 70,
+                .heads = 1,
+                .mask = MLA_MASK_WINDOW,
+                .window_left = 100,
+                .block_list = 5,
+                .block_sizes = true}});
+}
+
+TEST_P(AnyKernelTest, LongBlockListsAndManyOfThem) {
+  const int blocks = is_simulated() ? 3 : compute_units();
+  check_accepted(
+      {expanded({.kv_lens = {80 * 64}, .q_len = 9, .heads = 1, .holes = 0.1, .block_list = 75}),
+       expanded({.kv_lens = {1000},
+                 .q_len = 64 * blocks,
+                 .heads = 5,
+                 .list_lengths = true,
+                 .block_list = 5})},
+      300);
+}
+
+TEST_P(AnyKernelTest, BlockListFaults) {
+  const Shape shape = expanded({.kv_lens = {200},
+                                .q_lens = {70},
+                                .heads = 1,
+                                .list_lengths = true,
+                                .block_list = 3,
+                                .block_sizes = true});
+  RandomCase counts(shape);
+  counts.assign<int32_t>(Array::kBlockCounts, {4, -1});
+  check(counts, MLA_FAULT_KV_LENGTH);
+  RandomCase lists(shape);
+  lists.blocks.q_blocks = 1;
+  check(lists, MLA_FAULT_EXTENT);
+}
+
+}  // namespace
+}  // namespace mla::test
