@@ -1,28 +1,10 @@
 /* One decode step for two requests, on the GPU if there is one. It needs no vendor header.
  *   cc decode.c $(pkg-config --cflags --libs mla)
  */
-#include <mla/mla.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "example.h"
 
 enum { BATCH = 2, HEADS = 16, D_QK = 576, D_V = 512, PAGES = 3, PAGE_SIZE = 64 };
 enum { BF16_ONE = 0x3f80, BF16_TWO = 0x4000, BF16_THREE = 0x4040 };
-
-static mla_context* ctx;
-
-static void check(mla_status status) {
-  if (status == MLA_OK) return;
-  (void)fprintf(stderr, "%s: %s\n", mla_status_name(status), mla_last_error());
-  exit(1);
-}
-
-/* Device memory, filled from `host` unless that is NULL. */
-static void* on_device(const void* host, uint64_t bytes) {
-  void* device = NULL;
-  check(mla_malloc(ctx, bytes, &device));
-  if (host) check(mla_copy(ctx, device, host, bytes, NULL));
-  return device;
-}
 
 int main(void) {
   /* Page p holds the value p + 1. Zero queries weigh all keys alike, so outputs are means. */
@@ -65,10 +47,6 @@ int main(void) {
 
   const int right = out[0][0][0] == BF16_TWO && out[1][HEADS - 1][D_V - 1] == BF16_ONE;
   printf("%s gave %s\n", info.kernel, right ? "the means 2 and 1" : "a wrong result");
-
-  const void* owned[] = {cache.data, args.q,    args.kv_lens,  args.page_table,
-                         args.out,   args.plan, args.workspace};
-  for (size_t i = 0; i < sizeof owned / sizeof *owned; ++i) check(mla_free(ctx, (void*)owned[i]));
-  mla_context_destroy(ctx);
+  finish();
   return !right;
 }

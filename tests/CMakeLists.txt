@@ -25,6 +25,7 @@ endfunction()
 mla_add_tests(mla_tests mla_harness mla_program "" numbers_test.cpp reference_test.cpp)
 
 add_test(NAME Example.Decode COMMAND mla_example_decode)
+add_test(NAME Example.Serve COMMAND mla_example_serve)
 add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
   -DBUILD=${mla_BINARY_DIR} -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
