@@ -95,6 +95,27 @@ TEST_P(KernelTest, APlanForAnotherBatchIsOnlySlower) {
   }
 }
 
+// One worker gets far more than the others, who do not wait for it forever.
+TEST_P(KernelTest, BitsRepeatWhenAPlanIsFarOutOfDate) {
+  const int planned = compute_units() * 64;
+  for (const int heads : {2, 72}) {
+    if (heads > 2 && compute_units() < 64) break;
+    const DeviceCase planner(client(), RandomCase(fitted({.kv_lens = {planned}, .heads = heads})),
+                             kernel());
+    planner.plan();
+    RandomCase host(fitted({.kv_lens = {planned * 3}, .heads = heads}));
+    DeviceCase device(client(), host, kernel());
+    device.args.plan = planner.args.plan;
+    device.attend();
+    check_results(device, host);
+    const auto first = host.bytes(Array::kOut);
+    device.poison_results();
+    device.attend();
+    device.download_results(host);
+    EXPECT_TRUE(host.bytes(Array::kOut) == first);
+  }
+}
+
 TEST_P(KernelTest, AGarbagePlanIsRightOrRaisesTheFlag) {
   for (const int topk : {0, 130}) {
     RandomCase host(
@@ -102,12 +123,16 @@ TEST_P(KernelTest, AGarbagePlanIsRightOrRaisesTheFlag) {
     const DeviceCase device(client(), host, kernel());
     std::mt19937 random(1);
     std::vector<std::array<int32_t, 4>> words(device.plan_buffer().size() / 16);
+    device.plan();
+    device.plan_buffer().read(std::as_writable_bytes(std::span(words)));
+    const int32_t counter = words[0].back();
     int right = 0;
     int flagged = 0;
     for (const uint32_t range : {1U, 2U, 5U, 1U << 31, ~0U}) {
       for (const bool sorted : {false, true}) {
         for (auto& four : words) {
           std::ranges::generate(four, [&] { return static_cast<int32_t>(random() % range); });
+          if (sorted) four.back() = counter;
         }
         if (sorted) std::sort(words.begin(), words.begin() + std::min(2 * compute_units(), 512));
         device.plan_buffer().write(std::as_bytes(std::span(words)));

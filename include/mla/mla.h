@@ -489,7 +489,8 @@ typedef struct mla_attention_args {
   float* lse; /* optional, device: [tokens, heads], ln(sum(exp(softmax_scale * q.k))) */
   mla_strides lse_strides;
 
-  /* Sizes come from the call's query. Both are 16-byte aligned, and serve one stream at a time. */
+  /* Sizes come from the call's query. Both are 16-byte aligned. A call writes to both, so they
+   * serve one stream at a time. */
   void* plan; /* device, written by mla_get_sched_meta. If NULL, mla_decode plans for itself */
   uint64_t plan_bytes;
   void* workspace; /* device; may hold anything on entry */

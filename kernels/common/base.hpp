@@ -22,12 +22,6 @@
 #define MLA_NO_UNROLL
 #endif
 
-#if defined(__CUDA_ARCH__) || defined(__clang__)
-#define MLA_ASSUME(fact) __builtin_assume(fact)
-#else
-#define MLA_ASSUME(fact) static_cast<void>(fact)
-#endif
-
 // Lets a kernel index into its parameter without copying it first.
 #ifdef __CUDACC__
 #define MLA_GRID_CONSTANT __grid_constant__
@@ -90,7 +84,7 @@ using Chunk = Vector<uint32_t, 4>;
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(int value) : value_(value) {
+  MLA_INLINE constexpr explicit Divisor(int value) : value_(value) {
     while ((int64_t{1} << shift_) < value) ++shift_;
     multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), value));
   }

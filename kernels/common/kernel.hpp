@@ -40,7 +40,8 @@ struct Kernel {
 
   void (*plan)(const Launch&);
   void (*attend)(const Launch&);
-  void (*merge)(const Launch&);  // null if the kernel never divides a unit
+  void (*merge)(const Launch&);  // null if `attend` leaves nothing to merge
+  bool divides_units = true;
 };
 
 struct Append;

@@ -23,15 +23,19 @@ MLA_DEVICE void prefetch_to_l2([[maybe_unused]] const void* line) {
 }
 
 // Brings a kernel's parameter into the constant cache, where each first use would otherwise wait
-// for memory in turn. Also only a hint.
+// for memory in turn. The warps of a block share out its lines. Also only a hint.
 template <class Parameter>
 MLA_DEVICE void prefetch_parameter([[maybe_unused]] const Parameter& parameter) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  constexpr int kLineWords = 16;
+  constexpr unsigned kLineWords = 16;
+  constexpr unsigned kWords = sizeof(Parameter) / sizeof(uint32_t);
   const auto* words = reinterpret_cast<const uint32_t*>(&parameter);
+  // From the end, so that the first warp has the least to wait for.
+  const unsigned line = (blockDim.x - 1 - threadIdx.x) / 32;
   uint32_t mixed = 0;
-  MLA_UNROLL
-  for (size_t i = 0; i < sizeof(Parameter) / sizeof(uint32_t); i += kLineWords) mixed ^= words[i];
+  MLA_NO_UNROLL
+  for (unsigned i = line * kLineWords; i < kWords; i += blockDim.x / 32 * kLineWords)
+    mixed ^= words[i];
   // A use that the compiler must keep, and that does no harm.
   if (mixed == UINT32_MAX) __nanosleep(0);
 #endif

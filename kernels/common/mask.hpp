@@ -16,6 +16,8 @@ MLA_INLINE uint64_t low_bits(int count) {
 struct Span {
   int begin;
   int end;
+
+  MLA_INLINE bool empty() const { return begin >= end; }
 };
 
 // The positions that one query sees: a span, less some of the last 64 before its end.

@@ -6,30 +6,53 @@
 
 namespace mla {
 
-// A unit divided by the `cuts` consecutive cuts from `first_cut` on.
-struct SplitUnit {
-  RowBlock block;  // has no rows if the cut divides nothing, or a unit that is not there
-  int first_cut;
-  int cuts;
+// The consecutive cuts that lie inside one unit.
+struct CutRange {
+  int first;
+  int count;
+};
 
-  MLA_INLINE static SplitUnit of(const Problem& p, const Schedule& s, const Cut& cut, int first_cut,
-                                 int cuts) {
-    if (cut.tile == 0) return {};
+class SplitUnit {
+ public:
+  RowBlock block;  // has no rows if there is nothing to merge
+
+  // The unit that a cut lies in or starts, which `inside` divide, or else its pieces do.
+  MLA_INLINE static SplitUnit of(const Problem& p, const Schedule& s, const Cut& cut,
+                                 CutRange inside) {
+    SplitUnit unit{};
+    if (cut.request >= s.end_request) return unit;
     const QueryRange queries = p.queries_of(cut.request);
-    const bool exists = cut.group < s.groups(p, queries);
-    return {exists ? RowBlock::of_unit(p, s, cut.request, cut.group, queries) : RowBlock{},
-            first_cut, cuts};
+    if (cut.group >= s.groups(p, queries)) return unit;
+    unit.block = RowBlock::of_unit(p, s, cut.request, cut.group, queries);
+    if (p.invariant) {
+      const Pieces pieces = Pieces::of(p, cut.request, queries);
+      unit.parts_ = pieces.count;
+      unit.step_ = pieces.rows;
+      unit.first_ = unit.base_ =
+          pieces.partial_row(s, cut.request, 0, unit.block.place(p, queries));
+    } else {
+      unit.parts_ = inside.count + 1;
+      unit.step_ = continuing_slot(1) * s.slot_rows;
+      unit.first_ = starting_slot(inside.first - 1) * s.slot_rows;
+      unit.base_ = continuing_slot(inside.first - 1) * s.slot_rows;
+    }
+    if (unit.parts_ == 1) unit.block.rows = 0;
+    return unit;
   }
 
-  MLA_INLINE int parts() const { return cuts + 1; }
+  MLA_INLINE int parts() const { return parts_; }
   MLA_INLINE RowIndex locate(const Problem& p, int row) const { return block.locate(p, row); }
 
-  // Where one part of a row is in partials and partial_lse.
-  MLA_INLINE int partial_row(const Schedule& s, int part, int row) const {
-    const int slot =
-        part == 0 ? starting_slot(first_cut - 1) : continuing_slot(first_cut + part - 1);
-    return slot * s.slot_rows + row;
+  // Where one part of a row is in partials and partial_max.
+  MLA_INLINE int partial_row(const Schedule& /*s*/, int part, int row) const {
+    return (part == 0 ? first_ : base_ + part * step_) + row;
   }
+
+ private:
+  int parts_;
+  int first_;
+  int base_;
+  int step_;
 };
 
 // The same for all the units of a request in batch-invariant mode.
@@ -59,13 +82,14 @@ struct SplitRequest {
 
 template <class Split>
 MLA_INLINE void store_merged_statistics(const Problem& p, const Schedule& s, const Split& split,
-                                        int row, RowIndex at, float lse2) {
+                                        int row, float lse2) {
   float max2 = -kInfinity;
   if (p.max_logits.data != nullptr) {
+    MLA_NO_UNROLL
     for (int part = 0; part < split.parts(); ++part)
       max2 = fmaxf(max2, s.partial_max[split.partial_row(s, part, row)]);
   }
-  store_statistics(p, at, lse2, max2);
+  store_statistics(p, split.locate(p, row), lse2, max2);
 }
 
 }  // namespace mla

@@ -4,8 +4,6 @@
 // request alone, every piece is a partial result of its own, and a plan only deals the pieces out.
 #pragma once
 
-#include <cmath>
-
 #include "kernels/common/plan.hpp"
 
 namespace mla {
@@ -38,35 +36,42 @@ inline constexpr int kLaunchRequests = 128;
 
 struct Pieces {
   int count;
-  int tiles;  // in each but the last, which takes the rest
+  int tiles;  // in all, by the estimate. The last piece takes whatever is left
   int rows;   // of the whole request
 
   MLA_INLINE static Pieces of(const Problem& p, int request, QueryRange queries) {
-    const int tiles = estimate_tiles(p, request, queries, queries.count);
-    const int rows = greater(queries.count * p.heads(), 1);
-    // A request alone waits for its longest piece, and a full batch pays for each piece in
-    // proportion to its rows. The square root balances the two.
-    const int weight = clamp(rows, kLeastRows, kMostRows);
-    const float balanced =
-        sqrtf(static_cast<float>(tiles * weight) / (rows < kMostRows ? kBalance : 4 * kBalance));
-    const float best = fmaxf(fminf(balanced, static_cast<float>(weight) / 2),
-                             fmaxf(static_cast<float>(rows) / kLeastRows, 2));
-    const auto wanted = static_cast<int>(static_cast<float>(tiles) / best + 0.5F);
-    const int length = ceil_div(tiles, greater(lesser(wanted, kRequestPartials / rows), 1));
-    return {tiles > 0 ? ceil_div(tiles, length) : 1, length, rows};
+    return of(p, estimate_tiles(p, request, queries, queries.count), queries.count);
   }
 
-  MLA_INLINE int first_tile(int piece) const { return piece < count ? piece * tiles : kMaxTiles; }
+  MLA_INLINE static Pieces of(const Problem& p, int tiles, int queries) {
+    const int rows = greater(queries * p.heads(), 1);
+    // A request alone waits for its longest piece, and a full batch pays for each piece in
+    // proportion to its rows. So pieces grow with the request, up to a length that is cheap.
+    const int shortest = greater(rows / kRowsPerTile, 2);
+    const int cheap = rows <= kRowsPerTile ? kNarrowTiles : kWideTiles;
+    const int length = greater(lesser((tiles - kShortRequest) / kGrowth, cheap), shortest);
+    const int wanted = (tiles + length / 2) / length;
+    return {greater(lesser(wanted, kRequestPartials / rows), 1), tiles, rows};
+  }
 
-  // `row` counts through KV heads, then the request's tokens, then heads.
+  // In kTileParts, so that the pieces differ by a tile at most.
+  MLA_INLINE int length() const { return tiles * kTileParts / count; }
+
+  MLA_INLINE int first_tile(int piece) const {
+    return piece < count ? piece * length() / kTileParts : kMaxTiles;
+  }
+
+  // `row` counts as RowBlock::place does.
   MLA_INLINE int partial_row(const Schedule& s, int request, int piece, int row) const {
     return (request - s.first_request) * kRequestPartials + piece * rows + row;
   }
 
  private:
-  static constexpr int kLeastRows = 16;
-  static constexpr int kMostRows = 64;
-  static constexpr float kBalance = 32;
+  static constexpr int kRowsPerTile = 16;  // writing these out is about a quarter of a tile's bytes
+  static constexpr int kShortRequest = 16;
+  static constexpr int kGrowth = 4;
+  static constexpr int kNarrowTiles = 8;
+  static constexpr int kWideTiles = 12;
 };
 
 }  // namespace mla

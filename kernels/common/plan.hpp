@@ -16,16 +16,21 @@ namespace mla {
 inline constexpr int kTileKeys = 64;
 static_assert(2 * (kMaxTopk + kTileKeys) <= kMaxKeys, "a unit can hold two lists");
 inline constexpr int kMaxTiles = kMaxKeys / kTileKeys;
+inline constexpr int kTileParts = 64;  // a fraction of a tile counts these
 
 // A plan always has this many cuts. Those past the planner's own workers mark the end of the
 // batch, so a kernel with more workers can use it too.
 inline constexpr int kPlanCuts = 1024;
 
+// No likely garbage has these bits.
+inline constexpr uint32_t kCounterAtRest = 0xa5c3d000;
+
 struct alignas(16) Cut {
   int32_t request;
   int32_t group;  // counts through KV heads, then matrices, then their row groups
   int32_t tile;
-  int32_t unused;
+  uint32_t counter =
+      kCounterAtRest;  // no part of the cut: blocks that merge in one launch meet here
 
   MLA_INLINE bool same_unit(const Cut& other) const {
     return request == other.request && group == other.group;
@@ -33,8 +38,9 @@ struct alignas(16) Cut {
   // Whether this lies inside the other's unit, rather than elsewhere or at its start.
   MLA_INLINE bool divides_unit_of(const Cut& other) const { return tile > 0 && same_unit(other); }
   MLA_INLINE bool before(const Cut& other) const {
-    if (request != other.request) return request < other.request;
-    return group != other.group ? group < other.group : tile < other.tile;
+    // With no branch. No field is negative.
+    const auto unit = [](const Cut& cut) { return int64_t{cut.request} << 32 | cut.group; };
+    return unit(*this) < unit(other) + (tile < other.tile ? 1 : 0);
   }
 };
 
@@ -50,12 +56,12 @@ struct Schedule {
   Cut* cuts = nullptr;
   int first_request = 0;  // these requests are the launch's
   int end_request = 0;
+  bool is_plain = false;  // see Problem::as_plain
 
   // Results of units that were cut, as `slot_rows` rows in each of 2 * workers slots. Pieces have
   // a layout of their own.
   int slot_rows = 0;
-  char* partials = nullptr;      // normalized, in the kernel's own form
-  float* partial_lse = nullptr;  // base 2
+  char* partials = nullptr;      // normalized and with their LSE, in the kernel's own form
   float* partial_max = nullptr;  // base 2; kept only if the call wants max logits
 
   template <class Row>
@@ -85,6 +91,8 @@ struct Schedule {
     return (turn - hand * least - lesser(hand, long_hands)) * workers + hand;
   }
 
+  MLA_INLINE Cut last_cut() const { return {end_request, 0, 0}; }
+
   // Cut `index`, brought into range whatever the plan holds.
   MLA_INLINE Cut cut(int index) const {
     // Read whether it is needed or not, so that the reads of several cuts overlap.
@@ -92,7 +100,7 @@ struct Schedule {
     const bool is_end = index >= workers || (index > 0 && stored.request >= end_request);
     const int kept = is_end || index == 0 ? 0 : INT32_MAX;
     return {is_end ? end_request : greater(lesser(stored.request, kept), first_request),
-            clamp(stored.group, 0, kept), clamp(stored.tile, 0, lesser(kept, kMaxTiles)), 0};
+            clamp(stored.group, 0, kept), clamp(stored.tile, 0, lesser(kept, kMaxTiles))};
   }
 };
 

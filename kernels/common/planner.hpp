@@ -1,12 +1,12 @@
-// Choosing the cuts of a plan. The sums over requests are left to each back end.
+// Choosing the cuts of a plan that is not batch-invariant. The sums over requests are left to each
+// back end.
 #pragma once
 
 #include "kernels/common/pieces.hpp"
 
 namespace mla {
 
-// What a unit costs: one for every `chunk` tiles, and `overhead` for being a unit. Each piece is
-// priced as a unit is, or with no overhead, as a tile is.
+// What a unit costs: one for every `chunk` tiles, and `overhead` for being a unit.
 struct Pricing {
   int chunk;
   int overhead;
@@ -17,21 +17,14 @@ class RequestCost {
   MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request) {
     const QueryRange queries = p.queries_of(request);
     groups_ = greater(s.groups(p, queries), 1);
-    if (p.invariant) {
-      const Pieces pieces = Pieces::of(p, request, queries);
-      steps_ = chunks_ = pieces.count;
-      chunk_cost_ = pricing.overhead == 0 ? 1 : pieces.tiles + pricing.overhead;
-      unit_ = chunks_ * chunk_cost_;
-      return;
-    }
     const int tokens = p.queries.heads_per_kv.quotient(s.group_rows.value());
-    steps_ = estimate_tiles(p, request, queries, lesser(tokens, queries.count));
+    tiles_ = estimate_tiles(p, request, queries, lesser(tokens, queries.count));
     // A worker with several units of a causal prompt gets early and late ones alike.
     if (groups_ > s.workers && p.mask.ahead == 1 && p.queries.listing == Listing::kNone)
-      steps_ = greater(steps_ - queries.count / (2 * kTileKeys),
-                       p.mask.before < kMaxKeys ? steps_ : steps_ / 2);
-    steps_ = greater(steps_, 1);
-    chunks_ = pricing.chunk == 1 ? steps_ : ceil_div(steps_, pricing.chunk);
+      tiles_ = greater(tiles_ - queries.count / (2 * kTileKeys),
+                       p.mask.before < kMaxKeys ? tiles_ : tiles_ / 2);
+    tiles_ = greater(tiles_, 1);
+    chunks_ = pricing.chunk == 1 ? tiles_ : ceil_div(tiles_, pricing.chunk);
     unit_ = chunks_ + pricing.overhead;
   }
 
@@ -41,18 +34,16 @@ class RequestCost {
   MLA_INLINE Cut cut(int request, int64_t cost) const {
     const int64_t group = cost < unit_ ? 0 : cost / unit_;
     const auto within = static_cast<int>(cost - group * unit_);
-    const int chunk = chunk_cost_ == 1 ? greater(within - (unit_ - chunks_), 0)
-                                       : (within + chunk_cost_ / 2) / chunk_cost_;
-    // A unit has at most a chunk a worker, unless they are single steps, so nothing overflows.
-    const int step = chunk * (steps_ / chunks_) + chunk * (steps_ % chunks_) / chunks_;
-    return {request, static_cast<int>(group), step, 0};
+    const int chunk = greater(within - (unit_ - chunks_), 0);
+    // A unit has at most a chunk a worker, unless they are single tiles, so nothing overflows.
+    const int tile = chunk * (tiles_ / chunks_) + chunk * (tiles_ % chunks_) / chunks_;
+    return {request, static_cast<int>(group), tile};
   }
 
  private:
   int groups_;
-  int steps_;  // tiles or pieces
+  int tiles_;
   int chunks_;
-  int chunk_cost_ = 1;
   int unit_;
 };
 
@@ -60,7 +51,7 @@ class RequestCost {
 //
 // Even shares always balance, but most workers then finish one unit and start another. If the batch
 // is small enough to give each worker a piece of just one unit, no larger than a share, that is
-// faster.
+// faster. So is cutting nothing, if whole units come out nearly even.
 class Shares {
  public:
   // `total_cost` sums RequestCost over the batch. Its last call is for the pricing chosen.
@@ -68,12 +59,17 @@ class Shares {
   MLA_INLINE Shares(const Problem& p, const Schedule& s, TotalCost total_cost)
       : pricing_{1, s.unit_cost} {
     int64_t total = total_cost(pricing_);
-    if (p.invariant) {
-      if (total_cost(Pricing{1, 0}) <= s.workers) pricing_ = {1, 0};
-      total = total_cost(pricing_);
-    } else if (p.batch <= s.workers) {
-      auto chunk =
-          static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(total, s.workers), kMaxTiles));
+    const int64_t units = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes
+                              ? int64_t{p.batch} * s.groups(p, {0, p.queries.q_len})
+                              : p.batch;
+    if (units > s.workers && units <= int64_t{kMostWholeUnits} * s.workers) {
+      const int each = ceil_div(static_cast<int>(units), s.workers);
+      const int limit = share_of(total, s) + kCutCost * s.unit_cost;
+      const Pricing whole{greater(limit / each - s.unit_cost, 1), 0};
+      if (total_cost(whole) == units) pricing_ = whole;
+      total = pricing_.overhead == 0 ? units : total_cost(pricing_);
+    } else if (units <= s.workers) {
+      int chunk = share_of(total, s);
       // Only the overheads can be saved, which bounds the search.
       for (int tries = 0; tries <= s.unit_cost && chunk > 0; ++tries, --chunk) {
         if (total_cost(Pricing{chunk, 0}) > s.workers) break;
@@ -95,6 +91,13 @@ class Shares {
   MLA_INLINE int64_t start(int index) const { return whole_ * index + spare_ * index / count_; }
 
  private:
+  static constexpr int kCutCost = 2;          // in overheads: one more segment, and a merge
+  static constexpr int kMostWholeUnits = 16;  // for a worker; with more, a cut matters little
+
+  MLA_INLINE static int share_of(int64_t total, const Schedule& s) {
+    return static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(total, s.workers), kMaxTiles));
+  }
+
   Pricing pricing_;
   int count_;
   int64_t whole_;
@@ -120,7 +123,7 @@ struct CutFinder {
       if (within < here.total()) return here.cut(request, within);
       cost_before += here.total();
     }
-    return {s.end_request, 0, 0, 0};
+    return s.last_cut();
   }
 };
 

@@ -40,34 +40,34 @@ struct Problem {
   Bias bias;
 
   MLA_INLINE bool has_cache() const { return sources[0].pages.has_table; }
-  // Whether the call has none of the rarer features. A kernel that tells the compiler so, in one
-  // branch, is rid of their code there: a short call waits for every instruction of its start.
-  template <class Note>
-  MLA_INLINE void list_plain_facts(Note note) const {
-    note(!invariant);
-    note(prefix.pass == Pass::kOnly);
-    note(queries.listing != Listing::kBlocks);
-    note(mask.before == kMaxKeys);
-    note(mask.tree == nullptr);
-    note(mask.partition.total_lens == nullptr);
+
+  // What a walk needs of a plain call. The rest are constants, which rid a kernel of the code for
+  // the rarer features: a short call waits for every instruction of its start.
+  MLA_INLINE Problem as_plain(Listing listing) const {
+    Problem plain;
+    plain.invariant = invariant;
+    plain.queries = queries;
+    plain.queries.listing = listing;
+    plain.mask.ahead = mask.ahead;
+    plain.faults = faults;
     MLA_UNROLL
     for (int index = 0; index < kSources; ++index) {
-      note(sources[index].pages.starts == nullptr);
-      note(sources[index].pages.has_table);
+      plain.sources[index].selection = sources[index].selection;
+      plain.sources[index].selection.holds_positions = false;
     }
+    plain.sources[0].pages = sources[0].pages;
+    plain.sources[0].pages.starts = nullptr;
+    plain.sources[0].pages.has_table = true;
+    return plain;
   }
 
-  // Calls `body` in one of two such branches.
-  template <class Body>
-  MLA_INLINE void specialize(Body body) const {
-    bool is_plain = true;
-    list_plain_facts([&](bool fact) { is_plain &= fact; });
-    if (!is_plain) {
-      body();
-      return;
-    }
-    list_plain_facts([](bool fact) { MLA_ASSUME(fact); });
-    body();
+  // Whether that leaves nothing out.
+  bool needs_only_plain() const {
+    const bool is_plain_mask = mask.before == kMaxKeys && !mask.top_left && mask.tree == nullptr &&
+                               mask.partition.total_lens == nullptr;
+    return is_plain_mask && prefix.pass == Pass::kOnly && kv_heads.value() == 1 && has_cache() &&
+           sources[0].pages.starts == nullptr && queries.listing != Listing::kBlocks &&
+           !sources[0].selection.holds_positions && !sources[1].selection.holds_positions;
   }
 
   MLA_INLINE int heads() const { return kv_heads.value() * queries.heads_per_kv.value(); }

@@ -46,6 +46,12 @@ struct RowBlock {
             clamp(tokens * p.queries.heads_per_kv.value() - first_row, 0, s.group_rows.value())};
   }
 
+  // Of its first row among the request's, which count through KV heads, tokens and then heads.
+  MLA_INLINE int place(const Problem& p, QueryRange queries) const {
+    const int tokens = kv_head * queries.count + first_token - queries.first_token;
+    return tokens * p.queries.heads_per_kv.value() + first_row;
+  }
+
   // Rows past the last count as the last.
   MLA_INLINE int token(const Problem& p, int row) const {
     return first_token + p.queries.heads_per_kv.quotient(first_row + lesser(row, rows - 1));
@@ -67,13 +73,13 @@ struct Destination {
   }
   MLA_INLINE bool is_partial() const { return partial_row >= 0; }
 
+  // The LSE of a partial result goes with its values instead.
   MLA_INLINE void store_statistics(const Problem& p, const Schedule& s, int row, float lse2,
                                    float max2) const {
     if (!is_partial()) {
       mla::store_statistics(p, block.locate(p, row), lse2, max2);
       return;
     }
-    s.partial_lse[partial_row + row] = lse2;
     if (p.max_logits.data != nullptr) s.partial_max[partial_row + row] = max2;
   }
 
@@ -87,7 +93,8 @@ struct Destination {
 // Where a segment that spans several pieces starts its sums afresh.
 struct Breaks {
   int count;
-  int tiles;  // from one to the next
+  int step;  // from one to the next, in kTileParts
+  int due;   // the same to the first, which comes after the last whole tile of that
 };
 
 // One block's share of a segment.

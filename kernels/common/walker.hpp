@@ -14,21 +14,16 @@ class SegmentWalker {
     if (end_.before(at_)) p.faults.raise(Fault::kPlan);
   }
 
-  MLA_INLINE bool next(const Problem& p, const Schedule& s, int member, Segment& segment) {
-    return next(p, s, member, segment, p.queries.listing, false);
-  }
-
-  // For kernels that know the call's listing when they are compiled. One that `takes_breaks` gets
-  // all its pieces of a unit as one segment.
+  // A kernel that `takes_breaks` gets all its pieces of a unit as one segment.
   MLA_INLINE bool next(const Problem& p, const Schedule& s, int member, Segment& segment,
-                       Listing listing, bool takes_breaks) {
+                       bool takes_breaks = false) {
     // Equal cuts inside a unit still owe the merge an empty slot.
     while (at_.before(end_) || (!p.invariant && at_.tile > 0 && !end_.before(at_))) {
       const Cut from = at_;
       const QueryRange queries = p.queries_of(from.request);
       const int groups = s.groups(p, queries);
-      at_ = from.group < groups - 1 ? Cut{from.request, from.group + 1, 0, 0}
-                                    : Cut{from.request + 1, 0, 0, 0};
+      at_ = from.group < groups - 1 ? Cut{from.request, from.group + 1, 0}
+                                    : Cut{from.request + 1, 0, 0};
       if (from.group >= groups) continue;
       segment = {{RowBlock::of_unit(p, s, from.request, from.group, queries), -1, 0}, {}, {}, {}};
       Span tiles{};
@@ -38,10 +33,10 @@ class SegmentWalker {
         continue;
       }
       const Share share{tiles.begin * kTileKeys, tiles.end * kTileKeys};
-      if (listing == Listing::kKeys) {
+      if (p.queries.sparse()) {
         take_lists(p, queries, share, segment);
       } else if (segment.block.rows > 0) {
-        take_positions(p, queries, share, listing, segment);
+        take_positions(p, queries, share, segment);
       }
 
       const int skipped = lesser(member * s.block_rows, segment.block.rows);
@@ -74,21 +69,19 @@ class SegmentWalker {
     const int piece = from.tile;
     const int last = lesser(from.same_unit(end_) ? end_.tile : kMaxTiles, pieces.count);
     const int end = takes_breaks ? last : piece + 1;
-    if (end < pieces.count) at_ = {from.request, from.group, end, 0};
+    if (end < pieces.count) at_ = {from.request, from.group, end};
     tiles = {pieces.first_tile(piece), pieces.first_tile(end)};
-    segment.breaks = {end - piece - 1, pieces.tiles};
+    segment.breaks = {end - piece - 1, pieces.length(),
+                      pieces.length() + lesser(piece, pieces.count) * pieces.length() % kTileParts};
     segment.piece_rows = pieces.rows;
-    if (pieces.count > 1 && piece < pieces.count) {
-      const RowBlock& block = segment.block;
-      const int tokens = block.kv_head * queries.count + block.first_token - queries.first_token;
-      segment.partial_row = pieces.partial_row(
-          s, from.request, piece, tokens * p.queries.heads_per_kv.value() + block.first_row);
-    }
+    if (pieces.count > 1 && piece < pieces.count)
+      segment.partial_row =
+          pieces.partial_row(s, from.request, piece, segment.block.place(p, queries));
     return piece < pieces.count;
   }
 
   MLA_INLINE static void take_positions(const Problem& p, QueryRange queries, Share share,
-                                        Listing listing, Segment& segment) {
+                                        Segment& segment) {
     const RowBlock& block = segment.block;
     const KeyRange keys = p.keys_of(block.request);
     const Visibility visibility =
@@ -101,7 +94,7 @@ class SegmentWalker {
         p.faults.raise(Fault::kPrefix);
       wanted.begin = lesser(done, wanted.end);
     }
-    if (listing == Listing::kBlocks) {
+    if (p.queries.listing == Listing::kBlocks) {
       const int q_block = (block.first_token - queries.first_token) / kBlockTokens;
       const auto [entries, count] = p.blocks.list(block.request, block.kv_head, q_block, p.faults);
       segment.runs[0] = {entries, keys.pages, share.begin, lesser(share.end, count * kBlockTokens),

@@ -145,13 +145,14 @@ class SegmentAttention {
     const Panel& panel = buffers_.panels[row / kPanelRows];
     const int lane = row % kPanelRows;
     const Softmax softmax{panel.max.rows[lane], panel.sum.rows[lane]};
-    FloatRow whole{};
-    FloatRow& out =
-        segment_.is_partial() ? *s_.partial<FloatRow>(segment_.partial_row + row) : whole;
-    const float normalizer = softmax.normalizer() * segment_.sink_factor(p_, row, softmax.lse2());
+    PartialRow whole{};
+    auto& [out, lse2] =
+        segment_.is_partial() ? *s_.partial<PartialRow>(segment_.partial_row + row) : whole;
+    lse2 = softmax.lse2();
+    const float normalizer = softmax.normalizer() * segment_.sink_factor(p_, row, lse2);
     for (int col = 0; col < p_.d_v; ++col) out[col] = panel.out[col].rows[lane] * normalizer;
     if (!segment_.is_partial()) store_row(p_, segment_.block.locate(p_, row), out);
-    segment_.store_statistics(p_, s_, row, softmax.lse2(), softmax.max);
+    segment_.store_statistics(p_, s_, row, lse2, softmax.max);
   }
 
   const Problem& p_;
@@ -165,7 +166,7 @@ class SegmentAttention {
 };
 
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
-  return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(FloatRow),
+  return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(PartialRow),
           sizeof(Buffers)};
 }
 

@@ -14,8 +14,13 @@ Kernel avx2_kernel();
 Kernel portable_kernel();
 RowKernels row_kernels();
 
-// A result before rounding, whole or partial.
+// A result before rounding.
 using FloatRow = std::array<float, kMaxDv>;
+
+struct alignas(64) PartialRow {
+  FloatRow values;
+  float lse2;
+};
 
 void plan(const Launch& launch);
 void merge(const Launch& launch);

@@ -1,6 +1,7 @@
 // Planning and merging on the CPU.
 #include <algorithm>
 
+#include "kernels/common/dealer.hpp"
 #include "kernels/common/merge.hpp"
 #include "kernels/common/planner.hpp"
 #include "kernels/cpu/kernels.hpp"
@@ -13,20 +14,19 @@ template <class Split>
 void merge_row(const Problem& p, const Schedule& s, const Split& unit, int row) {
   Softmax softmax;
   for (int part = 0; part < unit.parts(); ++part) {
-    softmax.raise_max(s.partial_lse[unit.partial_row(s, part, row)]);
+    softmax.raise_max(s.partial<PartialRow>(unit.partial_row(s, part, row))->lse2);
   }
   FloatRow out{};
   for (int part = 0; part < unit.parts(); ++part) {
-    const int at = unit.partial_row(s, part, row);
-    const float weight = softmax.add(s.partial_lse[at]);
-    const FloatRow& values = *s.partial<FloatRow>(at);
+    const auto& [values, lse2] = *s.partial<PartialRow>(unit.partial_row(s, part, row));
+    const float weight = softmax.add(lse2);
     for (int col = 0; col < p.d_v; ++col) out[col] += weight * values[col];
   }
   const RowIndex at = unit.locate(p, row);
   const float normalizer = softmax.normalizer() * sink_factor(p.sinks, at.head, softmax.lse2());
   for (float& value : out) value *= normalizer;
   store_row(p, at, out);
-  store_merged_statistics(p, s, unit, row, at, softmax.lse2());
+  store_merged_statistics(p, s, unit, row, softmax.lse2());
 }
 
 void merge_pieces(const Problem& p, const Schedule& s, int task) {
@@ -34,6 +34,21 @@ void merge_pieces(const Problem& p, const Schedule& s, int task) {
     const SplitRequest split = SplitRequest::of(p, request);
     for (int row = task; row < split.rows(); row += s.workers) merge_row(p, s, split, row);
   }
+}
+
+void deal_pieces(const Problem& p, const Schedule& s) {
+  std::array<Stack, kLaunchRequests> stacks{};
+  for (int request = s.first_request; request < s.end_request; ++request)
+    stacks[request - s.first_request] = Stack::of(p, s, request);
+  std::array<Hand, kLaunchRequests> hands{};
+  int attempt = 0;
+  while (attempt + 1 < Dealer::kLimits &&
+         Dealer(s, stacks.data(), attempt).deal(nullptr) > s.workers)
+    ++attempt;
+  const Dealer dealer(s, stacks.data(), attempt);
+  const int busy = lesser(dealer.deal(hands.data()), s.workers);
+  for (int index = 0; index < kPlanCuts; ++index)
+    store_cut(p, s, index, index < busy ? dealer.cut(s, hands.data(), index) : s.last_cut());
 }
 
 }  // namespace
@@ -52,6 +67,10 @@ void store_row(const Problem& p, RowIndex at, const FloatRow& values) {
 void plan(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
+  if (p.invariant) {
+    deal_pieces(p, s);
+    return;
+  }
   const Shares shares(p, s, [&](Pricing pricing) {
     int64_t total = 0;
     for (int request = s.first_request; request < s.end_request; ++request)
@@ -79,8 +98,8 @@ void merge(const Launch& launch) {
     int end = index + 1;
     while (s.cut(first - 1).divides_unit_of(cut)) --first;
     while (s.cut(end).divides_unit_of(cut)) ++end;
-    const SplitUnit unit = SplitUnit::of(p, s, cut, first, end - first);
-    for (int row = index - first; row < unit.block.rows; row += unit.cuts)
+    const SplitUnit unit = SplitUnit::of(p, s, cut, {first, end - first});
+    for (int row = index - first; row < unit.block.rows; row += end - first)
       merge_row(p, s, unit, row);
   });
 }

@@ -44,7 +44,8 @@ std::string load(Device& device) {
     return "needs waves of " + std::to_string(kWaveLanes) + " lanes, which " +
            device.properties().architecture + " does not have";
   }
-  std::string reason = load_plan_and_merge(device);
+  std::string reason = load_plan(device);
+  if (reason.empty()) reason = load_merge(device);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const bool quantized : {false, true}) {
       for (const bool wide : {false, true}) {

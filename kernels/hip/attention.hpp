@@ -350,8 +350,10 @@ class BlockAttention {
     const PartialScale scale(row_max(largest));
     if (!wanted) return;
     PartialRow& partial = *s_.partial<PartialRow>(segment_.partial_row + row(line));
-    if (Mma::group() == 0)
-      partial.scales[panel_col(panel) / kPanelCols] = scale.decode * softmax_[line].normalizer();
+    if (Mma::group() == 0) {
+      partial.weights[panel_col(panel) / kPanelCols] = {scale.decode * softmax_[line].normalizer(),
+                                                        softmax_[line].lse2()};
+    }
     MLA_UNROLL
     for (int i = 0; i < kLaneCols; ++i) {
       *reinterpret_cast<Four*>(&partial.values[quad_col(panel, i)]) =

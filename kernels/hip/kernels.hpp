@@ -17,11 +17,6 @@ std::string load_plan(Device& device);
 std::string load_merge(Device& device);
 std::string load_states(Device& device);
 
-inline std::string load_plan_and_merge(Device& device) {
-  const std::string reason = load_plan(device);
-  return reason.empty() ? load_merge(device) : reason;
-}
-
 // Whether the code that the current device would run has wait_for_prior_kernel() compiled in.
 bool waits_for_prior_kernel();
 

@@ -11,8 +11,14 @@ namespace mla::hip {
 struct PartialRow {
   static constexpr int kGroupCols = 64;
 
+  // Each group repeats the row's LSE, so that one load gives all that a merge needs.
+  struct alignas(8) Weight {
+    float scale;  // normalized result = value * scale
+    float lse2;
+  };
+
   uint16_t values[kMaxDv];
-  float scales[kMaxDv / kGroupCols];  // normalized result = value * scale
+  Weight weights[kMaxDv / kGroupCols];
 };
 
 // Powers of two that bring magnitudes up to `largest` just inside fp16's range, and back.

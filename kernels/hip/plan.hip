@@ -1,6 +1,7 @@
 // The planner, one block. Each thread adds up the cost of a run of requests, a scan in shared
 // memory turns those into starting costs, and then each thread finds the run and the request of a
-// cut.
+// cut. In batch-invariant mode each thread tries one of the dealer's limits instead.
+#include "kernels/common/dealer.hpp"
 #include "kernels/common/launch_order.hpp"
 #include "kernels/common/planner.hpp"
 #include "kernels/hip/kernels.hpp"
@@ -75,16 +76,47 @@ __global__ __launch_bounds__(kThreads) void plan_kernel(const MLA_GRID_CONSTANT 
   prefetch_parameter(p);
   wait_for_prior_kernel();
   allow_next_kernel();
-  p.specialize([&]() __attribute__((always_inline)) { write_cuts(p, s); });
+  write_cuts(p, s);
+}
+
+struct Table {
+  Stack stacks[kLaunchRequests];
+  Hand hands[kLaunchRequests];
+  int busy;
+};
+
+__global__ __launch_bounds__(kThreads) void deal_kernel(const MLA_GRID_CONSTANT Problem p,
+                                                        const Schedule s) {
+  static_assert(kThreads == Dealer::kLimits && kThreads >= kLaunchRequests, "a thread for each");
+  prefetch_parameter(p);
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  auto& table = shared_memory<Table>();
+  const int thread = thread_index();
+  if (s.first_request + thread < s.end_request)
+    table.stacks[thread] = Stack::of(p, s, s.first_request + thread);
+  __syncthreads();
+  const int too_low =
+      __syncthreads_count(Dealer(s, table.stacks, thread).deal(nullptr) > s.workers);
+  const Dealer dealer(s, table.stacks, lesser(too_low, Dealer::kLimits - 1));
+  if (thread == 0) table.busy = lesser(dealer.deal(table.hands), s.workers);
+  __syncthreads();
+  for (int index = thread; index < kPlanCuts; index += kThreads)
+    store_cut(p, s, index, index < table.busy ? dealer.cut(s, table.hands, index) : s.last_cut());
 }
 
 }  // namespace
 
-std::string load_plan(Device& device) { return gpu::load(device, plan_kernel, sizeof(Shared)); }
+std::string load_plan(Device& device) {
+  const std::string reason = gpu::load(device, plan_kernel, sizeof(Shared));
+  return reason.empty() ? gpu::load(device, deal_kernel, sizeof(Table)) : reason;
+}
 
 void plan(const Launch& launch) {
-  gpu::launch(launch.device, launch.stream, {dim3(1), kThreads, sizeof(Shared)}, plan_kernel,
-              launch.problem, launch.schedule);
+  const bool deals = launch.problem.invariant;
+  gpu::launch(launch.device, launch.stream,
+              {dim3(1), kThreads, deals ? sizeof(Table) : sizeof(Shared)},
+              deals ? deal_kernel : plan_kernel, launch.problem, launch.schedule);
 }
 
 bool waits_for_prior_kernel() {

@@ -57,7 +57,7 @@ class OutputAccumulator {
   // Maxima soon stop growing, so most tiles skip this.
   MLA_DEVICE void rescale() {
     const float* factors = shared_.factors[cursor_.stage];
-    const float mine[2] = {factors[accumulator_row(0)], factors[accumulator_row(1)]};
+    const float mine[2] = {factors[own_row(0)], factors[own_row(1)]};
     if (__all_sync(kAllLanes, mine[0] == 1.0F && mine[1] == 1.0F)) return;
     MLA_UNROLL
     for (Panel& panel : panels_) panel.scale_rows(mine);
@@ -84,51 +84,52 @@ class OutputAccumulator {
   }
 
   MLA_DEVICE void store(const OpenSegment& open) {
-    const Destination& segment = open.segment;
-    if (__all_sync(kAllLanes, accumulator_row(0) >= segment.block.rows)) return;
-    if (segment.is_partial()) {
-      store_partial(open);
-      return;
-    }
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = accumulator_row(half);
-      char* out = p_.out.row(segment.block.locate(p_, row));
-      MLA_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        panels_[panel].template store_result<T>(half, open.normalizers[row], p_.rounding,
-                                                out + panel_offset(panel),
-                                                row < segment.block.rows);
+      const bool wanted = own_row(half) < open.segment.block.rows;
+      if (!__any_sync(kAllLanes, wanted)) return;
+      if (__any_sync(kAllLanes, open.segment.is_partial())) {
+        store_partial(open, half, wanted);
+      } else {
+        store_whole(open, half, wanted);
       }
     }
   }
 
-  MLA_DEVICE void store_partial(const OpenSegment& open) {
-    using hip::PartialRow;
-    static_assert(kHalfCols / PartialRow::kGroupCols == 4, "each lane of a row writes one scale");
-    float largest[2];
+  MLA_DEVICE void store_whole(const OpenSegment& open, int half, bool wanted) {
+    const int row = own_row(half);
+    char* out = p_.out.row(open.segment.block.locate(p_, row));
     MLA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      largest[half] = largest_of<kPanels * Panel::kPerRow>(
-          [&](int i) { return fabsf(panels_[i / Panel::kPerRow].at(half, i % Panel::kPerRow)); });
-    }
-    reduce_rows(largest, [](float a, float b) { return fmaxf(a, b); });
-    MLA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = accumulator_row(half);
-      const bool wanted = row < open.segment.block.rows;
-      const hip::PartialScale scale(largest[half]);
-      PartialRow& partial = *s_.partial<PartialRow>(open.segment.partial_row + row);
-      if (wanted)
-        partial.scales[side_ * 4 + lane_index() % 4] = scale.decode * open.normalizers[row];
-      MLA_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        panels_[panel].template store_row<Fp16>(
-            half, scale.encode, reinterpret_cast<char*>(partial.values) + panel_offset(panel),
-            wanted);
-      }
+    for (int panel = 0; panel < kPanels; ++panel) {
+      panels_[panel].template store_result<T>(half, open.normalizers[row], p_.rounding,
+                                              out + panel_offset(panel), wanted, staging());
     }
   }
+
+  MLA_DEVICE void store_partial(const OpenSegment& open, int half, bool wanted) {
+    using hip::PartialRow;
+    static_assert(kHalfCols / PartialRow::kGroupCols == 4, "each lane of a row writes one weight");
+    float largest = largest_of<kPanels * Panel::kPerRow>(
+        [&](int i) { return fabsf(panels_[i / Panel::kPerRow].at(half, i % Panel::kPerRow)); });
+    MLA_UNROLL
+    for (int mask = 1; mask < 4; mask *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, mask));
+    const hip::PartialScale scale(largest);
+    const int row = own_row(half);
+    PartialRow& partial = *s_.partial<PartialRow>(open.segment.partial_row + row);
+    if (wanted) {
+      partial.weights[side_ * 4 + lane_index() % 4] = {scale.decode * open.normalizers[row],
+                                                       open.lse2[row]};
+    }
+    MLA_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      panels_[panel].template store_row<Fp16>(
+          half, scale.encode, reinterpret_cast<char*>(partial.values) + panel_offset(panel), wanted,
+          staging());
+    }
+  }
+
+  MLA_DEVICE Staging& staging() const { return shared_.stagings[threadIdx.x / kWarpLanes]; }
 
   // In a row of 16-bit values.
   MLA_DEVICE int panel_offset(int panel) const {

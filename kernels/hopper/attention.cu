@@ -12,6 +12,7 @@
 #include "kernels/hopper/loader.cuh"
 #include "kernels/hopper/requirements.hpp"
 #include "kernels/hopper/scorer.cuh"
+#include "kernels/hopper/scout.cuh"
 #include "src/runtime/gpu_launch.hpp"
 
 namespace mla::hopper {
@@ -35,6 +36,7 @@ __global__ __launch_bounds__(kThreads,
   constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
   constexpr int kClusterBlocks = kPaired ? 2 : 1;
 
+  prefetch_parameter(p);
   if (threadIdx.x == 0) shared.init_barriers(kClusterBlocks);
   if (threadIdx.x == kWarpLanes && maps.usable) {
     prefetch_tensor_map(maps.halves);
@@ -47,12 +49,19 @@ __global__ __launch_bounds__(kThreads,
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
     feed<kKeys == Keys::kListed>(p, s, Loader<kDqk, kKeys>(p, maps, shared));
-  } else if (group == kScorerGroup) {
-    grow_registers<kScorerRegisters>();
-    Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable).run();
+    shared.meeting.arrange(p, s);
   } else {
-    grow_registers<kAccumulatorRegisters>();
-    OutputAccumulator<T>(p, s, shared, group).run(kClusterBlocks);
+    if (group == kScorerGroup) {
+      grow_registers<kScorerRegisters>();
+      Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable).run();
+      Meeting::join_as_scorer();
+    } else {
+      scout(p, s, maps.policy);
+      grow_registers<kAccumulatorRegisters>();
+      OutputAccumulator<T>(p, s, shared, group).run(kClusterBlocks);
+      Meeting::join_as_accumulator();
+    }
+    shared.meeting.merge(p, s);
   }
   // The other block of a pair may yet arrive at this one's barriers.
   if constexpr (kPaired) sync_cluster();
@@ -97,9 +106,15 @@ void attend(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
   CacheMaps maps = map_cache(p);
-  const int cluster_blocks = maps.usable && s.gang % 2 == 0 ? 2 : 1;
-  const Keys paged = cluster_blocks > 1 ? Keys::kPagedInPairs : Keys::kPaged;
-  const bool read_once = p.max_rows() <= cluster_blocks * kMmaRows;
+  // The first pass over a shared prefix runs the same code as the second, and keeps it in the
+  // caches.
+  const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
+  const bool pairs =
+      maps.usable && s.gang % 2 == 0 &&
+      (!is_first_pass || p.queries.rows({0, greater(p.queries.q_len, 1)}) > kMmaRows);
+  const int cluster_blocks = pairs ? 2 : 1;
+  const Keys paged = pairs ? Keys::kPagedInPairs : Keys::kPaged;
+  const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * kMmaRows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
@@ -119,7 +134,7 @@ Kernel wgmma_kernel() {
           .tiling = tiling,
           .plan = hip::plan,
           .attend = attend,
-          .merge = hip::merge};
+          .merge = nullptr};
 }
 
 }  // namespace mla::hopper

@@ -75,11 +75,17 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
     Segment segment{};
     bool found = false;
     Span unmasked{0, INT32_MAX};
-    p.specialize([&]() __attribute__((always_inline)) {
-      found = walker.next(p, s, static_cast<int>(blockIdx.x), segment,
-                          kSparse ? Listing::kKeys : Listing::kNone, true);
-      if (!kSparse && found) unmasked = segment.unmasked(p);
-    });
+    const auto step = [&](const Problem& known) __attribute__((always_inline)) {
+      found = walker.next(known, s, static_cast<int>(blockIdx.x), segment, true);
+      if (!kSparse && found) unmasked = segment.unmasked(known);
+    };
+    constexpr Listing kListing = kSparse ? Listing::kKeys : Listing::kNone;
+    if (s.is_plain) [[likely]] {
+      step(p.as_plain(kListing));
+    } else {
+      __builtin_assume(p.queries.listing == kListing);
+      step(p);
+    }
     if (!__any_sync(kAllLanes, found)) break;
     __builtin_assume(found);
     if (!Loader::kNeedsEverySegment && uniform(segment.block.rows) == 0) continue;
@@ -96,7 +102,8 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
     };
     int entry = read_entry();
     int breaks = p.invariant ? uniform(segment.breaks.count) : 0;
-    const int piece_tiles = uniform(segment.breaks.tiles);
+    const int break_step = uniform(segment.breaks.step);
+    int break_due = uniform(segment.breaks.due);
 
     bool has_more = !run.empty() || breaks > 0;
     loader.open(segment, has_more);
@@ -108,14 +115,15 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
       __syncwarp();
     }
 
-    for (int tiles = 1; has_more; ++tiles) {
+    while (has_more) {
       const KeySource& from = p.sources[run.empty() ? 0 : source];
       const int key = run.begin;
       const KeySlot slot = from.resolve(run, entry, key + looked_up_row(warp), p.faults);
       run.begin += kTileKeys;
       entry = read_entry();
       has_more = !run.empty() || breaks > 0;
-      const bool is_break = breaks > 0 && (tiles == piece_tiles || run.empty());
+      break_due -= kTileParts;
+      const bool is_break = breaks > 0 && (break_due < kTileParts || run.empty());
       const bool masked = key < unmasked.begin || key + kTileKeys > unmasked.end;
       loader.load(from, slot, kv_head,
                   (is_break ? TileLabel::kBreak : 0U) |
@@ -125,7 +133,7 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
       if (!is_break) continue;
       loader.reopen();
       --breaks;
-      tiles = 0;
+      break_due += break_step;
     }
   }
   loader.stop();
@@ -133,12 +141,9 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
 
 template <bool kSparse, class Loader>
 MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
-  prefetch_parameter(p);
-  prefetch_parameter(s);
-  // The other roles touch global memory only after they hear from this one.
+  // The other roles rely on global memory only after they hear from this one.
   wait_for_prior_kernel();
   allow_next_kernel();
-  __builtin_assume(p.queries.listing == (kSparse ? Listing::kKeys : Listing::kNone));
   walk<kSparse>(p, s, loader);
 }
 

@@ -27,8 +27,10 @@ class Loader {
     acquire_left(has_keys ? 0U : TileLabel::kLast);
     open_ = next_open_segment(open_);
     if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
-    gather_tile(p_.q.row(segment.block.locate(p_, lane_row())),
-                __ballot_sync(kAllLanes, lane_row() < segment.block.rows));
+    const int lane = unhoisted_lane_index();
+    const int row = block_row(warp_, lane / kBandRows % 2, lane % kBandRows);
+    gather_tile(p_.q.row(segment.block.locate(p_, row)),
+                __ballot_sync(kAllLanes, row < segment.block.rows));
   }
 
   MLA_DEVICE RowView* views() const { return shared_.views; }

@@ -11,7 +11,7 @@
 // before.
 #pragma once
 
-#include "kernels/hopper/feed.cuh"
+#include "kernels/hopper/meeting.cuh"
 
 namespace mla::hopper {
 
@@ -24,8 +24,21 @@ inline constexpr int kOpenSegments = kStages + 2;
 
 struct OpenSegment {
   Destination segment;
-  float normalizers[kMmaRows];  // published with the segment's last tile
+  // Published with the segment's last tile.
+  float normalizers[kMmaRows];
+  float lse2[kMmaRows];
 };
+
+// A block's rows fill the first half of every warp's rows before the second, so that few rows are
+// written out in half the time.
+inline constexpr int kHalfRows = kMmaRows / 2;
+
+MLA_DEVICE int block_row(int warp, int half, int in_band) {
+  return half * kHalfRows + warp * kBandRows + in_band;
+}
+
+// One of the two that a thread has in its accumulators.
+MLA_DEVICE int own_row(int half) { return block_row(warp_in_group(), half, lane_index() / 4); }
 
 // A role's place in the ring.
 struct Cursor {
@@ -53,6 +66,9 @@ struct Shared {
   // RoPE keys are dead once the scores are computed, so the probabilities take their place.
   RopePart ropes[kStages];
   HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
+
+  Staging stagings[kSides * kGroupWarps];
+  Meeting meeting;
 
   TileLabel labels[kStages];
   uint64_t seen[kStages][kMmaRows];  // a bit for each key, with TileLabel::kMasked

@@ -70,19 +70,19 @@ MLA_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// `kCount` threads meet at a barrier, where only those that call the first of these wait.
+template <int kCount>
+MLA_DEVICE void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
+}
+
+template <int kCount>
+MLA_DEVICE void signal_threads(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
+}
+
 // A barrier for one warpgroup. Barrier 0 is __syncthreads.
-MLA_DEVICE void sync_warpgroup(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kGroupThreads) : "memory");
-}
-
-// Two warpgroups meet at a barrier, where only the first of these waits.
-MLA_DEVICE void await_other_warpgroup(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
-}
-
-MLA_DEVICE void signal_other_warpgroup(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
-}
+MLA_DEVICE void sync_warpgroup(int barrier) { sync_threads<kGroupThreads>(barrier); }
 
 // As sync_warpgroup, and whether `condition` holds in any of its threads.
 template <int kBarrier>
@@ -98,6 +98,22 @@ MLA_DEVICE bool any_in_warpgroup(bool condition) {
 
 MLA_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// These two order a block's accesses to global memory, before and after, with those of any other.
+MLA_DEVICE uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.add.acq_rel.gpu.global.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+
+MLA_DEVICE uint32_t load_in_order(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
 }
 
 // Orders ordinary shared-memory accesses before those of wgmma and TMA.
@@ -212,6 +228,12 @@ MLA_DEVICE void copy_bytes(uint32_t destination, const void* source, int bytes, 
       " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
       "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
       : "memory");
+}
+
+// Starts bringing a multiple of 16 bytes into L2.
+MLA_DEVICE void prefetch_bytes(const void* source, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+               "r"(bytes), "l"(policy));
 }
 
 // L2 policies, as createpolicy encodes them for a whole access.

@@ -8,7 +8,7 @@ namespace mla::hopper {
 
 inline std::string load_common(Device& device) {
   const std::string& architecture = device.properties().architecture;
-  return architecture == "sm_90" ? hip::load_plan_and_merge(device)
+  return architecture == "sm_90" ? hip::load_plan(device)
                                  : "needs an sm_90 GPU, not " + architecture;
 }
 

@@ -193,7 +193,7 @@ class Scorer {
     for (int half = 0; half < 2; ++half) {
       uint64_t seen = tile.present_bits();
       if ((tile.flags & TileLabel::kMasked) != 0)
-        seen &= shared_.seen[cursor_.stage][accumulator_row(half)];
+        seen &= shared_.seen[cursor_.stage][own_row(half)];
       scores.hide(half, 0, seen);
     }
   }
@@ -209,7 +209,7 @@ class Scorer {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float factor = rows[half].raise_max(tops[half] * p_.scale_log2);
-      if (lane_column() == 0) shared_.factors[cursor_.stage][accumulator_row(half)] = factor;
+      if (lane_column() == 0) shared_.factors[cursor_.stage][own_row(half)] = factor;
       MLA_UNROLL
       for (int i = 0; i < Scores::kPerRow; ++i) {
         scores.at(half, i) = rows[half].add(scores.at(half, i), p_.scale_log2);
@@ -234,9 +234,11 @@ class Scorer {
     // Lanes 0 and 1 of each four take one row each.
     const int half = lane_index() % 4;
     const Softmax mine = half == 0 ? Softmax{rows[0].max, sums[0]} : Softmax{rows[1].max, sums[1]};
-    const int row = accumulator_row(half);
-    if (half < 2)
+    const int row = own_row(half);
+    if (half < 2) {
       open.normalizers[row] = mine.normalizer() * open.segment.sink_factor(p_, row, mine.lse2());
+      open.lse2[row] = mine.lse2();
+    }
     if (!is_break) hand_over();
     if (half < 2 && row < open.segment.block.rows)
       open.segment.store_statistics(p_, s_, row, mine.lse2(), mine.max);

@@ -17,6 +17,24 @@ MLA_DEVICE int accumulator_row(int half) {
 MLA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 MLA_INLINE constexpr int value_column(int i) { return i / 2 * 8 + i % 2; }
 
+// A warp's room to turn 8 rows of 32 columns from an accumulator's order into that of memory.
+struct alignas(kAtomRowBytes) Staging {
+  Chunk chunks[4][kBandRows];
+
+  // A lane gives two of every 8 columns, and gets 8 adjacent ones of the same row.
+  MLA_DEVICE Chunk to_chunk(const Fragment& pairs) {
+    const int lane = lane_index();
+    __syncwarp();
+    store_fragment(shared_address(&at(lane % kBandRows, lane / kBandRows)), pairs);
+    __syncwarp();
+    return at(lane / 4, lane % 4);
+  }
+
+ private:
+  // Neither 8 rows of a chunk nor two whole rows share a bank.
+  MLA_DEVICE Chunk& at(int row, int chunk) { return chunks[chunk][row ^ (2 * chunk)]; }
+};
+
 // A thread's share of a 64 x kCols accumulator: in each of its two rows, two of every 8 columns.
 template <int kCols>
 struct Accumulator {
@@ -72,15 +90,36 @@ struct Accumulator {
     }
   }
 
+  // The same in half the instructions, where there is shared memory to spare.
+  template <class T>
+  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted, Staging& staging) {
+    Chunk chunks[kPerRow / kChunkValues];
+    MLA_UNROLL
+    for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
+      Fragment pairs;
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        const int i = chunk * kChunkValues + 2 * word;
+        pairs.words[word] = T::encode_pair(at(half, i) * factor, at(half, i + 1) * factor);
+      }
+      chunks[chunk] = staging.to_chunk(pairs);
+    }
+    MLA_UNROLL
+    for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
+      if (wanted) reinterpret_cast<Chunk*>(row)[chunk * 4 + lane_index() % 4] = chunks[chunk];
+    }
+  }
+
   // The same for a result, with the rounding that the caller chose.
   template <class T>
-  MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, bool wanted) {
+  MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, bool wanted,
+                               auto&... staging) {
     if (rounding != Rounding::kNearestEven) {
       MLA_UNROLL
       for (int i = 0; i < kPerRow; ++i) at(half, i) = cut_to_bf16(at(half, i) * factor, rounding);
       factor = 1;
     }
-    store_row<T>(half, factor, row, wanted);
+    store_row<T>(half, factor, row, wanted, staging...);
   }
 
   MLA_DEVICE void scale_rows(const float (&factors)[2]) {

@@ -30,7 +30,8 @@ int launch_requests(const Problem& p) { return p.invariant ? kLaunchRequests : p
 
 void plan_pass(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
                void* stream) {
-  const Schedule schedule = make_schedule(problem, tiling_of(context, kernel, problem), plan);
+  Schedule schedule = make_schedule(problem, tiling_of(context, kernel, problem), plan);
+  schedule.end_request = std::min(problem.batch, launch_requests(problem));
   kernel.plan({problem, schedule, nullptr, context.device(), stream});
 }
 
@@ -38,13 +39,11 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
               char* workspace, void* stream) {
   const Tiling tiling = tiling_of(context, kernel, problem);
   const WorkspaceLayout layout(problem, tiling);
-  const bool divides = kernel.merge != nullptr;
-  const int step = divides ? launch_requests(problem) : problem.batch;
+  const int step = kernel.divides_units ? launch_requests(problem) : problem.batch;
   if (step < problem.batch) plan = nullptr;
 
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : workspace);
   schedule.partials = workspace + layout.partials;
-  schedule.partial_lse = reinterpret_cast<float*>(workspace + layout.partial_lse);
   schedule.partial_max = reinterpret_cast<float*>(workspace + layout.partial_max);
 
   const Launch launch{problem, schedule, workspace + layout.scratch, context.device(), stream};
@@ -53,7 +52,8 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
     schedule.end_request = std::min(first + step, problem.batch);
     if (plan == nullptr) kernel.plan(launch);
     kernel.attend(launch);
-    if (divides && (schedule.workers > 1 || problem.invariant)) kernel.merge(launch);
+    if (kernel.merge != nullptr && (schedule.workers > 1 || problem.invariant))
+      kernel.merge(launch);
   }
 }
 

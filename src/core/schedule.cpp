@@ -43,6 +43,7 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
   s.unit_cost = tiling.unit_cost;
   s.cuts = static_cast<Cut*>(plan) + (p.prefix.pass == Pass::kPrefixes ? kPlanCuts : 0);
   s.end_request = p.batch;
+  s.is_plain = p.needs_only_plain();
   s.slot_rows = std::min(s.group_rows.value(), p.max_rows());
   return s;
 }
@@ -52,8 +53,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const Tiling& tiling) {
   size_t rows = size_t{2} * tiling.blocks * tiling.block_rows;
   if (problem.invariant)
     rows = std::max(rows, size_t{kRequestPartials} * std::min(problem.batch, kLaunchRequests));
-  partial_lse = partials + round_up(rows * tiling.partial_bytes, kAlignment);
-  partial_max = partial_lse + round_up(rows * sizeof(float), kAlignment);
+  partial_max = partials + round_up(rows * tiling.partial_bytes, kAlignment);
   scratch = partial_max + round_up(rows * sizeof(float), kAlignment);
   end = scratch + round_up(tiling.blocks * tiling.scratch_bytes, kAlignment);
 }

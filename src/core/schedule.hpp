@@ -20,7 +20,6 @@ struct WorkspaceLayout {
   WorkspaceLayout(const Problem& problem, const Tiling& tiling);
 
   size_t partials = kPlanBytes;
-  size_t partial_lse;
   size_t partial_max;
   size_t scratch;
   size_t end;

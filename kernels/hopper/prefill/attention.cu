@@ -183,7 +183,8 @@ Kernel prefill_kernel() {
           .tiling = prefill::tiling,
           .plan = prefill::plan,
           .attend = prefill::attend,
-          .merge = nullptr};
+          .merge = nullptr,
+          .divides_units = false};
 }
 
 }  // namespace mla::hopper

@@ -79,11 +79,13 @@ class Worker {
   }
 
   MLA_DEVICE void await_turn() const {
-    if constexpr (Shape::kTeamGroups > 1) await_other_warpgroup(kFirstTurnBarrier + member_);
+    if constexpr (Shape::kTeamGroups > 1)
+      sync_threads<kWorkGroups * kGroupThreads>(kFirstTurnBarrier + member_);
   }
 
   MLA_DEVICE void pass_turn() const {
-    if constexpr (Shape::kTeamGroups > 1) signal_other_warpgroup(kFirstTurnBarrier + 1 - member_);
+    if constexpr (Shape::kTeamGroups > 1)
+      signal_threads<kWorkGroups * kGroupThreads>(kFirstTurnBarrier + 1 - member_);
   }
 
   MLA_DEVICE Label::Kind await_keys() {

@@ -70,17 +70,18 @@ class OutputAccumulator {
     const int lane = unhoisted_lane_index();
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
+      if (query_row(lane, i) >= rows) break;
       Values values;
       MLA_UNROLL
       for (int col = 0; col < kChunkValues; ++col) values.at[col] = value(i, col);
-      if (query_row(lane, i) < rows) use(query_row(lane, i), values);
+      use(query_row(lane, i), values);
     }
   }
 
   MLA_DEVICE void store(const OpenSegment& open) {
     rescale(open.normalizers);
     if (__any_sync(kAllLanes, open.segment.is_partial())) {
-      store_partial(open.segment);
+      store_partial(open);
       return;
     }
     if (p_.rounding != Rounding::kNearestEven)
@@ -95,7 +96,8 @@ class OutputAccumulator {
   }
 
   // All rows are means of the same values, so one scale serves them all.
-  MLA_DEVICE void store_partial(const Destination& segment) {
+  MLA_DEVICE void store_partial(const OpenSegment& open) {
+    const Destination& segment = open.segment;
     using hip::PartialRow;
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
     const float largest = largest_of<kCount * kChunkValues>(
@@ -112,7 +114,7 @@ class OutputAccumulator {
     MLA_UNROLL
     for (int first = 0; first < kRows; first += kWarpLanes) {
       if (const int row = first + unhoisted_lane_index(); row < rows)
-        partials[row].scales[atom_] = scale.decode;
+        partials[row].weights[atom_] = {scale.decode, open.lse2[row]};
     }
   }
 

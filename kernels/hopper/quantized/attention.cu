@@ -12,6 +12,7 @@
 #include "kernels/hopper/quantized/loader.cuh"
 #include "kernels/hopper/quantized/scorer.cuh"
 #include "kernels/hopper/requirements.hpp"
+#include "kernels/hopper/scout.cuh"
 #include "src/runtime/gpu_launch.hpp"
 
 namespace mla::hopper {
@@ -31,24 +32,31 @@ __global__ __launch_bounds__(kThreads, 1) void attention_kernel(const __grid_con
   static_assert(sizeof(Shared<kRows>) <= kMaxSharedBytes, "the ring must fit one SM");
   extern __shared__ __align__(kAtomBytes) char memory[];
   auto& shared = *reinterpret_cast<Shared<kRows>*>(memory);
+  prefetch_parameter(p);
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
 
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-
     if (p.queries.sparse()) {
       feed<true>(p, s, Loader<kRows>(p, policy, shared));
     } else {
       feed<false>(p, s, Loader<kRows>(p, policy, shared));
     }
-  } else if (group == kScorerGroup) {
+    shared.meeting.arrange(p, s);
+    return;
+  }
+  if (group == kScorerGroup) {
     Scorer<Formats, kRows>(p, s, shared).run();
+    Meeting::join_as_scorer();
   } else {
+    scout(p, s, policy);
     grow_registers<kAccumulatorRegisters>();
     OutputAccumulator<Formats, kRows>(p, s, shared).run();
+    Meeting::join_as_accumulator();
   }
+  shared.meeting.merge(p, s);
 }
 
 struct Variant {
@@ -138,7 +146,7 @@ Kernel quantized_kernel() {
           .tiling = quantized::tiling,
           .plan = hip::plan,
           .attend = quantized::attend,
-          .merge = hip::merge};
+          .merge = nullptr};
 }
 
 }  // namespace mla::hopper

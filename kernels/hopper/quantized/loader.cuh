@@ -18,8 +18,8 @@ class Loader {
       : p_(p), policy_(policy), shared_(shared), warp_(uniform(warp_in_group())) {}
 
   MLA_DEVICE void open(const Destination& segment, bool has_keys) {
-    announce(segment, true);
     prefetch_queries(segment.block);
+    announce(segment, true);
     if (!has_keys) load(p_.sources[0], {-1, 0}, 0, TileLabel::kLast, 0);
   }
 
@@ -83,6 +83,7 @@ class Loader {
 
  private:
   MLA_DEVICE void announce(const Destination& segment, bool has_new_queries) {
+    shared_.stages[tile_.index].freed.sleep_until(tile_.parity ^ 1);
     if (warp_ == 0 && elect_one()) {
       shared_.segments[segment_.index].segment = segment;
       shared_.segments[segment_.index].has_new_queries = has_new_queries;

@@ -7,7 +7,7 @@
 // sends at least one tile of it. The queries and the tables of the softmax are the scorer's own.
 #pragma once
 
-#include "kernels/hopper/feed.cuh"
+#include "kernels/hopper/meeting.cuh"
 
 namespace mla::hopper::quantized {
 
@@ -33,11 +33,12 @@ MLA_DEVICE int key_in_place(int index) { return index % 2 == 0 ? index : 8 + ((i
 template <int kRows>
 struct Shared {
   static constexpr int kStages = kRows == kMmaRows ? 3 : 4;
-  // Each stage can hold another, while one is written out and one more waits for a stage.
-  static constexpr int kOpenSegments = kStages + 2;
+  // Each stage can hold another, while one is written out.
+  static constexpr int kOpenSegments = kStages + 1;
 
   struct OpenSegment {
     alignas(8) float normalizers[kRows];
+    float lse2[kRows];
     Destination segment;  // of no rows: the block has no more work
     bool has_new_queries;
   };
@@ -59,11 +60,12 @@ struct Shared {
   Stage stages[kStages];
   OpenSegment segments[kOpenSegments];
   Barrier announced[kOpenSegments];
+  Meeting meeting;
   RowView views[kMmaRows];  // the loader's own
 
   Chunk q_exponents;               // the largest that each warp met
   alignas(8) float maxima[kRows];  // that the weights are taken against
-  alignas(8) float by_warp[2][kGroupWarps][kRows];
+  alignas(8) float by_warp[kGroupWarps][kRows];
 
   // Each warp of a role arrives once, but only the loader's first announces.
   MLA_DEVICE void init_barriers() {

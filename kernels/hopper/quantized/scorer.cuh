@@ -157,24 +157,24 @@ class Scorer {
     return skipped;
   }
 
-  // The same, leaving each warp's results in a table.
+  // The same, leaving each warp's results in a table for all to read.
   template <class Combine>
-  MLA_DEVICE void reduce_to(int table, ByRow& values, Combine combine) {
+  MLA_DEVICE void reduce(ByRow& values, Combine combine) {
     const int lane = unhoisted_lane_index();
     const int row = query_row(lane, fold(lane, values, combine));
-    *reinterpret_cast<float2*>(&shared_.by_warp[table][warp_][row]) = {values[0], values[1]};
+    *reinterpret_cast<float2*>(&shared_.by_warp[warp_][row]) = {values[0], values[1]};
+    sync_warpgroup(kScorerBarrier);
   }
 
   MLA_DEVICE void raise_maxima(int lane, Stage& stage, Scores& scores, Sums& sums) {
     ByRow values;
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = fmaxf(scores.at(0, i), scores.at(1, i));
-    reduce_to(0, values, [](float a, float b) { return fmaxf(a, b); });
-    sync_warpgroup(kScorerBarrier);
+    reduce(values, [](float a, float b) { return fmaxf(a, b); });
     if (const int row = own_row(); row < kRows) {
       const float before = shared_.maxima[row];
       const float top =
-          largest_of<kGroupWarps>([&](int warp) { return shared_.by_warp[0][warp][row]; });
+          largest_of<kGroupWarps>([&](int warp) { return shared_.by_warp[warp][row]; });
       const float after = shared_.maxima[row] = fmaxf(before, top * scale_);
       stage.factors[row] = fast_exp2(before - after);
     }
@@ -194,24 +194,26 @@ class Scorer {
     tile_.advance();
   }
 
-  MLA_DEVICE float total(int table, int row) const {
+  // For a thread's own row, if it has one.
+  MLA_DEVICE float total(ByRow& values) {
+    reduce(values, [](float a, float b) { return a + b; });
     float sum = 0;
     MLA_UNROLL
-    for (int warp = 0; warp < kGroupWarps; ++warp) sum += shared_.by_warp[table][warp][row];
+    for (int warp = 0; warp < kGroupWarps; ++warp) sum += shared_.by_warp[warp][own_row() % kRows];
     return sum;
   }
 
   MLA_DEVICE void finish(Sums& sums, OpenSegment& open) {
-    const auto add = [](float a, float b) { return a + b; };
-    reduce_to(0, sums.exact, add);
-    reduce_to(1, sums.rounded, add);
+    const float exact = total(sums.exact);
     sync_warpgroup(kScorerBarrier);
+    const float rounded = total(sums.rounded);
     const int row = own_row();
     Softmax softmax;
     if (row < kRows) {
-      softmax = {shared_.maxima[row] == kNoMax ? -kInfinity : shared_.maxima[row], total(0, row)};
+      softmax = {shared_.maxima[row] == kNoMax ? -kInfinity : shared_.maxima[row], exact};
       const float unit = cache_scale() * power_of_two(Read::kLossLog2);
-      open.normalizers[row] = Softmax{0, total(1, row)}.normalizer() * unit *
+      open.lse2[row] = softmax.lse2();
+      open.normalizers[row] = Softmax{0, rounded}.normalizer() * unit *
                               open.segment.sink_factor(p_, row, softmax.lse2());
     }
     publish();

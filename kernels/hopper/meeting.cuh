@@ -1,0 +1,192 @@
+// Merging divided units in the launch that computed their parts.
+//
+// When a block has done its segments, it signs in at a counter for each unit that it has a part of.
+// If it has a share of that unit's output, it waits for the other parts and then merges its share.
+// Nothing promises that the other blocks are running, so it waits only so long. It then leaves a
+// mark instead, and whoever signs in last merges everything, to the same bits. In batch-invariant
+// mode a block also has the pieces of the units in between, which it merges alone.
+//
+// The loader, which finishes first, finds the units and signs in; the other roles merge. All meet
+// at kStoredBarrier once the parts and the duties are written, and `decided` protects a verdict.
+// Each of the units in between is handed over at kListBarrier.
+#pragma once
+
+#include "kernels/hip/merge_items.hpp"
+#include "kernels/hopper/feed.cuh"
+
+namespace mla::hopper {
+
+class Meeting {
+ public:
+  // For the loader's warpgroup, whose first warps take a unit each.
+  MLA_DEVICE void arrange(const Problem& p, const Schedule& s) {
+    const int warp = uniform(warp_in_group());
+    if (warp == kUnits && p.invariant) {
+      list_own_units(p, s);
+      return;
+    }
+    const bool signs = warp < kUnits && lane_index() == 0;
+    if (warp < kUnits) {
+      const Duty duty = find_duty(p, s, warp);
+      if (signs) {
+        duties_[warp] = duty;
+        decided_[warp].init(1);
+      }
+    }
+    sync_threads<kThreads>(kStoredBarrier);
+    if (!signs || duties_[warp].all.empty()) return;
+    verdicts_[warp] = sign_in(p, s, duties_[warp]);
+    decided_[warp].arrive_if(true);
+  }
+
+  // The other roles call one of these two, which even out their registers, and then merge. A scorer
+  // with no work must not take registers that an accumulator has yet to claim.
+  MLA_DEVICE static void join_as_scorer() {
+    sync_threads<kThreads>(kStoredBarrier);
+    grow_registers<kMergeRegisters>();
+  }
+
+  MLA_DEVICE static void join_as_accumulator() {
+    shrink_registers<kMergeRegisters>();
+    sync_threads<kThreads>(kStoredBarrier);
+  }
+
+  MLA_DEVICE void merge(const Problem& p, const Schedule& s) {
+    // The units in between at turns -1 and -2, then the shares of the other two, then their wholes.
+    MLA_NO_UNROLL
+    for (int turn = p.invariant ? -1 : 0; turn < 2 * kUnits;) {
+      if (turn < 0) sync_threads<kMergeThreads + kWarpLanes>(kListBarrier);
+      const int unit = turn < 0 ? kUnits + ~turn : turn % kUnits;
+      const Duty& duty = duties_[unit];
+      const auto ready = [&] {
+        if (turn < 0) return true;
+        decided_[unit].wait(0);
+        return verdicts_[unit] == (turn < kUnits ? Verdict::kShare : Verdict::kAll);
+      };
+      const Span items = turn < kUnits ? duty.share : duty.all;
+      if (!items.empty() && (turn < kUnits || ready())) carry_out(p, s, duty, items, ready);
+      turn = turn >= 0 ? turn + 1 : items.empty() ? 0 : turn ^ 1;
+    }
+  }
+
+ private:
+  static constexpr int kUnits = 2;  // those of a worker's two cuts
+  static constexpr int kRowItems = hip::items_in_row(kMaxDv);
+  static constexpr int kMergeThreads = kLoaderGroup * kGroupThreads;
+  static constexpr int kMergeRegisters = 152;
+  static constexpr int kPartsInFlight = 8;
+  static constexpr int kFewParts = 4;
+  static constexpr int kStoredBarrier = 2;
+  static constexpr int kListBarrier = 3;
+  static constexpr int64_t kPatienceCycles = int64_t{256} * 1024;
+
+  // A counter is kCounterAtRest plus these.
+  static constexpr uint32_t kSigned = 2 * kPlanCuts - 1;
+  static constexpr uint32_t kAbandoned = 2 * kPlanCuts;
+  static_assert((kCounterAtRest & (kSigned | kAbandoned)) == 0, "the fields must not overlap");
+
+  struct Duty {
+    SplitUnit unit;
+    CutRange cuts;
+    Span all;  // the items in this block's rows; empty if it does not sign in
+    Span share;
+    int layers_log2;
+    bool by_rows;
+  };
+
+  enum class Verdict { kNothing, kShare, kAll };
+
+  // For helper `place` of `helpers`.
+  MLA_DEVICE static Duty duty_in(const Problem& p, const Schedule& s, const Cut& cut, CutRange cuts,
+                                 int place, int helpers) {
+    const SplitUnit unit = SplitUnit::of(p, s, cut, cuts);
+    const int first_row = static_cast<int>(blockIdx.x) * s.block_rows;
+    const int rows = clamp(unit.block.rows - first_row, 0, s.block_rows);
+    const int even = ceil_div(rows * kRowItems, helpers);
+    const bool by_rows = unit.parts() <= kFewParts && (p.invariant || even > kMergeThreads);
+    const int share = by_rows ? round_up(even, kRowItems) : round_up(even, hip::kGroupItems);
+    const Span all{first_row * kRowItems, (first_row + rows) * kRowItems};
+    const int begin = all.begin + place * share;
+    const int layers_log2 = p.invariant ? hip::invariant_layers_log2(unit.parts(), kPartsInFlight)
+                                        : hip::layers_log2_for(unit.parts(), share, kMergeThreads);
+    return {unit, cuts, all, {begin, lesser(begin + share, all.end)}, layers_log2, by_rows};
+  }
+
+  // At the cut that the block starts from, or with `at_end`, stops at. For a whole warp.
+  MLA_DEVICE static Duty find_duty(const Problem& p, const Schedule& s, int at_end) {
+    const int index = static_cast<int>(blockIdx.y) + at_end;
+    const Cut cut = s.cut(index);
+    const CutRange cuts = hip::find_cuts(s, cut, index);
+    const int place = index - cuts.first + 1 - at_end;
+    // A block that starts and stops in one unit signs in once.
+    if (cuts.count == 0 || (at_end == 0 && place < cuts.count)) return {};
+    // The unit's last worker has a share only if it has none of another.
+    return duty_in(p, s, cut, cuts, place,
+                   cuts.count + (s.cut(cuts.first + cuts.count).tile == 0 ? 1 : 0));
+  }
+
+  // For a whole warp. It finds each unit while the one before is merged.
+  MLA_DEVICE void list_own_units(const Problem& p, const Schedule& s) {
+    signal_threads<kThreads>(kStoredBarrier);
+    Cut at = s.cut(static_cast<int>(blockIdx.y));
+    Cut end = s.cut(static_cast<int>(blockIdx.y) + 1);
+    at = {at.request, at.group + (at.tile > 0 && at.group < INT32_MAX ? 1 : 0), 0};
+    end.tile = 0;
+    for (int slot = 0;;) {
+      const bool is_done = !at.before(end);
+      const Duty duty = is_done ? Duty{} : duty_in(p, s, at, {}, 0, 1);
+      at = duty.unit.block.rows > 0 ? Cut{at.request, at.group + 1, 0} : Cut{at.request + 1, 0, 0};
+      if (!is_done && duty.all.empty()) continue;
+      if (lane_index() == 0) duties_[kUnits + slot] = duty;
+      __syncwarp();
+      sync_threads<kMergeThreads + kWarpLanes>(kListBarrier);
+      if (is_done) return;
+      slot ^= 1;
+    }
+  }
+
+  MLA_DEVICE static Verdict sign_in(const Problem& p, const Schedule& s, const Duty& duty) {
+    const int index = (duty.cuts.first - 1) * s.gang + static_cast<int>(blockIdx.x);
+    uint32_t* counter = &s.cuts[index].counter;
+    const auto workers = static_cast<uint32_t>(duty.cuts.count + 1);
+
+    uint32_t seen = add_in_order(counter, 1) + 1;
+    if ((seen & ~(kSigned | kAbandoned)) != kCounterAtRest || (seen & kSigned) > workers) {
+      p.faults.raise(Fault::kPlan);
+      return Verdict::kNothing;
+    }
+    if ((seen & kSigned) == workers) {
+      atomicExch(counter, kCounterAtRest);
+      return (seen & kAbandoned) != 0 ? Verdict::kAll : Verdict::kShare;
+    }
+    if (duty.share.empty()) return Verdict::kNothing;
+    const int64_t deadline = clock64() + kPatienceCycles;
+    while (seen != kCounterAtRest && (seen & kSigned) != workers) {
+      if (clock64() > deadline && atomicCAS(counter, seen, seen | kAbandoned) == seen)
+        return Verdict::kNothing;
+      seen = load_in_order(counter);
+    }
+    return Verdict::kShare;
+  }
+
+  template <class Ready>
+  MLA_DEVICE static void carry_out(const Problem& p, const Schedule& s, const Duty& duty,
+                                   Span items, Ready ready) {
+    const int warp = uniform(static_cast<int>(threadIdx.x / kWarpLanes));
+    if (duty.by_rows) {
+      hip::merge_rows<kFewParts, kPartsInFlight / kFewParts>(
+          p, s, duty.unit, {items.begin / kRowItems, items.end / kRowItems},
+          warp * kWarpLanes + unhoisted_lane_index(), kMergeThreads, ready);
+      return;
+    }
+    constexpr Divisor kItems(kRowItems);
+    hip::merge_items<kPartsInFlight, true>(p, s, duty.unit, kItems, {items, duty.layers_log2}, warp,
+                                           kMergeThreads / kWarpLanes, ready);
+  }
+
+  Duty duties_[kUnits + 2];
+  Verdict verdicts_[kUnits];
+  Barrier decided_[kUnits];
+};
+
+}  // namespace mla::hopper
