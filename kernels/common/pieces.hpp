@@ -48,7 +48,9 @@ struct Pieces {
     // A request alone waits for its longest piece, and a full batch pays for each piece in
     // proportion to its rows. So pieces grow with the request, up to a length that is cheap.
     const int shortest = greater(rows / kRowsPerTile, 2);
-    const int cheap = rows <= kRowsPerTile ? kNarrowTiles : kWideTiles;
+    const int cheap = rows <= kRowsPerTile
+                          ? kNarrowTiles
+                          : clamp(tiles / kWideTiles, int{kWideTiles}, int{kMostTiles});
     const int length = greater(lesser((tiles - kShortRequest) / kGrowth, cheap), shortest);
     const int wanted = (tiles + length / 2) / length;
     return {greater(lesser(wanted, kRequestPartials / rows), 1), tiles, rows};
@@ -72,6 +74,7 @@ struct Pieces {
   static constexpr int kGrowth = 4;
   static constexpr int kNarrowTiles = 8;
   static constexpr int kWideTiles = 12;
+  static constexpr int kMostTiles = 16;
 };
 
 }  // namespace mla

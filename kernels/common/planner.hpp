@@ -58,25 +58,33 @@ class Shares {
   template <class TotalCost>
   MLA_INLINE Shares(const Problem& p, const Schedule& s, TotalCost total_cost)
       : pricing_{1, s.unit_cost} {
-    int64_t total = total_cost(pricing_);
-    const int64_t units = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes
-                              ? int64_t{p.batch} * s.groups(p, {0, p.queries.q_len})
-                              : p.batch;
-    if (units > s.workers && units <= int64_t{kMostWholeUnits} * s.workers) {
-      const int each = ceil_div(static_cast<int>(units), s.workers);
-      const int limit = share_of(total, s) + kCutCost * s.unit_cost;
-      const Pricing whole{greater(limit / each - s.unit_cost, 1), 0};
-      if (total_cost(whole) == units) pricing_ = whole;
-      total = pricing_.overhead == 0 ? units : total_cost(pricing_);
-    } else if (units <= s.workers) {
-      int chunk = share_of(total, s);
-      // Only the overheads can be saved, which bounds the search.
-      for (int tries = 0; tries <= s.unit_cost && chunk > 0; ++tries, --chunk) {
-        if (total_cost(Pricing{chunk, 0}) > s.workers) break;
+    const int64_t even_total = total_cost(pricing_);
+    const int share =
+        static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(even_total, s.workers), kMaxTiles));
+    const bool is_uniform = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes;
+    const int64_t units = int64_t{p.batch} * (is_uniform ? s.groups(p, {0, p.queries.q_len}) : 1);
+
+    int64_t total = even_total;
+    bool is_last_tried = true;
+    const auto fits = [&](int chunk, int64_t most_chunks) {
+      const int64_t chunks = total_cost(Pricing{chunk, 0});
+      is_last_tried = chunks <= most_chunks;
+      if (is_last_tried) {
         pricing_ = {chunk, 0};
+        total = chunks;
       }
-      total = total_cost(pricing_);
+      return is_last_tried;
+    };
+    const int each =
+        ceil_div(static_cast<int>(clamp<int64_t>(units, 1, kMostWholeUnits)), s.workers);
+    const int longest = (share + kCutCost * s.unit_cost) / each;
+    const bool may_be_whole = units <= kMostWholeUnits && even_total <= units * longest;
+    if (!(may_be_whole && fits(longest - s.unit_cost, units)) && units <= s.workers) {
+      // Only the overheads can be saved, which bounds the search.
+      for (int chunk = share; chunk >= greater(share - s.unit_cost, 1) && fits(chunk, s.workers);)
+        --chunk;
     }
+    if (!is_last_tried) total_cost(pricing_);
     count_ = static_cast<int>(greater<int64_t>(lesser<int64_t>(s.workers, total), 1));
     whole_ = total / count_;
     spare_ = static_cast<int>(total - whole_ * count_);
@@ -91,12 +99,8 @@ class Shares {
   MLA_INLINE int64_t start(int index) const { return whole_ * index + spare_ * index / count_; }
 
  private:
-  static constexpr int kCutCost = 2;          // in overheads: one more segment, and a merge
-  static constexpr int kMostWholeUnits = 16;  // for a worker; with more, a cut matters little
-
-  MLA_INLINE static int share_of(int64_t total, const Schedule& s) {
-    return static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(total, s.workers), kMaxTiles));
-  }
+  static constexpr int kCutCost = 2;            // in overheads: one more segment, and a merge
+  static constexpr int kMostWholeUnits = 2048;  // with more, a cut matters little
 
   Pricing pricing_;
   int count_;

@@ -77,7 +77,8 @@ struct StoredPart {
   MLA_DEVICE void read(const PartialRow& row, unsigned col) {
     MLA_UNROLL
     for (unsigned chunk = 0; chunk < kItemChunks; ++chunk)
-      chunks[chunk] = *reinterpret_cast<const Chunk*>(&row.values[col + chunk * kItemStride]);
+      chunks[chunk] =
+          load_last_time(reinterpret_cast<const Chunk*>(&row.values[col + chunk * kItemStride]));
     weight = row.weights[col / PartialRow::kGroupCols];
   }
 };

@@ -48,6 +48,22 @@ MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
 #endif
 }
 
+// For data that is not needed again, and should be the first to leave L2.
+MLA_DEVICE Chunk load_last_time(const Chunk* from) {
+#ifdef __CUDA_ARCH__
+  Chunk chunk;
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], policy;}"
+      : "=r"(chunk.at[0]), "=r"(chunk.at[1]), "=r"(chunk.at[2]), "=r"(chunk.at[3])
+      : "l"(from)
+      : "memory");
+  return chunk;
+#else
+  return *from;
+#endif
+}
+
 // The low or the high halves of two words, side by side.
 MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
 #if MLA_GPU_CUDA

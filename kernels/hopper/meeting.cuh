@@ -52,11 +52,11 @@ class Meeting {
   }
 
   MLA_DEVICE void merge(const Problem& p, const Schedule& s) {
-    // The units in between at turns -1 and -2, then the shares of the other two, then their wholes.
+    // The units in between at turns -2 and -1, then the shares of the other two, then their wholes.
     MLA_NO_UNROLL
-    for (int turn = p.invariant ? -1 : 0; turn < 2 * kUnits;) {
+    for (int turn = p.invariant ? -2 : 0; turn < 2 * kUnits;) {
       if (turn < 0) sync_threads<kMergeThreads + kWarpLanes>(kListBarrier);
-      const int unit = turn < 0 ? kUnits + ~turn : turn % kUnits;
+      const int unit = (turn < 0 ? kUnits : 0) + (turn % 2 != 0 ? 1 : 0);
       const Duty& duty = duties_[unit];
       const auto ready = [&] {
         if (turn < 0) return true;

@@ -45,6 +45,7 @@ struct Group {
   int length;
 };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): initializers name fields in this order
 struct Shape {
   std::vector<int> kv_lens;
   std::vector<int> q_lens = {};  // if given, the call is ragged

@@ -24,7 +24,7 @@ class JobFinder {
                        QueryRange& queries) {
     if (!advance_to(p, order.heads.quotient(ticket))) return false;
     queries = p.queries.of(request_, p.faults);
-    const int blocks = ceil_div(queries.count, kJobRows);
+    const int blocks = greater(ceil_div(queries.count, kJobRows), 1);
     const int within = ticket - blocks_before_ * order.heads.value();
     const int first_head = within / blocks / order.section_heads * order.section_heads;
     const int heads = lesser(order.section_heads, order.heads.value() - first_head);
