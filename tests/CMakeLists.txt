@@ -30,4 +30,10 @@ add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
   -DBUILD=${mla_BINARY_DIR} -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
 
+find_program(MLA_PYTHON python3)
+add_test(NAME Chart.DrawsTheBenchmark COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/chart_test.py)
+if(NOT MLA_PYTHON)
+  set_tests_properties(Chart.DrawsTheBenchmark PROPERTIES DISABLED ON)
+endif()
+
 add_subdirectory(sim)
