@@ -18,8 +18,7 @@ constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWaveLanes;
 constexpr int kBlocksPerUnit = 3;  // that an SM or CU holds at once
 // The most that the registers of so many blocks allow.
-constexpr int kPieceFanIn = 4;
-constexpr int kPartFanIn = 3;
+constexpr int kFanIn = 3;
 
 struct Strips {
   SplitRequest requests[kLaunchRequests];
@@ -45,9 +44,9 @@ __global__ __launch_bounds__(kThreads,
   if (mine < count) {
     const SplitRequest split = SplitRequest::of(p, s.first_request + mine);
     strips.requests[mine] = split;
-    strips.counts[mine] = ceil_div(split.rows() * row_items.value()
-                                       << invariant_layers_log2(split.parts(), kPieceFanIn),
-                                   kWaveLanes);
+    strips.counts[mine] =
+        ceil_div(split.rows() * row_items.value() << invariant_layers_log2(split.parts(), kFanIn),
+                 kWaveLanes);
   }
   __syncthreads();
   if (mine <= count) {
@@ -67,12 +66,11 @@ __global__ __launch_bounds__(kThreads,
       if (request + step < count && strips.firsts[request + step] <= strip) request += step;
     }
     const SplitRequest split = strips.requests[request];
-    const int layers_log2 = invariant_layers_log2(split.parts(), kPieceFanIn);
+    const int layers_log2 = invariant_layers_log2(split.parts(), kFanIn);
     const int width = kWaveLanes >> layers_log2;
     const int begin = (strip - strips.firsts[request]) * width;
     const int end = lesser(begin + width, split.rows() * row_items.value());
-    merge_items<kPieceFanIn>(p, s, split, row_items, {{begin, end}, layers_log2}, 0, 1,
-                             wait_for_parts);
+    merge_items<kFanIn>(p, s, split, row_items, {{begin, end}, layers_log2}, 0, 1, wait_for_parts);
   }
   // Or what follows in the stream could overtake the attention.
   wait_for_prior_kernel();
@@ -96,9 +94,9 @@ __global__ __launch_bounds__(kThreads,
       round_up(ceil_div(items, greater(cuts.count, 1) * static_cast<int>(gridDim.x)), kGroupItems);
   const int begin = (static_cast<int>(blockIdx.x) * cuts.count + index - cuts.first) * share;
   const int end = lesser(begin + share, items);
-  merge_items<kPartFanIn>(p, s, unit, row_items,
-                          {{begin, end}, layers_log2_for(unit.parts(), share, kThreads)},
-                          wave_index(), kWaves, wait_for_parts);
+  merge_items<kFanIn>(p, s, unit, row_items,
+                      {{begin, end}, layers_log2_for(unit.parts(), share, kThreads)}, wave_index(),
+                      kWaves, wait_for_parts);
   // One block must wait even if idle, or what follows in the stream could overtake the attention.
   if (index == 1 && blockIdx.x == 0) wait_for_prior_kernel();
 }

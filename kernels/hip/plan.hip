@@ -71,8 +71,8 @@ MLA_DEVICE void write_cuts(const Problem& p, const Schedule& s) {
   }
 }
 
-__global__ __launch_bounds__(kThreads) void plan_kernel(const MLA_GRID_CONSTANT Problem p,
-                                                        const Schedule s) {
+__global__ __launch_bounds__(kThreads, 1) void plan_kernel(const MLA_GRID_CONSTANT Problem p,
+                                                           const Schedule s) {
   prefetch_parameter(p);
   wait_for_prior_kernel();
   allow_next_kernel();
