@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/common/plan.hpp"
+#include "kernels/common/softmax.hpp"
 
 namespace mla {
 
@@ -52,12 +53,12 @@ struct Pieces {
                           ? kNarrowTiles
                           : clamp(tiles / kWideTiles, int{kWideTiles}, int{kMostTiles});
     const int length = greater(lesser((tiles - kShortRequest) / kGrowth, cheap), shortest);
-    const int wanted = (tiles + length / 2) / length;
-    return {greater(lesser(wanted, kRequestPartials / rows), 1), tiles, rows};
+    const int wanted = rough_quotient(tiles + length / 2, length);
+    return {greater(lesser(wanted, rough_quotient(kRequestPartials, rows)), 1), tiles, rows};
   }
 
   // In kTileParts, so that the pieces differ by a tile at most.
-  MLA_INLINE int length() const { return tiles * kTileParts / count; }
+  MLA_INLINE int length() const { return rough_quotient(tiles * kTileParts, count); }
 
   MLA_INLINE int first_tile(int piece) const {
     return piece < count ? piece * length() / kTileParts : kMaxTiles;
@@ -69,6 +70,12 @@ struct Pieces {
   }
 
  private:
+  // Much sooner than a division on a GPU. Exact up to 2^20, and the same each time beyond that.
+  MLA_INLINE static int rough_quotient(int a, int b) {
+    return static_cast<int>((static_cast<float>(a) + 0.5F) *
+                            fast_reciprocal(static_cast<float>(b)));
+  }
+
   static constexpr int kRowsPerTile = 16;  // writing these out is about a quarter of a tile's bytes
   static constexpr int kShortRequest = 16;
   static constexpr int kGrowth = 4;

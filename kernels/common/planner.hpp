@@ -58,33 +58,24 @@ class Shares {
   template <class TotalCost>
   MLA_INLINE Shares(const Problem& p, const Schedule& s, TotalCost total_cost)
       : pricing_{1, s.unit_cost} {
-    const int64_t even_total = total_cost(pricing_);
-    const int share =
-        static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(even_total, s.workers), kMaxTiles));
-    const bool is_uniform = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes;
-    const int64_t units = int64_t{p.batch} * (is_uniform ? s.groups(p, {0, p.queries.q_len}) : 1);
-
-    int64_t total = even_total;
-    bool is_last_tried = true;
-    const auto fits = [&](int chunk, int64_t most_chunks) {
-      const int64_t chunks = total_cost(Pricing{chunk, 0});
-      is_last_tried = chunks <= most_chunks;
-      if (is_last_tried) {
-        pricing_ = {chunk, 0};
-        total = chunks;
+    // One call in a loop, since a planner's time goes into fetching its code.
+    int64_t total = 0;
+    Search search;
+    for (Pricing trial = pricing_;;) {
+      const int64_t cost = total_cost(trial);
+      const bool fits = cost <= search.most_chunks;
+      if (fits) {
+        pricing_ = trial;
+        total = cost;
       }
-      return is_last_tried;
-    };
-    const int each =
-        ceil_div(static_cast<int>(clamp<int64_t>(units, 1, kMostWholeUnits)), s.workers);
-    const int longest = (share + kCutCost * s.unit_cost) / each;
-    const bool may_be_whole = units <= kMostWholeUnits && even_total <= units * longest;
-    if (!(may_be_whole && fits(longest - s.unit_cost, units)) && units <= s.workers) {
-      // Only the overheads can be saved, which bounds the search.
-      for (int chunk = share; chunk >= greater(share - s.unit_cost, 1) && fits(chunk, s.workers);)
-        --chunk;
+      if (const int chunk = search.next_chunk(p, s, cost, fits); chunk > 0) {
+        trial = {chunk, 0};
+      } else if (fits) {
+        break;
+      } else {
+        trial = pricing_;
+      }
     }
-    if (!is_last_tried) total_cost(pricing_);
     count_ = static_cast<int>(greater<int64_t>(lesser<int64_t>(s.workers, total), 1));
     whole_ = total / count_;
     spare_ = static_cast<int>(total - whole_ * count_);
@@ -99,8 +90,43 @@ class Shares {
   MLA_INLINE int64_t start(int index) const { return whole_ * index + spare_ * index / count_; }
 
  private:
-  static constexpr int kCutCost = 2;            // in overheads: one more segment, and a merge
-  static constexpr int kMostWholeUnits = 2048;  // with more, a cut matters little
+  // Names the chunks that are worth trying, the better ones later.
+  struct Search {
+    static constexpr int kCutCost = 2;            // in overheads: one more segment, and a merge
+    static constexpr int kMostWholeUnits = 2048;  // with more, a cut matters little
+
+    enum class Step { kEven, kWhole, kOneEach } step = Step::kEven;
+    int64_t most_chunks = INT64_MAX;  // that the latest try may come to
+    int chunk = 0;                    // the next to try for one each, if not below `least`
+    int least = 1;
+
+    // Takes the result of the latest try. Returns 0 if there is nothing more.
+    MLA_INLINE int next_chunk(const Problem& p, const Schedule& s, int64_t cost, bool fits) {
+      if (step == Step::kEven) {
+        const bool is_uniform = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes;
+        const int64_t units =
+            int64_t{p.batch} * (is_uniform ? s.groups(p, {0, p.queries.q_len}) : 1);
+        const auto share =
+            static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(cost, s.workers), kMaxTiles));
+        // Only the overheads can be saved, which bounds the search.
+        chunk = units <= s.workers ? share : 0;
+        least = greater(share - s.unit_cost, 1);
+        const int each =
+            ceil_div(static_cast<int>(clamp<int64_t>(units, 1, kMostWholeUnits)), s.workers);
+        const int longest = (share + kCutCost * s.unit_cost) / each;
+        if (units <= kMostWholeUnits && cost <= units * longest) {
+          step = Step::kWhole;
+          most_chunks = units;
+          return longest - s.unit_cost;
+        }
+      } else if (fits == (step == Step::kWhole)) {
+        chunk = 0;
+      }
+      step = Step::kOneEach;
+      most_chunks = chunk >= least ? s.workers : INT64_MAX;
+      return chunk >= least ? chunk-- : 0;
+    }
+  };
 
   Pricing pricing_;
   int count_;
