@@ -49,8 +49,9 @@ class OutputAccumulator {
   }
 
   MLA_DEVICE void release(int cluster_blocks) {
-    __syncwarp();
-    if (lane_index() < cluster_blocks) shared_.freed[cursor_.stage][side_].arrive_in(lane_index());
+    Barrier& freed = shared_.freed[cursor_.stage][side_];
+    freed.arrive();
+    if (cluster_blocks > 1 && elect_one()) freed.arrive_in(static_cast<int>(blockIdx.x % 2) ^ 1);
     cursor_ = cursor_.next();
   }
 

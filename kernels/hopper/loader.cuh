@@ -94,8 +94,7 @@ class Loader {
   }
 
   MLA_DEVICE void publish(Side side, int tma_bytes) {
-    __syncwarp();
-    if (elect_one()) shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes);
+    shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes / kWarpLanes);
   }
 
   template <int kAtoms>

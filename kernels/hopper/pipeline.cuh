@@ -81,16 +81,16 @@ struct Shared {
   Barrier cued[kStages][kSides];
   Barrier freed[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
 
-  // Each warp of a role arrives once.
+  // The other block of a pair, and a cue, arrive once for each warp.
   MLA_DEVICE void init_barriers(int cluster_blocks) {
     MLA_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      scored[stage].init(kGroupWarps);
+      scored[stage].init(kGroupThreads);
       MLA_UNROLL
       for (int side = 0; side < kSides; ++side) {
-        loaded[stage][side].init(kGroupWarps);
+        loaded[stage][side].init(kGroupThreads);
         cued[stage][side].init(kGroupWarps);
-        freed[stage][side].init(kGroupWarps * cluster_blocks);
+        freed[stage][side].init(kGroupThreads + kGroupWarps * (cluster_blocks - 1));
       }
     }
     publish_barriers();

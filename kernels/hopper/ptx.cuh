@@ -123,11 +123,16 @@ MLA_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// An mbarrier. Its phases alternate between parity 0 and 1.
+// An mbarrier. Its phases alternate between parity 0 and 1. Every thread whose accesses it orders
+// arrives for itself, since a race checker does not let one lane stand for its warp.
 class Barrier {
  public:
   MLA_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  MLA_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // Predicated, since a branch between two wgmmas would serialize them.

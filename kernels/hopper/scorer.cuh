@@ -111,8 +111,7 @@ class Scorer {
   // These pass on the previous tile.
   MLA_DEVICE void publish() {
     fence_async_proxy();
-    __syncwarp();
-    shared_.scored[cursor_.previous_stage()].arrive_if(lane_index() == 0);
+    shared_.scored[cursor_.previous_stage()].arrive();
   }
 
   MLA_DEVICE void cue(Side side, bool condition) {

@@ -95,7 +95,7 @@ struct Shape {
       MLA_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         loaded[slot].init(1);
-        freed[slot].init(kTeamGroups * kGroupWarps);
+        freed[slot].init(kTeamGroups * kGroupThreads);
       }
     }
   };

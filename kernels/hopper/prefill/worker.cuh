@@ -94,8 +94,7 @@ class Worker {
   }
 
   MLA_DEVICE void release_keys() {
-    __syncwarp();
-    team_.key_ring.freed[key_.index].arrive_if(elect_one());
+    team_.key_ring.freed[key_.index].arrive();
     key_.advance();
   }
 
@@ -150,7 +149,7 @@ class Worker {
     scores_.pin();
     wait_for_mmas();
     out_.pin();
-    team_.value_ring.freed[value_.index].arrive_if(elect_one());
+    team_.value_ring.freed[value_.index].arrive();
     value_.advance();
   }
 

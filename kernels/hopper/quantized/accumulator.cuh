@@ -39,7 +39,7 @@ class OutputAccumulator {
           .run(shared_.probabilities[tile_.index], sums_, !is_first);
     });
     const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
-    stage.freed.arrive_if(elect_one());
+    stage.freed.arrive();
     tile_.advance();
     return is_last;
   }

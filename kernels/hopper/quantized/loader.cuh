@@ -74,8 +74,7 @@ class Loader {
       }
     }
     stage.loaded.await_chunks();
-    __syncwarp();
-    if (elect_one()) stage.loaded.arrive_expecting(in_bulk ? kWarpRows * bytes : 0);
+    stage.loaded.arrive_expecting(in_bulk ? bytes * kWarpRows / kWarpLanes : 0);
     tile_.advance();
   }
 

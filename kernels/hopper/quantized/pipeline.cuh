@@ -67,13 +67,12 @@ struct Shared {
   alignas(8) float maxima[kRows];  // that the weights are taken against
   alignas(8) float by_warp[kGroupWarps][kRows];
 
-  // Each warp of a role arrives once, but only the loader's first announces.
   MLA_DEVICE void init_barriers() {
     MLA_UNROLL
     for (Stage& stage : stages) {
-      stage.loaded.init(kGroupWarps);
-      stage.scored.init(kGroupWarps);
-      stage.freed.init(kSides * kGroupWarps);
+      stage.loaded.init(kGroupThreads);
+      stage.scored.init(kGroupThreads);
+      stage.freed.init(kSides * kGroupThreads);
     }
     MLA_UNROLL
     for (Barrier& barrier : announced) barrier.init(1);

@@ -189,8 +189,7 @@ class Scorer {
 
   MLA_DEVICE void publish() {
     fence_async_proxy();
-    __syncwarp();
-    shared_.stages[tile_.index].scored.arrive_if(elect_one());
+    shared_.stages[tile_.index].scored.arrive();
     tile_.advance();
   }
 
