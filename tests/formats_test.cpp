@@ -113,6 +113,31 @@ TEST_P(KernelTest, Fp8Queries) {
   }
 }
 
+// Enough rows for a kernel to multiply the codes as they are.
+TEST_P(KernelTest, Fp8QueriesAndKeys) {
+  const Shape wide{.kv_lens = {150, 3},
+                   .heads = 40,
+                   .format = MLA_FORMAT_E4M3,
+                   .logit_deviation = 4,
+                   .e4m3_q = true};
+  std::vector<Shape> shapes(4, wide);
+  shapes[0].q_len = 2;
+  shapes[0].causal = true;
+  shapes[1].d_qk = 512;
+  shapes[1].page_size = 6;
+  shapes[2].split_q = shapes[2].split_cache = true;
+  if (!is_simulated() && GetParam().backend != MLA_BACKEND_CPU) {
+    shapes[3].kv_lens = mixed_lengths(5 * compute_units(), 1, 700);
+    shapes[3].topk = 300;
+  }
+  shapes[3].sinks = true;
+  check_accepted(shapes, 20);
+
+  RandomCase negated(wide);
+  negated.view<float>(Array::kQScale)[0] *= -1;
+  check(negated);
+}
+
 TEST_P(KernelTest, AnyWholeScale) {
   RandomCase host({.kv_lens = {150, 1}, .heads = 4, .format = MLA_FORMAT_E4M3});
   const float softmax_scale = host.args.softmax_scale;

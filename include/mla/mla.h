@@ -465,7 +465,8 @@ typedef struct mla_attention_args {
   int64_t q_tokens;         /* with q_offsets: the tokens that q, out and lse have room for */
 
   /* BF16, FP16 or E4M3; default: a 16-bit cache's, else BF16. Whichever of q, out and the caches
-   * are 16-bit must be in the same format. */
+   * are 16-bit must be in the same format. E4M3 with an E4M3 cache lets a GPU use its FP8
+   * products, whose logits can be 1% off. */
   mla_format q_format;
   mla_mask mask;
   float softmax_scale; /* positive; default 1 / sqrt(d_qk). Pass your model's: DeepSeek's differs */

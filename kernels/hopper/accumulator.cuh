@@ -13,17 +13,8 @@ class OutputAccumulator {
       : p_(p), s_(s), shared_(shared), side_(side) {}
 
   MLA_DEVICE void run(int cluster_blocks) {
-    uint32_t flags = 0;
-    for (int open = 0;; open = next_open_segment(open)) {
-      if ((flags & TileLabel::kBreak) != 0) {
-        flags = 0;
-      } else {
-        // A segment's first tile holds its queries, which are only passed on.
-        flags = acquire();
-        if ((flags & TileLabel::kStop) != 0) return;
-        release(cluster_blocks);
-      }
-
+    uint32_t flags = pass_queries(cluster_blocks);
+    for (int open = 0; (flags & TileLabel::kStop) == 0; open = next_open_segment(open)) {
       MLA_UNROLL
       for (Panel& panel : panels_) panel = {};
       while ((flags & TileLabel::kLast) == 0) {
@@ -33,6 +24,8 @@ class OutputAccumulator {
         multiply();
         release(cluster_blocks);
       }
+      // Writing out takes long, and the loader can use the queries' room meanwhile.
+      flags = (flags & TileLabel::kBreak) != 0 ? 0 : pass_queries(cluster_blocks);
       store(shared_.segments[open]);
     }
   }
@@ -53,6 +46,13 @@ class OutputAccumulator {
     freed.arrive();
     if (cluster_blocks > 1 && elect_one()) freed.arrive_in(static_cast<int>(blockIdx.x % 2) ^ 1);
     cursor_ = cursor_.next();
+  }
+
+  // A segment's first tile holds its queries.
+  MLA_DEVICE uint32_t pass_queries(int cluster_blocks) {
+    const uint32_t flags = acquire();
+    if ((flags & TileLabel::kStop) == 0) release(cluster_blocks);
+    return flags;
   }
 
   // Maxima soon stop growing, so most tiles skip this.

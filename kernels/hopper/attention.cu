@@ -116,6 +116,9 @@ void attend(const Launch& launch) {
   const Keys paged = pairs ? Keys::kPagedInPairs : Keys::kPaged;
   const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * kMmaRows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
+  // The ring is too short to hide memory's latency from a gang, which is short of tensor cores. A
+  // lone block is short of bandwidth, and prefetching costs some.
+  maps.prefetches = s.gang > 1;
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},

@@ -29,8 +29,16 @@ class Loader {
     if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
     const int lane = unhoisted_lane_index();
     const int row = block_row(warp_, lane / kBandRows % 2, lane % kBandRows);
-    gather_tile(p_.q.row(segment.block.locate(p_, row)),
-                __ballot_sync(kAllLanes, row < segment.block.rows));
+    const SplitRow mine = p_.q.row(segment.block.locate(p_, row));
+    // Only lists make segments so short that queries are much of the traffic.
+    if (kKeys == Keys::kListed && row < segment.block.rows) {
+      const char* right =
+          mine.latent + ptrdiff_t{kHalfCols} * kValueBytes + lane / kWarpRows * kCacheLineBytes;
+      prefetch_to_l2(right);
+      if (kHasRope || lane < kWarpRows) prefetch_to_l2(right + 2 * kCacheLineBytes);
+    }
+    gather_tile(mine, __ballot_sync(kAllLanes, row < segment.block.rows),
+                kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
   }
 
   MLA_DEVICE RowView* views() const { return shared_.views; }
@@ -58,7 +66,7 @@ class Loader {
       shared_.seen[cursor_.stage][lane_row()] = shared_.views[lane_row()].seen(first_key);
     if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
     if (!by_tma) {
-      gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present);
+      gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present, kEvictNormal);
       return;
     }
     if (fetches && elect_one()) {
@@ -66,6 +74,8 @@ class Loader {
       if constexpr (kHasRope) fetch(shared_.ropes[cursor_.stage], maps_.rope, rope, kLeft);
     }
     publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
+    if (maps_.prefetches && fetches && !right_is_free() && elect_one())
+      prefetch_box(maps_.halves, right, maps_.policy);
     acquire_right();
     if (fetches && elect_one())
       fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, right, kRight);
@@ -86,6 +96,11 @@ class Loader {
   MLA_DEVICE void acquire_left(uint32_t flags) {
     shared_.freed[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
     if (warp_ == 0 && elect_one()) shared_.labels[cursor_.stage].flags = flags;
+  }
+
+  MLA_DEVICE bool right_is_free() const {
+    const Cursor next = cursor_.next();
+    return shared_.freed[next.stage][kLeft].completed_for_warp(next.parity ^ 1);
   }
 
   MLA_DEVICE void acquire_right() {
@@ -109,26 +124,27 @@ class Loader {
   }
 
   // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.
-  MLA_DEVICE void gather_tile(SplitRow mine, uint32_t present) {
+  MLA_DEVICE void gather_tile(SplitRow mine, uint32_t present, uint64_t policy) {
     // Only a row's last atom can be in a second buffer.
     constexpr int kRightAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
     const char* last_atom = mine.column(kDqk - kAtomCols);
 
-    gather<kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present);
-    if constexpr (kHasRope) gather<1>(shared_.ropes[cursor_.stage], 0, last_atom, present);
+    gather<kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
+    if constexpr (kHasRope) gather<1>(shared_.ropes[cursor_.stage], 0, last_atom, present, policy);
     publish_gathered(kLeft);
 
     acquire_right();
     HalfPart& right = shared_.halves[cursor_.half(kRight)];
-    gather<kRightAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present);
-    if constexpr (!kHasRope) gather<1>(right, kRightAtoms, last_atom, present);
+    gather<kRightAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present,
+                        policy);
+    if constexpr (!kHasRope) gather<1>(right, kRightAtoms, last_atom, present, policy);
     publish_gathered(kRight);
     cursor_ = cursor_.next();
   }
 
   template <int kCount, int kAtoms>
-  MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine,
-                         uint32_t present) const {
+  MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine, uint32_t present,
+                         uint64_t policy) const {
     const int lane = unhoisted_lane_index();
     const int chunk = lane % kRowLanes;
     const uint32_t rows = shared_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
@@ -140,7 +156,7 @@ class Loader {
       MLA_UNROLL
       for (int atom = 0; atom < kCount; ++atom) {
         copy_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
-                   source + ptrdiff_t{atom} * kAtomRowBytes, (present >> row & 1U) != 0);
+                   source + ptrdiff_t{atom} * kAtomRowBytes, (present >> row & 1U) != 0, policy);
       }
     }
   }

@@ -18,9 +18,9 @@ namespace mla::hopper {
 inline constexpr int kStages = 3;
 inline constexpr int kHalves = kStages * kSides - 1;
 
-// While the accumulators write out one segment, each stage can hold the start of another, and one
-// more can wait for a stage.
-inline constexpr int kOpenSegments = kStages + 2;
+// While the accumulators write out one segment, they have passed on the queries of the next, each
+// stage can hold the start of another, and one more can wait for a stage.
+inline constexpr int kOpenSegments = kStages + 3;
 
 struct OpenSegment {
   Destination segment;

@@ -176,6 +176,10 @@ class Barrier {
     return done != 0;
   }
 
+  MLA_DEVICE bool completed_for_warp(int parity) {
+    return __all_sync(kAllLanes, completed(parity));
+  }
+
   MLA_DEVICE void wait(int parity) {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
@@ -210,13 +214,23 @@ struct RingCursor {
     index = 0;
     parity ^= 1;
   }
+
+  MLA_DEVICE RingCursor next() const {
+    RingCursor moved = *this;
+    moved.advance();
+    return moved;
+  }
+
+  MLA_DEVICE int before() const { return (index > 0 ? index : kSize) - 1; }
 };
 
 // Starts copying 16 bytes to shared memory, or zeros without reading `source`.
-MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
+MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present,
+                           uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+      "l"(source), "r"(present ? 16 : 0), "l"(policy)
+      : "memory");
 }
 
 MLA_DEVICE void copy_half_chunk(uint32_t destination, const void* source, bool present) {
@@ -264,7 +278,15 @@ MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin
       : "memory");
 }
 
-// The same, into both blocks of a cluster of two.
+// The same, but only as far as L2.
+MLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin box, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::
+          "l"(&map),
+      "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "l"(policy));
+}
+
+// As copy_box, into both blocks of a cluster of two.
 MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
                                  Barrier& barrier, uint64_t policy) {
   asm volatile(
@@ -322,12 +344,6 @@ MLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   }
   return product;
-}
-
-MLA_DEVICE uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t sum;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
-  return sum;
 }
 
 // The signs of the result mean nothing, and NaN is passed over.

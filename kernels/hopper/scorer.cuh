@@ -3,6 +3,10 @@
 //
 // Most of Q stays in registers. That leaves shared memory to the ring, and spares its bandwidth: a
 // 64 x 64 wgmma with both operands there would use all of it.
+//
+// Weights are taken against an earlier maximum until some logit passes it by kSlack, which spares
+// most tiles a reduction and a rescale. The largest weight is then no round 1, so the output is
+// divided by the sum of the weights as they were rounded.
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
@@ -28,7 +32,7 @@ class Scorer {
         cursor_ = cursor_.next();
       }
 
-      Softmax rows[2];
+      Row rows[2];
       Progress progress;
       while ((flags & TileLabel::kLast) == 0) {
         Scores scores;
@@ -39,8 +43,8 @@ class Scorer {
         wait_for_mmas();
         scores.pin();
         if ((flags & TileLabel::kMasked) != 0) apply_mask(scores);
-        exponentiate(scores, rows, progress);
-        store_probabilities(scores);
+        raise_maxima(scores, rows, progress);
+        store_probabilities(scores, rows);
         cursor_ = cursor_.next();
       }
       finish(rows, shared_.segments[open], (flags & TileLabel::kBreak) != 0);
@@ -52,6 +56,13 @@ class Scorer {
  private:
   using Scores = Accumulator<kTileKeys>;
 
+  // Each lane keeps its own part of the sums until the segment ends.
+  struct Row {
+    Softmax softmax;
+    float rounded_sum = 0;
+    int limit = INT32_MIN;  // the bits of the score that raises the maximum, if that is positive
+  };
+
   struct Progress {
     bool ready = false;  // the tile's product can start with no wait and no fence
     bool cued = false;   // both accumulators were cued early for the tile before
@@ -59,6 +70,11 @@ class Scorer {
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
   static constexpr int kScorerBarrier = 1;
+
+  static constexpr float kSlack = 12;  // weights stay inside fp16
+  // A call that wants the maxima has a limit this far below them, whatever its rounding.
+  static constexpr float kLeastSlack = 0x1p-6F;
+  static constexpr float kMostSlackened = 0x1p14F;  // above this, a limit is too coarse for either
 
   // The product's steps run in the order that their keys arrive: RoPE, left, right.
   static constexpr int kSteps = kDqk / kMmaDepth;
@@ -69,11 +85,6 @@ class Scorer {
   static constexpr int kRegisterSteps = 21;
   static constexpr int kSharedSteps = kSteps - kRegisterSteps;
   static_assert(kSharedSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
-
-  // The left accumulator is cued to multiply a tile near the end of the next tile's product. The
-  // right one is cued during the softmax, when the tensor cores would otherwise be idle.
-  static constexpr int kLeftCueStep = kSteps - 5;
-  static_assert(kLeftCueStep > kFirstRightStep, "a wait for keys comes before any cue");
 
   template <int kAtoms>
   MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int step) {
@@ -101,7 +112,7 @@ class Scorer {
   }
 
   MLA_DEVICE bool has_loaded(Cursor at, Side side) const {
-    return __all_sync(kAllLanes, shared_.loaded[at.stage][side].completed(at.parity));
+    return shared_.loaded[at.stage][side].completed_for_warp(at.parity);
   }
 
   MLA_DEVICE bool is_ready(Cursor at) const {
@@ -114,6 +125,8 @@ class Scorer {
     shared_.scored[cursor_.previous_stage()].arrive();
   }
 
+  // The left accumulator is cued to multiply a tile once the next tile's product is all issued. The
+  // right one is cued during the softmax, when the tensor cores would otherwise be idle.
   MLA_DEVICE void cue(Side side, bool condition) {
     shared_.cued[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
   }
@@ -181,9 +194,9 @@ class Scorer {
       } else {
         mma_add<T>(scores, q_[step - kSharedSteps], keys);
       }
-      if (step == kLeftCueStep) cue(kLeft, !progress.cued);
     }
     commit_mmas();
+    cue(kLeft, !progress.cued);
   }
 
   MLA_DEVICE void apply_mask(Scores& scores) const {
@@ -197,45 +210,75 @@ class Scorer {
     }
   }
 
-  // Each lane keeps its own part of a row's sum until the segment ends.
-  MLA_DEVICE void exponentiate(Scores& scores, Softmax (&rows)[2], const Progress& progress) {
-    float tops[2];
+  MLA_DEVICE static bool is_past_limits(Scores& scores, const Row (&rows)[2]) {
+    bool is_past = false;
     MLA_UNROLL
     for (int half = 0; half < 2; ++half)
-      tops[half] = largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); });
-    reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+      is_past |= largest_bits<Scores::kPerRow>([&](int i) { return scores.at(half, i); }) >
+                 rows[half].limit;
+    return __any_sync(kAllLanes, is_past);
+  }
+
+  MLA_DEVICE void raise_maxima(Scores& scores, Row (&rows)[2], const Progress& progress) {
+    const bool raises = is_past_limits(scores, rows);
     cue(kRight, !progress.cued);
+    float factors[2] = {1, 1};
+    if (raises) {
+      float tops[2];
+      MLA_UNROLL
+      for (int half = 0; half < 2; ++half)
+        tops[half] = largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); });
+      reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+      const float slack = p_.max_logits.data != nullptr ? -kLeastSlack : kSlack;
+      MLA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Row& row = rows[half];
+        factors[half] = row.softmax.raise_max(tops[half] * p_.scale_log2);
+        row.rounded_sum *= factors[half];
+        const float limit = (row.softmax.max + slack) * fast_reciprocal(p_.scale_log2);
+        row.limit =
+            limit > 0 && row.softmax.max < kMostSlackened ? bit_cast<int>(limit) : INT32_MIN;
+      }
+    }
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float factor = rows[half].raise_max(tops[half] * p_.scale_log2);
-      if (lane_column() == 0) shared_.factors[cursor_.stage][own_row(half)] = factor;
-      MLA_UNROLL
-      for (int i = 0; i < Scores::kPerRow; ++i) {
-        scores.at(half, i) = rows[half].add(scores.at(half, i), p_.scale_log2);
-      }
+      if (lane_column() == 0) shared_.factors[cursor_.stage][own_row(half)] = factors[half];
     }
   }
 
-  MLA_DEVICE void store_probabilities(const Scores& scores) {
+  MLA_DEVICE void store_probabilities(Scores& scores, Row (&rows)[2]) {
     // Another warp's product may still be reading the RoPE keys that these replace.
     if constexpr (kHasRope) sync_warpgroup(kScorerBarrier);
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
-      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step),
-                     scores.template fragment<T>(step));
+      Fragment weights;
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        Row& row = rows[word % 2];
+        const int i = step * 4 + word / 2 * 2;
+        const float low = row.softmax.add(scores.at(word % 2, i), p_.scale_log2);
+        const float high = row.softmax.add(scores.at(word % 2, i + 1), p_.scale_log2);
+        const uint32_t pair = weights.words[word] = T::encode_pair(low, high);
+        row.rounded_sum += T::decode(static_cast<uint16_t>(pair)) + T::decode(pair >> 16);
+      }
+      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step), weights);
     }
   }
 
   // At a break, the next tile's product passes this one on, as it does inside a segment.
-  MLA_DEVICE void finish(Softmax (&rows)[2], OpenSegment& open, bool is_break) {
-    float sums[2] = {rows[0].sum, rows[1].sum};
+  MLA_DEVICE void finish(Row (&rows)[2], OpenSegment& open, bool is_break) {
+    float sums[2] = {rows[0].softmax.sum, rows[1].softmax.sum};
+    float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
+    reduce_rows(rounded, [](float a, float b) { return a + b; });
     reduce_rows(sums, [](float a, float b) { return a + b; });
     // Lanes 0 and 1 of each four take one row each.
     const int half = lane_index() % 4;
-    const Softmax mine = half == 0 ? Softmax{rows[0].max, sums[0]} : Softmax{rows[1].max, sums[1]};
+    const Softmax mine =
+        half == 0 ? Softmax{rows[0].softmax.max, sums[0]} : Softmax{rows[1].softmax.max, sums[1]};
     const int row = own_row(half);
     if (half < 2) {
-      open.normalizers[row] = mine.normalizer() * open.segment.sink_factor(p_, row, mine.lse2());
+      open.normalizers[row] = Softmax{0, half == 0 ? rounded[0] : rounded[1]}.normalizer() *
+                              open.segment.sink_factor(p_, row, mine.lse2());
       open.lse2[row] = mine.lse2();
     }
     if (!is_break) hand_over();

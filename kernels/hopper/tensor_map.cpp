@@ -31,18 +31,20 @@ Encoder encoder() {
 
 constexpr int kRank = 5;
 
-// An axis of size 1 has stride 0 in a Problem, but the encoder wants a real one.
+// An axis of size 1 has stride 0 in a Problem, but the encoder wants a real one. The elements are
+// 16-bit values in swizzled atoms, or else words.
 bool encode(CUtensorMap& map, char* data, const int64_t (&sizes)[kRank],
             const int64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
-            CUtensorMapL2promotion promotion) {
+            CUtensorMapL2promotion promotion, bool as_atoms = true) {
   cuuint64_t wide_sizes[kRank];
   cuuint64_t wide_strides[kRank - 1];
   std::ranges::copy(sizes, wide_sizes);
   std::ranges::transform(strides, wide_strides,
                          [](int64_t stride) { return greater<int64_t>(stride, kChunkBytes); });
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
-  return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, wide_sizes, wide_strides, box,
-                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+  return encoder()(&map, as_atoms ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                   kRank, data, wide_sizes, wide_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                   as_atoms ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -58,6 +60,11 @@ bool encode_pages(CUtensorMap& map, int& head_cols, const Problem& p, const Tens
       {cols, kBandRows, atoms, pages.page_size.value() / kBandRows, pages.num_pages},
       {tensor.token_stride, kAtomRowBytes, tensor.token_stride * kBandRows, tensor.outer_stride},
       {kAtomCols, kBandRows, box_atoms, kWarpBands, 1}, CU_TENSOR_MAP_L2_PROMOTION_NONE);
+}
+
+// Whether a warp's keys follow each other in one page.
+bool has_whole_boxes(const Problem& p) {
+  return !p.queries.sparse() && p.sources[0].pages.page_size.value() % kWarpRows == 0;
 }
 
 }  // namespace
@@ -83,13 +90,29 @@ RowMap map_rows(const Tensor& tensor, RowExtents extents) {
   return rows;
 }
 
+CodeMap map_codes(const Problem& p, int pitch) {
+  const CodedTensor& cache = p.sources[0].rows;
+  const PagedKeys& pages = p.sources[0].pages;
+  const Packing packing = packing_of(cache.format);
+  const bool is_one_run = packing.is_block() ? packing.trailing_bytes == 0 : cache.split == p.d_qk;
+  constexpr int kWordBytes = sizeof(uint32_t);
+  const int bytes = packing.is_block() ? packing.row_bytes() : p.d_qk;
+  const Tensor& rows = cache.latent;
+  CodeMap codes{};
+  codes.usable =
+      has_whole_boxes(p) && is_one_run &&
+      encode(codes.map, rows.data,
+             {bytes / kWordBytes, pages.page_size.value(), p.kv_heads.value(), pages.num_pages, 1},
+             {rows.token_stride, rows.head_stride, rows.outer_stride, 0},
+             {static_cast<cuuint32_t>(pitch / kWordBytes), kWarpRows, 1, 1, 1},
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, false);
+  return codes;
+}
+
 CacheMaps map_cache(const Problem& p) {
   const CodedTensor& cache = p.sources[0].rows;
   CacheMaps maps{};
-  if (p.queries.sparse() || p.sources[0].pages.page_size.value() % kWarpRows != 0 ||
-      cache.split < kMaxDv) {
-    return maps;
-  }
+  if (!has_whole_boxes(p) || cache.split < kMaxDv) return maps;
   Tensor rope = cache.rope;
   if (cache.split == p.d_qk) {
     rope = cache.latent;

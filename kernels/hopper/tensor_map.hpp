@@ -1,4 +1,4 @@
-// How TMA sees a paged 16-bit cache, and packed rows.
+// How TMA sees a paged cache, and packed rows.
 #pragma once
 
 #include <cuda.h>
@@ -17,7 +17,16 @@ struct CacheMaps {
   uint64_t policy;  // for L2
   int head_cols;    // from one KV head to the next
   int rope_head_cols;
-  bool usable;  // false if TMA cannot fetch from this cache
+  bool prefetches;  // a tile's right half, while it waits for room
+  bool usable;      // false if TMA cannot fetch from this cache
+};
+
+// Of a quantized cache. The axes are (word, token in page, KV head, page, none), and a box is one
+// warp's rows. It is wider than a row, which pads them to the pitch of a tile.
+struct CodeMap {
+  CUtensorMap map;
+  uint64_t policy;  // for L2
+  bool usable;
 };
 
 // The axes are (column, row, first token, head, request), and a box is 64 rows of an atom. The
@@ -46,5 +55,6 @@ RowMap map_rows(const Tensor& tensor, RowExtents extents);
 std::string load_map_encoder();
 
 CacheMaps map_cache(const Problem& problem);
+CodeMap map_codes(const Problem& problem, int pitch);
 
 }  // namespace mla::hopper

@@ -161,6 +161,22 @@ MLA_DEVICE float largest_of(Value value) {
   }
 }
 
+// The same of the values' bits, which is right if the largest is positive, and negative otherwise.
+// One instruction takes the largest of three.
+template <int kCount, int kFirst = 0, class Value>
+MLA_DEVICE int largest_bits(Value value) {
+  constexpr int kThird = (kCount - 1) / 6 * 2 + 1;  // odd counts waste no operand
+  if constexpr (kCount == 1) {
+    return bit_cast<int>(value(kFirst));
+  } else if constexpr (kCount == 2) {
+    return greater(largest_bits<1, kFirst>(value), largest_bits<1, kFirst + 1>(value));
+  } else {
+    return __vimax3_s32(largest_bits<kThird, kFirst>(value),
+                        largest_bits<kThird, kFirst + kThird>(value),
+                        largest_bits<kCount - 2 * kThird, kFirst + 2 * kThird>(value));
+  }
+}
+
 // A matrix in shared memory, in 128-byte-swizzled atoms of 8 rows by 64 values.
 class Descriptor {
  public:
@@ -237,6 +253,14 @@ MLA_DEVICE void wait_for_mmas() {
   }
 
 // NOLINTBEGIN(bugprone-branch-clone): the asm differs
+
+// d += a b^T in e4m3, which is twice as deep, with a in registers. Its sums keep about 14 bits.
+MLA_DEVICE void mma_add_e4m3(Accumulator<64>& d, const Fragment& a, Descriptor b, bool adds) {
+  asm volatile(MLA_OPEN("%37") "m64n64k32.f32.e4m3.e4m3 {" MLA_FIRST32
+                               "}, {%32, %33, %34, %35}, %36, adds, 1, 1;}"
+               : MLA_OUT32("+f", d.values, 0)
+               : MLA_IN(a, b, adds));
+}
 
 // d = a b^T.
 template <class T>

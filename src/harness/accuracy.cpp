@@ -6,16 +6,32 @@
 #include <atomic>
 #include <cmath>
 #include <limits>
+#include <string_view>
 #include <thread>
 
 namespace mla::harness {
 namespace {
 
-constexpr double kBf16Limit = 4e-3;
-constexpr double kFp16Limit = 6e-4;
-constexpr double kLseAbsoluteLimit = 1e-4;
-constexpr double kLseRelativeLimit = 1e-5;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Limits {
+  double out;
+  double lse_absolute;
+  double lse_relative;
+};
+
+constexpr Limits kBf16Limits{4e-3, 1e-4, 1e-5};
+constexpr Limits kFp16Limits{6e-4, 1e-4, 1e-5};
+// The FP8 tensor cores cut each of a score's 576 products to about 14 bits of the running sum. If
+// the products all have one sign, that comes to nearly 1%.
+constexpr Limits kFp8ProductLimits{1e-2, 1e-2, 1e-2};
+
+Limits limits_of(const HostCase& results, mla_format out_format) {
+  if (results.args.q_format == MLA_FORMAT_E4M3 && results.cache.format == MLA_FORMAT_E4M3 &&
+      std::string_view(results.computed_by) == "hopper_quantized")
+    return kFp8ProductLimits;
+  return out_format == MLA_FORMAT_BF16 ? kBf16Limits : kFp16Limits;
+}
 
 struct Row {
   reference::Query query;
@@ -26,7 +42,8 @@ struct Row {
   bool lse_passed = true;
 };
 
-void compare(Row& row, const reference::Result& got, const reference::Result& expected) {
+void compare(Row& row, const reference::Result& got, const reference::Result& expected,
+             const Limits& limits) {
   for (size_t col = 0; col < got.out.size(); ++col) {
     const double error = got.out[col] - expected.out[col];
     row.error_squared += error * error;
@@ -39,7 +56,7 @@ void compare(Row& row, const reference::Result& got, const reference::Result& ex
     const double error = std::isfinite(ours - wanted) ? std::abs(ours - wanted) : kInfinity;
     row.lse_error = std::max(row.lse_error, error);
     row.lse_passed = row.lse_passed && error < kInfinity &&
-                     error <= kLseAbsoluteLimit + kLseRelativeLimit * std::abs(wanted);
+                     error <= limits.lse_absolute + limits.lse_relative * std::abs(wanted);
   }
 }
 
@@ -68,6 +85,7 @@ std::string Accuracy::describe() const {
 
 Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
   const reference::Attention call = results.reference();
+  const Limits limits = limits_of(results, call.format());
   const bool has_lse = !results.bytes(Array::kLse).empty();
   const bool has_max = !results.bytes(Array::kMaxLogits).empty();
   std::vector<Row> rows = list_rows(call, max_rows);
@@ -79,7 +97,7 @@ Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
       reference::Result wanted = row.sampled ? expected(row.query) : got;
       if (!has_lse) got.lse = wanted.lse = std::isnan(wanted.lse) ? 0 : wanted.lse;
       if (!has_max) got.max_logit = wanted.max_logit = 0;
-      compare(row, got, wanted);
+      compare(row, got, wanted, limits);
       if (!row.sampled) row.norm_squared = 0;
     }
   };
@@ -89,7 +107,7 @@ Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
   }
 
   Accuracy accuracy;
-  accuracy.out_limit = call.format() == MLA_FORMAT_BF16 ? kBf16Limit : kFp16Limit;
+  accuracy.out_limit = limits.out;
   std::vector<double> errors(call.batch());
   std::vector<double> norms(call.batch());
   for (const Row& row : rows) {

@@ -122,6 +122,7 @@ void DeviceCase::poison_results() const {
 
 void DeviceCase::download_results(HostCase& host) const {
   for (const Array array : kResults) buffer(array).read(host.bytes(array));
+  host.computed_by = kernel_;
 }
 
 }  // namespace mla::harness

@@ -93,7 +93,8 @@ struct Call {
 // struct without its array is left out.
 class HostCase : public Call {
  public:
-  bool misaligned = false;  // each array of values starts alignment_of its format bytes late
+  bool misaligned = false;       // each array of values starts alignment_of its format bytes late
+  const char* computed_by = "";  // the kernel whose results these are
 
   std::vector<std::byte>& bytes(Array array) { return arrays_[static_cast<size_t>(array)]; }
   const std::vector<std::byte>& bytes(Array array) const {

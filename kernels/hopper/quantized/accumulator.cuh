@@ -3,14 +3,17 @@
 
 #include "kernels/common/coded_row.hpp"
 #include "kernels/hip/partials.hpp"
+#include "kernels/hopper/quantized/pipeline.cuh"
 #include "kernels/hopper/quantized/value_product.cuh"
 
 namespace mla::hopper::quantized {
 
 template <class Formats, int kRows>
 class OutputAccumulator {
+  using Shared = quantized::Shared<Formats, kRows>;
+
  public:
-  MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared<kRows>& shared)
+  MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared& shared)
       : p_(p), s_(s), shared_(shared), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
 
   MLA_DEVICE void run() {
@@ -21,7 +24,7 @@ class OutputAccumulator {
   }
 
  private:
-  using OpenSegment = Shared<kRows>::OpenSegment;
+  using OpenSegment = Shared::OpenSegment;
   using Sum = Accumulator<kRows>;
   static constexpr int kCount = Sum::kPerRow;  // of a thread's query rows
 
@@ -29,14 +32,15 @@ class OutputAccumulator {
   MLA_DEVICE bool add_tile(bool is_first) {
     auto& stage = shared_.stages[tile_.index];
     const int lane = unhoisted_lane_index();
-    stage.scored.sleep_until(tile_.parity);
+    stage.loaded.sleep_until(tile_.parity);
     const uint32_t flags = stage.label.flags;
-    const Format tile_format = stage.format;
-    if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
-      rescale(stage.factors);
-    Formats::with_format(tile_format, [&](auto format) {
-      ValueProduct<format.value, kRows>(shared_.tiles[tile_.index], atom_, lane)
-          .run(shared_.probabilities[tile_.index], sums_, !is_first);
+    with_tile_format<Formats>(p_, stage.format, [&](auto format) {
+      ValueProduct<format.value, kRows> product(shared_.tiles[tile_.index], key_order<Formats>(),
+                                                atom_, lane);
+      stage.scored.sleep_until(tile_.parity);
+      if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
+        rescale(stage.factors);
+      product.run(shared_.probabilities[tile_.index], sums_, !is_first);
     });
     const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
     stage.freed.arrive();
@@ -120,9 +124,9 @@ class OutputAccumulator {
 
   const Problem& p_;
   const Schedule& s_;
-  Shared<kRows>& shared_;
+  Shared& shared_;
   int atom_;
-  RingCursor<Shared<kRows>::kStages> tile_;
+  RingCursor<Shared::kStages> tile_;
   Sum sums_[kSums];
 };
 

@@ -19,39 +19,44 @@ namespace mla::hopper {
 namespace quantized {
 namespace {
 
-// The scorer keeps the even share that it starts with.
-constexpr int kLoaderRegisters = 48;
+constexpr int kLoaderRegisters = 40;
+constexpr int kScorerRegisters = 136;
 constexpr int kAccumulatorRegisters = 168;
-static_assert((kLoaderRegisters + kSides * kAccumulatorRegisters) * kGroupThreads == 48 * 1024,
-              "the other roles share out three quarters of the register file");
+static_assert((kLoaderRegisters + kScorerRegisters + kSides * kAccumulatorRegisters) *
+                      kGroupThreads ==
+                  64 * 1024,
+              "the roles share out the SM's whole register file");
 
 template <class Formats, int kRows>
-__global__ __launch_bounds__(kThreads, 1) void attention_kernel(const __grid_constant__ Problem p,
-                                                                const __grid_constant__ Schedule s,
-                                                                const uint64_t policy) {
-  static_assert(sizeof(Shared<kRows>) <= kMaxSharedBytes, "the ring must fit one SM");
+__global__ __launch_bounds__(kThreads,
+                             1) void attention_kernel(const __grid_constant__ Problem p,
+                                                      const __grid_constant__ Schedule s,
+                                                      const __grid_constant__ CodeMap codes) {
+  static_assert(sizeof(Shared<Formats, kRows>) <= kMaxSharedBytes, "the ring must fit one SM");
   extern __shared__ __align__(kAtomBytes) char memory[];
-  auto& shared = *reinterpret_cast<Shared<kRows>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Formats, kRows>*>(memory);
   prefetch_parameter(p);
   if (threadIdx.x == 0) shared.init_barriers();
+  if (threadIdx.x == kWarpLanes && codes.usable) prefetch_tensor_map(codes.map);
   __syncthreads();
 
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
     if (p.queries.sparse()) {
-      feed<true>(p, s, Loader<kRows>(p, policy, shared));
+      feed<true>(p, s, Loader<Formats, kRows, true>(p, codes, shared));
     } else {
-      feed<false>(p, s, Loader<kRows>(p, policy, shared));
+      feed<false>(p, s, Loader<Formats, kRows, false>(p, codes, shared));
     }
     shared.meeting.arrange(p, s);
     return;
   }
   if (group == kScorerGroup) {
+    grow_registers<kScorerRegisters>();
     Scorer<Formats, kRows>(p, s, shared).run();
     Meeting::join_as_scorer();
   } else {
-    scout(p, s, policy);
+    scout(p, s, codes.policy);
     grow_registers<kAccumulatorRegisters>();
     OutputAccumulator<Formats, kRows>(p, s, shared).run();
     Meeting::join_as_accumulator();
@@ -60,7 +65,7 @@ __global__ __launch_bounds__(kThreads, 1) void attention_kernel(const __grid_con
 }
 
 struct Variant {
-  void (*kernel)(Problem, Schedule, uint64_t);
+  void (*kernel)(Problem, Schedule, CodeMap);
   size_t shared_bytes;
 };
 
@@ -71,20 +76,24 @@ Variant variant_for(int rows) {
   if constexpr (kRows < kMmaRows) {
     if (rows > kRows) return variant_for<Formats, 2 * kRows>(rows);
   }
-  return {attention_kernel<Formats, kRows>, sizeof(Shared<kRows>)};
+  return {attention_kernel<Formats, kRows>, sizeof(Shared<Formats, kRows>)};
 }
 
-Variant variant_for(Format cache, int rows) {
+Variant variant_for(Format cache, Format queries, int rows) {
   const Packing packing = packing_of(cache);
+  // Narrower blocks wait for memory, so they may as well keep their precision.
+  if (cache == Format::kE4m3 && queries == cache && rows == kMmaRows)
+    return variant_for<AllE4m3, kMmaRows>(rows);
   if (!packing.is_block()) return variant_for<WholeScaled>(rows);
   return packing.d_qk == kMaxDqk ? variant_for<Blocks576>(rows) : variant_for<Blocks512>(rows);
 }
 
 std::string load(Device& device) {
   std::string reason = load_common(device);
-  for (const Format cache : {Format::kE4m3, Format::kFp8Of656, Format::kFp8Of584}) {
+  if (reason.empty()) reason = load_map_encoder();
+  for (const Format cache : {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584}) {
     for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
-      const Variant variant = variant_for(cache, rows);
+      const Variant variant = variant_for(cache, Format::kE4m3, rows);
       reason = gpu::load(device, variant.kernel, variant.shared_bytes);
     }
   }
@@ -128,10 +137,13 @@ void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const bool read_once =
       p.typical_rows() <= s.block_rows && (!p.queries.sparse() || p.queries.tokens <= p.batch);
-  const Variant variant = variant_for(p.sources[0].rows.format, s.block_rows);
+  const Format cache = p.sources[0].rows.format;
+  const Variant variant = variant_for(cache, p.q.format, s.block_rows);
+  CodeMap codes = map_codes(p, pitch_of(cache));
+  codes.policy = read_once ? kEvictFirst : kEvictNormal;
   gpu::launch(launch.device, launch.stream,
               {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s,
-              read_once ? kEvictFirst : kEvictNormal);
+              codes);
 }
 
 }  // namespace

@@ -3,66 +3,57 @@
 // Of every 64 columns a thread takes 16 adjacent ones, which is one load and has one scale in any
 // format. That is not the order in which a wgmma counts its depth, so Q is stored to match.
 //
-// A scale times a code need not fit fp16. So each key's sum is kept in some unit, and is converted
-// wherever the unit changes: a float scale is the unit of its group, and e8m0 scales are multiplied
-// in relative to the key's largest.
+// A scale times a code need not fit fp16, so each key's sum is kept in some unit. e8m0 scales are
+// multiplied in relative to the key's largest. A float scale is the unit of its group, and the sum
+// is converted from each group to the next.
 #pragma once
 
 #include "kernels/hopper/quantized/queries.cuh"
-#include "kernels/hopper/quantized/widen.cuh"
 
 namespace mla::hopper::quantized {
+
+// A masked score times 0 would be NaN.
+inline constexpr float kLeastFactor = 0x1p-120F;
+
+// What a product leaves to the softmax, for each of a thread's two keys.
+struct KeyFactors {
+  float to_logit[2];  // from its scores
+  int gain_log2[2];   // that is in its logits, and so in its weights, to make up for its values
+};
 
 template <Format kFormat, int kRows>
 class KeyProduct {
  public:
-  // `rows` is the first of this thread's two keys, and `quarter` says which columns are its own.
-  MLA_DEVICE KeyProduct(const char* rows, int quarter) : rows_(rows), quarter_(quarter) {}
+  // `rows` are the warp's keys, and `scale` makes a logit of a plain score.
+  MLA_DEVICE KeyProduct(const char* rows, int lane, float scale)
+      : rows_(rows + KeyOrder{}.key(lane / 4) * Read::kPitch),
+        quarter_(lane % 4),
+        factors_{{scale, scale}, {}} {}
 
-  // Calls `meanwhile` while the last wgmmas run, if there are registers for that, or else after.
-  template <class Meanwhile>
-  MLA_DEVICE void run(const Problem& p, const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores,
-                      Meanwhile meanwhile) {
-    if (kFormat == Format::kFp8Of656 || (!Read::kIsBlock && p.d_qk == kMaxDqk)) {
-      multiply<kMaxAtoms>(q, scores, meanwhile);
-    } else {
-      multiply<kMaxAtoms - 1>(q, scores, meanwhile);
-    }
-  }
-
- private:
-  using Read = Reading<kFormat>;
-
-  // Reads of shared memory are slow while wgmmas and copies run, so they go as far ahead as there
-  // are registers for.
-  static constexpr int kAtomsAhead = kMmaRows / kRows;
-  static constexpr bool kHasByteScales = Read::kIsBlock && Read::kScale != Code::kFloat;
-  static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !kHasByteScales;
-  // 448 times this much still fits fp16.
-  static constexpr int kTopScaleLog2 = 7;
-
-  // One atom's worth of a thread's two keys.
-  struct Codes {
-    uint32_t words[2][kLaneCols / 2];
-    uint32_t scales[2];
-  };
-
-  template <int kAtoms, class Meanwhile>
-  MLA_DEVICE void multiply(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores,
-                           Meanwhile meanwhile) {
+  // Calls `cue` once the last wgmmas have started. Calls `meanwhile` while they run, if there are
+  // registers for that, or else after.
+  template <int kAtoms, class Cue, class Meanwhile>
+  MLA_DEVICE KeyFactors run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores, Cue cue,
+                            Meanwhile meanwhile) {
     Codes codes[kAtoms];
     MLA_UNROLL
     for (int atom = 0; atom < kAtomsAhead; ++atom) codes[atom] = load(atom);
     if constexpr (Read::kScale == Code::kE8m0) find_tops();
+    if constexpr (Read::kHasFloatScales) {
+      MLA_UNROLL
+      for (int key = 0; key < 2; ++key)
+        scales_[key] = Read::float_scales(rows_ + key * Read::kPitch);
+    }
     MLA_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom) {
       Fragment fragments[kAtomSteps];
-      widen(codes[atom], atom, fragments);
+      MLA_UNROLL
+      for (int step = 0; step < kAtomSteps; ++step)
+        fragments[step] = widen(codes[atom], atom, step);
       if (atom + kAtomsAhead < kAtoms) codes[atom + kAtomsAhead] = load(atom + kAtomsAhead);
-      if constexpr (Read::kScale == Code::kFloat) {
-        if (atom * kAtomCols % (1 << Read::kGroupLog2) == 0) enter_group(codes[atom], atom, scores);
-      } else {
-        if (atom == Read::kRopeAtom) convert(scores, final_unit(0), final_unit(1));
+      if constexpr (Read::kHasFloatScales) {
+        if (atom > 0 && atom * kAtomCols % (1 << Read::kGroupLog2) == 0)
+          enter_group(atom * kAtomCols >> Read::kGroupLog2, scores);
       }
       begin_mmas();
       MLA_UNROLL
@@ -75,15 +66,34 @@ class KeyProduct {
         }
       }
       commit_mmas();
+      if (atom == kAtoms - 1) cue();
       wait_for_mmas<1>();
     }
     if constexpr (kHasSpareRegisters) meanwhile();
+    if constexpr (Read::kHasByteScales) {
+      MLA_UNROLL
+      for (int key = 0; key < 2; ++key)
+        factors_.to_logit[key] = greater(factors_.to_logit[key] * unit(key), kLeastFactor);
+    }
     wait_for_mmas();
     scores.pin();
-    if constexpr (Read::kIsBlock && Read::kRopeAtom == kMaxAtoms)
-      convert(scores, final_unit(0), final_unit(1));
     if constexpr (!kHasSpareRegisters) meanwhile();
+    return factors_;
   }
+
+ private:
+  using Read = Reading<kFormat>;
+
+  // Reads of shared memory are slow while wgmmas and copies run, so they go as far ahead as there
+  // are registers for.
+  static constexpr int kAtomsAhead = kMmaRows / kRows;
+  static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
+
+  // One atom's worth of a thread's two keys.
+  struct Codes {
+    uint32_t words[2][kLaneCols / 2];
+    uint32_t scales[2];
+  };
 
   template <int kCount>
   MLA_DEVICE static void load_words(const char* from, uint32_t* words) {
@@ -97,7 +107,7 @@ class KeyProduct {
     Codes codes{};
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
-      const char* row = rows_ + key * kPitch;
+      const char* row = rows_ + key * Read::kPitch;
       if (atom == Read::kRopeAtom) {
         load_words<kLaneCols / 2>(row + Read::kRopeOffset + quarter_ * kLaneCols * kValueBytes,
                                   codes.words[key]);
@@ -105,9 +115,7 @@ class KeyProduct {
       }
       load_words<kLaneBytes / 4>(row + atom * Read::kAtomCodeBytes + quarter_ * kLaneBytes,
                                  codes.words[key]);
-      if constexpr (Read::kScale == Code::kFloat) {
-        codes.scales[key] = bit_cast<uint32_t>(Read::float_scale(row, atom * kAtomCols));
-      } else if constexpr (kHasByteScales) {
+      if constexpr (Read::kHasByteScales) {
         codes.scales[key] =
             Read::scale_byte(row + (quarter_ * kLaneCols >> Read::kGroupLog2), atom * kAtomCols);
       }
@@ -121,13 +129,14 @@ class KeyProduct {
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
       uint32_t words[kWords];
-      load_words<kWords>(rows_ + key * kPitch + Read::kScaleOffset, words);
+      load_words<kWords>(rows_ + key * Read::kPitch + Read::kScaleOffset, words);
       words[kWords - 1] &= ~0U >> (8 * (4 * kWords - kScales));
       // In the high byte of each half.
       uint32_t tops = 0;
       MLA_UNROLL
       for (const uint32_t word : words) tops = __vimax3_u16x2(tops, word, word << 8);
-      tops_[key] = static_cast<int>(greater(tops >> 24, tops << 16 >> 24));
+      tops_[key] =
+          greater(static_cast<int>(greater(tops >> 24, tops << 16 >> 24)), 127 + kLeastScaleLog2);
     }
   }
 
@@ -138,21 +147,24 @@ class KeyProduct {
            (kBothHalves << 10);
   }
 
-  MLA_DEVICE float final_unit(int key) const {
+  MLA_DEVICE float unit(int key) const {
     if constexpr (Read::kScale == Code::kE8m0)
       return E8m0::decode(tops_[key]) * power_of_two(-kTopScaleLog2);
     return power_of_two(Widener::of<Fp16>(Minifloat::e2m1()).loss_log2);
   }
 
-  MLA_DEVICE void widen(const Codes& codes, int atom, Fragment (&fragments)[kAtomSteps]) const {
+  MLA_DEVICE Fragment widen(const Codes& codes, int atom, int step) const {
+    Fragment fragment;
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
       const uint32_t* words = codes.words[key];
       MLA_UNROLL
-      for (int i = 0; i < kLaneCols / 2; ++i) {
-        uint32_t& pair = fragments[i / 2].words[i % 2 * 2 + key];
+      for (int i = 2 * step; i < 2 * step + 2; ++i) {
+        uint32_t& pair = fragment.words[i % 2 * 2 + key];
         if (atom == Read::kRopeAtom) {
-          pair = words[i];
+          // Its unit is a power of two, so this is exact.
+          pair = Read::kHasByteScales ? times_power(words[i], 127 + kTopScaleLog2 - tops_[key])
+                                      : words[i];
           continue;
         }
         if constexpr (Read::kCode == Code::kE2m1) {
@@ -161,40 +173,48 @@ class KeyProduct {
         } else {
           pair = Read::to_fp16(words[i / 2], i % 2);
         }
-        if constexpr (kHasByteScales)
+        if constexpr (Read::kHasByteScales)
           pair = multiply_pairs<Fp16>(pair, multipliers(codes.scales[key], key));
       }
     }
+    return fragment;
   }
 
-  MLA_DEVICE void enter_group(const Codes& codes, int atom, Accumulator<kRows>& scores) {
+  // The group after the last is the RoPE part.
+  MLA_DEVICE void enter_group(int group, Accumulator<kRows>& scores) {
+    constexpr int kGroups = kMaxDv >> Read::kGroupLog2;
     float ratios[2];
+    float gains[2] = {};
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
-      const float least = power_of_two(-Read::kLossLog2);
-      const float scale = atom == Read::kRopeAtom ? 1.0F : bit_cast<float>(codes.scales[key]);
-      const float unit = fabsf(scale) < least ? least : scale;
-      ratios[key] = __fdividef(units_[key], unit);
-      units_[key] = unit;
+      const auto unit_of = [&](int index) {
+        const float least = power_of_two(kLeastScaleLog2);
+        return fabsf(scales_[key].at[index]) < least ? least : scales_[key].at[index];
+      };
+      ratios[key] = unit_of(group - 1);
+      if (group < kGroups) {
+        ratios[key] *= fast_reciprocal(unit_of(group));
+      } else {
+        factors_.gain_log2[key] = scales_[key].top_log2();
+        gains[key] =
+            static_cast<float>(factors_.gain_log2[key]) * fast_reciprocal(factors_.to_logit[key]);
+      }
     }
-    if (atom > 0) convert(scores, ratios[0], ratios[1]);
-  }
-
-  MLA_DEVICE static void convert(Accumulator<kRows>& scores, float first, float second) {
     wait_for_mmas();
     scores.pin();
     MLA_UNROLL
-    for (int i = 0; i < Accumulator<kRows>::kPerRow; ++i) {
-      scores.at(0, i) *= first;
-      scores.at(1, i) *= second;
+    for (int i = 0; i < 2 * Accumulator<kRows>::kPerRow; ++i) {
+      float& score = scores.at(i % 2, i / 2);
+      score = fmaf(score, ratios[i % 2], gains[i % 2]);
     }
     scores.pin();
   }
 
   const char* rows_;
   int quarter_;
-  float units_[2] = {};  // for float scales
-  int tops_[2] = {};     // for e8m0 scales
+  KeyFactors factors_;
+  FloatScales scales_[2] = {};
+  int tops_[2] = {};  // of e8m0 scales
 };
 
 }  // namespace mla::hopper::quantized

@@ -1,21 +1,24 @@
 // The loader role: copies the rows that feed() names into the ring as they are, and zeros for the
-// absent ones. It goes row by row, so no page size or order of keys is slower than another. TMA
-// does the copying unless one of a warp's keys is absent, which keeps it out of the other roles'
-// way.
+// absent ones. TMA fetches a warp's rows as one box if they follow each other in a page, and else
+// one by one. Only if some are absent do the threads copy them, which gets in the other roles' way.
 #pragma once
 
 #include "kernels/common/launch_order.hpp"
 #include "kernels/hopper/quantized/pipeline.cuh"
+#include "kernels/hopper/tensor_map.hpp"
 
 namespace mla::hopper::quantized {
 
-template <int kRows>
+template <class Formats, int kRows, bool kListed>
 class Loader {
+  using Shared = quantized::Shared<Formats, kRows>;
+  static constexpr int kPitch = Shared::kPitch;
+
  public:
   static constexpr bool kNeedsEverySegment = false;
 
-  MLA_DEVICE Loader(const Problem& p, uint64_t policy, Shared<kRows>& shared)
-      : p_(p), policy_(policy), shared_(shared), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE Loader(const Problem& p, const CodeMap& codes, Shared& shared)
+      : p_(p), codes_(codes), shared_(shared), warp_(uniform(warp_in_group())) {}
 
   MLA_DEVICE void open(const Destination& segment, bool has_keys) {
     prefetch_queries(segment.block);
@@ -27,54 +30,37 @@ class Loader {
 
   MLA_DEVICE void reopen() {
     Destination next{};
-    if (warp_ == 0)
-      next =
-          shared_.segments[(segment_.index > 0 ? segment_.index : Shared<kRows>::kOpenSegments) - 1]
-              .segment;
+    if (warp_ == 0) next = shared_.segments[segment_.before()].segment;
     announce(next.after_break(), false);
   }
 
   MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
                        int first_key) {
-    const CodedTensor& rows = source.rows;
-    const RowIndex at{slot.page, slot.token, kv_head};
     const uint32_t present = present_rows(slot);
     auto& stage = shared_.stages[tile_.index];
+    const uint32_t rows = shared_address(shared_.tiles[tile_.index]) + warp_ * kWarpRows * kPitch;
+    const bool is_box = !kListed && codes_.usable && present == kAllPresent;
+    const BoxOrigin box{0, uniform(slot.token), kv_head, uniform(slot.page), 0};
     stage.freed.sleep_until(tile_.parity ^ 1);
+    int bulk_bytes = kWarpRows * kPitch;
+    if (!is_box) {
+      bulk_bytes =
+          copy_keys(rows, source.rows, {slot.page, slot.token, kv_head}, present, stage.loaded);
+    } else if (elect_one()) {
+      copy_box(rows, codes_.map, box, stage.loaded, codes_.policy);
+    }
+
     if (elect_one()) {
       stage.label.present[warp_] = present;
       if (warp_ == 0) {
         stage.label.flags = flags;
-        stage.format = rows.format;
+        stage.format = source.rows.format;
       }
     }
-
     if ((flags & TileLabel::kMasked) != 0 && looked_up_row(warp_) < kRows)
-      stage.seen[looked_up_row(warp_)] = shared_.views[looked_up_row(warp_)].seen(first_key);
-
-    const uint32_t tile = shared_address(shared_.tiles[tile_.index]);
-    const uint32_t own_row = tile + looked_up_row(warp_) * kPitch;
-    const int lane_half = unhoisted_lane_index() / kWarpRows;
-    const Packing packing = packing_of(rows.format);
-    const int bytes = packing.is_block() ? packing.row_bytes() : rows.split;
-    const bool in_bulk = present == kAllPresent;
-    if (!in_bulk) {
-      copy_rows(tile + warp_ * kWarpRows * kPitch, rows.latent.row(at), bytes, present);
-    } else if (lane_half == 0) {
-      copy_bytes(own_row, rows.latent.row(at), bytes, stage.loaded, policy_);
-    }
-    if (packing.trailing_bytes != 0) {
-      if (lane_half == 0)
-        copy_half_chunk(own_row + packing.row_bytes(), rows.scales.row(at), slot.present());
-    } else if (!packing.is_block() && rows.split < p_.d_qk) {
-      MLA_UNROLL
-      for (int first = 0; first < kAtomCols; first += 2 * kChunkBytes) {
-        const int byte = first + lane_half * kChunkBytes;
-        copy_chunk(own_row + rows.split + byte, rows.rope.row(at) + byte, slot.present());
-      }
-    }
-    stage.loaded.await_chunks();
-    stage.loaded.arrive_expecting(in_bulk ? bytes * kWarpRows / kWarpLanes : 0);
+      shared_.seen(tile_.index)[looked_up_row(warp_)] =
+          shared_.views[looked_up_row(warp_)].seen(first_key);
+    stage.loaded.arrive_expecting(bulk_bytes / kWarpLanes);
     tile_.advance();
   }
 
@@ -103,8 +89,47 @@ class Loader {
       prefetch_to_l2(first + byte);
   }
 
-  // Fills the warp's rows from those that its lanes name.
-  MLA_DEVICE static void copy_rows(uint32_t rows, const char* mine, int bytes, uint32_t present) {
+  // Row by row. Returns the bytes that the barrier must expect.
+  MLA_DEVICE int copy_keys(uint32_t rows, const CodedTensor& keys, RowIndex at, uint32_t present,
+                           Barrier& loaded) const {
+    const Layout layout = Formats::layout(keys);
+    if (present == kAllPresent) {
+      copy_in_bulk(rows, keys.latent.row(at), layout.bytes, loaded);
+    } else {
+      copy_rows(rows, keys.latent.row(at), layout.bytes, present);
+    }
+    const int lane = unhoisted_lane_index();
+    const uint32_t rest = rows + lane % kWarpRows * kPitch + layout.bytes;
+    if (layout.has_trailing_scales) {
+      if (lane < kWarpRows) copy_half_chunk(rest, keys.scales.row(at), at.outer >= 0);
+    } else if (!Formats::First::kIsBlock && keys.split < p_.d_qk) {
+      MLA_UNROLL
+      for (int first = 0; first < kAtomCols; first += 2 * kChunkBytes) {
+        const int byte = first + lane / kWarpRows * kChunkBytes;
+        copy_chunk(rest + byte, keys.rope.row(at) + byte, at.outer >= 0, codes_.policy);
+      }
+    }
+    loaded.await_chunks();
+    return present == kAllPresent ? kWarpRows * layout.bytes : 0;
+  }
+
+  // These two fill the warp's rows from those that its lanes name. One lane starts all bulk copies,
+  // since the loop that the compiler makes of one for each lane waits out every step.
+  MLA_DEVICE void copy_in_bulk(uint32_t rows, const char* mine, int bytes, Barrier& loaded) const {
+    constexpr int kAtOnce = 8;
+    MLA_UNROLL
+    for (int first = 0; first < kWarpRows; first += kAtOnce) {
+      const char* sources[kAtOnce];
+      MLA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) sources[i] = pointer_of_lane(mine, first + i);
+      if (!elect_one()) continue;
+      MLA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        copy_bytes(rows + (first + i) * kPitch, sources[i], bytes, loaded, codes_.policy);
+    }
+  }
+
+  MLA_DEVICE void copy_rows(uint32_t rows, const char* mine, int bytes, uint32_t present) const {
     const int lane = unhoisted_lane_index();
     const int first_byte = lane % kRowLanes * kChunkBytes;
     MLA_UNROLL
@@ -115,17 +140,17 @@ class Loader {
       for (int byte = 0; byte < kPitch; byte += kAtomRowBytes) {
         if (first_byte + byte < bytes)
           copy_chunk(rows + row * kPitch + first_byte + byte, source + byte,
-                     (present >> row & 1U) != 0);
+                     (present >> row & 1U) != 0, codes_.policy);
       }
     }
   }
 
   const Problem& p_;
-  uint64_t policy_;  // for L2
-  Shared<kRows>& shared_;
+  const CodeMap& codes_;
+  Shared& shared_;
   int warp_;
-  RingCursor<Shared<kRows>::kStages> tile_;
-  RingCursor<Shared<kRows>::kOpenSegments> segment_;
+  RingCursor<Shared::kStages> tile_;
+  RingCursor<Shared::kOpenSegments> segment_;
 };
 
 }  // namespace mla::hopper::quantized

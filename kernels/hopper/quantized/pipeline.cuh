@@ -8,31 +8,16 @@
 #pragma once
 
 #include "kernels/hopper/meeting.cuh"
+#include "kernels/hopper/quantized/widen.cuh"
 
 namespace mla::hopper::quantized {
 
-// The longest row. As an odd number of chunks, it starts eight rows in eight different banks.
-inline constexpr int kPitch = packing_of(Format::kFp8Of656).token_bytes;
-static_assert(kPitch % (2 * kChunkBytes) == kChunkBytes, "rows must not share banks");
-
-inline constexpr int kMaxAtoms = kMaxDqk / kAtomCols;
-
 inline constexpr int kScorerBarrier = 1;
 
-// Where a row's scales are in a tile. Those that the cache keeps apart follow the row.
-MLA_INLINE constexpr int scale_offset(Format format) {
-  const Packing packing = packing_of(format);
-  return packing.trailing_bytes != 0 ? packing.row_bytes() : packing.scale_offset;
-}
-
-// A wgmma counts keys in places: 16 of them are the rows of a warp's scores, or one step of P V.
-// This gives the key in place `index`, below 8; the next key is 8 places on. The order lets both
-// products read a tile with no bank conflict.
-MLA_DEVICE int key_in_place(int index) { return index % 2 == 0 ? index : 8 + ((index - 1) ^ 4); }
-
-template <int kRows>
+template <class Formats, int kRows>
 struct Shared {
-  static constexpr int kStages = kRows == kMmaRows ? 3 : 4;
+  static constexpr int kPitch = Formats::First::kPitch;
+  static constexpr int kStages = kRows == kMmaRows && !Formats::kHasFp8Scores ? 3 : 4;
   // Each stage can hold another, while one is written out.
   static constexpr int kOpenSegments = kStages + 1;
 
@@ -45,8 +30,7 @@ struct Shared {
 
   struct Stage {
     TileLabel label;
-    alignas(16) uint64_t seen[kRows];  // a bit for each key, with TileLabel::kMasked
-    alignas(8) float factors[kRows];   // by which the accumulators shrink before adding the tile
+    alignas(8) float factors[kRows];  // by which the accumulators shrink before adding the tile
     Format format;
     bool has_factors;
     Barrier loaded;
@@ -54,7 +38,7 @@ struct Shared {
     Barrier freed;
   };
 
-  Part<kMaxAtoms, kRows> q;
+  Part<Formats::kHasFp8Scores ? kFp8Atoms : kMaxAtoms, kRows> q;
   Part<1, kRows> probabilities[kStages];
   alignas(128) char tiles[kStages][kTileKeys * kPitch];
   Stage stages[kStages];
@@ -63,8 +47,9 @@ struct Shared {
   Meeting meeting;
   RowView views[kMmaRows];  // the loader's own
 
-  Chunk q_exponents;               // the largest that each warp met
-  alignas(8) float maxima[kRows];  // that the weights are taken against
+  Chunk q_exponents;                // the largest that each warp met
+  alignas(8) float offsets[kRows];  // minus the maxima that the weights are taken against
+  float max_logits[kRows];          // if the call wants them
   alignas(8) float by_warp[kGroupWarps][kRows];
 
   MLA_DEVICE void init_barriers() {
@@ -76,6 +61,11 @@ struct Shared {
     }
     MLA_UNROLL
     for (Barrier& barrier : announced) barrier.init(1);
+  }
+
+  // For each row a bit for each key, with TileLabel::kMasked. Probabilities then take their place.
+  MLA_DEVICE uint64_t* seen(int stage) {
+    return reinterpret_cast<uint64_t*>(probabilities[stage].bytes);
   }
 
   // Calls `body` with each segment, once it is announced.

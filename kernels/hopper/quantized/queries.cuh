@@ -12,13 +12,23 @@ namespace mla::hopper::quantized {
 // Of every atom, a thread takes this many adjacent columns.
 inline constexpr int kLaneCols = kAtomCols / 4;
 
-template <class Last, int kRows>
+// Only a row's last atom can be in a second buffer.
+MLA_DEVICE const char* query_atom(const Problem& p, const SplitRow& row, int atom, int bits) {
+  const int col = atom * kAtomCols;
+  return col < kMaxDv - kAtomCols ? row.latent + col * bits / 8
+                                  : row.column(lesser(col, p.d_qk - kAtomCols), bits);
+}
+
+template <class Formats, int kRows>
 class QueryStore {
+  using Shared = quantized::Shared<Formats, kRows>;
+  using Last = std::conditional_t<Formats::First::kIsBlock, Bf16, Fp16>;
+
  public:
   // Writes the queries times `sign` and a power of two, which it returns. Rows past the block's
   // last are zeros. The warpgroup has met at a barrier afterwards.
   MLA_DEVICE static float run(const Problem& p, const RowBlock& block, int warp, float sign,
-                              Shared<kRows>& shared) {
+                              Shared& shared) {
     float power = 1;
     for (int pass = 0;; ++pass) {
       uint32_t largest = 0;
@@ -57,7 +67,7 @@ class QueryStore {
   // Raises the magnitudes of the pair `largest` to those of any bf16 values.
   template <Code kCode>
   MLA_DEVICE static void store_band(const Problem& p, const RowBlock& block, int first_row,
-                                    float factor, Shared<kRows>& shared, uint32_t& largest) {
+                                    float factor, Shared& shared, uint32_t& largest) {
     constexpr int kBits = bits_of(kCode);
     const int lane = unhoisted_lane_index();
     const int row = first_row + lane / 4;
@@ -66,11 +76,7 @@ class QueryStore {
     if (row < block.rows) {
       MLA_UNROLL
       for (int i = 0; i < kMaxAtoms * kLaneChunks; ++i) {
-        // Only a row's last atom can be in a second buffer.
-        const int col = i / kLaneChunks * kAtomCols;
-        const char* atom = col < kMaxDv - kAtomCols
-                               ? source.latent + col * kBits / 8
-                               : source.column(lesser(col, p.d_qk - kAtomCols), kBits);
+        const char* atom = query_atom(p, source, i / kLaneChunks, kBits);
         chunks[i] = load_codes(atom + (lane % 4 * kLaneChunks + i % kLaneChunks) * kBits, kBits);
       }
     }

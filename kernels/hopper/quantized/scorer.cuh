@@ -3,56 +3,62 @@
 //
 // A query row's scores are spread over all four warps, which makes its maximum costly. So weights
 // are taken against an earlier maximum until some logit passes it by kSlack. The largest weight is
-// then no round 1, and the output is divided by the sum of the weights as they were rounded.
+// then no round 1, so with bf16 weights the output is divided by their sum as they were rounded.
 #pragma once
 
-#include "kernels/hopper/quantized/key_product.cuh"
+#include "kernels/hopper/quantized/fp8_product.cuh"
 
 namespace mla::hopper::quantized {
 
 template <class Formats, int kRows>
 class Scorer {
+  using Shared = quantized::Shared<Formats, kRows>;
+
  public:
-  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared<kRows>& shared)
+  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared)
       : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())) {}
 
   MLA_DEVICE void run() {
     shared_.for_each_segment([&](OpenSegment& open) {
-      if (own_row() < kRows) shared_.maxima[own_row()] = kNoMax;
+      if (own_row() < kRows) shared_.offsets[own_row()] = kNoOffset;
       if (open.has_new_queries) {
         take_queries(open.segment.block);
       } else {
         sync_warpgroup(kScorerBarrier);
       }
-      Sums sums{};
-      for (bool is_first = true; !take_tile(sums, is_first); is_first = false) publish();
-      finish(sums, open);
+      Totals totals;
+      for (Progress progress; !take_tile(totals, progress);) tile_.advance();
+      finish(totals, open);
     });
   }
 
  private:
   using Read = Formats::First;
   using Weight = Read::Weight;
-  using OpenSegment = Shared<kRows>::OpenSegment;
-  using Stage = Shared<kRows>::Stage;
+  using OpenSegment = Shared::OpenSegment;
+  using Stage = Shared::Stage;
   using Scores = Accumulator<kRows>;
   static constexpr int kCount = Scores::kPerRow;  // of a thread's query rows
   using ByRow = float[kCount];
 
-  struct Sums {
-    ByRow exact;
-    ByRow rounded;
+  static constexpr bool kSumsRounded = std::is_same_v<Weight, Bf16>;
+
+  struct Totals {
+    ByRow exact{};
+    ByRow rounded{};
+  };
+
+  struct Progress {
+    bool is_first = true;
+    bool owes = false;  // the tile before is yet to be passed on, and this one is loaded
   };
 
   static constexpr float kSlack = 12;  // weights stay inside fp16
-  // Stands for -infinity, which cannot be subtracted from itself.
-  static constexpr float kNoMax = -1e38F;
+  // Stands for infinity, which cannot be subtracted from itself.
+  static constexpr float kNoOffset = 1e38F;
 
   // One thread looks after each query row.
   MLA_DEVICE int own_row() const { return warp_ * kWarpLanes + unhoisted_lane_index(); }
-
-  // The first of a thread's two in a tile.
-  MLA_DEVICE int own_key(int lane) const { return warp_ * kWarpRows + key_in_place(lane / 4); }
 
   MLA_DEVICE float cache_scale() const {
     return Read::kIsBlock ? 1.0F : p_.sources[0].rows.whole_scale();
@@ -61,80 +67,120 @@ class Scorer {
   // The sign of the scales goes into Q, so that the largest score is the largest logit.
   MLA_DEVICE void take_queries(const RowBlock& block) {
     const float scale = cache_scale() * p_.q.whole_scale();
-    const float power =
-        QueryStore<Weight, kRows>::run(p_, block, warp_, copysignf(1, scale), shared_);
-    constexpr float kLeast = 0x1p-126F;  // a masked score times 0 would be NaN
-    scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeast);
+    float power = 1;
+    if constexpr (Formats::kHasFp8Scores) {
+      Fp8KeyProduct::store_queries(p_, block, warp_, signbit(scale), shared_.q);
+    } else {
+      power = QueryStore<Formats, kRows>::run(p_, block, warp_, copysignf(1, scale), shared_);
+    }
+
+    scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeastFactor);
   }
 
-  // Returns whether it was the segment's last.
-  MLA_DEVICE bool take_tile(Sums& sums, bool is_first) {
+  template <Format kFormat, class... Arguments>
+  MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, Arguments... arguments) const {
+    std::conditional_t<Formats::kHasFp8Scores, Fp8KeyProduct, KeyProduct<kFormat, kRows>> product(
+        shared_.tiles[tile_.index] + warp_ * kWarpRows * Shared::kPitch, lane, scale_);
+    return packing_of(kFormat).width(p_.d_qk) == kMaxDqk
+               ? product.template run<kMaxAtoms>(shared_.q, scores, arguments...)
+               : product.template run<kMaxAtoms - 1>(shared_.q, scores, arguments...);
+  }
+
+  // Passes on the tile before. Returns whether this one was the segment's last.
+  MLA_DEVICE bool take_tile(Totals& totals, Progress& progress) {
     Stage& stage = shared_.stages[tile_.index];
     const int lane = lane_.get();
-    stage.loaded.sleep_until(tile_.parity);
+    if (!progress.owes) stage.loaded.sleep_until(tile_.parity);
+    bool next_is_loaded = false;
     Scores scores;
+    KeyFactors factors;
     TileLabel label;
-    ByRow maxima;
-    Formats::with_format(stage.format, [&](auto format) {
-      KeyProduct<format.value, kRows>(shared_.tiles[tile_.index] + own_key(lane) * kPitch, lane % 4)
-          .run(p_, shared_.q, scores, [&] {
-            label = stage.label.read();
-            read_by_row(lane, shared_.maxima, maxima);
-          });
+    ByRow offsets;
+    with_tile_format<Formats>(p_, stage.format, [&](auto format) {
+      // The accumulators get the tile before only now, so that they run beside the softmax and not
+      // in the way of this product.
+      const auto cue = [&] { shared_.stages[tile_.before()].scored.arrive_if(progress.owes); };
+      factors = multiply<format.value>(lane, scores, cue, [&] {
+        label = stage.label.read();
+        read_by_row(lane, shared_.offsets, offsets);
+        const auto next = tile_.next();
+        next_is_loaded = shared_.stages[next.index].loaded.completed(next.parity);
+      });
     });
     const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
-      apply_mask(label, stage, lane, scores);
+      apply_mask(label, lane, scores);
+    if (p_.max_logits.data != nullptr) [[unlikely]]
+      track_max_logits(scores, factors, progress.is_first);
 
-    const float excess = largest_of<kCount>(
-        [&](int i) { return fmaf(fmaxf(scores.at(0, i), scores.at(1, i)), scale_, -maxima[i]); });
-    const bool raises =
-        any_in_warpgroup<kScorerBarrier>(excess > (p_.max_logits.data != nullptr ? 0 : kSlack));
-    if (warp_ == 0 && elect_one()) stage.has_factors = raises && !is_first;
+    Scores exponents = to_exponents(scores, factors, offsets);
+    const bool raises = any_in_warpgroup<kScorerBarrier>(largest_bits<2 * kCount>([&](int i) {
+                                                           return exponents.values[i];
+                                                         }) > __float_as_int(kSlack));
+    if (warp_ == 0 && elect_one()) stage.has_factors = raises && !progress.is_first;
     if (raises) [[unlikely]] {
-      raise_maxima(lane, stage, scores, sums);
-      read_by_row(lane, shared_.maxima, maxima);
+      raise_maxima(lane, stage, scores, factors, totals);
+      read_by_row(lane, shared_.offsets, offsets);
+      exponents = to_exponents(scores, factors, offsets);
     }
-    store_weights(lane, scores, maxima, sums);
+    store_weights(lane, exponents, factors, totals);
+
+    progress = {false, !is_last && __all_sync(kAllLanes, next_is_loaded)};
+    fence_async_proxy();
+    stage.scored.arrive_if(!progress.owes && !is_last);
     return is_last;
   }
 
-  MLA_DEVICE void apply_mask(const TileLabel& label, const Stage& stage, int lane,
-                             Scores& scores) const {
+  MLA_DEVICE static Scores to_exponents(Scores& scores, const KeyFactors& factors,
+                                        const ByRow& offsets) {
+    Scores exponents;
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kCount; ++i)
+      exponents.at(i % 2, i / 2) =
+          fmaf(scores.at(i % 2, i / 2), factors.to_logit[i % 2], offsets[i / 2]);
+    return exponents;
+  }
+
+  MLA_DEVICE void apply_mask(const TileLabel& label, int lane, Scores& scores) const {
     const auto present = static_cast<uint32_t>(label.present_bits() >> (warp_ * kWarpRows));
     const bool has_words = (label.flags & TileLabel::kMasked) != 0;
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const auto* quarters = reinterpret_cast<const uint16_t*>(&stage.seen[query_row(lane, i)]);
+      const auto* quarters =
+          reinterpret_cast<const uint16_t*>(&shared_.seen(tile_.index)[query_row(lane, i)]);
       const uint32_t seen =
-          (has_words ? present & quarters[warp_] : present) >> key_in_place(lane / 4);
+          (has_words ? present & quarters[warp_] : present) >> key_order<Formats>().key(lane / 4);
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
-        if ((seen >> half & 1U) == 0) scores.at(half, i) = -kInfinity;
+        if ((seen >> half * key_order<Formats>().step() & 1U) == 0) scores.at(half, i) = -kInfinity;
       }
     }
   }
 
-  MLA_DEVICE void store_weights(int lane, Scores& scores, const ByRow& maxima, Sums& sums) {
+  MLA_DEVICE void store_weights(int lane, Scores& exponents, const KeyFactors& factors,
+                                Totals& totals) {
     const auto& part = shared_.probabilities[tile_.index];
     const uint32_t address =
         shared_address(&part) + part.chunk_offset(lane / kWarpRows * kBandRows + lane % kBandRows,
                                                   warp_ * 2 + lane / kBandRows % 2);
     MLA_UNROLL
-    for (int first = 0; first < kCount; first += 4) {
+    for (int slice = 0; slice < kRows / kWarpRows; ++slice) {
       Fragment fragment;
       MLA_UNROLL
       for (int word = 0; word < 4; ++word) {
-        const int i = first + word / 2 * 2;
-        const float low = fast_exp2(fmaf(scores.at(word % 2, i), scale_, -maxima[i]));
-        const float high = fast_exp2(fmaf(scores.at(word % 2, i + 1), scale_, -maxima[i + 1]));
+        const int i = slice * 4 + word / 2 * 2;
+        const float low = fast_exp2(exponents.at(word % 2, i));
+        const float high = fast_exp2(exponents.at(word % 2, i + 1));
         const uint32_t pair = fragment.words[word] = Weight::encode_pair(low, high);
-        sums.exact[i] += low;
-        sums.exact[i + 1] += high;
-        sums.rounded[i] += Weight::decode(static_cast<uint16_t>(pair));
-        sums.rounded[i + 1] += Weight::decode(pair >> 16);
+        const float unit =
+            Read::kHasFloatScales ? power_of_two(-factors.gain_log2[word % 2]) : 1.0F;
+        totals.exact[i] += low * unit;
+        totals.exact[i + 1] += high * unit;
+        if constexpr (!kSumsRounded) continue;
+        totals.rounded[i] += Weight::decode(static_cast<uint16_t>(pair));
+        totals.rounded[i + 1] += Weight::decode(pair >> 16);
       }
-      store_fragment_transposed(address + value_column(first) * kAtomRowBytes, fragment);
+      store_fragment_transposed(address + slice * kWarpRows * kAtomRowBytes, fragment);
     }
   }
 
@@ -157,75 +203,94 @@ class Scorer {
     return skipped;
   }
 
-  // The same, leaving each warp's results in a table for all to read.
-  template <class Combine>
-  MLA_DEVICE void reduce(ByRow& values, Combine combine) {
-    const int lane = unhoisted_lane_index();
-    const int row = query_row(lane, fold(lane, values, combine));
-    *reinterpret_cast<float2*>(&shared_.by_warp[warp_][row]) = {values[0], values[1]};
+  // Leaves each warp's results in a table for all to read.
+  MLA_DEVICE void share(int lane, int first, const ByRow& folded) {
+    *reinterpret_cast<float2*>(&shared_.by_warp[warp_][query_row(lane, first)]) = {folded[0],
+                                                                                   folded[1]};
     sync_warpgroup(kScorerBarrier);
   }
 
-  MLA_DEVICE void raise_maxima(int lane, Stage& stage, Scores& scores, Sums& sums) {
-    ByRow values;
+  // Of a thread's own row.
+  MLA_DEVICE float largest_shared() const {
+    return largest_of<kGroupWarps>([&](int warp) { return shared_.by_warp[warp][own_row()]; });
+  }
+
+  // Folds the largest logit of each row, with or without the gains.
+  MLA_DEVICE static int fold_logits(int lane, Scores& scores, const KeyFactors& factors,
+                                    bool with_gains, ByRow& tops) {
+    const auto logit = [&](int key, int i) {
+      const int gain = with_gains || !Read::kHasFloatScales ? 0 : factors.gain_log2[key];
+      return fmaf(scores.at(key, i), factors.to_logit[key], static_cast<float>(-gain));
+    };
     MLA_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = fmaxf(scores.at(0, i), scores.at(1, i));
-    reduce(values, [](float a, float b) { return fmaxf(a, b); });
+    for (int i = 0; i < kCount; ++i) tops[i] = fmaxf(logit(0, i), logit(1, i));
+    return fold(lane, tops, [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  MLA_DEVICE void track_max_logits(Scores& scores, const KeyFactors& factors, bool is_first) {
+    const int lane = unhoisted_lane_index();
+    ByRow tops;
+    const int first = fold_logits(lane, scores, factors, false, tops);
+    share(lane, first, tops);
+    if (const int row = own_row(); row < kRows)
+      shared_.max_logits[row] =
+          fmaxf(is_first ? -kInfinity : shared_.max_logits[row], largest_shared());
+  }
+
+  MLA_DEVICE void raise_maxima(int lane, Stage& stage, Scores& scores, const KeyFactors& factors,
+                               Totals& totals) {
+    ByRow values;
+    const int first = fold_logits(unhoisted_lane_index(), scores, factors, true, values);
+    share(lane, first, values);
     if (const int row = own_row(); row < kRows) {
-      const float before = shared_.maxima[row];
-      const float top =
-          largest_of<kGroupWarps>([&](int warp) { return shared_.by_warp[warp][row]; });
-      const float after = shared_.maxima[row] = fmaxf(before, top * scale_);
-      stage.factors[row] = fast_exp2(before - after);
+      const float before = shared_.offsets[row];
+      const float after = shared_.offsets[row] = fminf(before, -largest_shared());
+      stage.factors[row] = fast_exp2(after - before);
     }
     sync_warpgroup(kScorerBarrier);
     read_by_row(lane, stage.factors, values);
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      sums.exact[i] *= values[i];
-      sums.rounded[i] *= values[i];
+      totals.exact[i] *= values[i];
+      if constexpr (kSumsRounded) totals.rounded[i] *= values[i];
     }
-  }
-
-  MLA_DEVICE void publish() {
-    fence_async_proxy();
-    shared_.stages[tile_.index].scored.arrive();
-    tile_.advance();
   }
 
   // For a thread's own row, if it has one.
   MLA_DEVICE float total(ByRow& values) {
-    reduce(values, [](float a, float b) { return a + b; });
+    const int lane = unhoisted_lane_index();
+    share(lane, fold(lane, values, [](float a, float b) { return a + b; }), values);
     float sum = 0;
     MLA_UNROLL
     for (int warp = 0; warp < kGroupWarps; ++warp) sum += shared_.by_warp[warp][own_row() % kRows];
     return sum;
   }
 
-  MLA_DEVICE void finish(Sums& sums, OpenSegment& open) {
-    const float exact = total(sums.exact);
-    sync_warpgroup(kScorerBarrier);
-    const float rounded = total(sums.rounded);
+  MLA_DEVICE void finish(Totals& totals, OpenSegment& open) {
+    const float exact = total(totals.exact);
+    if constexpr (kSumsRounded) sync_warpgroup(kScorerBarrier);
+    const float rounded = kSumsRounded ? total(totals.rounded) : exact;
     const int row = own_row();
-    Softmax softmax;
+    float lse2 = 0;
     if (row < kRows) {
-      softmax = {shared_.maxima[row] == kNoMax ? -kInfinity : shared_.maxima[row], exact};
+      lse2 = open.lse2[row] = Softmax{-shared_.offsets[row], exact}.lse2();
       const float unit = cache_scale() * power_of_two(Read::kLossLog2);
-      open.lse2[row] = softmax.lse2();
-      open.normalizers[row] = Softmax{0, rounded}.normalizer() * unit *
-                              open.segment.sink_factor(p_, row, softmax.lse2());
+      open.normalizers[row] =
+          Softmax{0, rounded}.normalizer() * unit * open.segment.sink_factor(p_, row, lse2);
     }
-    publish();
+    fence_async_proxy();
+    shared_.stages[tile_.index].scored.arrive();
+    tile_.advance();
     if (row < open.segment.block.rows)
-      open.segment.store_statistics(p_, s_, row, softmax.lse2(), softmax.max);
+      open.segment.store_statistics(p_, s_, row, lse2, shared_.max_logits[row]);
   }
 
   const Problem& p_;
   const Schedule& s_;
-  Shared<kRows>& shared_;
+  Shared& shared_;
   int warp_;
   KeptLane lane_;
-  RingCursor<Shared<kRows>::kStages> tile_;
+  RingCursor<Shared::kStages> tile_;
   float scale_ = 0;  // from a score to a logit
 };
 

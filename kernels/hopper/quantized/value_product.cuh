@@ -23,28 +23,35 @@ template <Format kFormat, int kRows>
 class ValueProduct {
  public:
   // `atom` is the warp's 64 columns.
-  MLA_DEVICE ValueProduct(const char* tile, int atom, int lane)
-      : first_row_(tile + key_in_place(lane % 4 * 2) * kPitch),
-        second_row_(tile + key_in_place(lane % 4 * 2 + 1) * kPitch),
+  MLA_DEVICE ValueProduct(const char* tile, KeyOrder order, int atom, int lane)
+      : first_row_(tile + order.key(lane % 4 * 2) * Read::kPitch),
+        second_row_(tile + order.key(lane % 4 * 2 + 1) * Read::kPitch),
+        order_(order),
+        lane_(lane),
         col_(first_value_col(atom, lane)),
         is_rope_(Read::kRopeAtom < kMaxDv / kAtomCols && atom == Read::kRopeAtom),
         offset_(is_rope_ ? Read::kRopeOffset + col_ % kAtomCols * kValueBytes
                          : col_ / (kAtomCols / Read::kAtomCodeBytes)),
-        widen_(is_rope_ ? Widener{1, ~0U, 0} : kWidener) {}
+        widen_(is_rope_ ? Widener{1, ~0U, 0} : kWidener) {
+    if constexpr (kSharesMultipliers) shared_multipliers_ = multipliers(key_of(lane_ / 4));
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) first_pairs_[half] = load(half);
+  }
 
   // Without `adds`, the product replaces the sums.
   MLA_DEVICE void run(const Part<1, kRows>& probabilities, Accumulator<kRows> (&sums)[kSums],
                       bool adds) {
-    Pair pairs[2] = {load(0), load(1)};
+    Pair pairs[2] = {first_pairs_[0], first_pairs_[1]};
     MLA_UNROLL
     for (auto& sum : sums) sum.pin();
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
+      Pair next[2] = {};
       MLA_UNROLL
       for (int first = 0; first < kSums; first += kBatch) {
         Fragment fragments[kBatch];
         MLA_UNROLL
-        for (int i = 0; i < kBatch; ++i) fragments[i] = take_fragment(step, first + i, pairs);
+        for (int i = 0; i < kBatch; ++i) fragments[i] = take_fragment(step, first + i, pairs, next);
         begin_mmas();
         MLA_UNROLL
         for (int i = 0; i < kBatch; ++i)
@@ -70,25 +77,31 @@ class ValueProduct {
   // The sums that are issued together, and the batches left running meanwhile. Each holds on to
   // registers, of which 64 rows leave few.
   static constexpr int kBatch = kRows == kMmaRows ? 1 : kSums;
-  static constexpr int kPending = kRows == kMmaRows ? 0 : 1;
+  static constexpr int kPending = kRows == kMmaRows && Read::kIsBlock ? 0 : 1;
+
+  // After which the next step's keys are read.
+  static constexpr int kLoadingSum = Read::kHasByteScales ? kSums - 1 : 1;
+
+  // If a warp's columns have one scale, its lanes work out one pair's each.
+  static constexpr bool kSharesMultipliers = Read::kIsBlock && 1 << Read::kGroupLog2 >= kAtomCols;
 
   // The two keys whose values share a register.
   struct Pair {
     uint32_t words[2][2];
     uint32_t multipliers;
-    uint32_t corrections;  // what rounding float scales to bf16 lost
   };
 
   // After a step's last fragment, `pairs` hold the next step's keys.
-  MLA_DEVICE Fragment take_fragment(int step, int sum, Pair (&pairs)[2]) const {
+  MLA_DEVICE Fragment take_fragment(int step, int sum, Pair (&pairs)[2], Pair (&next)[2]) const {
     Fragment fragment;
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int key = step * kMmaDepth + half;
+      const int index = 2 * step + half;
       fragment.words[2 * half] = widen(pairs[half], 2 * pair_of_sum(sum));
       fragment.words[2 * half + 1] = widen(pairs[half], 2 * pair_of_sum(sum) + 1);
-      if (sum + 2 < kSums) load_rope(key, sum + 2, pairs[half]);
-      if (sum == kSums - 1 && step + 1 < kAtomSteps) pairs[half] = load(key + kMmaDepth);
+      if (sum + 2 < kSums) load_rope(key_of(index), sum + 2, pairs[half]);
+      if (sum == kLoadingSum && step + 1 < kAtomSteps) next[half] = load(index + 2);
+      if (sum == kSums - 1) pairs[half] = next[half];
     }
     return fragment;
   }
@@ -99,12 +112,34 @@ class ValueProduct {
     return times_power(kWiden(first, second, select_byte(0)), kWiden.loss_log2);
   }
 
-  // One of a pair's two.
-  MLA_DEVICE const char* row(int index, int key) const {
-    return (index == 0 ? first_row_ : second_row_) + key * kPitch;
+  // Of a thread's `index`th pair, from its first.
+  MLA_DEVICE int key_of(int index) const {
+    return index / 2 * kMmaDepth + index % 2 * order_.step();
   }
 
-  MLA_DEVICE Pair load(int key) const {
+  // One of a pair's two.
+  MLA_DEVICE const char* row(int index, int key) const {
+    return (index == 0 ? first_row_ : second_row_) + key * Read::kPitch;
+  }
+
+  MLA_DEVICE uint32_t multipliers(int key) const {
+    if constexpr (Read::kHasFloatScales) {
+      const auto relative = [&](const char* keys) {
+        const float scale =
+            reinterpret_cast<const float*>(keys + Read::kScaleOffset)[col_ >> Read::kGroupLog2];
+        return scale * power_of_two(-Read::float_scales(keys).top_log2() - Read::kLossLog2);
+      };
+      return T::encode_pair(relative(row(0, key)), relative(row(1, key)));
+    }
+    const uint32_t given = times_power(
+        bf16_scales(Read::scale_byte(row(0, key), col_), Read::scale_byte(row(1, key), col_)),
+        kGainLog2);
+    const float loss = power_of_two(-Read::kLossLog2);
+    return is_rope_ ? T::encode_pair(loss, loss) : given;
+  }
+
+  MLA_DEVICE Pair load(int index) const {
+    const int key = key_of(index);
     Pair pair{};
     const char* const rows[2] = {row(0, key), row(1, key)};
     MLA_UNROLL
@@ -119,18 +154,10 @@ class ValueProduct {
       }
     }
     load_rope(key, 1, pair);
-    if constexpr (Read::kScale == Code::kFloat) {
-      const float gain = power_of_two(kGainLog2);
-      const float first = Read::float_scale(rows[0], col_) * gain;
-      const float second = Read::float_scale(rows[1], col_) * gain;
-      pair.multipliers = T::encode_pair(first, second);
-      pair.corrections = T::encode_pair(first - T::decode(static_cast<uint16_t>(pair.multipliers)),
-                                        second - T::decode(pair.multipliers >> 16));
+    if constexpr (kSharesMultipliers) {
+      pair.multipliers = __shfl_sync(kAllLanes, shared_multipliers_, index * 4 + lane_ % 4);
     } else if constexpr (Read::kIsBlock) {
-      const uint32_t given = times_power(
-          bf16_scales(Read::scale_byte(rows[0], col_), Read::scale_byte(rows[1], col_)), kGainLog2);
-      const float loss = power_of_two(-Read::kLossLog2);
-      pair.multipliers = is_rope_ ? T::encode_pair(loss, loss) : given;
+      pair.multipliers = multipliers(key);
     }
     return pair;
   }
@@ -153,21 +180,24 @@ class ValueProduct {
     const int byte = kIsFp4 ? col / 2 : col % 4;
     const uint32_t first = pair.words[0][word];
     const uint32_t second = pair.words[1][word];
-    if constexpr (!Read::kIsBlock)
-      return Read::to_fp16(permute_bytes(first, second, byte < 2 ? 0x5140 : 0x7362), byte % 2);
     const uint32_t halves = col % 2 == 0 ? kLowHalves : kHighHalves;
-    const uint32_t values = widen_(first, second, is_rope_ ? halves : select_byte(byte));
-    if constexpr (Read::kScale != Code::kFloat) return multiply_pairs<T>(values, pair.multipliers);
-    return multiply_add_bf16_pairs(values, pair.multipliers,
-                                   multiply_pairs<T>(values, pair.corrections));
+    const uint32_t values =
+        Read::kHasByteScales
+            ? widen_(first, second, is_rope_ ? halves : select_byte(byte))
+            : Read::to_fp16(permute_bytes(first, second, byte < 2 ? 0x5140 : 0x7362), byte % 2);
+    return Read::kIsBlock ? multiply_pairs<T>(values, pair.multipliers) : values;
   }
 
   const char* first_row_;
   const char* second_row_;
+  KeyOrder order_;
+  int lane_;
   int col_;
   bool is_rope_;
   int offset_;
   Widener widen_;
+  uint32_t shared_multipliers_ = 0;
+  Pair first_pairs_[2];
 };
 
 }  // namespace mla::hopper::quantized

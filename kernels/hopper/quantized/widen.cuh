@@ -1,13 +1,37 @@
 // From cache bytes to wgmma operands, two values at a time.
 //
-// Scores are always computed in fp16, which one instruction converts to, and which keeps a NaN code
-// NaN. Scales stay out of the operands there, or go in relative to the key's largest. The values of
-// a block format need their scales whole, and so the range of bf16.
+// Both products are in fp16 where they can be, which one instruction converts to, and which keeps a
+// NaN code NaN. Scales stay out of the operands then, or go in relative to the key's largest.
+// Values with byte scales take those whole, and so need the range of bf16, like the RoPE values
+// among them.
 #pragma once
 
-#include "kernels/hopper/quantized/pipeline.cuh"
+#include "kernels/hopper/wgmma.cuh"
 
 namespace mla::hopper::quantized {
+
+inline constexpr int kMaxAtoms = kMaxDqk / kAtomCols;
+inline constexpr int kFp8Atoms = ceil_div(kMaxAtoms, 2);  // the room that as many 8-bit codes take
+
+// From one key of a tile to the next. An odd number of chunks starts eight rows in eight banks.
+MLA_INLINE constexpr int pitch_of(Format format) {
+  return (ceil_div(greater(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) *
+         kChunkBytes;
+}
+
+// A wgmma counts keys in places: 16 of them are the rows of a warp's scores, or one step of P V.
+// The order lets both products read a tile with no bank conflict.
+struct KeyOrder {
+  bool is_natural;  // as suits keys that are read as whole fragments
+
+  // For `place` below 8.
+  MLA_DEVICE constexpr int key(int place) const {
+    return is_natural || place % 2 == 0 ? place : 8 + ((place - 1) ^ 4);
+  }
+
+  // From there to the key that is 8 places on.
+  MLA_DEVICE constexpr int step() const { return is_natural ? 8 : 1; }
+};
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
 
@@ -39,6 +63,18 @@ struct Widener {
   }
 };
 
+// 448 times this much still fits fp16.
+inline constexpr int kTopScaleLog2 = 7;
+inline constexpr int kLeastScaleLog2 = -60;
+
+// A key's float scales. Its values are taken over 2^top_log2(), and its weights times that.
+struct FloatScales : Vector<float, 4> {
+  MLA_DEVICE int top_log2() const {
+    const float top = largest_of<4>([&](int i) { return fabsf(at[i]); });
+    return greater(static_cast<int>(bit_cast<uint32_t>(top) >> 23) - 127, kLeastScaleLog2);
+  }
+};
+
 // How the tiles of a format are read.
 template <Format kFormat>
 struct Reading {
@@ -46,16 +82,25 @@ struct Reading {
   static constexpr bool kIsBlock = packing_of(kFormat).is_block();
   static constexpr Code kScale = kIsBlock ? packing_of(kFormat).coding.scale : Code::kNone;
   static constexpr int kGroupLog2 = packing_of(kFormat).coding.group_log2;
-  static constexpr int kScaleOffset = scale_offset(kFormat);
+  static constexpr int kPitch = pitch_of(kFormat);
+  // Scales that the cache keeps apart follow the row in a tile.
+  static constexpr int kScaleOffset = packing_of(kFormat).trailing_bytes != 0
+                                          ? packing_of(kFormat).row_bytes()
+                                          : packing_of(kFormat).scale_offset;
   static constexpr int kRopeOffset = packing_of(kFormat).rope_offset;
   // The atom that is bf16, or one that no row has.
   static constexpr int kRopeAtom =
       kRopeOffset != 0 ? packing_of(kFormat).split / kAtomCols : kMaxAtoms;
   static constexpr int kAtomCodeBytes = kAtomCols * bits_of(kCode) / 8;
 
-  // The type of P V. Its values are over 2^kLossLog2, which is exact from 2^-60 to 2^60.
-  using Weight = std::conditional_t<kIsBlock, Bf16, Fp16>;
-  static constexpr int kLossLog2 = kIsBlock ? 60 : 0;
+  static constexpr bool kHasFloatScales = kScale == Code::kFloat;
+  static constexpr bool kHasByteScales = kIsBlock && !kHasFloatScales;
+
+  // The type of P V. Its values are over 2^kLossLog2, which in bf16 is exact from 2^-60 to 2^60.
+  using Weight = std::conditional_t<kHasByteScales, Bf16, Fp16>;
+  static constexpr int kLossLog2 = kHasByteScales    ? -kLeastScaleLog2
+                                   : kHasFloatScales ? 1 - kTopScaleLog2
+                                                     : 0;
 
   // Of the low or the high two bytes of a word.
   MLA_DEVICE static uint32_t to_fp16(uint32_t codes, int half) {
@@ -66,26 +111,62 @@ struct Reading {
     return reinterpret_cast<const uint8_t*>(row)[kScaleOffset + (col >> kGroupLog2)];
   }
 
-  MLA_DEVICE static float float_scale(const char* row, int col) {
-    return reinterpret_cast<const float*>(row + kScaleOffset)[col >> kGroupLog2];
+  MLA_DEVICE static FloatScales float_scales(const char* row) {
+    return *reinterpret_cast<const FloatScales*>(row + kScaleOffset);
   }
 };
+
+// What a loader copies of each key.
+struct Layout {
+  int bytes;  // of the row in its first buffer
+  bool has_trailing_scales;
+};
+
+template <class Formats>
+MLA_DEVICE constexpr KeyOrder key_order() {
+  return {Formats::kHasFp8Scores};
+}
+
+// Only a second cache can make a tile's format differ from the first cache's.
+template <class Formats, class Body>
+MLA_DEVICE void with_tile_format(const Problem& p, const Format& labelled, Body body) {
+  const bool may_differ = Formats::First::kHasByteScales && p.source_count > 1;
+  Formats::with_format(may_differ ? static_cast<Format>(uniform(static_cast<int>(labelled)))
+                                  : p.sources[0].rows.format,
+                       body);
+}
 
 // The formats that one kernel serves. A call's two caches must be in the same family.
 template <Format kFirst, Format... kOthers>
 struct Family {
   using First = Reading<kFirst>;
+  static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a ring has one pitch");
+  static constexpr bool kHasFp8Scores = false;
+
+  MLA_DEVICE static Layout layout(const CodedTensor& rows) {
+    constexpr Packing kPacking = packing_of(kFirst);
+    const Layout first{kPacking.is_block() ? kPacking.row_bytes() : rows.split,
+                       kPacking.trailing_bytes != 0};
+    if constexpr (sizeof...(kOthers) > 0)
+      return rows.format == kFirst ? first : Family<kOthers...>::layout(rows);
+    return first;
+  }
 
   template <class Body>
   MLA_DEVICE static void with_format([[maybe_unused]] Format format, Body body) {
     if constexpr (sizeof...(kOthers) > 0) {
-      if (__any_sync(kAllLanes, format != kFirst)) {
+      if (format != kFirst) {
         Family<kOthers...>::with_format(format, body);
         return;
       }
     }
     body(std::integral_constant<Format, kFirst>());
   }
+};
+
+// e4m3 queries and keys, which are multiplied as they are.
+struct AllE4m3 : Family<Format::kE4m3> {
+  static constexpr bool kHasFp8Scores = true;
 };
 
 using WholeScaled = Family<Format::kE4m3, Format::kE5m2>;
