@@ -233,6 +233,9 @@ MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool presen
       : "memory");
 }
 
+// Returns once this thread's chunks have landed.
+MLA_DEVICE void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 MLA_DEVICE void copy_half_chunk(uint32_t destination, const void* source, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
                "r"(present ? 8 : 0)

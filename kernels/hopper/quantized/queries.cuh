@@ -2,6 +2,9 @@
 //
 // They are fp16, with columns in the order that key_product.cuh explains. The last atom is always
 // the row's last 64 columns, and for block formats is bf16, like their RoPE keys.
+//
+// Each warp copies its atoms as they are and then converts them in place. Loads into registers
+// would be too few at a time, and end up behind the accumulators' stores.
 #pragma once
 
 #include "kernels/common/coded_row.hpp"
@@ -32,15 +35,13 @@ class QueryStore {
     float power = 1;
     for (int pass = 0;; ++pass) {
       uint32_t largest = 0;
-      MLA_NO_UNROLL
-      for (int first = warp * kBandRows; first < kRows; first += kGroupWarps * kBandRows) {
-        if (p.q.format == Format::kBf16) {
-          store_band<Code::kBf16>(p, block, first, sign * power, shared, largest);
-        } else if (std::is_same_v<Last, Fp16> && p.q.format == Format::kFp16) {
-          store_band<Code::kFp16>(p, block, first, sign * power, shared, largest);
-        } else {
-          store_band<Code::kE4m3>(p, block, first, sign * power, shared, largest);
-        }
+      fetch(p, block, warp, shared);
+      if (p.q.format == Format::kBf16) {
+        convert<Code::kBf16>(warp, sign * power, shared, largest);
+      } else if (std::is_same_v<Last, Fp16> && p.q.format == Format::kFp16) {
+        convert<Code::kFp16>(warp, sign * power, shared, largest);
+      } else {
+        convert<Code::kE4m3>(warp, sign * power, shared, largest);
       }
       const uint32_t mine = greater(largest << 17 >> 24, largest << 1 >> 24);
       if (pass == 0) shared.q_exponents.at[warp] = __reduce_max_sync(kAllLanes, mine);
@@ -64,44 +65,85 @@ class QueryStore {
   static constexpr int kGreatestTop = 15;
   static constexpr int kLaneChunks = kLaneCols / kChunkValues;
 
+  // A warp has whole bands of rows, or if those are too few, every other atom of one.
+  static constexpr int kBands = kRows / kBandRows;
+  static constexpr int kOwnBands = ceil_div(kBands, kGroupWarps);
+  static constexpr int kAtomStep = ceil_div(kGroupWarps, kBands);
+
+  MLA_DEVICE static int first_row(int warp) { return warp / kAtomStep * kOwnBands * kBandRows; }
+
+  MLA_DEVICE static void fetch(const Problem& p, const RowBlock& block, int warp, Shared& shared) {
+    const int lane = unhoisted_lane_index();
+    const int bits = bits_of(p.q.coding.latent);
+    const int chunk = lane % kRowLanes;
+    MLA_UNROLL
+    for (int i = 0; i < kOwnBands * kBandRows; i += kWarpLanes / kRowLanes) {
+      const int row = first_row(warp) + i + lane / kRowLanes;
+      const SplitRow source = p.q.row(block.locate(p, row));
+      const uint32_t place = shared_address(&shared.q) + shared.q.chunk_offset(row, chunk);
+      const bool is_present = row < block.rows && chunk * kChunkBytes < kAtomCols * bits / 8;
+      MLA_UNROLL
+      for (int first = 0; first < kMaxAtoms; first += kAtomStep) {
+        const int atom = first + warp % kAtomStep;
+        if (atom < kMaxAtoms)
+          copy_chunk(place + atom * kAtomBytes,
+                     query_atom(p, source, atom, bits) + chunk * kChunkBytes, is_present,
+                     kEvictNormal);
+      }
+    }
+    wait_for_chunks();
+    __syncwarp();
+  }
+
+  // `factor` is a power of two or its negative.
+  template <Code kCode, class To>
+  MLA_DEVICE static Chunk converted(Chunk codes, float factor) {
+    if constexpr (kCode == Code::kE4m3) {
+      return rounded<To>(scaled(decode(codes, kCode, {}), factor));
+    } else {
+      using From = std::conditional_t<kCode == Code::kBf16, Bf16, Fp16>;
+      MLA_UNROLL
+      for (uint32_t& pair : codes.at)
+        pair = multiply_pairs<From>(pair, From::encode_pair(factor, factor));
+      return std::is_same_v<From, To> ? codes : rounded<To>(decode(codes, kCode, {}));
+    }
+  }
+
   // Raises the magnitudes of the pair `largest` to those of any bf16 values.
   template <Code kCode>
-  MLA_DEVICE static void store_band(const Problem& p, const RowBlock& block, int first_row,
-                                    float factor, Shared& shared, uint32_t& largest) {
+  MLA_DEVICE static void convert(int warp, float factor, Shared& shared, uint32_t& largest) {
     constexpr int kBits = bits_of(kCode);
+    constexpr int kCount = kOwnBands * kLaneChunks;
     const int lane = unhoisted_lane_index();
-    const int row = first_row + lane / 4;
-    const SplitRow source = p.q.row(block.locate(p, row));
-    Chunk chunks[kMaxAtoms * kLaneChunks] = {};
-    if (row < block.rows) {
+    const auto offset = [&](int i, int row, int chunk) {
+      return shared.q.chunk_offset(row, chunk) +
+             (first_row(warp) / kBandRows + i / kLaneChunks) * shared.q.kBandBytes;
+    };
+    const auto convert_atom = [&]<class To>(To, int atom) {
+      char* first = shared.q.bytes + atom * kAtomBytes;
+      Chunk chunks[kCount];
       MLA_UNROLL
-      for (int i = 0; i < kMaxAtoms * kLaneChunks; ++i) {
-        const char* atom = query_atom(p, source, i / kLaneChunks, kBits);
-        chunks[i] = load_codes(atom + (lane % 4 * kLaneChunks + i % kLaneChunks) * kBits, kBits);
+      for (int i = 0; i < kCount; ++i) {
+        const int byte = (lane % 4 * kLaneChunks + i % kLaneChunks) * kBits;
+        chunks[i] =
+            load_codes(first + offset(i, lane / 4, byte / kChunkBytes) + byte % kChunkBytes, kBits);
       }
-    }
-
-    MLA_UNROLL
-    for (int i = 0; i < kMaxAtoms * kLaneChunks; ++i) {
-      const Values values = scaled(decode(chunks[i], kCode, {}), factor);
-      Chunk pairs =
-          i / kLaneChunks == kMaxAtoms - 1 ? rounded<Last>(values) : rounded<Fp16>(values);
-      if constexpr (kCode == Code::kFp16) {
-        MLA_UNROLL
-        for (int word = 0; word < 4; ++word)
-          pairs.at[word] =
-              multiply_pairs<Fp16>(chunks[i].at[word], Fp16::encode_pair(factor, factor));
+      __syncwarp();
+      MLA_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        store_fragment(shared_address(first) +
+                           offset(i, lane % kBandRows, i % kLaneChunks * 4 + lane / kBandRows),
+                       bit_cast<Fragment>(converted<kCode, To>(chunks[i], factor)));
+        if constexpr (kCode == Code::kBf16) {
+          MLA_UNROLL
+          for (const uint32_t pair : chunks[i].at) largest = larger_bf16_magnitudes(largest, pair);
+        }
       }
-      const int chunk = i % kLaneChunks * 4 + lane / kBandRows;
-      store_fragment(shared_address(&shared.q) +
-                         shared.q.chunk_offset(first_row + lane % kBandRows, chunk) +
-                         i / kLaneChunks * kAtomBytes,
-                     bit_cast<Fragment>(pairs));
-      if constexpr (kCode == Code::kBf16) {
-        MLA_UNROLL
-        for (const uint32_t pair : chunks[i].at) largest = larger_bf16_magnitudes(largest, pair);
-      }
-    }
+    };
+    int atom = warp % kAtomStep;
+    MLA_NO_UNROLL
+    for (; atom < kMaxAtoms - 1; atom += kAtomStep) convert_atom(Fp16(), atom);
+    if (atom < kMaxAtoms) convert_atom(Last(), atom);
   }
 };
 
