@@ -52,9 +52,15 @@ class Meeting {
   }
 
   MLA_DEVICE void merge(const Problem& p, const Schedule& s) {
-    // The units in between at turns -2 and -1, then the shares of the other two, then their wholes.
+    // A bit for each turn that has work: the shares of the two units, then their wholes.
+    uint32_t turns = 0;
+    MLA_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit)
+      turns |= (duties_[unit].share.empty() ? 0U : 1U << unit) |
+               (duties_[unit].all.empty() ? 0U : 1U << (kUnits + unit));
+    // The units in between come first, at turns -2 and -1.
     MLA_NO_UNROLL
-    for (int turn = p.invariant ? -2 : 0; turn < 2 * kUnits;) {
+    for (int turn = p.invariant ? -2 : first_turn(turns); turn < 2 * kUnits;) {
       if (turn < 0) sync_threads<kMergeThreads + kWarpLanes>(kListBarrier);
       const int unit = (turn < 0 ? kUnits : 0) + (turn % 2 != 0 ? 1 : 0);
       const Duty& duty = duties_[unit];
@@ -65,7 +71,8 @@ class Meeting {
       };
       const Span items = turn < kUnits ? duty.share : duty.all;
       if (!items.empty() && (turn < kUnits || ready())) carry_out(p, s, duty, items, ready);
-      turn = turn >= 0 ? turn + 1 : items.empty() ? 0 : turn ^ 1;
+      if (turn >= 0) turns &= turns - 1;
+      turn = turn >= 0 || items.empty() ? first_turn(turns) : turn ^ 1;
     }
   }
 
@@ -95,6 +102,10 @@ class Meeting {
   };
 
   enum class Verdict { kNothing, kShare, kAll };
+
+  MLA_DEVICE static int first_turn(uint32_t turns) {
+    return __ffs(static_cast<int>(turns | 1U << 2 * kUnits)) - 1;
+  }
 
   // For helper `place` of `helpers`.
   MLA_DEVICE static Duty duty_in(const Problem& p, const Schedule& s, const Cut& cut, CutRange cuts,

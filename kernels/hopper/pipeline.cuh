@@ -24,7 +24,7 @@ inline constexpr int kOpenSegments = kStages + 3;
 
 struct OpenSegment {
   Destination segment;
-  // Published with the segment's last tile.
+  // Published with the segment's last tile at a break, and else with the tile after.
   float normalizers[kMmaRows];
   float lse2[kMmaRows];
 };

@@ -265,8 +265,10 @@ class Scorer {
     }
   }
 
-  // At a break, the next tile's product passes this one on, as it does inside a segment.
+  // At a break, the next tile's product passes this one on, as it does inside a segment. Otherwise
+  // it goes at once, and the normalizers follow with the next queries or the stop.
   MLA_DEVICE void finish(Row (&rows)[2], OpenSegment& open, bool is_break) {
+    if (!is_break) hand_over();
     float sums[2] = {rows[0].softmax.sum, rows[1].softmax.sum};
     float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
     reduce_rows(rounded, [](float a, float b) { return a + b; });
@@ -281,7 +283,6 @@ class Scorer {
                               open.segment.sink_factor(p_, row, mine.lse2());
       open.lse2[row] = mine.lse2();
     }
-    if (!is_break) hand_over();
     if (half < 2 && row < open.segment.block.rows)
       open.segment.store_statistics(p_, s_, row, mine.lse2(), mine.max);
   }
