@@ -82,6 +82,12 @@ TEST_P(KernelTest, MoreRowsThanAGangHolds) {
   check({.kv_lens = {20, 100}, .q_lens = {3, 90}, .heads = 7, .causal = true});
 }
 
+TEST_P(KernelTest, WideGangs) {
+  if (compute_units() < 64) GTEST_SKIP() << "for real GPUs";
+  for (const int q_len : {7, 9})
+    check({.kv_lens = {1500, 90}, .q_len = q_len, .heads = 96, .causal = true}, 40);
+}
+
 TEST_P(KernelTest, OneLongRequestOverTheWholeChip) {
   check({.kv_lens = {compute_units() * 64 * 7 + 5}}, 4);
   check({.kv_lens = {compute_units() * 64 + 5}, .heads = 128}, 32);

@@ -23,6 +23,21 @@ std::vector<mla_kernel_info> cache_kernels() {
   return kernels;
 }
 
+// A narrow page table tells a kernel that the call is short, and it then takes other paths.
+void widen_page_table(HostCase& host) {
+  constexpr int64_t kKeys = 1 << 16;
+  const int64_t width = host.args.page_table_len;
+  const int64_t stride = std::max(host.args.page_table_stride, width);
+  const int64_t wider = width + kKeys / host.cache.page_size;
+  std::vector<int32_t> table(host.args.batch * wider, -1);
+  for (int request = 0; request < host.args.batch; ++request)
+    std::ranges::copy(host.view<int32_t>(Array::kPageTable).subspan(request * stride, width),
+                      table.begin() + request * wider);
+  host.assign(Array::kPageTable, table);
+  host.args.page_table_len = wider;
+  host.args.page_table_stride = 0;
+}
+
 void skip(const std::string& reason) { GTEST_SKIP() << reason; }
 
 }  // namespace
@@ -92,6 +107,18 @@ void KernelTest::check(HostCase& host, uint32_t expected_faults, int max_rows) c
   run(host);
   EXPECT_EQ(client().take_faults(), expected_faults);
   expect_accurate(host, max_rows);
+
+  const bool has_table =
+      !host.bytes(Array::kPageTable).empty() && host.bytes(Array::kPageOffsets).empty();
+  if (!std::string_view(kernel()).starts_with("hopper") || !has_table || expected_faults != 0 ||
+      host.args.batch > compute_units())
+    return;
+  SCOPED_TRACE("with a wide page table");
+  HostCase wide = host;
+  widen_page_table(wide);
+  run(wide);
+  EXPECT_EQ(client().take_faults(), 0);
+  expect_accurate(wide, max_rows);
 }
 
 void KernelTest::check(const Shape& shape, int max_rows) const {

@@ -53,6 +53,7 @@ struct Schedule {
   Divisor group_rows;     // gang * block_rows
   Divisor matrix_groups;  // the row groups of a matrix, if the call has lists
   int unit_cost = 0;      // of starting and finishing a unit, in tiles
+  int spare_workers = 0;  // see Tiling::spare_blocks
   Cut* cuts = nullptr;
   int first_request = 0;  // these requests are the launch's
   int end_request = 0;

@@ -77,6 +77,9 @@ class Shares {
       }
     }
     count_ = static_cast<int>(greater<int64_t>(lesser<int64_t>(s.workers, total), 1));
+    // No more workers than keep the longest share as it is, so that they all finish together.
+    if (pricing_.overhead == 0 && total > count_)
+      count_ = ceil_div(static_cast<int>(total), ceil_div(static_cast<int>(total), count_));
     whole_ = total / count_;
     spare_ = static_cast<int>(total - whole_ * count_);
   }
@@ -111,9 +114,11 @@ class Shares {
         // Only the overheads can be saved, which bounds the search.
         chunk = units <= s.workers ? share : 0;
         least = greater(share - s.unit_cost, 1);
-        const int each =
-            ceil_div(static_cast<int>(clamp<int64_t>(units, 1, kMostWholeUnits)), s.workers);
-        const int longest = (share + kCutCost * s.unit_cost) / each;
+        const auto counted = static_cast<int>(clamp<int64_t>(units, 1, kMostWholeUnits));
+        const int each = ceil_div(counted, s.workers);
+        const int busy = greater(ceil_div(counted, each), s.workers - s.spare_workers);
+        const int longest =
+            (share + share * (s.workers - busy) / busy + kCutCost * s.unit_cost) / each;
         if (units <= kMostWholeUnits && cost <= units * longest) {
           step = Step::kWhole;
           most_chunks = units;

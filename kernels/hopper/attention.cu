@@ -8,6 +8,7 @@
 
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/accumulator.cuh"
+#include "kernels/hopper/extent.hpp"
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/loader.cuh"
 #include "kernels/hopper/requirements.hpp"
@@ -96,10 +97,36 @@ const char* declines(const Problem& p) {
   return p.is_all_16_bit() ? declines_layout(p) : "the queries or a cache are quantized";
 }
 
+// A block takes as long over a tile with 16 rows as with 64, but writes and merges them sooner. So
+// a call that is known to leave SMs idle spreads its rows over those.
+int choose_rows(const Problem& p, int blocks) {
+  // Costs, in the time that writing out a row takes.
+  constexpr int kTileCost = 56;
+  constexpr int kMeetingCost = 80;
+  const int tiles = most_tiles(p);
+  int best = kMmaRows;
+  int64_t least = INT64_MAX;
+  for (int rows = kMmaRows; rows >= kWarpRows && tiles > 0; rows /= 2) {
+    const int64_t parts = blocks / count_row_blocks(p, rows);
+    if (parts == 0 || (rows < kMmaRows && p.max_rows() > kMostGang * rows)) break;
+    const int written = lesser(rows, p.max_rows());
+    const int64_t cost =
+        written + lesser(int64_t{tiles} * kTileCost,
+                         ceil_div<int64_t>(tiles, parts) * kTileCost + kMeetingCost + written);
+    if (cost < least) best = rows;
+    least = lesser(least, cost);
+  }
+  return best;
+}
+
 Tiling tiling(const Problem& p, const Device& device) {
+  const int blocks = device.properties().compute_units;
+  const int rows = choose_rows(p, blocks);
   // Writing out a block of many rows takes about as long as a tile.
-  const int unit_cost = p.max_rows() > kMmaRows / 2 ? 2 : 1;
-  return {kMmaRows, device.properties().compute_units, 8, unit_cost, sizeof(hip::PartialRow), 0};
+  const int unit_cost = lesser(rows, p.max_rows()) > kMmaRows / 2 ? 2 : 1;
+  // A lone block is a little faster than its share of memory.
+  const int spare_blocks = p.max_rows() <= rows ? blocks / 8 : 0;
+  return {rows, blocks, kMostGang, unit_cost, sizeof(hip::PartialRow), 0, spare_blocks, kMmaRows};
 }
 
 void attend(const Launch& launch) {
@@ -110,11 +137,11 @@ void attend(const Launch& launch) {
   // caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
   const bool pairs =
-      maps.usable && s.gang % 2 == 0 &&
+      maps.usable && s.gang % 2 == 0 && s.block_rows == kMmaRows &&
       (!is_first_pass || p.queries.rows({0, greater(p.queries.q_len, 1)}) > kMmaRows);
   const int cluster_blocks = pairs ? 2 : 1;
   const Keys paged = pairs ? Keys::kPagedInPairs : Keys::kPaged;
-  const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * kMmaRows;
+  const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * s.block_rows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
   // The ring is too short to hide memory's latency from a gang, which is short of tensor cores. A
   // lone block is short of bandwidth, and prefetching costs some.

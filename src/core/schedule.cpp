@@ -10,15 +10,17 @@ namespace {
 // A gang covers all of a request's rows if it can, since each further group reads the keys again.
 // With more rows than that the work is compute-bound, and what counts is leaving no block idle.
 int choose_gang(const Problem& p, const Tiling& tiling) {
+  constexpr int kAmpleGang = 4;
   const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
   const int largest = std::min(tiling.max_gang, tiling.blocks);
-  if (row_blocks <= largest / 2) return std::max(row_blocks, 1);
+  const int least = std::clamp(largest / 2, 1, kAmpleGang);
+  if (row_blocks <= least) return std::max(row_blocks, 1);
 
   const auto busy_blocks = [&](int gang) {
     const int workers = tiling.blocks / gang;
     return static_cast<double>(workers) * row_blocks / ceil_div(row_blocks, gang);
   };
-  int best = std::max(largest / 2, 1);
+  int best = least;
   for (int gang = best + 1; gang <= std::min(largest, row_blocks); ++gang) {
     if (busy_blocks(gang) > busy_blocks(best)) best = gang;
   }
@@ -41,6 +43,7 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
   s.group_rows = Divisor(s.gang * s.block_rows);
   s.matrix_groups = Divisor(ceil_div(p.queries.rows({0, 1}), s.group_rows.value()));
   s.unit_cost = tiling.unit_cost;
+  s.spare_workers = tiling.spare_blocks / s.gang;
   s.cuts = static_cast<Cut*>(plan) + (p.prefix.pass == Pass::kPrefixes ? kPlanCuts : 0);
   s.end_request = p.batch;
   s.is_plain = p.needs_only_plain();
@@ -50,7 +53,7 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
 
 WorkspaceLayout::WorkspaceLayout(const Problem& problem, const Tiling& tiling) {
   // Two slots a worker, however the blocks are ganged.
-  size_t rows = size_t{2} * tiling.blocks * tiling.block_rows;
+  size_t rows = size_t{2} * tiling.blocks * std::max(tiling.block_rows, tiling.most_rows);
   if (problem.invariant)
     rows = std::max(rows, size_t{kRequestPartials} * std::min(problem.batch, kLaunchRequests));
   partial_max = partials + round_up(rows * tiling.partial_bytes, kAlignment);

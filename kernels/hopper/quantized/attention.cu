@@ -7,6 +7,7 @@
 // addresses, the scorer owns Q and the softmax, and two accumulators own half of O each.
 // pipeline.cuh has the barriers.
 
+#include "kernels/hopper/extent.hpp"
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/quantized/accumulator.cuh"
 #include "kernels/hopper/quantized/loader.cuh"
@@ -112,14 +113,11 @@ const char* declines(const Problem& p) {
   return declines_layout(p);
 }
 
-// A block of 64 rows is the cheapest for each tile, but the dearest to start and to write out. Only
-// a sparse call shows the host how many tiles there are.
+// A block of 64 rows is the cheapest for each tile, but the dearest to start and to write out.
 bool is_brief(const Problem& p, int blocks) {
   constexpr int kLeastTiles = 5;
-  const int64_t row_blocks =
-      int64_t{p.queries.tokens} * p.kv_heads.value() * ceil_div(p.typical_rows(), kMmaRows);
-  const int tiles = ceil_div(p.sources[0].selection.topk + p.sources[1].selection.topk, kTileKeys);
-  return p.queries.sparse() && !p.invariant && row_blocks * tiles < int64_t{kLeastTiles} * blocks;
+  const int tiles = most_tiles(p);
+  return tiles > 0 && count_row_blocks(p, kMmaRows) < ceil_div(kLeastTiles * blocks, tiles);
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
@@ -129,7 +127,7 @@ Tiling tiling(const Problem& p, const Device& device) {
          lesser(p.deciding_rows(p.typical_rows()), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows))
     rows *= 2;
   // Reading 64 queries and writing them out takes about as long as two tiles.
-  return {rows, blocks, 8, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow), 0};
+  return {rows, blocks, kMostGang, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow), 0};
 }
 
 void attend(const Launch& launch) {
