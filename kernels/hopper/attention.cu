@@ -31,7 +31,8 @@ template <class T, int kDqk, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
-                                                      const __grid_constant__ CacheMaps maps) {
+                                                      const __grid_constant__ CacheMaps maps,
+                                                      const float slack) {
   extern __shared__ __align__(kAtomBytes) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
@@ -54,7 +55,7 @@ __global__ __launch_bounds__(kThreads,
   } else {
     if (group == kScorerGroup) {
       grow_registers<kScorerRegisters>();
-      Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable).run();
+      Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable, slack).run();
       Meeting::join_as_scorer();
     } else {
       scout(p, s, maps.policy);
@@ -149,7 +150,8 @@ void attend(const Launch& launch) {
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},
-                kernel_for<T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps);
+                kernel_for<T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps,
+                slack_of(p));
   });
 }
 

@@ -4,20 +4,23 @@
 // Most of Q stays in registers. That leaves shared memory to the ring, and spares its bandwidth: a
 // 64 x 64 wgmma with both operands there would use all of it.
 //
-// Weights are taken against an earlier maximum until some logit passes it by kSlack, which spares
-// most tiles a reduction and a rescale. The largest weight is then no round 1, so the output is
-// divided by the sum of the weights as they were rounded.
+// Weights are taken against an earlier maximum until some logit passes it by a slack, which spares
+// most tiles a reduction and a rescale. The largest weight is then no round 1, so with bf16 weights
+// the output is divided by their sum as they were rounded.
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
 
 namespace mla::hopper {
 
+// Weights stay inside fp16. A call that wants the maxima has its limits just below them.
+inline float slack_of(const Problem& p) { return p.max_logits.data != nullptr ? -0x1p-6F : 12; }
+
 template <class T, int kDqk>
 class Scorer {
  public:
-  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma)
-      : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma) {}
+  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma, float slack)
+      : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma), slack_(slack) {}
 
   MLA_DEVICE void run() {
     uint32_t flags = 0;
@@ -69,12 +72,10 @@ class Scorer {
   };
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
+  static constexpr bool kSumsRounded = std::is_same_v<T, Bf16>;
   static constexpr int kScorerBarrier = 1;
 
-  static constexpr float kSlack = 12;  // weights stay inside fp16
-  // A call that wants the maxima has a limit this far below them, whatever its rounding.
-  static constexpr float kLeastSlack = 0x1p-6F;
-  static constexpr float kMostSlackened = 0x1p14F;  // above this, a limit is too coarse for either
+  static constexpr float kMostSlackened = 0x1p14F;  // above this maximum, a limit is too coarse
 
   // The product's steps run in the order that their keys arrive: RoPE, left, right.
   static constexpr int kSteps = kDqk / kMmaDepth;
@@ -229,13 +230,12 @@ class Scorer {
       for (int half = 0; half < 2; ++half)
         tops[half] = largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); });
       reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
-      const float slack = p_.max_logits.data != nullptr ? -kLeastSlack : kSlack;
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
         Row& row = rows[half];
         factors[half] = row.softmax.raise_max(tops[half] * p_.scale_log2);
-        row.rounded_sum *= factors[half];
-        const float limit = (row.softmax.max + slack) * fast_reciprocal(p_.scale_log2);
+        if constexpr (kSumsRounded) row.rounded_sum *= factors[half];
+        const float limit = (row.softmax.max + slack_) * fast_reciprocal(p_.scale_log2);
         row.limit =
             limit > 0 && row.softmax.max < kMostSlackened ? bit_cast<int>(limit) : INT32_MIN;
       }
@@ -259,7 +259,8 @@ class Scorer {
         const float low = row.softmax.add(scores.at(word % 2, i), p_.scale_log2);
         const float high = row.softmax.add(scores.at(word % 2, i + 1), p_.scale_log2);
         const uint32_t pair = weights.words[word] = T::encode_pair(low, high);
-        row.rounded_sum += T::decode(static_cast<uint16_t>(pair)) + T::decode(pair >> 16);
+        if constexpr (kSumsRounded)
+          row.rounded_sum += T::decode(static_cast<uint16_t>(pair)) + T::decode(pair >> 16);
       }
       store_fragment(fragment_address(shared_.ropes[cursor_.stage], step), weights);
     }
@@ -271,15 +272,16 @@ class Scorer {
     if (!is_break) hand_over();
     float sums[2] = {rows[0].softmax.sum, rows[1].softmax.sum};
     float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
-    reduce_rows(rounded, [](float a, float b) { return a + b; });
+    if constexpr (kSumsRounded) reduce_rows(rounded, [](float a, float b) { return a + b; });
     reduce_rows(sums, [](float a, float b) { return a + b; });
     // Lanes 0 and 1 of each four take one row each.
     const int half = lane_index() % 4;
     const Softmax mine =
         half == 0 ? Softmax{rows[0].softmax.max, sums[0]} : Softmax{rows[1].softmax.max, sums[1]};
+    const float own_rounded = half == 0 ? rounded[0] : rounded[1];
     const int row = own_row(half);
     if (half < 2) {
-      open.normalizers[row] = Softmax{0, half == 0 ? rounded[0] : rounded[1]}.normalizer() *
+      open.normalizers[row] = Softmax{0, kSumsRounded ? own_rounded : mine.sum}.normalizer() *
                               open.segment.sink_factor(p_, row, mine.lse2());
       open.lse2[row] = mine.lse2();
     }
@@ -291,6 +293,7 @@ class Scorer {
   const Schedule& s_;
   Shared& shared_;
   bool uses_tma_;
+  float slack_;
   Cursor cursor_;
   Fragment q_[kRegisterSteps];
 };

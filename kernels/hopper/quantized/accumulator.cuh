@@ -17,8 +17,9 @@ class OutputAccumulator {
       : p_(p), s_(s), shared_(shared), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
 
   MLA_DEVICE void run() {
-    shared_.for_each_segment([&](const OpenSegment& open) {
+    shared_.for_each_segment([&](const OpenSegment& open, auto at) {
       for (bool is_first = true; !add_tile(is_first);) is_first = false;
+      shared_.summed[at.index].wait(at.parity);
       store(open);
     });
   }

@@ -2,9 +2,10 @@
 //
 // A tile holds 64 keys as the cache stores them. Each goes
 //   loader --loaded--> scorer --scored--> both accumulators --freed--> loader
-// where an arrow is a barrier. The label goes with `loaded`; the probabilities, the factors and a
-// segment's normalizers go with `scored`. The loader writes each segment before `announced`, and
-// sends at least one tile of it. The queries and the tables of the softmax are the scorer's own.
+// where an arrow is a barrier. The label goes with `loaded`, and the probabilities and the factors
+// with `scored`. The loader writes each segment before `announced`, and sends at least one tile of
+// it. The scorer adds its normalizers before `summed`. The queries and the tables of the softmax
+// are the scorer's own.
 #pragma once
 
 #include "kernels/hopper/meeting.cuh"
@@ -44,6 +45,7 @@ struct Shared {
   Stage stages[kStages];
   OpenSegment segments[kOpenSegments];
   Barrier announced[kOpenSegments];
+  Barrier summed[kOpenSegments];
   Meeting meeting;
   RowView views[kMmaRows];  // the loader's own
 
@@ -61,6 +63,8 @@ struct Shared {
     }
     MLA_UNROLL
     for (Barrier& barrier : announced) barrier.init(1);
+    MLA_UNROLL
+    for (Barrier& barrier : summed) barrier.init(kGroupThreads);
   }
 
   // For each row a bit for each key, with TileLabel::kMasked. Probabilities then take their place.
@@ -68,13 +72,13 @@ struct Shared {
     return reinterpret_cast<uint64_t*>(probabilities[stage].bytes);
   }
 
-  // Calls `body` with each segment, once it is announced.
+  // Calls `body` with each segment, once it is announced, and its place in the ring.
   template <class Body>
   MLA_DEVICE void for_each_segment(Body body) {
     for (RingCursor<kOpenSegments> at;; at.advance()) {
       announced[at.index].sleep_until(at.parity);
       if (uniform(segments[at.index].segment.block.rows) == 0) return;
-      body(segments[at.index]);
+      body(segments[at.index], at);
     }
   }
 };

@@ -19,7 +19,7 @@ class Scorer {
       : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())) {}
 
   MLA_DEVICE void run() {
-    shared_.for_each_segment([&](OpenSegment& open) {
+    shared_.for_each_segment([&](OpenSegment& open, auto at) {
       if (own_row() < kRows) shared_.offsets[own_row()] = kNoOffset;
       if (open.has_new_queries) {
         take_queries(open.segment.block);
@@ -28,7 +28,8 @@ class Scorer {
       }
       Totals totals;
       for (Progress progress; !take_tile(totals, progress);) tile_.advance();
-      finish(totals, open);
+      tile_.advance();
+      finish(totals, open, shared_.summed[at.index]);
     });
   }
 
@@ -127,7 +128,7 @@ class Scorer {
 
     progress = {false, !is_last && __all_sync(kAllLanes, next_is_loaded)};
     fence_async_proxy();
-    stage.scored.arrive_if(!progress.owes && !is_last);
+    stage.scored.arrive_if(!progress.owes);
     return is_last;
   }
 
@@ -266,7 +267,7 @@ class Scorer {
     return sum;
   }
 
-  MLA_DEVICE void finish(Totals& totals, OpenSegment& open) {
+  MLA_DEVICE void finish(Totals& totals, OpenSegment& open, Barrier& summed) {
     const float exact = total(totals.exact);
     if constexpr (kSumsRounded) sync_warpgroup(kScorerBarrier);
     const float rounded = kSumsRounded ? total(totals.rounded) : exact;
@@ -278,9 +279,7 @@ class Scorer {
       open.normalizers[row] =
           Softmax{0, rounded}.normalizer() * unit * open.segment.sink_factor(p_, row, lse2);
     }
-    fence_async_proxy();
-    shared_.stages[tile_.index].scored.arrive();
-    tile_.advance();
+    summed.arrive();
     if (row < open.segment.block.rows)
       open.segment.store_statistics(p_, s_, row, lse2, shared_.max_logits[row]);
   }
