@@ -12,6 +12,17 @@ struct Pricing {
   int overhead;
 };
 
+// Of some requests.
+struct alignas(16) Cost {
+  int64_t total = 0;
+  int dearest = 0;  // of their units
+
+  MLA_INLINE void add(const Cost& other) {
+    total += other.total;
+    dearest = greater(dearest, other.dearest);
+  }
+};
+
 class RequestCost {
  public:
   MLA_INLINE RequestCost(const Problem& p, const Schedule& s, Pricing pricing, int request) {
@@ -29,6 +40,8 @@ class RequestCost {
   }
 
   MLA_INLINE int64_t total() const { return int64_t{groups_} * unit_; }
+
+  MLA_INLINE Cost cost() const { return {total(), unit_}; }
 
   // The cut that leaves `cost` of this request behind it. A unit's overhead comes first.
   MLA_INLINE Cut cut(int request, int64_t cost) const {
@@ -62,11 +75,11 @@ class Shares {
     int64_t total = 0;
     Search search;
     for (Pricing trial = pricing_;;) {
-      const int64_t cost = total_cost(trial);
-      const bool fits = cost <= search.most_chunks;
+      const Cost cost = total_cost(trial);
+      const bool fits = cost.total <= search.most_chunks;
       if (fits) {
         pricing_ = trial;
-        total = cost;
+        total = cost.total;
       }
       if (const int chunk = search.next_chunk(p, s, cost, fits); chunk > 0) {
         trial = {chunk, 0};
@@ -104,13 +117,13 @@ class Shares {
     int least = 1;
 
     // Takes the result of the latest try. Returns 0 if there is nothing more.
-    MLA_INLINE int next_chunk(const Problem& p, const Schedule& s, int64_t cost, bool fits) {
+    MLA_INLINE int next_chunk(const Problem& p, const Schedule& s, Cost cost, bool fits) {
       if (step == Step::kEven) {
         const bool is_uniform = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes;
         const int64_t units =
             int64_t{p.batch} * (is_uniform ? s.groups(p, {0, p.queries.q_len}) : 1);
         const auto share =
-            static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(cost, s.workers), kMaxTiles));
+            static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(cost.total, s.workers), kMaxTiles));
         // Only the overheads can be saved, which bounds the search.
         chunk = units <= s.workers ? share : 0;
         least = greater(share - s.unit_cost, 1);
@@ -119,7 +132,7 @@ class Shares {
         const int busy = greater(ceil_div(counted, each), s.workers - s.spare_workers);
         const int longest =
             (share + share * (s.workers - busy) / busy + kCutCost * s.unit_cost) / each;
-        if (units <= kMostWholeUnits && cost <= units * longest) {
+        if (units <= kMostWholeUnits && cost.dearest <= longest) {
           step = Step::kWhole;
           most_chunks = units;
           return longest - s.unit_cost;

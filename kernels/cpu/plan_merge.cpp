@@ -72,9 +72,9 @@ void plan(const Launch& launch) {
     return;
   }
   const Shares shares(p, s, [&](Pricing pricing) {
-    int64_t total = 0;
+    Cost total;
     for (int request = s.first_request; request < s.end_request; ++request)
-      total += RequestCost(p, s, pricing, request).total();
+      total.add(RequestCost(p, s, pricing, request).cost());
     return total;
   });
   CutFinder finder{s.first_request, 0};

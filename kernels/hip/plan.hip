@@ -16,15 +16,17 @@ constexpr int kFanOut = 16;
 constexpr int kThreads = kFanOut * kFanOut;
 
 struct Shared {
-  int64_t run_costs[kThreads];
-  int64_t fan_costs[kFanOut];
+  Cost run_costs[kThreads];
+  Cost fan_costs[kFanOut];
   int64_t run_starts[kThreads];
 };
 
-MLA_DEVICE int64_t sum_first(const int64_t* values, int count) {
-  int64_t sum = 0;
+MLA_DEVICE Cost sum_first(const Cost* costs, int count) {
+  Cost sum;
   MLA_UNROLL
-  for (int i = 0; i < kFanOut; ++i) sum += i < count ? values[i] : 0;
+  for (int i = 0; i < kFanOut; ++i) {
+    if (i < count) sum.add(costs[i]);
+  }
   return sum;
 }
 
@@ -39,22 +41,24 @@ MLA_DEVICE int find_run(const Shared& shared, int64_t cost) {
 }
 
 // Fills run_starts, and returns the cost of the batch.
-MLA_DEVICE int64_t scan_runs(const Problem& p, const Schedule& s, Pricing pricing, int run_length) {
+MLA_DEVICE Cost scan_runs(const Problem& p, const Schedule& s, Pricing pricing, int run_length) {
   auto& shared = shared_memory<Shared>();
   const int thread = thread_index();
-  int64_t cost = 0;
+  Cost cost;
   const int first = s.first_request + thread * run_length;
   const int end = lesser(first + run_length, s.end_request);
   for (int request = first; request < end; ++request) {
-    cost += RequestCost(p, s, pricing, request).total();
+    cost.add(RequestCost(p, s, pricing, request).cost());
   }
   shared.run_costs[thread] = cost;
   __syncthreads();
   const int place = thread % kFanOut;
-  const int64_t before_in_fan = sum_first(&shared.run_costs[thread - place], place);
-  if (place == kFanOut - 1) shared.fan_costs[thread / kFanOut] = before_in_fan + cost;
+  const Cost before_in_fan = sum_first(&shared.run_costs[thread - place], place);
+  cost.add(before_in_fan);
+  if (place == kFanOut - 1) shared.fan_costs[thread / kFanOut] = cost;
   __syncthreads();
-  shared.run_starts[thread] = sum_first(shared.fan_costs, thread / kFanOut) + before_in_fan;
+  shared.run_starts[thread] =
+      sum_first(shared.fan_costs, thread / kFanOut).total + before_in_fan.total;
   return sum_first(shared.fan_costs, kFanOut);
 }
 

@@ -109,7 +109,7 @@ int choose_rows(const Problem& p, int blocks) {
   int64_t least = INT64_MAX;
   for (int rows = kMmaRows; rows >= kWarpRows && tiles > 0; rows /= 2) {
     const int64_t parts = blocks / count_row_blocks(p, rows);
-    if (parts == 0 || (rows < kMmaRows && p.max_rows() > kMostGang * rows)) break;
+    if (parts == 0) break;
     const int written = lesser(rows, p.max_rows());
     const int64_t cost =
         written + lesser(int64_t{tiles} * kTileCost,
