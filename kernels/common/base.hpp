@@ -8,9 +8,11 @@
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define MLA_INLINE __host__ __device__ inline __attribute__((always_inline))
 #define MLA_DEVICE __device__ inline __attribute__((always_inline))
+#define MLA_DEVICE_DATA __device__
 #else
 #define MLA_INLINE inline __attribute__((always_inline))
 #define MLA_DEVICE inline
+#define MLA_DEVICE_DATA
 #endif
 
 // nvcc hands its host pass to a compiler that may not know these.

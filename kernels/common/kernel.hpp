@@ -17,7 +17,7 @@ struct Tiling {
   size_t partial_bytes;  // of one row of a partial result
   size_t scratch_bytes;  // of workspace for each block, a multiple of 64
   int spare_blocks = 0;  // that can idle at no cost, since the others use all of memory's speed
-  int most_rows = 0;     // in a block, if longer sequences would make that more than block_rows
+  int most_rows = 0;     // in a block, if other lengths or layouts would make that more
 };
 
 struct Launch {

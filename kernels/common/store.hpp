@@ -5,6 +5,18 @@
 
 namespace mla {
 
+struct RowForm {
+  Rounding rounding;
+  bool aligned;
+  int d_v;
+
+  // kWhole says that rows are aligned and kMaxDv wide.
+  template <bool kWhole, class Call>
+  MLA_INLINE static RowForm of(const Call& p) {
+    return {p.rounding, kWhole || p.aligned, kWhole ? kMaxDv : p.d_v};
+  }
+};
+
 // Writes values from column `col` of an output row, short of the call's d_v.
 template <class T, class Call, int kCount>
 MLA_INLINE void store_output(const Call& p, char* row, int col, Vector<float, kCount> values) {

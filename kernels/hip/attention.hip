@@ -1,10 +1,26 @@
 // The block shapes of the matrix-instruction kernel, and its row of the kernel table.
+#include "kernels/common/launch_order.hpp"
 #include "kernels/hip/attention.hpp"
 #include "kernels/hip/kernels.hpp"
+#include "kernels/hip/latent.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
 namespace mla::hip {
 namespace {
+
+// Of gfx90a and gfx942, and of sm_86, sm_89 and sm_120.
+constexpr size_t kMostSharedBytes = size_t{MLA_GPU_CUDA ? 99 : 64} * 1024;
+constexpr int kMostRows = 64;
+
+template <class Attention>
+__global__ __launch_bounds__(Attention::kThreads) void attention_kernel(
+    const MLA_GRID_CONSTANT Problem p, const Schedule s) {
+  static_assert(sizeof(typename Attention::Shared) <= kMostSharedBytes,
+                "a block must fit every GPU");
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  Attention::serve(p, s);
+}
 
 // A 32-lane wave holds twice as much of Q and O in each lane, and widening a tile takes registers
 // too. Either needs a larger team.
@@ -15,6 +31,12 @@ template <bool kQuantized>
 using Wide =
     std::conditional_t<kWaveLanes == 64 && !kQuantized, BlockShape<4, 2>, BlockShape<2, 4>>;
 
+// Four waves, unless a wave's Q and O would not fit its registers.
+template <int kTeams>
+using LatentShape = BlockShape<kTeams, greater(4 / kTeams, 64 / kWaveLanes)>;
+
+enum class Family { kLatent, kGeneral, kQuantized };
+
 struct Variant {
   void (*kernel)(Problem, Schedule);
   int rows;
@@ -22,21 +44,40 @@ struct Variant {
   size_t shared_bytes;
 };
 
-template <class Shape, bool kQuantized>
-Variant variant_of(Format format) {
-  Variant variant{nullptr, Shape::kRows, Shape::kThreads, Shape::kSharedBytes};
-  with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape, kQuantized>; });
+template <class Attention>
+constexpr Variant kVariant{attention_kernel<Attention>, Attention::kRows, Attention::kThreads,
+                           sizeof(typename Attention::Shared)};
+
+template <class T, bool kQuantized>
+Variant general_variant(int rows) {
+  return rows > kMmaSize ? kVariant<BlockAttention<T, Wide<kQuantized>, kQuantized>>
+                         : kVariant<BlockAttention<T, Narrow<kQuantized>, kQuantized>>;
+}
+
+template <class T>
+Variant latent_variant(int rows) {
+  if (rows <= kMmaSize) return kVariant<LatentAttention<T, LatentShape<1>>>;
+  return rows <= 2 * kMmaSize ? kVariant<LatentAttention<T, LatentShape<2>>>
+                              : kVariant<LatentAttention<T, LatentShape<4>>>;
+}
+
+Variant variant_for(Format format, Family family, int rows) {
+  Variant variant{};
+  with_format(format, [&]<class T>(T) {
+    if (family == Family::kLatent) {
+      variant = latent_variant<T>(rows);
+    } else {
+      variant = family == Family::kQuantized ? general_variant<T, true>(rows)
+                                             : general_variant<T, false>(rows);
+    }
+  });
   return variant;
 }
 
-Variant variant_for(Format format, bool quantized, bool wide) {
-  if (quantized)
-    return wide ? variant_of<Wide<true>, true>(format) : variant_of<Narrow<true>, true>(format);
-  return wide ? variant_of<Wide<false>, false>(format) : variant_of<Narrow<false>, false>(format);
-}
-
 Variant variant_for(const Problem& p) {
-  return variant_for(p.format, !p.is_all_16_bit(), p.deciding_rows(p.max_rows()) > kMmaSize);
+  const Family other = p.is_all_16_bit() ? Family::kGeneral : Family::kQuantized;
+  return variant_for(p.format, is_latent(p) ? Family::kLatent : other,
+                     p.deciding_rows(p.max_rows()));
 }
 
 std::string load(Device& device) {
@@ -47,9 +88,9 @@ std::string load(Device& device) {
   std::string reason = load_plan(device);
   if (reason.empty()) reason = load_merge(device);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
-    for (const bool quantized : {false, true}) {
-      for (const bool wide : {false, true}) {
-        const Variant variant = variant_for(format, quantized, wide);
+    for (const Family family : {Family::kLatent, Family::kGeneral, Family::kQuantized}) {
+      for (int rows = kMmaSize; rows <= kMostRows; rows *= 2) {
+        const Variant variant = variant_for(format, family, rows);
         if (reason.empty()) reason = gpu::load(device, variant.kernel, variant.shared_bytes);
       }
     }
@@ -58,11 +99,16 @@ std::string load(Device& device) {
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
-  const int units = device.properties().compute_units;
-  const int rows = variant_for(p).rows;
-  if (rows > kMmaSize) return {rows, units, 8, 1, sizeof(PartialRow), 0};
-  // Two narrow blocks of four waves fit an SM, but only one fits a CU's 64 KiB.
-  return {rows, MLA_GPU_CUDA && p.is_all_16_bit() ? 2 * units : units, 1, 1, sizeof(PartialRow), 0};
+  const Variant variant = variant_for(p);
+  // Two blocks of four waves fit an SM, but only one fits a CU's 64 KiB.
+  const int resident = MLA_GPU_CUDA && variant.threads == 4 * kWaveLanes ? 2 : 1;
+  return {.block_rows = variant.rows,
+          .blocks = resident * device.properties().compute_units,
+          .max_gang = variant.rows > kMmaSize ? 8 : 1,
+          .unit_cost = 1,
+          .partial_bytes = sizeof(PartialRow),
+          .scratch_bytes = 0,
+          .most_rows = kMostRows / resident};
 }
 
 void attend(const Launch& launch) {

@@ -112,11 +112,7 @@ class ItemSum {
   // kWhole says that rows are aligned and kMaxDv wide.
   template <bool kWhole>
   MLA_DEVICE void store(const Problem& p, char* row, int col) const {
-    const struct {
-      Rounding rounding;
-      bool aligned;
-      int d_v;
-    } call{p.rounding, kWhole || p.aligned, p.d_v};
+    const RowForm call = RowForm::of<kWhole>(p);
     MLA_UNROLL
     for (int chunk = 0; chunk < kItemChunks; ++chunk) {
       const int first = col + chunk * kItemStride;

@@ -32,6 +32,8 @@ struct Sum {
 // Four mma.sync.m16n8k16.
 struct Mma {
   static constexpr int kGroupStride = 1;
+  // From one group's chunk of a padded row to the next one's, for no two to share a bank.
+  static constexpr int kGroupChunks = 2;
 
   MLA_DEVICE static int line(int index) { return lane_index() / kLaneGroups + 8 * index; }
   MLA_DEVICE static int group() { return lane_index() % kLaneGroups; }
@@ -69,6 +71,7 @@ struct Mma {
 // row.
 struct Mma {
   static constexpr int kGroupStride = kMmaSize;
+  static constexpr int kGroupChunks = 8;
 
   MLA_DEVICE static int line(int /*index*/) { return lane_index() % kMmaSize; }
   MLA_DEVICE static int group() { return lane_index() / kMmaSize; }

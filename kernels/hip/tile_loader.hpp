@@ -4,7 +4,7 @@
 
 #include "kernels/common/coded_row.hpp"
 #include "kernels/common/problem.hpp"
-#include "kernels/hip/mma.hpp"
+#include "kernels/hip/team.hpp"
 
 namespace mla::hip {
 
@@ -22,16 +22,12 @@ struct SplitScale {
 };
 
 struct Tile {
-  static constexpr int kRows = kMmaDepth;
-  static constexpr int kRowChunks = kMaxDqk / kChunkValues;
   // No float scale covers fewer columns.
   static constexpr int kResidueCols = 1 << packing_of(Format::kFp8Of656).coding.group_log2;
 
-  // One chunk of padding starts each row in another bank. Absent rows, and columns past d_qk, are
-  // 0.
-  Chunk chunks[kRows][kRowChunks + 1];
-  float residues[ceil_div(kMaxDqk, kResidueCols)][kRows];  // what the values still lack
-  uint8_t present[kRows];
+  TileChunks chunks;  // absent rows, and columns past d_qk, are 0
+  float residues[ceil_div(kMaxDqk, kResidueCols)][kTileRows];  // what the values still lack
+  uint8_t present[kTileRows];
 
   MLA_DEVICE float residue(int row, int col) const { return residues[col / kResidueCols][row]; }
 };
@@ -70,11 +66,11 @@ class TileLoader {
       MLA_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         const int index = first + step * kRowThreads;
-        if (index < Tile::kRowChunks) tile.chunks[row()][index] = chunks_[step];
+        if (index < kRowChunks) tile.chunks[row()][index] = chunks_[step];
       }
     } else {
       MLA_NO_UNROLL
-      for (int index = first; index < Tile::kRowChunks; index += kRowThreads)
+      for (int index = first; index < kRowChunks; index += kRowThreads)
         tile.chunks[row()][index] = load(p, index, false);
     }
     if constexpr (kQuantized) return __syncthreads_count(widen(p, tile) ? 1 : 0) != 0;
@@ -83,8 +79,8 @@ class TileLoader {
   }
 
  private:
-  static constexpr int kRowThreads = kThreads / Tile::kRows;
-  static constexpr int kSteps = ceil_div(Tile::kRowChunks, kRowThreads);
+  static constexpr int kRowThreads = kThreads / kTileRows;
+  static constexpr int kSteps = ceil_div(kRowChunks, kRowThreads);
   // Narrow codes leave this word of a chunk free for their scale.
   static constexpr int kScaleWord = 3;
 
@@ -108,7 +104,7 @@ class TileLoader {
   MLA_DEVICE bool widen(const Problem& p, Tile& tile) const {
     bool has_residues = false;
     MLA_NO_UNROLL
-    for (int index = first_chunk(); index < Tile::kRowChunks; index += kRowThreads) {
+    for (int index = first_chunk(); index < kRowChunks; index += kRowThreads) {
       const int col = index * kChunkValues;
       float residue = 1;
       if (exists(p, col)) {

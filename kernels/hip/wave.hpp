@@ -31,12 +31,24 @@ MLA_DEVICE int unhoisted_lane_index() {
   return lane & (kWaveLanes - 1);
 }
 
-// The same in every lane, and known to the compiler to be.
-MLA_DEVICE int wave_index() {
+// A value that is the same in every lane, now known to the compiler to be.
+MLA_DEVICE int uniform(int value) {
 #if MLA_GPU_CUDA
-  return __shfl_sync(0xffffffffU, thread_index() / kWaveLanes, 0);
+  return __shfl_sync(0xffffffffU, value, 0);
 #else
-  return __builtin_amdgcn_readfirstlane(thread_index() / kWaveLanes);
+  return __builtin_amdgcn_readfirstlane(value);
+#endif
+}
+
+MLA_DEVICE int wave_index() { return uniform(thread_index() / kWaveLanes); }
+
+// A barrier for the `index`th `kThreads` threads of a block. AMD GPUs have one only for all.
+template <int kThreads>
+MLA_DEVICE void sync_among([[maybe_unused]] int index) {
+#if MLA_GPU_CUDA
+  asm volatile("bar.sync %0, %1;" ::"r"(index + 1), "n"(kThreads) : "memory");
+#else
+  __syncthreads();
 #endif
 }
 
@@ -63,6 +75,28 @@ MLA_DEVICE Chunk load_last_time(const Chunk* from) {
   return *from;
 #endif
 }
+
+// Through a pointer whose origin the compiler cannot see. A flat load would hold up those of LDS.
+MLA_DEVICE Chunk load_global(const Chunk* from) {
+#ifdef __HIP_DEVICE_COMPILE__
+  using Words = uint32_t __attribute__((vector_size(16)));
+  const Words words = *(const __attribute__((address_space(1))) Words*)from;
+  return bit_cast<Chunk>(words);
+#else
+  return *from;
+#endif
+}
+
+// Starts copying a chunk, or zeros without reading `from`. Only NVIDIA GPUs have these two.
+#if MLA_GPU_CUDA
+MLA_DEVICE void copy_to_shared(Chunk* to, const Chunk* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(present ? 16 : 0));
+}
+
+MLA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif
 
 // The low or the high halves of two words, side by side.
 MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {

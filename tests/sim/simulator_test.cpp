@@ -85,17 +85,20 @@ INSTANTIATE_TEST_SUITE_P(Cdna, MfmaLayout,
                          [](const auto& test) { return test.param; });
 
 TEST(Simulator, AMissingBarrierGivesAWrongResult) {
-  for (const bool has_barrier : {true, false}) {
-    int seen = 0;
-    sim::run_grid(
-        [&] {
-          HIP_DYNAMIC_SHARED(int, shared)
-          if (threadIdx.x == sim::kLanes) shared[0] = 7;
-          if (has_barrier) __syncthreads();
-          if (threadIdx.x == 0) seen = shared[0];
-        },
-        1, 2 * sim::kLanes, sizeof(int));
-    EXPECT_EQ(seen, has_barrier ? 7 : -1);
+  constexpr int kBlocks = 32;
+  for (const unsigned writer : {0, sim::kLanes}) {
+    for (const bool has_barrier : {true, false}) {
+      int right = 0;
+      sim::run_grid(
+          [&] {
+            HIP_DYNAMIC_SHARED(int, shared)
+            if (threadIdx.x == writer) shared[0] = 7;
+            if (has_barrier) __syncthreads();
+            if (threadIdx.x == sim::kLanes - writer && shared[0] == 7) ++right;
+          },
+          kBlocks, 2 * sim::kLanes, sizeof(int));
+      EXPECT_EQ(right == kBlocks, has_barrier) << writer;
+    }
   }
 }
 

@@ -2,9 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <deque>
 #include <mutex>
+#include <numeric>
+#include <random>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -73,12 +77,14 @@ Stop run_wave(int first_thread) {
   }
 }
 
-void run_block(int threads) {
+void run_block(int threads, std::minstd_rand& random) {
+  std::vector<int> waves(threads / kLanes);
+  std::iota(waves.begin(), waves.end(), 0);
   for (Stop first{Stop::kBarrier}; first.kind != Stop::kEnd;) {
     machine.last_votes = std::exchange(machine.votes, 0);
-    first = run_wave(0);
-    for (int thread = kLanes; thread < threads; thread += kLanes)
-      require_same(first, run_wave(thread));
+    std::ranges::shuffle(waves, random);
+    first = run_wave(waves[0] * kLanes);
+    for (const int wave : std::span(waves).subspan(1)) require_same(first, run_wave(wave * kLanes));
   }
 }
 
@@ -88,11 +94,12 @@ void run_grid(const std::function<void()>& kernel, Dim3 grid, int threads, size_
   const std::scoped_lock lock(machine.mutex);
   while (std::ssize(machine.fibers) < threads) machine.fibers.emplace_back(run_lane);
   machine.kernel = &kernel;
+  std::minstd_rand random(threads);
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < grid.x; ++x) {
       machine.place = {{0, 0}, {x, y}, grid};
       machine.lds = std::vector(lds_bytes, std::byte{0xff});
-      run_block(threads);
+      run_block(threads, random);
     }
   }
 }

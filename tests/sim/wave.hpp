@@ -1,8 +1,9 @@
 // The wave simulator: runs a HIP kernel's source on the host, as blocks of 64-lane waves.
 //
 // Each lane is a fiber that runs until it reaches an operation that involves other lanes. A wave
-// runs alone from one barrier to the next, so a missing barrier shows as a wrong result. LDS starts
-// as NaN and, like device memory, is an allocation of the exact size, which ASan guards.
+// runs alone from one barrier to the next, in an order that is shuffled each time, so a missing
+// barrier shows as a wrong result. LDS starts as NaN and, like device memory, is an allocation of
+// the exact size, which ASan guards.
 #pragma once
 
 #include <mla/mla.h>
