@@ -45,20 +45,22 @@ struct Variant {
 };
 
 template <class Attention>
-constexpr Variant kVariant{attention_kernel<Attention>, Attention::kRows, Attention::kThreads,
-                           sizeof(typename Attention::Shared)};
+Variant variant_of() {
+  return {attention_kernel<Attention>, Attention::kRows, Attention::kThreads,
+          sizeof(typename Attention::Shared)};
+}
 
 template <class T, bool kQuantized>
 Variant general_variant(int rows) {
-  return rows > kMmaSize ? kVariant<BlockAttention<T, Wide<kQuantized>, kQuantized>>
-                         : kVariant<BlockAttention<T, Narrow<kQuantized>, kQuantized>>;
+  return rows > kMmaSize ? variant_of<BlockAttention<T, Wide<kQuantized>, kQuantized>>()
+                         : variant_of<BlockAttention<T, Narrow<kQuantized>, kQuantized>>();
 }
 
 template <class T>
 Variant latent_variant(int rows) {
-  if (rows <= kMmaSize) return kVariant<LatentAttention<T, LatentShape<1>>>;
-  return rows <= 2 * kMmaSize ? kVariant<LatentAttention<T, LatentShape<2>>>
-                              : kVariant<LatentAttention<T, LatentShape<4>>>;
+  if (rows <= kMmaSize) return variant_of<LatentAttention<T, LatentShape<1>>>();
+  return rows <= 2 * kMmaSize ? variant_of<LatentAttention<T, LatentShape<2>>>()
+                              : variant_of<LatentAttention<T, LatentShape<4>>>();
 }
 
 Variant variant_for(Format format, Family family, int rows) {

@@ -44,10 +44,10 @@ class LatentAttention {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) shared.walker = SegmentWalker(p, s, static_cast<int>(blockIdx.y));
     for (;;) {
-      if (thread_index() == 0) find_segment(p, s, shared);
+      if (thread_index() == 0) find_segment(unhoisted_first_parameter(p), s, shared);
       __syncthreads();
       if (uniform(shared.segment.block.rows) == 0) return;
-      LatentAttention(p, s, shared).run();
+      LatentAttention(unhoisted_first_parameter(p), s, shared).run();
       __syncthreads();
     }
   }

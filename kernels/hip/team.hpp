@@ -126,7 +126,7 @@ class TeamMember {
     for (int line = 0; line < kLaneLines; ++line) {
       MLA_UNROLL
       for (int i = 0; i < kLaneKeys; i += 2) {
-        const uint32_t pair = T::encode_pair(weights[line][i], weights[line][i + 1]);
+        const uint32_t pair = encode_weights(weights[line][i], weights[line][i + 1]);
         operand.lines[line].at[i / 2] = pair;
         weights[line][i] -= T::decode(static_cast<uint16_t>(pair));
         weights[line][i + 1] -= T::decode(pair >> 16);
@@ -173,7 +173,7 @@ class TeamMember {
       const float normalizer =
           softmax.normalizer() * segment_.sink_factor(p_, row(line), softmax.lse2());
       if (segment_.is_partial()) {
-        PartialRow* partial = s_.partial<PartialRow>(segment_.partial_row + row(line));
+        auto* partial = s_.partial<PartialRow>(segment_.partial_row + row(line));
         MLA_UNROLL
         for (int panel = 0; panel < kPanels; ++panel)
           store_partial(line, panel, form.d_v, wanted, *partial);
@@ -188,6 +188,14 @@ class TeamMember {
 
  private:
   using Four = Vector<uint32_t, 2>;  // 16-bit values
+
+  // Most AMD GPUs have no conversion to bf16. A weight needs no care for ties, or for NaN, which
+  // shows in the sum.
+  MLA_DEVICE static uint32_t encode_weights(float low, float high) {
+    if constexpr (MLA_GPU_CUDA || !std::is_same_v<T, Bf16>) return T::encode_pair(low, high);
+    constexpr uint32_t kHalf = 0x8000;
+    return zip_halves(bit_cast<uint32_t>(low) + kHalf, bit_cast<uint32_t>(high) + kHalf, true);
+  }
 
   MLA_DEVICE void rescale(int line, float factor) {
     MLA_UNROLL

@@ -31,6 +31,19 @@ MLA_DEVICE int unhoisted_lane_index() {
   return lane & (kWaveLanes - 1);
 }
 
+// The same for a kernel's first parameter, whose fields would fill an AMD GPU's scalar registers.
+template <class Parameter>
+MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Parameter& parameter) {
+#ifdef __HIP_DEVICE_COMPILE__
+  auto* first = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(first));
+  return *(const Parameter*)first;  // only a C cast changes the address space
+#else
+  return parameter;  // NOLINT(bugprone-return-const-ref-from-parameter): it lasts as the kernel
+                     // does
+#endif
+}
+
 // A value that is the same in every lane, now known to the compiler to be.
 MLA_DEVICE int uniform(int value) {
 #if MLA_GPU_CUDA
@@ -107,9 +120,14 @@ MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
 #endif
 }
 
+// A kernel has one Layout. It is static on AMD GPUs, whose compiler plans registers by its size.
 template <class Layout>
 MLA_DEVICE Layout& shared_memory() {
+#ifdef __HIPCC__
+  __shared__ Chunk memory[ceil_div(sizeof(Layout), sizeof(Chunk))];
+#else
   MLA_DYNAMIC_SHARED(Chunk, memory)  // NOLINT: the platform's macro declares it
+#endif
   return *reinterpret_cast<Layout*>(memory);
 }
 

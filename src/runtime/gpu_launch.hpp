@@ -64,10 +64,15 @@ void launch([[maybe_unused]] const Device& device, void* stream, const Grid& gri
                                   attributes,        count};
   check(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
 #else
+#ifdef __HIPCC__
+  const size_t dynamic_bytes = 0;  // see hip::shared_memory
+#else
+  const size_t dynamic_bytes = grid.shared_bytes;
+#endif
   // Not hipLaunchKernelGGL: it reports through hipGetLastError, which the caller's code shares.
   void* arguments[] = {const_cast<Params*>(&params)...};
   check(hipLaunchKernel(Entry<Params...>{kernel}, grid.blocks, dim3(grid.threads), arguments,
-                        grid.shared_bytes, static_cast<Stream>(stream)),
+                        dynamic_bytes, static_cast<Stream>(stream)),
         "launching a kernel");
 #endif
 }

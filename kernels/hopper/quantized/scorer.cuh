@@ -280,8 +280,10 @@ class Scorer {
           Softmax{0, rounded}.normalizer() * unit * open.segment.sink_factor(p_, row, lse2);
     }
     summed.arrive();
+    // NOLINTBEGIN(clang-analyzer-security.ArrayBound): a block has at most kRows
     if (row < open.segment.block.rows)
       open.segment.store_statistics(p_, s_, row, lse2, shared_.max_logits[row]);
+    // NOLINTEND(clang-analyzer-security.ArrayBound)
   }
 
   const Problem& p_;
