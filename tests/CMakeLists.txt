@@ -32,8 +32,9 @@ add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
 
 find_program(MLA_PYTHON python3)
 add_test(NAME Chart.DrawsTheBenchmark COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/chart_test.py)
+add_test(NAME AmdReport.FindsTheMainLoop COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/amd_report_test.py)
 if(NOT MLA_PYTHON)
-  set_tests_properties(Chart.DrawsTheBenchmark PROPERTIES DISABLED ON)
+  set_tests_properties(Chart.DrawsTheBenchmark AmdReport.FindsTheMainLoop PROPERTIES DISABLED ON)
 endif()
 
 add_subdirectory(sim)

@@ -1,0 +1,52 @@
+"""The AMD code report finds the main loop of a kernel."""
+
+import runpy
+import unittest
+from pathlib import Path
+
+REPORT = runpy.run_path(str(Path(__file__).parent.parent / ".ci" / "amd_report.py"))
+
+
+def main_loop(*lines):
+    """A line is a name, or a branch and the number of the line that it goes to."""
+    text = ""
+    for index, line in enumerate(lines):
+        name, *to = line.split()
+        text += f"\t{name} v0 // {0x1000 + 4 * index:012X}: BF800000"
+        text += f" <kernel+0x{4 * int(to[0]):x}>\n" if to else "\n"
+    return dict(REPORT["main_loop"](REPORT["parse_code"](text)))
+
+
+class AmdReportTest(unittest.TestCase):
+    def test_takes_the_inner_loop_with_all_its_products_and_no_rare_branch(self):
+        mix = main_loop(
+            "s_mov_b32",
+            "global_load_dword",
+            "ds_read_b128",
+            "v_mfma_f32_16x16x16_bf16",
+            "s_cbranch_scc1 6",
+            "v_mfma_f32_16x16x16_bf16",
+            "s_cbranch_execz 8",
+            "v_mul_f32",
+            "s_cbranch_scc0 2",
+            "s_cbranch_scc0 1",
+            "s_endpgm",
+        )
+        self.assertEqual(mix, {"lds": 1, "mfma": 2, "scalar": 3})
+
+    def test_a_product_outside_every_loop_does_not_count(self):
+        mix = main_loop("v_mfma_f32_16x16x16_bf16", "v_add_f32", "s_cbranch_scc0 1", "s_endpgm")
+        self.assertEqual(mix, {})
+
+    def test_registers_or_lds_limit_the_waves(self):
+        for registers, lds, waves in [(129, 0, 12), (300, 0, 4), (32, 20_000, 12), (32, 0, 32)]:
+            resources = {
+                "vgpr_count": registers,
+                "group_segment_fixed_size": lds,
+                "max_flat_workgroup_size": 256,
+            }
+            self.assertEqual(REPORT["waves_per_cu"](resources, REPORT["TARGETS"]["gfx942"]), waves)
+
+
+if __name__ == "__main__":
+    unittest.main()
