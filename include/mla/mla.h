@@ -555,9 +555,9 @@ MLA_API mla_status mla_decode_query(mla_context* context, const mla_attention_ar
                                     mla_call_info* info);
 
 /* Writes args->plan on the device: where to cut the batch's keys so that the whole chip is busy.
- * Reads only the shapes, q_offsets, kv_lens or keys->offsets, the selections' lengths and the
- * shared prefix; other device pointers may be NULL. One plan serves every layer of a step. One made
- * for other lengths or shapes costs balance, never correctness. */
+ * Reads only the shapes, page_table_len among them, q_offsets, kv_lens or keys->offsets, the
+ * selections' lengths and the shared prefix; other device pointers may be NULL. One plan serves
+ * every layer of a step. One made for other lengths or shapes costs balance, never correctness. */
 MLA_API mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* args,
                                       void* stream);
 

@@ -35,8 +35,8 @@ struct alignas(16) KeyAddress {
 
 struct LatentTile {
   TileChunks chunks;  // absent rows are 0
-  alignas(
-      16) float floors[kTileRows];  // from which each key's score counts: -infinity if it is absent
+  // From which each key's score counts: -infinity if it is absent.
+  alignas(16) float floors[kTileRows];
 };
 
 template <int kThreads>
