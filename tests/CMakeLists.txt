@@ -12,17 +12,18 @@ add_library(mla_api_tests OBJECT
 mla_configure(mla_api_tests)
 target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
 
-function(mla_add_tests name harness program prefix)
+function(mla_add_tests name harness program prefix filter)
   add_executable(${name} $<TARGET_OBJECTS:mla_api_tests> ${ARGN})
   mla_configure(${name})
   target_link_libraries(${name} PRIVATE ${harness} GTest::gtest_main)
   add_dependencies(${name} ${program})
   set_target_properties(${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
-  gtest_discover_tests(${name} TEST_PREFIX "${prefix}" NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
-    DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}>)
+  gtest_discover_tests(${name} TEST_PREFIX "${prefix}" TEST_FILTER ${filter} NO_PRETTY_VALUES
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}>)
 endfunction()
 
-mla_add_tests(mla_tests mla_harness mla_program "" numbers_test.cpp reference_test.cpp)
+mla_add_tests(mla_tests mla_harness mla_program "" * numbers_test.cpp reference_test.cpp)
 
 add_test(NAME Example.Decode COMMAND mla_example_decode)
 add_test(NAME Example.Serve COMMAND mla_example_serve)

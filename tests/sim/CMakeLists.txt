@@ -27,6 +27,8 @@ mla_add_harness(mla_sim_harness mla_sim sim)
 mla_add_program(mla_sim_program mla_sim_harness)
 set_target_properties(mla_sim_program PROPERTIES OUTPUT_NAME mla_sim)
 
-mla_add_tests(mla_sim_tests mla_sim_harness mla_sim_program sim. simulator_test.cpp)
+# The CPU's long invariance tests run in mla_tests. Under the sanitizers they would take minutes.
+mla_add_tests(mla_sim_tests mla_sim_harness mla_sim_program sim. -*/InvarianceTest.*/cpu_*
+  simulator_test.cpp)
 mla_use_platform(mla_sim_tests sim)
 target_compile_definitions(mla_sim_tests PRIVATE MLA_SIM_SANITIZED=$<BOOL:${MLA_SIM_SANITIZE}>)
