@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Reports on the AMD machine code of a HIP build, since no AMD GPU runs in CI.
 
-Fails if a kernel uses scratch memory, or an attention kernel's main loop has no MFMA.
-docs/building.md explains the columns.
+Fails if a kernel uses scratch memory, or an attention kernel's main loop lacks its target's
+matrix instruction, or if the widest 16-bit form falls below its target's least share.
+docs/targets.md explains the columns.
 """
 
 import argparse
@@ -12,31 +13,46 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 SIMDS = 4
-WAVE_LANES = 64
-SIMD_REGISTERS = 512  # of each lane, dealt out in eights
-MOST_WAVES = 8
-ISSUE_CYCLES = 4
 
 
 @dataclass(frozen=True)
 class Target:
-    lds_bytes: int
-    mfma_cycles: int  # of a 16x16x16
+    """A CU, or on RDNA a pair of them."""
+
+    matrix: tuple[str, ...]  # the prefixes of the instructions that multiply matrices
+    matrix_cycles: int
+    lds_kib: int = 64
+    lanes: int = 64
+    registers: int = 512  # of each lane of a SIMD
+    granule: int = 8  # in which those are dealt out
+    most_waves: int = 8
+    least_share: float = 0
+
+    @property
+    def issue_cycles(self) -> int:
+        return 4 if self.lanes == 64 else 1
 
 
+RDNA3 = Target(("v_wmma",), 32, lds_kib=128, lanes=32, registers=1536, granule=24, most_waves=16)
 TARGETS = {
-    "gfx90a": Target(64 * 1024, 32),
-    "gfx942": Target(64 * 1024, 16),
-    "gfx950": Target(160 * 1024, 16),
+    "gfx90a": Target(("v_mfma",), 32),
+    "gfx942": Target(("v_mfma",), 16, least_share=0.6),
+    "gfx950": Target(("v_mfma_f32_16x16x32",), 16, lds_kib=160, least_share=0.6),
+    "gfx1100": RDNA3,
+    "gfx1201": replace(RDNA3, matrix_cycles=16),
+    "gfx906": Target(("v_fma", "v_mac", "v_mad_f32"), 4, registers=256, granule=4, most_waves=10),
 }
+
+# In the order of hip::Keys.
+KEYS = ["latent", "coded", "fp8", "expanded", "any 16-bit", "any"]
+WIDEST = "attention Bf16 latent 64"
 
 # By prefix; the first that matches counts.
 KINDS = {
-    "v_mfma": "mfma",
     "v_": "valu",
     "ds_": "lds",
     "global_": "memory",
@@ -44,7 +60,7 @@ KINDS = {
     "buffer_": "memory",
     "": "scalar",
 }
-KIND_NAMES = list(dict.fromkeys(KINDS.values()))
+KIND_NAMES = ["matrix", *dict.fromkeys(KINDS.values())]
 
 INSTRUCTION = re.compile(r"\s+(\w+).*// ([0-9A-F]+):(?:.*<\S+\+0x([0-9a-f]+)>)?")
 
@@ -59,7 +75,7 @@ def run(*command: str | Path) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def parse_code(text: str) -> list[Instruction]:
+def parse_code(text: str, target: Target) -> list[Instruction]:
     """Takes one kernel as llvm-objdump prints it."""
     lines = [found for line in text.splitlines() if (found := INSTRUCTION.match(line))]
     start = int(lines[0][2], 16)
@@ -71,7 +87,7 @@ def parse_code(text: str) -> list[Instruction]:
         if name not in ("s_branch", "s_endpgm", "s_setpc_b64") and index + 1 < len(lines):
             successors.append(index + 1)
         kind = next(kind for prefix, kind in KINDS.items() if name.startswith(prefix))
-        code.append(Instruction(kind, successors))
+        code.append(Instruction("matrix" if name.startswith(target.matrix) else kind, successors))
     return code
 
 
@@ -93,11 +109,11 @@ def forward_order(code: list[Instruction]) -> list[int]:
 
 
 def merit(mix: Counter[str]) -> tuple[int, int]:
-    return mix["mfma"], -mix.total()
+    return mix["matrix"], -mix.total()
 
 
 def main_loop(code: list[Instruction]) -> Counter[str]:
-    """The instructions of the shortest way round a loop, among those with the most MFMAs."""
+    """The instructions of the shortest way round a loop, among those with the most products."""
     order = forward_order(code)
     place = {index: at for at, index in enumerate(order)}
     latches = [(i, head) for i in order for head in code[i].successors if place[head] <= place[i]]
@@ -113,7 +129,7 @@ def main_loop(code: list[Instruction]) -> Counter[str]:
                 rounds.append(mix)
             for other in code[index].successors:
                 before[other] = max(mix, before.get(other, mix), key=merit)
-    return max((mix for mix in rounds if mix["mfma"] > 0), key=merit, default=Counter())
+    return max((mix for mix in rounds if mix["matrix"] > 0), key=merit, default=Counter())
 
 
 def read_resources(code_object: Path) -> dict[str, dict[str, int]]:
@@ -127,21 +143,27 @@ def read_resources(code_object: Path) -> dict[str, dict[str, int]]:
 
 
 def waves_per_cu(resources: dict[str, int], target: Target) -> int:
-    waves = resources["max_flat_workgroup_size"] // WAVE_LANES
-    registers = -(-max(resources["vgpr_count"], 1) // 8) * 8
-    blocks = SIMDS * min(SIMD_REGISTERS // registers, MOST_WAVES) // waves
-    return waves * min(blocks, target.lds_bytes // max(resources["group_segment_fixed_size"], 1))
+    waves = resources["max_flat_workgroup_size"] // target.lanes
+    registers = -(-max(resources["vgpr_count"], 1) // target.granule) * target.granule
+    blocks = SIMDS * min(target.registers // registers, target.most_waves) // waves
+    lds_bytes = max(resources["group_segment_fixed_size"], 1)
+    return waves * min(blocks, target.lds_kib * 1024 // lds_bytes)
+
+
+def matrix_share(mix: Counter[str], target: Target) -> float:
+    matrix = mix["matrix"] * target.matrix_cycles
+    return matrix / max(matrix + (mix.total() - mix["matrix"]) * target.issue_cycles, 1)
 
 
 def short_name(symbol: str) -> str:
-    name = run("llvm-cxxfilt-22", "--no-params", symbol).strip()
-    return re.sub(
-        r"\(anonymous namespace\)::|\w+::|attention_kernel<|(?<=>)>$|Block(?=Sh)| ", "", name
-    )
+    name = run("llvm-cxxfilt-22", "--no-params", symbol)
+    name = re.sub(r"\(mla::hip::Keys\)(\d+)", lambda keys: KEYS[int(keys[1])], name)
+    name = re.sub(r"\(anonymous namespace\)::|\w+::|_kernel|[>,]", "", name)
+    return name.replace("<", " ").strip()
 
 
 def print_row(name: str, cells: list[object]) -> None:
-    print(f"{name:<44}" + "".join(f"{cell!s:>8}" for cell in cells))
+    print(f"{name:<32}" + "".join(f"{cell!s:>8}" for cell in cells))
 
 
 def report(code_object: Path, target: Target) -> list[str]:
@@ -151,18 +173,22 @@ def report(code_object: Path, target: Target) -> list[str]:
         name = short_name(symbol)
         scratch = resources["private_segment_fixed_size"]
         lds = resources["group_segment_fixed_size"]
+        is_attention = name.startswith("attention")
+        if is_attention and lds == 0:
+            continue  # a form that the target lacks
         cells: list[object] = [resources["vgpr_count"], resources["sgpr_count"], lds, scratch]
         cells.append(waves_per_cu(resources, target))
         if scratch > 0:
             faults.append(f"{name} uses scratch memory")
-        if "attention_kernel" in symbol:
+        if is_attention:
             text = run("llvm-objdump-22", f"--disassemble-symbols={symbol}", code_object)
-            mix = main_loop(parse_code(text))
-            matrix = mix["mfma"] * target.mfma_cycles
-            cycles = matrix + (mix.total() - mix["mfma"]) * ISSUE_CYCLES
-            cells += [*(mix[kind] for kind in KIND_NAMES), f"{matrix / max(cycles, 1):.0%}"]
-            if matrix == 0:
-                faults.append(f"{name} has no MFMA in a loop")
+            mix = main_loop(parse_code(text, target))
+            share = matrix_share(mix, target)
+            cells += [*(mix[kind] for kind in KIND_NAMES), f"{share:.1%}"]
+            if share == 0:
+                faults.append(f"{name} has no {target.matrix[0]} in a loop")
+            elif name == WIDEST and share < target.least_share:
+                faults.append(f"{name} has a share of under {target.least_share:.0%}")
         print_row(name, cells)
     return faults
 

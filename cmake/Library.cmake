@@ -1,4 +1,7 @@
-# mla_add_library(name platform): the shared library. The tests make a second one for the simulator.
+# The shared library. The tests make more of them from the same parts, for the simulator.
+
+# Those of kernels/hip but attention.hip.
+set(MLA_ROW_KERNELS cache.hip merge.hip plan.hip states.hip)
 
 # kernels/cpu/simd.cpp for one instruction set.
 function(mla_add_simd library table)
@@ -6,7 +9,7 @@ function(mla_add_simd library table)
   mla_configure(${library}_${table})
   target_compile_definitions(${library}_${table} PRIVATE MLA_SIMD=${table})
   target_compile_options(${library}_${table} PRIVATE -ffp-contract=fast ${ARGN})
-  target_sources(${library} PRIVATE $<TARGET_OBJECTS:${library}_${table}>)
+  set(objects ${objects} ${library}_${table} PARENT_SCOPE)
 endfunction()
 
 function(mla_add_hopper library)
@@ -22,7 +25,8 @@ function(mla_add_hopper library)
   target_sources(${library} PRIVATE $<TARGET_OBJECTS:${library}_hopper>)
 endfunction()
 
-function(mla_add_library name platform)
+# All but the GPU kernels. Leaves the object libraries in <name>_OBJECTS.
+function(mla_add_host_objects name platform)
   set(sources
     src/api/attention.cpp src/api/cache.cpp src/api/context.cpp src/api/describe.cpp
     src/api/describe_cache.cpp src/api/describe_keys.cpp src/api/describe_mask.cpp
@@ -31,8 +35,12 @@ function(mla_add_library name platform)
     src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/thread_pool.cpp
     kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp kernels/cpu/rows.cpp)
+  if(NOT platform STREQUAL "none")
+    list(APPEND sources src/runtime/gpu_device.cpp)
+  endif()
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
-  add_library(${name} SHARED ${sources})
+  add_library(${name} OBJECT ${sources})
+  set(objects ${name})
   mla_configure(${name})
   mla_use_platform(${name} ${platform})
 
@@ -42,22 +50,19 @@ function(mla_add_library name platform)
     mla_add_simd(${name} kAvx512Simd -mavx512f -mavx512bw)
   endif()
 
-  if(NOT platform STREQUAL "none")
-    set(kernels attention.hip cache.hip merge.hip plan.hip states.hip)
-    list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
-    string(TOUPPER ${platform} language)
-    string(REPLACE SIM CXX language ${language})
-    set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
-    target_sources(${name} PRIVATE ${kernels} ${mla_SOURCE_DIR}/src/runtime/gpu_device.cpp)
-  endif()
-  if(MLA_HOPPER)
-    mla_add_hopper(${name})
-  endif()
-
   target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>)
   configure_file(${mla_SOURCE_DIR}/src/api/build_info.hpp.in ${name}_generated/build_info.hpp @ONLY)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}_generated)
+  set(${name}_OBJECTS ${objects} PARENT_SCOPE)
+endfunction()
 
+function(mla_link_library name platform)
+  add_library(${name} SHARED)
+  foreach(objects IN LISTS ARGN)
+    target_sources(${name} PRIVATE $<TARGET_OBJECTS:${objects}>)
+  endforeach()
+  mla_configure(${name})
+  mla_use_platform(${name} ${platform})
   target_include_directories(${name} INTERFACE
     $<BUILD_INTERFACE:${mla_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   set(exports ${mla_SOURCE_DIR}/cmake/exports.map)
@@ -65,4 +70,21 @@ function(mla_add_library name platform)
   # Every release runs the programs of the ones before, so the SONAME stays.
   set_target_properties(${name} PROPERTIES
     VERSION ${mla_VERSION} SOVERSION 0 LINK_DEPENDS ${exports} LINKER_LANGUAGE CXX)
+endfunction()
+
+function(mla_add_library name platform)
+  mla_add_host_objects(${name}_host ${platform})
+  mla_link_library(${name} ${platform} ${${name}_host_OBJECTS})
+  if(NOT platform STREQUAL "none")
+    set(kernels attention.hip ${MLA_ROW_KERNELS})
+    list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
+    string(TOUPPER ${platform} language)
+    set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
+    set_source_files_properties(${mla_SOURCE_DIR}/kernels/hip/attention.hip
+      PROPERTIES COMPILE_OPTIONS "${MLA_ATTENTION_FLAGS}")
+    target_sources(${name} PRIVATE ${kernels})
+  endif()
+  if(MLA_HOPPER)
+    mla_add_hopper(${name})
+  endif()
 endfunction()

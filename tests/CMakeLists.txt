@@ -12,24 +12,31 @@ add_library(mla_api_tests OBJECT
 mla_configure(mla_api_tests)
 target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
 
-function(mla_add_tests name harness program prefix filter)
+function(mla_add_tests name harness program)
   add_executable(${name} $<TARGET_OBJECTS:mla_api_tests> ${ARGN})
   mla_configure(${name})
   target_link_libraries(${name} PRIVATE ${harness} GTest::gtest_main)
   add_dependencies(${name} ${program})
   set_target_properties(${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
-  gtest_discover_tests(${name} TEST_PREFIX "${prefix}" TEST_FILTER ${filter} NO_PRETTY_VALUES
-    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-    PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}>)
 endfunction()
 
-mla_add_tests(mla_tests mla_harness mla_program "" * numbers_test.cpp reference_test.cpp)
+# More arguments are properties of the tests.
+function(mla_discover_tests name program prefix filter)
+  gtest_discover_tests(${name} TEST_PREFIX "${prefix}" TEST_FILTER ${filter} NO_PRETTY_VALUES
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}> ${ARGN})
+endfunction()
+
+mla_add_tests(mla_tests mla_harness mla_program numbers_test.cpp reference_test.cpp)
+mla_discover_tests(mla_tests mla_program "" *)
 
 add_test(NAME Example.Decode COMMAND mla_example_decode)
 add_test(NAME Example.Serve COMMAND mla_example_serve)
 add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
   -DBUILD=${mla_BINARY_DIR} -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+add_test(NAME Build.FindsAmdGpus COMMAND ${CMAKE_COMMAND} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/topology
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/amd_gpus_test.cmake)
 
 find_program(MLA_PYTHON python3)
 add_test(NAME Chart.DrawsTheBenchmark COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/chart_test.py)

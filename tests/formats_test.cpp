@@ -132,6 +132,9 @@ TEST_P(KernelTest, Fp8QueriesAndKeys) {
   }
   shapes[3].sinks = true;
   check_accepted(shapes, 20);
+  // Which gfx942 multiplies.
+  for (Shape& shape : shapes) shape.encoding = MLA_ENCODING_FNUZ;
+  if (is_simulated()) check_accepted(shapes, 20);
 
   RandomCase negated(wide);
   negated.view<float>(Array::kQScale)[0] *= -1;

@@ -36,9 +36,7 @@ class KernelTest : public testing::TestWithParam<mla_kernel_info> {
   // For sizing a batch so that every worker has several tiles or requests.
   int compute_units() const { return client().device().compute_units; }
 
-  bool is_simulated() const {
-    return std::string_view(client().device().architecture).starts_with("simulated");
-  }
+  bool is_simulated() const { return std::string_view(client().device().name) == "Wave simulator"; }
 
   // For a test that holds in any format: the shape, in `quantized` if the kernel takes no 16-bit
   // cache.

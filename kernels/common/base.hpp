@@ -15,6 +15,8 @@
 #define MLA_DEVICE_DATA
 #endif
 
+#define MLA_INLINE_LAMBDA __attribute__((always_inline))
+
 // nvcc hands its host pass to a compiler that may not know these.
 #if defined(__CUDA_ARCH__) || defined(__HIPCC__)
 #define MLA_UNROLL _Pragma("unroll")

@@ -36,7 +36,7 @@ MLA_INLINE auto with_code(Code code, bool fnuz, Body body) {
 }
 
 MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
-  return with_code(code, coding.fnuz, [&](auto format) __attribute__((always_inline)) {
+  return with_code(code, coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
     Values values;
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; i += 2) {
@@ -50,7 +50,7 @@ MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
 }
 
 MLA_INLINE Chunk encode(const Values& values, Code code, const Coding& coding) {
-  return with_code(code, coding.fnuz, [&](auto format) __attribute__((always_inline)) {
+  return with_code(code, coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
     Chunk codes{};
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; i += 2)

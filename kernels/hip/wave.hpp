@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/base.hpp"
+#include "kernels/hip/target.hpp"
 #include "src/runtime/gpu_api.hpp"
 
 #if MLA_GPU_CUDA
@@ -12,12 +13,15 @@
 
 namespace mla::hip {
 
-inline constexpr int kWaveLanes = MLA_GPU_CUDA ? 32 : 64;
-
 inline constexpr int kQuadValues = 4;
 using Quad = Vector<float, kQuadValues>;
 
-MLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+MLA_DEVICE int thread_index() {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(threadIdx.x < 1024);  // or nvcc divides it as if it could be negative
+#endif
+  return static_cast<int>(threadIdx.x);
+}
 MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
 
 // The same, but what follows from it is computed afresh rather than kept in registers over a loop.
@@ -31,6 +35,16 @@ MLA_DEVICE int unhoisted_lane_index() {
   return lane & (kWaveLanes - 1);
 }
 
+MLA_DEVICE int unhoisted_thread_index() {
+  int thread = thread_index();
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(thread));
+#elif defined(__CUDA_ARCH__)
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+#endif
+  return thread & 1023;
+}
+
 // The same for a kernel's first parameter, whose fields would fill an AMD GPU's scalar registers.
 template <class Parameter>
 MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Parameter& parameter) {
@@ -39,8 +53,8 @@ MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Par
   asm volatile("" : "+s"(first));
   return *(const Parameter*)first;  // only a C cast changes the address space
 #else
-  return parameter;  // NOLINT(bugprone-return-const-ref-from-parameter): it lasts as the kernel
-                     // does
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it lasts as long as the kernel
+  return parameter;
 #endif
 }
 
@@ -54,6 +68,44 @@ MLA_DEVICE int uniform(int value) {
 }
 
 MLA_DEVICE int wave_index() { return uniform(thread_index() / kWaveLanes); }
+
+MLA_DEVICE bool any_lane(bool condition) {
+#if MLA_GPU_CUDA
+  return __any_sync(0xffffffffU, condition ? 1 : 0) != 0;
+#else
+  return __builtin_amdgcn_ballot_w64(condition) != 0;
+#endif
+}
+
+// AMD's compiler moves no instruction across this. It would otherwise start every read at once.
+MLA_DEVICE void keep_order() {
+#ifdef __HIP_DEVICE_COMPILE__
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// Uses items of shared memory in order. On CDNA it reads kBatch of them during the kBatch before:
+// the compiler would rather save the registers and wait for every read, which a SIMD with one wave
+// cannot hide.
+template <int kCount, int kBatch, class Read, class Use>
+MLA_DEVICE void read_ahead(Read read, Use use) {
+  decltype(read(0)) items[kCount];
+  MLA_UNROLL
+  for (int first = -kBatch; first < kCount; first += greater(kBatch, 1)) {
+#if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__)
+    constexpr int kOnlyLds = 0xc07f;
+    if (kBatch > 0 && first >= 0) __builtin_amdgcn_s_waitcnt(kOnlyLds);
+#endif
+    MLA_UNROLL
+    for (int i = first + kBatch; i < lesser(first + kBatch + greater(kBatch, 1), kCount); ++i)
+      items[i] = read(i);
+    keep_order();
+    MLA_UNROLL
+    for (int i = greater(first, 0); i < lesser(first + greater(kBatch, 1), kCount); ++i)
+      use(i, items[i]);
+    if (first + kBatch < kCount) keep_order();
+  }
+}
 
 // A barrier for the `index`th `kThreads` threads of a block. AMD GPUs have one only for all.
 template <int kThreads>
@@ -69,7 +121,8 @@ MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
 #if MLA_GPU_CUDA
   return __shfl_xor_sync(0xffffffffU, value, lane_mask);
 #else
-  return __shfl_xor(value, lane_mask);
+  return bit_cast<float>(
+      __builtin_amdgcn_ds_bpermute((lane_index() ^ lane_mask) * 4, bit_cast<int>(value)));
 #endif
 }
 
@@ -90,26 +143,29 @@ MLA_DEVICE Chunk load_last_time(const Chunk* from) {
 }
 
 // Through a pointer whose origin the compiler cannot see. A flat load would hold up those of LDS.
-MLA_DEVICE Chunk load_global(const Chunk* from) {
+template <int kWords>
+MLA_DEVICE void load_global(Vector<uint32_t, kWords>& to, const char* from) {
 #ifdef __HIP_DEVICE_COMPILE__
-  using Words = uint32_t __attribute__((vector_size(16)));
+  using Words = uint32_t __attribute__((ext_vector_type(kWords)));
   const Words words = *(const __attribute__((address_space(1))) Words*)from;
-  return bit_cast<Chunk>(words);
+  // Word by word: clang keeps an array that is only ever copied whole in scratch memory.
+  MLA_UNROLL
+  for (int word = 0; word < kWords; ++word) to.at[word] = words[word];
 #else
-  return *from;
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(from));
+#endif
+  to = *reinterpret_cast<const Vector<uint32_t, kWords>*>(from);
 #endif
 }
 
-// Starts copying a chunk, or zeros without reading `from`. Only NVIDIA GPUs have these two.
-#if MLA_GPU_CUDA
-MLA_DEVICE void copy_to_shared(Chunk* to, const Chunk* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-               "l"(from), "r"(present ? 16 : 0));
-}
-
-MLA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// One wait for all of a wave's loads, where the compiler would spend an instruction on each.
+MLA_DEVICE void wait_for_loads() {
+#if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__)
+  constexpr int kOnlyVectorMemory = 0x0f70;
+  __builtin_amdgcn_s_waitcnt(kOnlyVectorMemory);
 #endif
+}
 
 // The low or the high halves of two words, side by side.
 MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
@@ -129,6 +185,24 @@ MLA_DEVICE Layout& shared_memory() {
   MLA_DYNAMIC_SHARED(Chunk, memory)  // NOLINT: the platform's macro declares it
 #endif
   return *reinterpret_cast<Layout*>(memory);
+}
+
+// One instruction each, whose bank conflicts the wave simulator counts.
+template <class Value>
+MLA_DEVICE Value load_shared(const Value& from, [[maybe_unused]] int line = __builtin_LINE()) {
+#ifdef MLA_SIMULATED
+  sim::note_lds_instruction(&from, sizeof from, false, line);
+#endif
+  return from;
+}
+
+template <class Value>
+MLA_DEVICE void store_shared(Value& to, const Value& value,
+                             [[maybe_unused]] int line = __builtin_LINE()) {
+#ifdef MLA_SIMULATED
+  sim::note_lds_instruction(&to, sizeof to, true, line);
+#endif
+  to = value;
 }
 
 }  // namespace mla::hip

@@ -76,6 +76,7 @@ void Fiber::switch_to(Context& to, Context& from) {
 
 void Fiber::resume() {
   running = this;
+  latest_stack = reinterpret_cast<uintptr_t>(stack_.get());
   switch_to(inside_, outside_);
 }
 

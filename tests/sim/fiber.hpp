@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 namespace mla::sim {
@@ -20,6 +21,11 @@ class Fiber {
 
   // From inside a fiber.
   static void yield();
+
+  // Whether an address is on the stack of the fiber that ran last.
+  static bool holds(const void* address) {
+    return reinterpret_cast<uintptr_t>(address) - latest_stack < kStackBytes;
+  }
 
  private:
   struct Context {
@@ -39,6 +45,8 @@ class Fiber {
   struct alignas(16) Stack {
     std::byte bytes[kStackBytes];
   };
+
+  static inline uintptr_t latest_stack = 0;
 
   void (*body_)();
   std::unique_ptr<Stack> stack_;

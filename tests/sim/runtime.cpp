@@ -1,4 +1,4 @@
-// The HIP runtime over the wave simulator: two small devices on which work runs as it is queued.
+// The HIP runtime over the wave simulator: small devices on which work runs as it is queued.
 #include <hip/hip_runtime.h>
 
 #include <array>
@@ -24,10 +24,12 @@ struct SimEvent {
 
 namespace {
 
-constexpr int kDevices = 2;
-constexpr int kComputeUnits = 12;
+// The second has enough CUs for several chiplets, and the third gives a block long runs of keys.
+// The last is of a kind that the build lacks.
+constexpr std::array kComputeUnits{12, 80, 1, 12};
+constexpr int kDevices = kComputeUnits.size();
+constexpr int kForeignDevice = kDevices - 1;
 constexpr size_t kMemoryBytes = size_t{8} << 30;
-constexpr size_t kLdsBytes = size_t{64} * 1024;
 constexpr unsigned kMaxThreads = 1024;
 constexpr unsigned kMaxGridRows = 65535;
 
@@ -47,8 +49,12 @@ hipError_t unless_capturing() {
 hipError_t hipGetLastError() { return hipSuccess; }
 
 const char* hipGetErrorString(hipError_t error) {
-  return std::array{"no error", "out of memory", "invalid device", "invalid launch configuration",
-                    "not permitted while a stream is capturing"}
+  return std::array{"no error",
+                    "out of memory",
+                    "invalid device",
+                    "invalid launch configuration",
+                    "not permitted while a stream is capturing",
+                    "no kernel image is available for execution on the device"}
       .at(error);
 }
 
@@ -57,9 +63,10 @@ hipError_t hipGetDeviceCount(int* count) {
   return hipSuccess;
 }
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int /*device*/) {
-  *properties = {"Wave simulator", "simulated-cdna:xnack-", kComputeUnits, mla::sim::kLanes,
-                 kMemoryBytes};
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
+  const mla::sim::Target& target = mla::sim::target();
+  *properties = {"Wave simulator", device == kForeignDevice ? "gfx938:xnack-" : target.name,
+                 kComputeUnits.at(device), target.lanes, kMemoryBytes};
   return hipSuccess;
 }
 
@@ -161,14 +168,15 @@ hipError_t hipGraphDestroy(hipGraph_t graph) {
 hipError_t hipGraphExecDestroy(hipGraphExec_t exec) { return hipGraphDestroy(exec); }
 
 hipError_t hipFuncGetAttributes(hipFuncAttributes* /*attributes*/, const void* /*kernel*/) {
-  return hipSuccess;
+  return current_device == kForeignDevice ? hipErrorNoBinaryForGpu : hipSuccess;
 }
 
 hipError_t simLaunch(std::function<void()> kernel, dim3 grid, dim3 block, size_t lds_bytes,
                      hipStream_t stream) {
   if (stream != nullptr && stream->device != current_device) return hipErrorInvalidDevice;
   if (grid.x == 0 || grid.y == 0 || grid.y > kMaxGridRows || block.x > kMaxThreads ||
-      block.y != 1 || block.x % mla::sim::kLanes != 0 || lds_bytes > kLdsBytes) {
+      block.y != 1 || block.x % mla::sim::target().lanes != 0 ||
+      lds_bytes > mla::sim::target().lds_bytes) {
     return hipErrorInvalidConfiguration;
   }
   const auto launch = [kernel = std::move(kernel), grid, block, lds_bytes] {

@@ -1,23 +1,19 @@
-// The wave simulator: runs a HIP kernel's source on the host, as blocks of 64-lane waves.
+// The wave simulator: runs a HIP kernel's source on the host, as blocks of waves.
 //
 // Each lane is a fiber that runs until it reaches an operation that involves other lanes. A wave
-// runs alone from one barrier to the next, in an order that is shuffled each time, so a missing
-// barrier shows as a wrong result. LDS starts as NaN and, like device memory, is an allocation of
-// the exact size, which ASan guards.
+// runs alone from one barrier to the next, in an order that is shuffled each time. lds.hpp says
+// what is checked of memory.
 #pragma once
 
-#include <mla/mla.h>
-
 #include <array>
-#include <bit>
 #include <cstdint>
 #include <functional>
+
+#include "tests/sim/target.hpp"
 
 #pragma GCC visibility push(default)
 
 namespace mla::sim {
-
-inline constexpr int kLanes = 64;
 
 struct Dim3 {
   // NOLINTNEXTLINE(google-explicit-constructor): dim3 converts from a number
@@ -31,6 +27,14 @@ struct Dim3 {
 // on which operation they have reached.
 void run_grid(const std::function<void()>& kernel, Dim3 grid, int threads, size_t lds_bytes);
 
+// For showing that the simulator catches them.
+struct PlantedFaults {
+  int missing_barrier = -1;   // each thread passes this one, counting from its first
+  bool wrong_layout = false;  // matrix results are in other registers than kernels expect
+};
+
+PlantedFaults& planted_faults();
+
 // ---- For code that a kernel runs
 
 struct Place {
@@ -40,41 +44,17 @@ struct Place {
 };
 
 const Place& place();
-void* lds();
+int lane();
+
+// Stops the program with a message about the thread that is running.
+[[noreturn]] void fail(std::string_view what);
 
 // Returns how many of the block's threads passed true.
 int barrier(bool condition);
 
 // Waits for the whole wave, then calls `operation` once with each lane's `operands`.
-using WaveOperands = std::array<void*, kLanes>;
+using WaveOperands = std::array<void*, kMostLanes>;
 void join_wave(void (*operation)(const WaveOperands&), void* operands);
-
-// ---- Instructions
-
-float shuffle_xor(float value, int lane_mask);
-int read_first_lane(int value);
-
-// V_PERM_B32: selectors 0 to 3 pick bytes of `low`, and 4 to 7 of `high`.
-uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selectors);
-
-// One lane's registers for V_MFMA_F32_16X16X16_BF16 or _F16.
-struct MfmaRegisters {
-  mla_format format;
-  std::array<uint16_t, 4> a;
-  std::array<uint16_t, 4> b;
-  std::array<float, 4> d;
-};
-
-void mfma_16x16x16(MfmaRegisters& registers);
-
-template <mla_format kFormat, class Operand, class Floats>
-Floats mfma(Operand a, Operand b, Floats c, int /*cbsz*/, int /*abid*/, int /*blgp*/) {
-  using Bits = std::array<uint16_t, 4>;
-  MfmaRegisters registers{kFormat, std::bit_cast<Bits>(a), std::bit_cast<Bits>(b),
-                          std::bit_cast<std::array<float, 4>>(c)};
-  mfma_16x16x16(registers);
-  return std::bit_cast<Floats>(registers.d);
-}
 
 }  // namespace mla::sim
 

@@ -7,7 +7,8 @@
 #include <functional>
 #include <tuple>
 
-#include "tests/sim/wave.hpp"
+#include "tests/sim/instructions.hpp"
+#include "tests/sim/lds.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
@@ -23,18 +24,39 @@
 
 using dim3 = mla::sim::Dim3;
 
+// Only the sizes of these matter here.
 #ifndef __FLT16_MAX__
-using _Float16 = short;  // only its size matters here
+using _Float16 = short;
 #endif
+#define __bf16 short
 
 inline void __syncthreads() { mla::sim::barrier(false); }
 inline int __syncthreads_count(bool condition) { return mla::sim::barrier(condition); }
 
-#define __shfl_xor mla::sim::shuffle_xor
 #define __builtin_amdgcn_readfirstlane mla::sim::read_first_lane
+#define __builtin_amdgcn_ds_bpermute mla::sim::backward_permute
+#define __builtin_amdgcn_ballot_w64 mla::sim::ballot
+#define __builtin_amdgcn_permlanex16 mla::sim::permute_across_rows
 #define __builtin_amdgcn_perm mla::sim::permute_bytes
-#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k mla::sim::mfma<MLA_FORMAT_BF16>
-#define __builtin_amdgcn_mfma_f32_16x16x16f16 mla::sim::mfma<MLA_FORMAT_FP16>
+#define __builtin_amdgcn_cvt_pk_f32_fp8 mla::sim::convert_fp8_pair
+
+// `c` must be the variable that takes the result.
+#define MLA_SIM_MATRIX(instruction, format, a, b, c, ...) \
+  mla::sim::multiply_into<mla::sim::Matrix::instruction, MLA_FORMAT_##format>(c, a, b)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) MLA_SIM_MATRIX(kMfma16, BF16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(...) MLA_SIM_MATRIX(kMfma16, FP16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16(...) MLA_SIM_MATRIX(kMfma32, BF16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) MLA_SIM_MATRIX(kMfma32, FP16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(...) \
+  MLA_SIM_MATRIX(kMfma32, E4M3, __VA_ARGS__, 0)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(...) \
+  MLA_SIM_MATRIX(kWmmaOfRdna3, BF16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(...) \
+  MLA_SIM_MATRIX(kWmmaOfRdna3, FP16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(...) \
+  MLA_SIM_MATRIX(kWmmaOfRdna4, BF16, __VA_ARGS__, 0)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(...) \
+  MLA_SIM_MATRIX(kWmmaOfRdna4, FP16, __VA_ARGS__, 0)
 
 // ---- The runtime
 
@@ -43,7 +65,8 @@ enum hipError_t : uint8_t {
   hipErrorMemoryAllocation,
   hipErrorInvalidDevice,
   hipErrorInvalidConfiguration,
-  hipErrorStreamCaptureUnsupported
+  hipErrorStreamCaptureUnsupported,
+  hipErrorNoBinaryForGpu
 };
 
 enum : uint8_t {

@@ -2,34 +2,14 @@
 // loads of one tile overlap the arithmetic of the tile before.
 #pragma once
 
-#include "kernels/common/coded_row.hpp"
 #include "kernels/common/problem.hpp"
-#include "kernels/hip/team.hpp"
+#include "kernels/hip/tile.hpp"
+#include "kernels/hip/widen.hpp"
 
 namespace mla::hip {
 
-// A code times a float scale does not fit 16 bits, and rounding it would spoil the LSE. A code
-// times a power of two does.
-struct SplitScale {
-  MLA_INLINE explicit SplitScale(float scale)
-      : power(bit_cast<float>(bit_cast<uint32_t>(scale) & ~kFraction)),
-        residue(
-            bit_cast<float>((bit_cast<uint32_t>(scale) & kFraction) | bit_cast<uint32_t>(1.0F))) {}
-
-  static constexpr uint32_t kFraction = (1U << 23) - 1;
-  float power;    // with the sign
-  float residue;  // from 1 to 2
-};
-
-struct Tile {
-  // No float scale covers fewer columns.
-  static constexpr int kResidueCols = 1 << packing_of(Format::kFp8Of656).coding.group_log2;
-
-  TileChunks chunks;  // absent rows, and columns past d_qk, are 0
-  float residues[ceil_div(kMaxDqk, kResidueCols)][kTileRows];  // what the values still lack
-  uint8_t present[kTileRows];
-
-  MLA_DEVICE float residue(int row, int col) const { return residues[col / kResidueCols][row]; }
+struct FlooredTile : ScaledTile {
+  alignas(16) float floors[kTileRows];  // see start_scores()
 };
 
 // Each thread serves one row, and takes every kRowThreads-th chunk of it.
@@ -57,30 +37,29 @@ class TileLoader {
     }
   }
 
-  // Replaces the tile's contents, between two barriers. Returns whether any residue is not 1.
-  MLA_DEVICE bool commit(const Problem& p, Tile& tile) const {
+  // Replaces the tile's contents, between two barriers. Columns past d_qk are 0.
+  MLA_DEVICE void commit(const Problem& p, FlooredTile& tile) const {
     __syncthreads();
     const int first = first_chunk();
-    if (first == 0) tile.present[row()] = present_ ? 1 : 0;
+    if (first == 0) tile.floors[row()] = present_ ? 0 : -kInfinity;
     if (p.aligned) {
       MLA_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        const int index = first + step * kRowThreads;
-        if (index < kRowChunks) tile.chunks[row()][index] = chunks_[step];
-      }
+      for (int step = 0; step < kSteps; ++step)
+        store_shared(tile.rows.at[row()][first + step * kRowThreads], chunks_[step]);
     } else {
       MLA_NO_UNROLL
       for (int index = first; index < kRowChunks; index += kRowThreads)
-        tile.chunks[row()][index] = load(p, index, false);
+        store_shared(tile.rows.at[row()][index], load(p, index, false));
     }
-    if constexpr (kQuantized) return __syncthreads_count(widen(p, tile) ? 1 : 0) != 0;
+    if constexpr (kQuantized) widen_in_place(p, tile);
     __syncthreads();
-    return false;
   }
 
  private:
   static constexpr int kRowThreads = kThreads / kTileRows;
-  static constexpr int kSteps = ceil_div(kRowChunks, kRowThreads);
+  static constexpr int kRowChunks = kMaxDqk / kChunkValues;
+  static constexpr int kSteps = kRowChunks / kRowThreads;
+  static_assert(kSteps * kRowThreads == kRowChunks, "threads have equal shares");
   // Narrow codes leave this word of a chunk free for their scale.
   static constexpr int kScaleWord = 3;
 
@@ -100,27 +79,27 @@ class TileLoader {
     return codes;
   }
 
-  // Converts this thread's chunks where they lie. As a loop, since it has code for every format.
-  MLA_DEVICE bool widen(const Problem& p, Tile& tile) const {
-    bool has_residues = false;
+  // This thread's chunks. As a loop, since it has code for every format.
+  MLA_DEVICE void widen_in_place(const Problem& p, FlooredTile& tile) const {
     MLA_NO_UNROLL
     for (int index = first_chunk(); index < kRowChunks; index += kRowThreads) {
       const int col = index * kChunkValues;
       float residue = 1;
       if (exists(p, col)) {
-        const Chunk codes = tile.chunks[row()][index];
+        Chunk& place = tile.rows.at[row()][index];
+        const Chunk codes = load_shared(place);
         float factor = source_.is_scaled(col) ? source_.decode_scale(codes.at[kScaleWord]) : 1.0F;
         if (source_.coding().scale == Code::kFloat) {
           residue = SplitScale(factor).residue;
           factor = SplitScale(factor).power;
         }
-        tile.chunks[row()][index] =
-            rounded<T>(scaled(decode(codes, source_.code(col), source_.coding()), factor));
+        store_shared(place, with_code(source_.code(col), source_.coding().fnuz,
+                                      [&](auto format) MLA_INLINE_LAMBDA {
+                                        return widen<T>(format, codes, factor);
+                                      }));
       }
-      if (col % Tile::kResidueCols == 0) tile.residues[col / Tile::kResidueCols][row()] = residue;
-      has_residues |= residue != 1.0F;
+      if (col % kResidueCols == 0) tile.residues.at[col / kResidueCols][row()] = residue;
     }
-    return has_residues;
   }
 
   bool present_ = false;

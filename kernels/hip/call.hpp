@@ -1,0 +1,32 @@
+// What a launch of the attention kernel is given.
+#pragma once
+
+#include "kernels/common/plan.hpp"
+
+namespace mla::hip {
+
+// How it is fitted to the device.
+struct Pacing {
+  int chiplets = 1;
+
+  // These two are for asynchronous copies.
+  int stages = 2;  // of tiles in shared memory
+  int late_waves = 4;
+  int ahead = 1;  // of the tile in use, the one being fetched
+
+  // Consecutive blocks go to the chiplets in turn, and each chiplet has its own L2. This numbers
+  // them chiplet by chiplet instead, so that a gang's keys come from memory once.
+  MLA_INLINE int rank(int block, int blocks) const {
+    const int chiplet = block % chiplets;
+    return chiplet * (blocks / chiplets) + lesser(chiplet, blocks % chiplets) + block / chiplets;
+  }
+};
+
+// One parameter, for unhoisted_first_parameter().
+struct Call {
+  Problem p;
+  Schedule s;
+  Pacing pacing;
+};
+
+}  // namespace mla::hip

@@ -1,0 +1,124 @@
+// The forms of the attention kernel: which a target has, and which serves a call.
+#pragma once
+
+#include <array>
+
+#include "kernels/hip/general/attention.hpp"
+#include "kernels/hip/tuned/attention.hpp"
+#include "kernels/hip/tuned/pool.hpp"
+
+namespace mla::hip {
+
+enum class Keys : int32_t {
+  kLatent,    // a 16-bit cache of 576/512 or 512/512
+  kCoded,     // a quantized one
+  kFp8,       // e4m3 queries and cache, in the encoding that the target multiplies
+  kExpanded,  // no cache, 192/128 or 128/128
+  kAny16Bit,
+  kAny
+};
+
+struct Form {
+  Keys keys;
+  int rows;
+
+  bool operator==(const Form&) const = default;
+
+  constexpr bool exists_on(Target target) const {
+    switch (keys) {
+      case Keys::kLatent:
+        return rows <= target.most_rows;
+      case Keys::kCoded:
+        return rows <= target.most_widened_rows;
+      case Keys::kFp8:
+        return target.fp8 != Fp8::kNone;
+      case Keys::kExpanded:
+        return true;
+      default:
+        return rows == lesser(target.most_widened_rows, 32);
+    }
+  }
+
+  // Whether two blocks fit the registers of an SM or CU.
+  constexpr bool is_small() const { return rows == 16 || (rows == 32 && keys == Keys::kLatent); }
+
+  // The same for all AMD GPUs, since one build's host code launches them all.
+  constexpr int threads() const { return MLA_GPU_CUDA && is_small() ? 128 : 256; }
+
+  // That an SM or CU holds, on a GPU with room for them. A second block covers the first one's
+  // waits and softmax, but has to fit the registers that are left.
+  constexpr int blocks_on(Target target) const {
+    if (MLA_GPU_CUDA) return is_small() ? 2 : 1;
+    if (keys == Keys::kExpanded) return target.most_rows >= 64 ? 2 : 1;
+    return target.shared_bytes >= 128 * 1024 && is_small() ? 2 : 1;
+  }
+};
+
+inline constexpr std::array kForms{
+    Form{Keys::kLatent, 16},   Form{Keys::kLatent, 32},    Form{Keys::kLatent, 64},
+    Form{Keys::kCoded, 16},    Form{Keys::kCoded, 32},     Form{Keys::kCoded, 64},
+    Form{Keys::kFp8, 64},      Form{Keys::kExpanded, 128}, Form{Keys::kAny16Bit, 16},
+    Form{Keys::kAny16Bit, 32}, Form{Keys::kAny, 16},       Form{Keys::kAny, 32}};
+
+// The class that a form is on the target being compiled for.
+template <class T, Keys kKeys, int kRows>
+struct Compiled {
+  static constexpr Form kForm{kKeys, kRows};
+  static constexpr bool kExists = kForm.exists_on(kTarget);
+  static constexpr int kThreads = kForm.threads();
+  static constexpr int kBlocks = kForm.blocks_on(kTarget);
+  // FP8 leaves no room for a pool's trays.
+  static constexpr bool kIsPooled = kRows == 64 && kKeys != Keys::kFp8;
+  // Of tiles that wait in registers.
+  static constexpr int kStages = !kIsPooled && kTarget.shared_bytes / kBlocks >= 128 * 1024 ? 2 : 1;
+
+  using Shape = std::conditional_t<kIsPooled, PoolShape<kThreads>, BlockShape<kRows, kThreads>>;
+  using Ring = std::conditional_t<
+      kKeys == Keys::kCoded || kKeys == Keys::kFp8,
+      CodedRing<T, std::conditional_t<kKeys == Keys::kFp8, E4m3, T>, kThreads, kStages>,
+      PlainRing<T, std::conditional_t<kKeys == Keys::kExpanded, ExpandedWidths, LatentWidths>,
+                kThreads, kStages>>;
+  using Sums = std::conditional_t<kIsPooled, PooledSums<T, Shape, kKeys == Keys::kCoded>,
+                                  TeamSums<T, Shape, Ring::Widths::kMainCols>>;
+  using Attention = std::conditional_t<kKeys == Keys::kAny16Bit || kKeys == Keys::kAny,
+                                       GeneralAttention<T, Shape, kKeys == Keys::kAny>,
+                                       TunedAttention<T, Shape, Ring, Sums>>;
+};
+
+// Of the tuned forms, but for their rows.
+inline Keys keys_of(const Problem& p) {
+  const Keys general = p.is_all_16_bit() ? Keys::kAny16Bit : Keys::kAny;
+  if (!has_whole_slices(p) || p.bias.exists() || p.queries.listing == Listing::kBlocks)
+    return general;
+  if (p.is_all_16_bit() && has_widths<ExpandedWidths>(p)) return Keys::kExpanded;
+  if (!has_widths<LatentWidths>(p)) return general;
+  if (p.is_all_16_bit()) return Keys::kLatent;
+  const auto is_block = [&](int source) {
+    return packing_of(p.sources[source].rows.format).is_block();
+  };
+  const bool is_coded =
+      p.source_count == 1 ? !is_16_bit(p.sources[0].rows.format) : is_block(0) && is_block(1);
+  return is_coded ? Keys::kCoded : general;
+}
+
+inline bool has_fp8_product(const Problem& p, Target target) {
+  const auto is_native = [&](const CodedTensor& tensor) {
+    return tensor.format == Format::kE4m3 &&
+           target.fp8 == (tensor.coding.fnuz ? Fp8::kFnuz : Fp8::kOcp);
+  };
+  return is_native(p.q) && is_native(p.sources[0].rows);
+}
+
+inline Form form_for(const Problem& p, Target target) {
+  const Keys keys = keys_of(p);
+  const int rows = p.deciding_rows(p.max_rows());
+  if (keys == Keys::kCoded && rows > 32 && has_fp8_product(p, target)) return {Keys::kFp8, 64};
+  Form chosen{};
+  for (const Form& form : kForms) {
+    if (form.keys == keys && form.exists_on(target) && chosen.rows < greater(rows, 1))
+      chosen = form;
+  }
+  return chosen;
+}
+
+}  // namespace mla::hip

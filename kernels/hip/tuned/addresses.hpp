@@ -1,0 +1,108 @@
+// Where the next keys are. Each thread looks one key up, which serves several tiles.
+#pragma once
+
+#include "kernels/common/segments.hpp"
+#include "kernels/hip/tile.hpp"
+
+namespace mla::hip {
+
+// Eight threads fetch a row, in slices that are each a cache line.
+inline constexpr int kRowThreads = 8;
+inline constexpr int kSliceCols = kRowThreads * kChunkValues;
+
+template <int kThreads>
+struct Fetcher {
+  static constexpr int kPassRows = kThreads / kRowThreads;
+  static constexpr int kPasses = kTileRows / kPassRows;
+
+  int thread = thread_index();
+
+  MLA_DEVICE int row(int pass) const { return pass * kPassRows + thread / kRowThreads; }
+  MLA_DEVICE int place() const { return thread % kRowThreads; }
+};
+
+// Reading this for an absent key takes no branch.
+MLA_DEVICE_DATA const Chunk kZeroRow[kMaxDqk / kChunkValues] = {};
+MLA_DEVICE const char* zero_row() { return reinterpret_cast<const char*>(kZeroRow); }
+
+// Only a row's last slice can be in a second buffer, or in another code. A third part is a row's
+// scales or its separate value.
+template <int kParts>
+struct KeyAddress {
+  enum Part : int32_t { kFirst, kLast, kThird };
+  const char* at[kParts];
+};
+
+inline bool has_whole_slices(const Problem& p) {
+  for (const int split :
+       {p.q.split, p.sources[0].rows.split, p.sources[p.source_count - 1].rows.split}) {
+    if (split != p.d_qk && split != p.d_qk - kSliceCols) return false;
+  }
+  return p.aligned;
+}
+
+// Keys count from the start of a run here.
+template <class Ring, int kThreads>
+class AddressBook {
+ public:
+  using Address = Ring::Address;
+
+  struct Entries {
+    // Two rings. A batch's addresses come in beside those of the last tile of the batch before.
+    Address addresses[kThreads + kTileRows];
+    alignas(16) float floors[2 * kThreads];  // see start_scores()
+  };
+
+  // Between two barriers.
+  MLA_DEVICE AddressBook(const Problem& p, const KeySource& source, const KeyRun& run,
+                         const RowBlock& block, Entries& entries)
+      : p_(p), source_(source), run_(run), block_(block), entries_(entries) {
+    entry_ = source.entry(run, run.begin + thread_index());
+    look_up();
+  }
+
+  // The addresses of one tile after another. From the last tile of the first batch on, the block
+  // must have met at a barrier since the call before.
+  MLA_DEVICE const Address* next() {
+    const Address* tile = &entries_.addresses[slot_];
+    slot_ = slot_ == kThreads ? 0 : slot_ + kTileRows;
+    given_ += kTileRows;
+    if (given_ % kThreads == 0) [[unlikely]]
+      look_up();
+    return tile;
+  }
+
+  // Of the tile from `key`, which is less than a batch behind the last that next() gave.
+  MLA_DEVICE const float* floors(unsigned key) const {
+    return &entries_.floors[key % (2 * kThreads)];
+  }
+
+ private:
+  MLA_DEVICE void look_up() {
+    const Problem& p = unhoisted_first_parameter(p_);
+    const int thread = unhoisted_thread_index();
+    const int key = run_.begin + given_ + thread;
+    const KeySlot slot = source_.resolve(run_, entry_, key, p.faults);
+    Address address;
+    MLA_UNROLL
+    for (const char*& part : address.at) part = zero_row();
+    if (slot.present())
+      address = Ring::locate(p, source_.rows, {slot.page, slot.token, block_.kv_head});
+    const int place = slot_ + thread;
+    entries_.addresses[place < kThreads + kTileRows ? place : place - kThreads - kTileRows] =
+        address;
+    entries_.floors[given_ % (2 * kThreads) + thread] = slot.present() ? 0 : -kInfinity;
+    entry_ = source_.entry(run_, key + kThreads);
+  }
+
+  const Problem& p_;
+  const KeySource& source_;
+  const KeyRun& run_;
+  const RowBlock& block_;
+  Entries& entries_;
+  unsigned given_ = 0;
+  int slot_ = 0;
+  int entry_ = 0;
+};
+
+}  // namespace mla::hip
