@@ -101,9 +101,7 @@ struct Fitted {
       return blocks * (entry.bytes_with(stages) + kReserved) <= most_bytes + kReserved;
     };
     if (!fits(pacing.stages)) blocks = 1;
-    while (pacing.stages < kMostStages && fits(pacing.stages + 1)) ++pacing.stages;
-    // A pool has a use for a spare stage.
-    pacing.ahead = pacing.stages - (pacing.stages > 2 && form.rows >= 64 ? 2 : 1);
+    if (fits(kMostStages)) pacing.stages = kMostStages;
   }
 };
 

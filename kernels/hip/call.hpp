@@ -8,11 +8,7 @@ namespace mla::hip {
 // How it is fitted to the device.
 struct Pacing {
   int chiplets = 1;
-
-  // These two are for asynchronous copies.
-  int stages = 2;  // of tiles in shared memory
-  int late_waves = 4;
-  int ahead = 1;  // of the tile in use, the one being fetched
+  int stages = 2;  // of tiles in shared memory, for asynchronous copies
 
   // Consecutive blocks go to the chiplets in turn, and each chiplet has its own L2. This numbers
   // them chiplet by chiplet instead, so that a gang's keys come from memory once.

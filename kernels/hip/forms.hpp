@@ -39,18 +39,16 @@ struct Form {
     }
   }
 
-  // Whether two blocks fit the registers of an SM or CU.
-  constexpr bool is_small() const { return rows == 16 || (rows == 32 && keys == Keys::kLatent); }
-
   // The same for all AMD GPUs, since one build's host code launches them all.
-  constexpr int threads() const { return MLA_GPU_CUDA && is_small() ? 128 : 256; }
+  constexpr int threads() const { return MLA_GPU_CUDA && rows == kMmaSize ? 128 : 256; }
 
   // That an SM or CU holds, on a GPU with room for them. A second block covers the first one's
   // waits and softmax, but has to fit the registers that are left.
   constexpr int blocks_on(Target target) const {
-    if (MLA_GPU_CUDA) return is_small() ? 2 : 1;
+    if (MLA_GPU_CUDA) return rows == kMmaSize ? 2 : 1;
     if (keys == Keys::kExpanded) return target.most_rows >= 64 ? 2 : 1;
-    return target.shared_bytes >= 128 * 1024 && is_small() ? 2 : 1;
+    const bool is_small = rows == 16 || (rows == 32 && keys == Keys::kLatent);
+    return target.shared_bytes >= 128 * 1024 && is_small ? 2 : 1;
   }
 };
 

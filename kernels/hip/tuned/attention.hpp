@@ -165,7 +165,7 @@ class TunedAttention {
     // The block has met at a barrier afterwards.
     MLA_DEVICE void arrive() {
       if constexpr (Ring::kIsAsynchronous) {
-        ring.wait();
+        Ring::wait();
         __syncthreads();
       } else {
         if constexpr (!Ring::kHasSpare) __syncthreads();
@@ -190,16 +190,15 @@ class TunedAttention {
               first_unmasked,
               static_cast<unsigned>(room - (kTileRows - 1))};
     __syncthreads();
-    MLA_NO_UNROLL
-    for (int tile = 0; tile < pass.ring.ahead(); ++tile) pass.fetch();
+    pass.fetch();
     if constexpr (!Sums::kIsPooled) {
       attend_in_teams(pass);
     } else if constexpr (Ring::kIsAsynchronous) {
-      pool_copied_tiles(pass, pacing.late_waves);
+      pool_copied_tiles(pass);
     } else {
       pool_held_tiles(pass);
     }
-    if constexpr (Ring::kIsAsynchronous) Ring::drain();
+    if constexpr (Ring::kIsAsynchronous) Ring::wait();
   }
 
   MLA_DEVICE void attend_in_teams(Pass& pass) {
@@ -221,11 +220,11 @@ class TunedAttention {
   // With a spare stage, the barrier for the weights is also that for the next tile. Then one of
   // each scheduler's two waves adds a tile's values only after the next one's softmax, so that the
   // tensor cores have one wave's work during the other's softmax.
-  MLA_DEVICE void pool_copied_tiles(Pass& pass, int late_waves) {
+  MLA_DEVICE void pool_copied_tiles(Pass& pass) {
     const bool has_spare = pass.ring.has_spare_stage();
-    const int lag = has_spare && role_.wave < late_waves ? kTileRows : 0;
+    const int lag = has_spare && role_.wave < Shape::kWaves / 2 ? kTileRows : 0;
     const auto meet = [&]() MLA_INLINE_LAMBDA {
-      if (has_spare) pass.ring.wait();
+      if (has_spare) Ring::wait();
       sync_among<Shape::kThreads>(Shape::kWaves / Shape::kTeamWaves);
     };
     pass.arrive();

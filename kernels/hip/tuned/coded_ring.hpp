@@ -11,7 +11,8 @@
 namespace mla::hip {
 
 // For Q K^T in FP8: the codes as they are, and the values widened.
-struct Fp8Tile : Tile<kMaxDv> {
+struct Fp8Tile {
+  TileRows<kMaxDv / kChunkValues> rows;
   TileRows<kMaxDqk / kChunkBytes> codes;
 
   MLA_DEVICE const auto& keys() const { return codes; }

@@ -17,7 +17,6 @@ class RegisterStages {
 
   MLA_DEVICE RegisterStages(Stages& stages, const Pacing& /*pacing*/) : stages_(stages) {}
 
-  MLA_DEVICE static int ahead() { return 1; }
   MLA_DEVICE const Stage& take() const { return stages_[stored_ % kCount]; }
 
  protected:
@@ -28,7 +27,8 @@ class RegisterStages {
   unsigned stored_ = 0;
 };
 
-inline constexpr int kMostStages = 4;
+// One in use, one being fetched and a spare. Fetching further ahead is no faster.
+inline constexpr int kMostStages = 3;
 
 #if MLA_GPU_CUDA
 // For tiles that are copied straight to shared memory. A launch has room for only Pacing::stages.
@@ -41,16 +41,11 @@ class CopiedStages {
   MLA_DEVICE CopiedStages(Stages& stages, const Pacing& pacing)
       : stages_(stages), pacing_(pacing) {}
 
-  MLA_DEVICE int ahead() const { return pacing_.ahead; }
   // Whether a tile may still be read after the next one has arrived.
-  MLA_DEVICE bool has_spare_stage() const { return pacing_.stages > pacing_.ahead + 1; }
+  MLA_DEVICE bool has_spare_stage() const { return pacing_.stages == kMostStages; }
 
   // For this thread's part of the next tile to take.
-  MLA_DEVICE void wait() const {
-    if (ahead() == 1) wait_for_copies<0>();
-    if (ahead() == 2) wait_for_copies<1>();
-    wait_for_copies<kMostStages - 2>();
-  }
+  MLA_DEVICE static void wait() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
   MLA_DEVICE const Stage& take() {
     current_ = after(current_);
@@ -61,8 +56,6 @@ class CopiedStages {
   MLA_DEVICE const Stage& taken(bool before) const {
     return stages_[before ? (current_ == 0 ? pacing_.stages : current_) - 1 : current_];
   }
-
-  MLA_DEVICE static void drain() { wait_for_copies<0>(); }
 
  protected:
   MLA_DEVICE Stage& filling() const { return stages_[filling_]; }
@@ -77,11 +70,6 @@ class CopiedStages {
   }
 
  private:
-  template <int kPendingTiles>
-  MLA_DEVICE static void wait_for_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kPendingTiles) : "memory");
-  }
-
   MLA_DEVICE int after(int stage) const { return stage + 1 == pacing_.stages ? 0 : stage + 1; }
 
   Stages& stages_;
