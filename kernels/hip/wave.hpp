@@ -17,10 +17,11 @@ inline constexpr int kQuadValues = 4;
 using Quad = Vector<float, kQuadValues>;
 
 MLA_DEVICE int thread_index() {
+  const unsigned thread = threadIdx.x;
 #ifdef __CUDA_ARCH__
-  __builtin_assume(threadIdx.x < 1024);  // or nvcc divides it as if it could be negative
+  __builtin_assume(thread < 1024);  // or nvcc divides it as if it could be negative
 #endif
-  return static_cast<int>(threadIdx.x);
+  return static_cast<int>(thread);
 }
 MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
 
