@@ -16,8 +16,8 @@ namespace mla::hip {
 namespace {
 
 constexpr int kThreads = 256;
-// So that 8,192 rows run at once on a large GPU.
-[[maybe_unused]] constexpr int kBlocksPerUnit = 4;
+// So that 8,192 rows run at once on a large GPU. Older AMD GPUs have half the registers.
+[[maybe_unused]] constexpr int kBlocksPerUnit = MLA_GPU_CUDA + MLA_CDNA + MLA_RDNA > 0 ? 4 : 2;
 constexpr int kRowLanes = 16;
 constexpr int kBlockRows = kThreads / kRowLanes;
 constexpr int kStepCols = kRowLanes * kChunkValues;
