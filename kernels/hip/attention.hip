@@ -7,22 +7,41 @@
 #include "kernels/hip/kernels.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
+#if MLA_GPU_CUDA
+#include "kernels/common/scout.cuh"
+#endif
+
 namespace mla::hip {
 namespace {
+
+// For where a kernel can start before the prior one has finished.
+MLA_DEVICE void scout_keys([[maybe_unused]] const Call& call) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  // The first wave has the walk to do.
+  scout(call.p, call.s, static_cast<int>(blockDim.x) - 1 - thread_index(),
+        [](const char* row, int bytes) {
+          MLA_NO_UNROLL
+          for (int byte = 0; byte < bytes; byte += kCacheLineBytes) prefetch_to_l2(row + byte);
+        });
+#endif
+}
 
 // Empty on an AMD target that lacks the form. There the second bound counts waves for each SIMD,
 // of which a block has one.
 template <class T, Keys kKeys, int kRows>
 __global__ __launch_bounds__(
-    (Form{kKeys, kRows}.threads()),
-    (Form{kKeys, kRows}.blocks_on(
-        kTarget))) void attention_kernel([[maybe_unused]] const MLA_GRID_CONSTANT Call call) {
+    (Compiled<T, kKeys, kRows>::kThreads),
+    (Compiled<T, kKeys,
+              kRows>::kBlocks)) void attention_kernel([[maybe_unused]] const MLA_GRID_CONSTANT Call
+                                                          call) {
   using Own = Compiled<T, kKeys, kRows>;
   if constexpr (Own::kExists) {
     using Attention = Own::Attention;
     static_assert(sizeof(typename Attention::Shared) - (kMostStages - 2) * Attention::kStageBytes <=
                       kTarget.shared_bytes / (MLA_GPU_CUDA ? 1 : Own::kBlocks),
                   "its blocks must fit the target");
+    prefetch_parameter(call);
+    if constexpr (kRows < 64) scout_keys(call);  // more rows do not wait for memory
     wait_for_prior_kernel();
     allow_next_kernel();
     int worker = static_cast<int>(blockIdx.y);
@@ -69,14 +88,14 @@ Target target_of(const Device& device) { return Target::named(device.properties(
 
 // A form as one device runs it.
 struct Fitted {
-  Fitted(const Device& device, Format format, Form chosen) : form(chosen) {
+  Fitted(const Device& device, Target target, Format format, Form chosen) : form(chosen) {
     with_format(format, [&]<class T>(T) {
       entry = entry_at<T>(std::ranges::find(kForms, form) - kForms.begin(),
                           std::make_index_sequence<kForms.size()>());
     });
     const DeviceProperties& properties = device.properties();
-    pacing.chiplets = target_of(device).chiplets(properties.compute_units);
-    blocks = form.blocks_on(target_of(device));
+    pacing.chiplets = target.chiplets(properties.compute_units);
+    blocks = form.blocks_on(target);
     if constexpr (MLA_GPU_CUDA) {
       fit_shared_memory(properties.block_shared_bytes);
     } else if (properties.wave_lanes == 32) {
@@ -84,8 +103,8 @@ struct Fitted {
     }
   }
 
-  Fitted(const Device& device, const Problem& p)
-      : Fitted(device, p.format, form_for(p, target_of(device))) {}
+  Fitted(const Device& device, Target target, const Problem& p)
+      : Fitted(device, target, p.format, form_for(p, target)) {}
 
   size_t shared_bytes() const { return entry.bytes_with(pacing.stages); }
 
@@ -101,17 +120,19 @@ struct Fitted {
       return blocks * (entry.bytes_with(stages) + kReserved) <= most_bytes + kReserved;
     };
     if (!fits(pacing.stages)) blocks = 1;
-    if (fits(kMostStages)) pacing.stages = kMostStages;
+    while (form.is_pooled() && pacing.stages < kMostStages && fits(pacing.stages + 1))
+      ++pacing.stages;
   }
 };
 
 std::string load(Device& device) {
+  const Target target = target_of(device);
   std::string reason = load_plan(device);
   if (reason.empty()) reason = load_merge(device);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Form& form : kForms) {
-      if (!reason.empty() || !form.exists_on(target_of(device))) continue;
-      const Fitted fitted(device, format, form);
+      if (!reason.empty() || !form.exists_on(target)) continue;
+      const Fitted fitted(device, target, format, form);
       reason = gpu::load(device, fitted.entry.kernel, fitted.shared_bytes());
     }
   }
@@ -119,15 +140,17 @@ std::string load(Device& device) {
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
-  const Fitted fitted(device, p);
+  const Target target = target_of(device);
+  const Fitted fitted(device, target, p);
   // What an SM or CU could have at once, with other lengths or layouts.
   const int unit_rows = p.has_cache()
-                            ? greater(target_of(device).most_rows, 64)
-                            : 128 * Fitted(device, p.format, {Keys::kExpanded, 128}).blocks;
+                            ? greater(target.most_rows, 64)
+                            : 128 * Fitted(device, target, p.format, {Keys::kExpanded, 128}).blocks;
   return {.block_rows = fitted.form.rows,
           .blocks = fitted.blocks * device.properties().compute_units,
           .max_gang = fitted.form.rows > kMmaSize ? 8 : 1,
-          .unit_cost = 1,
+          // A second block covers much of the start and end of the first one's segments.
+          .unit_cost = fitted.form.is_pooled() && fitted.blocks == 1 ? 3 : 1,
           .partial_bytes = sizeof(PartialRow),
           .scratch_bytes = 0,
           .most_rows = unit_rows / fitted.blocks};
@@ -135,10 +158,12 @@ Tiling tiling(const Problem& p, const Device& device) {
 
 void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
-  const Fitted fitted(launch.device, launch.problem);
+  const Problem& p = launch.problem;
+  Fitted fitted(launch.device, target_of(launch.device), p);
+  fitted.pacing.reads_once = p.has_cache() && !p.queries.sparse() && p.max_rows() <= s.block_rows;
   gpu::launch(launch.device, launch.stream,
               {dim3(s.gang, s.workers), fitted.form.threads(), fitted.shared_bytes()},
-              fitted.entry.kernel, Call{launch.problem, s, fitted.pacing});
+              fitted.entry.kernel, Call{p, s, fitted.pacing});
 }
 
 }  // namespace

@@ -8,7 +8,10 @@ namespace mla::hip {
 // How it is fitted to the device.
 struct Pacing {
   int chiplets = 1;
-  int stages = 2;  // of tiles in shared memory, for asynchronous copies
+  int stages = 2;           // of tiles in shared memory, for asynchronous copies
+  bool reads_once = false;  // so keys should not push the plan, the queries and code out of L2
+
+  MLA_INLINE int tiles_ahead() const { return stages > 3 ? 2 : 1; }
 
   // Consecutive blocks go to the chiplets in turn, and each chiplet has its own L2. This numbers
   // them chiplet by chiplet instead, so that a gang's keys come from memory once.

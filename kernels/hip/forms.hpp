@@ -42,6 +42,12 @@ struct Form {
   // The same for all AMD GPUs, since one build's host code launches them all.
   constexpr int threads() const { return MLA_GPU_CUDA && rows == kMmaSize ? 128 : 256; }
 
+  // FP8 leaves no room for a pool's trays. With 32 rows half of a pool's waves only fetch, which
+  // takes asynchronous copies.
+  constexpr bool is_pooled() const {
+    return rows == 64 ? keys != Keys::kFp8 : MLA_GPU_CUDA && rows == 32 && keys == Keys::kLatent;
+  }
+
   // That an SM or CU holds, on a GPU with room for them. A second block covers the first one's
   // waits and softmax, but has to fit the registers that are left.
   constexpr int blocks_on(Target target) const {
@@ -65,17 +71,19 @@ struct Compiled {
   static constexpr bool kExists = kForm.exists_on(kTarget);
   static constexpr int kThreads = kForm.threads();
   static constexpr int kBlocks = kForm.blocks_on(kTarget);
-  // FP8 leaves no room for a pool's trays.
-  static constexpr bool kIsPooled = kRows == 64 && kKeys != Keys::kFp8;
+  static constexpr bool kIsPooled = kForm.is_pooled();
   // Of tiles that wait in registers.
   static constexpr int kStages = !kIsPooled && kTarget.shared_bytes / kBlocks >= 128 * 1024 ? 2 : 1;
 
-  using Shape = std::conditional_t<kIsPooled, PoolShape<kThreads>, BlockShape<kRows, kThreads>>;
+  using Shape =
+      std::conditional_t<kIsPooled, PoolShape<kRows, kThreads>, BlockShape<kRows, kThreads>>;
+  // The threads that do not score, or else all.
+  static constexpr int kFetchers = kThreads - Shape::kScorers % Shape::kWaves * kWaveLanes;
   using Ring = std::conditional_t<
       kKeys == Keys::kCoded || kKeys == Keys::kFp8,
       CodedRing<T, std::conditional_t<kKeys == Keys::kFp8, E4m3, T>, kThreads, kStages>,
       PlainRing<T, std::conditional_t<kKeys == Keys::kExpanded, ExpandedWidths, LatentWidths>,
-                kThreads, kStages>>;
+                kFetchers, kStages>>;
   using Sums = std::conditional_t<kIsPooled, PooledSums<T, Shape, kKeys == Keys::kCoded>,
                                   TeamSums<T, Shape, Ring::Widths::kMainCols>>;
   using Attention = std::conditional_t<kKeys == Keys::kAny16Bit || kKeys == Keys::kAny,

@@ -16,6 +16,8 @@ struct BlockShape {
   static constexpr int kWaves = kThreads / kWaveLanes;
   static constexpr int kTeamWaves = greater(kWaves * kMmaSize / kRows, 1);
   static constexpr int kTeamStrips = greater(kRows / kMmaSize / kWaves, 1);
+  static constexpr int kScorers = kWaves;  // the first waves, which are those in teams
+  static constexpr bool kTradesLines = false;
 };
 
 // Which wave this is.
@@ -29,7 +31,13 @@ struct Role {
   MLA_DEVICE int first_row(int strip) const {
     return (team() * Shape::kTeamStrips + (strip + member()) % Shape::kTeamStrips) * kMmaSize;
   }
-  MLA_DEVICE int row(int strip, int line) const { return first_row(strip) + Mma::line(line); }
+  // And its lines, if those are what they trade.
+  MLA_DEVICE int row(int strip, int line) const {
+    return first_row(strip) + Mma::line(Shape::kTradesLines ? line ^ member() : line);
+  }
+  MLA_DEVICE bool scores() const {
+    return Shape::kScorers == Shape::kWaves || wave < Shape::kScorers;
+  }
   MLA_DEVICE void meet_team() const { sync_among<Shape::kTeamWaves * kWaveLanes>(team()); }
 };
 

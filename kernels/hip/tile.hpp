@@ -68,10 +68,17 @@ struct TileRows {
   MLA_DEVICE PanelValues read_values(int col) const {
     PanelValues values;
 #if MLA_GPU_CUDA
+    // Half of the keys at a time, as mma.sync takes them, so that fewer wait in registers.
     MLA_UNROLL
-    for (int i = 0; i < kPanelSums * kLaneLines; ++i) {
-      values.operands[i / kLaneLines].lines[i % kLaneLines][0] =
-          Mma::load_transposed(at[lane_index()][col / kChunkValues + i]);
+    for (int i = 0; i < 2 * kPanelSums; ++i) {
+      const int t = i % kPanelSums;
+      const int half = i / kPanelSums;
+      const Chunk words =
+          Mma::load_transposed(at[half * kMmaSize + lane_index() % kMmaSize]
+                                 [col / kChunkValues + 2 * t + lane_index() / kMmaSize]);
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word)
+        values.operands[t].lines[word / 2][0].at[2 * half + word % 2] = words.at[word];
     }
 #else
     MLA_UNROLL

@@ -127,16 +127,24 @@ MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
 #endif
 }
 
-// For data that is not needed again, and should be the first to leave L2.
+#if MLA_GPU_CUDA
+// Data that is not needed again should be the first to leave L2.
+MLA_DEVICE uint64_t l2_policy(bool is_last_read) {
+  uint64_t first = 0;
+  uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_last_read ? first : normal;
+}
+#endif
+
 MLA_DEVICE Chunk load_last_time(const Chunk* from) {
 #ifdef __CUDA_ARCH__
   Chunk chunk;
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      " ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], policy;}"
-      : "=r"(chunk.at[0]), "=r"(chunk.at[1]), "=r"(chunk.at[2]), "=r"(chunk.at[3])
-      : "l"(from)
-      : "memory");
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(chunk.at[0]), "=r"(chunk.at[1]), "=r"(chunk.at[2]), "=r"(chunk.at[3])
+               : "l"(from), "l"(l2_policy(true))
+               : "memory");
   return chunk;
 #else
   return *from;

@@ -20,9 +20,10 @@ MLA_DEVICE void for_each_key(Visit visit) {
 }
 
 // `floors` is 0 for each key of a tile that is present, and -infinity for the rest.
+template <int kLines = kLaneLines>
 MLA_DEVICE void start_scores(Scores& scores, const float* floors) {
   const auto* aligned = static_cast<const float*>(__builtin_assume_aligned(floors, kChunkBytes));
-  for_each_key<kLaneLines>([&](int line, int key) MLA_INLINE_LAMBDA {
+  for_each_key<kLines>([&](int line, int key) MLA_INLINE_LAMBDA {
     score_at(scores, line, key) = aligned[key_of(key)];
   });
 }
@@ -133,7 +134,7 @@ class LaneSoftmax {
       MLA_UNROLL
       for (int key = 0; key < kLaneKeys; key += 2) {
         const Two logit =
-            shifted({scores[line][key], scores[line][key + 1]}, logits.scale, rows_[line].origin);
+            shifted({scores[line][key], scores[line][key + 1]}, logits.scale, rows_[line].origin());
         scores[line][key] = fast_exp2(logit[0]);
         scores[line][key + 1] = fast_exp2(logit[1]);
         const Two weights{scores[line][key], scores[line][key + 1]};
@@ -191,7 +192,10 @@ class LaneSoftmax {
  private:
   struct Row {
     Softmax softmax;
-    float origin = 0;  // the softmax's
+    float kept_origin = 0;
+
+    // NVIDIA GPUs are short of registers, and AMD's of issue slots.
+    MLA_DEVICE float origin() const { return MLA_GPU_CUDA ? softmax.origin() : kept_origin; }
 
     MLA_DEVICE bool is_passed_by(float score, Logits logits) const {
       return score * logits.scale > softmax.max + logits.slack;
@@ -201,7 +205,7 @@ class LaneSoftmax {
     MLA_DEVICE float raise(float top, Logits logits) {
       const float factor =
           softmax.raise_max(is_passed_by(top, logits) ? top * logits.scale : softmax.max);
-      origin = softmax.origin();
+      kept_origin = softmax.origin();
       return factor;
     }
   };

@@ -1,53 +1,16 @@
-// Sends a block's first keys on their way to L2 while the loader is still working out its segment.
-//
-// This is only a guess, so it skips the rarer features, and need not wait for the prior kernel. It
-// checks all that it reads, raises no fault, and leaves nothing stale in L1.
+// Scouting for a block's first keys.
 #pragma once
 
+#include "kernels/common/scout.cuh"
 #include "kernels/hopper/feed.cuh"
 
 namespace mla::hopper {
 
-// Of the key in a row of the tile at a cut.
-MLA_DEVICE KeySlot guess_slot(const Problem& p, const Schedule& s, const Cut& cut, int row) {
-  const KeySource& source = p.sources[0];
-  const PagedKeys& pages = source.pages;
-  const int length =
-      p.queries.sparse() ? source.selection.topk : __ldcg(pages.lengths + cut.request);
-  int tile = cut.tile;
-  if (p.invariant)
-    tile = Pieces::of(p, ceil_div(clamp(length, 0, int{kMaxKeys}), kTileKeys), p.queries.q_len)
-               .first_tile(tile);
-  const int key = tile * kTileKeys + row;
-  if (p.queries.sparse()) {
-    const Selection& lists = source.selection;
-    const int token = s.matrix_groups.quotient(cut.group);
-    if (token >= p.queries.q_len || p.queries.q_len > s.workers || key >= length) return {-1, 0};
-    return pages.at_slot(__ldcg(lists.list(cut.request, token) + key));
-  }
-  const int index = pages.page_size.quotient(key);
-  if (pages.offsets != nullptr || index >= pages.table_len) return {-1, 0};
-  const int page = __ldcg(pages.table + cut.request * pages.table_stride + index);
-  return {key < length && page < pages.num_pages ? page : -1, pages.page_size.remainder(key)};
-}
-
 // For the accumulators, which have nothing else to do yet.
 MLA_DEVICE void scout(const Problem& p, const Schedule& s, uint64_t policy) {
   constexpr int kWarps = kSides * kGroupWarps;
-  const Cut cut = bit_cast<Cut>(__ldcg(reinterpret_cast<const int4*>(s.cuts + blockIdx.y)));
-  // The blocks of a gang want the same keys, and take them in turn.
   const int turn = lane_index() * kWarps + static_cast<int>(threadIdx.x / kWarpLanes);
-  const int row = turn * s.gang + static_cast<int>(blockIdx.x);
-  if (!s.is_plain || row >= kTileKeys || cut.request < 0 || cut.request >= p.batch ||
-      cut.group < 0 || cut.tile < 0 || cut.tile >= kMaxTiles)
-    return;
-
-  const KeySlot slot = guess_slot(p, s, cut, row);
-  const CodedTensor& rows = p.sources[0].rows;
-  const Packing packing = packing_of(rows.format);
-  const int bytes =
-      packing.is_block() ? packing.row_bytes() : rows.split * bits_of(rows.coding.latent) / 8;
-  if (slot.present()) prefetch_bytes(rows.latent.row({slot.page, slot.token, 0}), bytes, policy);
+  mla::scout(p, s, turn, [&](const char* row, int bytes) { prefetch_bytes(row, bytes, policy); });
 }
 
 }  // namespace mla::hopper

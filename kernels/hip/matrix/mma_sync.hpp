@@ -54,8 +54,7 @@ struct Mma {
     return words;
   }
 
-  // Lane l names 8 values of row l in shared memory. Gives a line of their transpose, whose depth
-  // is in the order of two sums' columns.
+  // The same, but each eight chunks are transposed as a matrix of 16-bit values.
   MLA_DEVICE static Chunk load_transposed(const Chunk& row) {
     Chunk line;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

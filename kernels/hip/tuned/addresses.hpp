@@ -15,7 +15,7 @@ struct Fetcher {
   static constexpr int kPassRows = kThreads / kRowThreads;
   static constexpr int kPasses = kTileRows / kPassRows;
 
-  int thread = thread_index();
+  int thread = thread_index() % kThreads;
 
   MLA_DEVICE int row(int pass) const { return pass * kPassRows + thread / kRowThreads; }
   MLA_DEVICE int place() const { return thread % kRowThreads; }

@@ -40,6 +40,7 @@ class TunedAttention {
   static constexpr int kStrips = Shape::kTeamStrips;
   static constexpr int kMainCols = Ring::Widths::kMainCols;
   static constexpr bool kIsFp8 = std::is_same_v<typename Ring::Product, E4m3>;
+  static constexpr bool kScorersFetch = Shape::kScorers == Shape::kWaves;
   static constexpr bool kHasResidues = Ring::kIsCoded && !kIsFp8;
 
   // A wave has a run of the main steps of the depth, and then its share of RoPE's.
@@ -61,7 +62,7 @@ class TunedAttention {
         sums_(shared.sums, role_) {}
 
   MLA_DEVICE void run(const Call& call) {
-    load_queries();
+    if constexpr (!Ring::kIsAsynchronous) load_queries();
     if (thread_index() < Shape::kRows)
       shared_.views[thread_index()] = segment_.view(p_, thread_index());
     if constexpr (kIsFp8) {
@@ -190,7 +191,19 @@ class TunedAttention {
               first_unmasked,
               static_cast<unsigned>(room - (kTileRows - 1))};
     __syncthreads();
-    pass.fetch();
+    if constexpr (Ring::kIsAsynchronous) {
+      MLA_NO_UNROLL
+      for (int tile = 0; tile < pacing.tiles_ahead(); ++tile) {
+        if (kScorersFetch || !role_.scores()) {
+          pass.fetch();
+        } else {
+          pass.book.next();
+        }
+      }
+      if (role_.scores()) load_queries();  // while those are on their way
+    } else {
+      pass.fetch();
+    }
     if constexpr (!Sums::kIsPooled) {
       attend_in_teams(pass);
     } else if constexpr (Ring::kIsAsynchronous) {
@@ -198,7 +211,7 @@ class TunedAttention {
     } else {
       pool_held_tiles(pass);
     }
-    if constexpr (Ring::kIsAsynchronous) Ring::wait();
+    if constexpr (Ring::kIsAsynchronous) Ring::wait_for_all();
   }
 
   MLA_DEVICE void attend_in_teams(Pass& pass) {
@@ -222,16 +235,18 @@ class TunedAttention {
   // tensor cores have one wave's work during the other's softmax.
   MLA_DEVICE void pool_copied_tiles(Pass& pass) {
     const bool has_spare = pass.ring.has_spare_stage();
-    const int lag = has_spare && role_.wave < Shape::kWaves / 2 ? kTileRows : 0;
+    const int lag = kScorersFetch && has_spare && role_.wave >= Shape::kWaves / 2 ? kTileRows : 0;
     const auto meet = [&]() MLA_INLINE_LAMBDA {
-      if (has_spare) Ring::wait();
+      Ring::wait();
       sync_among<Shape::kThreads>(Shape::kWaves / Shape::kTeamWaves);
     };
     pass.arrive();
     MLA_NO_UNROLL
     for (int key = 0; key < pass.length + lag; key += kTileRows) {
       const Stage& tile = pass.ring.take();
-      if (key < pass.length) {
+      if (!role_.scores()) {
+        pass.fetch();
+      } else if (key < pass.length) {
         Scores scores[kStrips] = {};
         score(pass, tile, key, scores);
         sums_.trade(scores);
@@ -239,6 +254,7 @@ class TunedAttention {
       }
       if (lag == 0) meet();
       if (key >= lag) {
+        sums_.rescale(key - lag);
         sums_.take_values(pass.ring.taken(lag != 0));
         sums_.accumulate(key - lag, false);
       }
@@ -266,6 +282,7 @@ class TunedAttention {
       pass.fetch();
       sums_.weigh(key, logits_, has_residues, mask(pass, key));
       __syncthreads();
+      sums_.rescale(key);
       sums_.accumulate(key, has_residues);
     }
   }
@@ -297,10 +314,13 @@ class TunedAttention {
 
   // Spreads a tile's asynchronous copies over the steps. All at once, they would stall the waves.
   MLA_DEVICE void score(Pass& pass, const Stage& tile, int key, Scores (&scores)[kStrips]) {
-    if constexpr (Ring::kIsAsynchronous) pass.ring.aim(pass.book.next());
+    if constexpr (Ring::kIsAsynchronous) {
+      const auto* keys = pass.book.next();
+      if (kScorersFetch) pass.ring.aim(keys);
+    }
     MLA_UNROLL
     for (int strip = 0; strip < (Sums::kIsPooled ? 1 : kStrips); ++strip)
-      start_scores(scores[strip], pass.book.floors(key));
+      start_scores<Shape::kTradesLines ? 1 : kLaneLines>(scores[strip], pass.book.floors(key));
     Scores terms[kStrips] = {};  // that lack a factor
     read_ahead<kSureSteps, kStepsAhead>(
         [&](int step) MLA_INLINE_LAMBDA { return read_step(tile, step); },
@@ -308,7 +328,8 @@ class TunedAttention {
           add_step(Ring::kIsCoded ? terms : scores, step, keys);
           MLA_UNROLL
           for (int slice = 0; slice < Ring::kSlices; ++slice) {
-            if (Ring::kIsAsynchronous && slice * kMainSteps / Ring::kSlices == step)
+            if (Ring::kIsAsynchronous && kScorersFetch &&
+                slice * kMainSteps / Ring::kSlices == step)
               pass.ring.fetch(slice);
           }
           if constexpr (kHasResidues) {

@@ -18,16 +18,17 @@ struct Fp8Tile {
   MLA_DEVICE const auto& keys() const { return codes; }
 };
 
+template <class Multiplied>
+using CodedTile = std::conditional_t<std::is_same_v<Multiplied, E4m3>, Fp8Tile, ScaledTile>;
+
 template <class T, class Multiplied, int kThreads, int kStages>
-class CodedRing
-    : public RegisterStages<
-          std::conditional_t<std::is_same_v<Multiplied, E4m3>, Fp8Tile, ScaledTile>, kStages> {
+class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
   static constexpr bool kKeepsCodes = std::is_same_v<Multiplied, E4m3>;
   using Lanes = Fetcher<kThreads>;
 
  public:
   using Widths = LatentWidths;
-  using Stage = std::conditional_t<kKeepsCodes, Fp8Tile, ScaledTile>;
+  using Stage = CodedTile<Multiplied>;
   using Product = Multiplied;
   using Address = KeyAddress<kKeepsCodes ? 2 : 3>;
   static constexpr bool kIsCoded = true;

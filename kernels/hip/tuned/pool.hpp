@@ -1,18 +1,21 @@
-// The softmax and output of a block of 64 rows, where teams would each read and transpose all of V.
+// The softmax and output of a block with several teams, which would each read all of V.
 //
 // A team is two waves, whose lanes have two rows. They trade their parts of the scores, so that
 // each does the softmax of one, and puts its weights on a tray in shared memory. Once the block has
-// met at a barrier, each wave takes all the rows' weights, for its own columns of O.
+// met at a barrier, each wave takes all the rows' weights, for its own columns of O. Waves that the
+// rows leave without a team fetch the keys instead.
 #pragma once
 
 #include "kernels/hip/team.hpp"
 
 namespace mla::hip {
 
-template <int kThreadCount>
-struct PoolShape : BlockShape<64, kThreadCount> {
+template <int kRowCount, int kThreadCount>
+struct PoolShape : BlockShape<kRowCount, kThreadCount> {
   static constexpr int kTeamWaves = 2;
   static constexpr int kTeamStrips = kTeamWaves / kLaneLines;
+  static constexpr int kScorers = kRowCount / kMmaSize * kLaneLines;
+  static constexpr bool kTradesLines = kLaneLines == 2;
 };
 
 // One line of an operand of each lane of a wave, in shared memory. read() takes whatever has such a
@@ -58,10 +61,10 @@ struct RoundedLine {
 template <class T, class Shape, bool kMayHaveResidues>
 class PooledSums {
   static constexpr int kWaves = Shape::kWaves;
+  static constexpr int kScorers = Shape::kScorers;
   static constexpr int kStrips = Shape::kRows / kMmaSize;
   static constexpr int kPanels = kMaxDv / kPanelCols / kWaves;
-  static_assert(kWaves == kStrips * kLaneLines && kLaneChunks == 1,
-                "a wave has one chunk of weights");
+  static_assert(kScorers <= kWaves && kLaneChunks == 1, "a scorer has one chunk of weights");
   static_assert(kPanels * kPanelCols <= kResidueCols, "a wave's columns have one residue");
 
   // Where the whole block meets for the trade, that also frees the last tile's tray.
@@ -71,8 +74,8 @@ class PooledSums {
     union {
       RoundedLine rounded;
       std::conditional_t<kMayHaveResidues, SharedLine, Nothing> exact;
-    } weights[kWaves];
-    Quad factors[kWaves / kQuadValues][kMmaSize / kLaneLines];  // for the sums so far, by wave
+    } weights[kScorers];
+    alignas(Chunk) float factors[Shape::kRows];  // for the sums so far, by row
   };
 
  public:
@@ -81,7 +84,7 @@ class PooledSums {
   struct Shared {
     Tray trays[kTrays];
     union {
-      SharedLine parts[kWaves];
+      SharedLine parts[kScorers];
       RowEnd ends[Shape::kRows];
     };
   };
@@ -92,10 +95,8 @@ class PooledSums {
   MLA_DEVICE void trade(Scores (&scores)[Shape::kTeamStrips]) {
     LineWeights other;
     for_each_key<1>([&](int /*line*/, int key) MLA_INLINE_LAMBDA {
-      const float first = score_at(scores[0], 0, key);
-      const float last = score_at(scores[Shape::kTeamStrips - 1], kLaneLines - 1, key);
-      weights_[0][key] = own_line() == 0 ? first : last;
-      other[key] = own_line() == 0 ? last : first;
+      weights_[0][key] = score_at(scores[0], 0, key);
+      other[key] = score_at(scores[Shape::kTeamStrips - 1], kLaneLines - 1, key);
     });
     shared_.parts[role_.wave ^ 1].write(other);
     role_.meet_team();
@@ -105,15 +106,12 @@ class PooledSums {
   // As in TeamSums, for the tile from `key`.
   template <class Adjust>
   MLA_DEVICE void weigh(int key, Logits logits, [[maybe_unused]] bool has_residues, Adjust adjust) {
-    adjust(role_.row(0, own_line()), weights_[0]);
+    adjust(role_.row(0, 0), weights_[0]);
     float factor = 1;
     softmax_.weigh(weights_, logits,
                    [&](int /*line*/, float given) MLA_INLINE_LAMBDA { factor = given; });
     Tray& tray = tray_of(key);
-    if (Mma::group() == 0)
-      store_shared(
-          tray.factors[role_.wave / kQuadValues][Mma::line(0)].at[role_.wave % kQuadValues],
-          factor);
+    if (Mma::group() == 0) store_shared(tray.factors[role_.row(0, 0)], factor);
     if constexpr (kMayHaveResidues) {
       if (has_residues) {
         softmax_.count_exactly(weights_);
@@ -134,9 +132,27 @@ class PooledSums {
   }
 
   // The block must have met at a barrier since weigh().
+  MLA_DEVICE void rescale(int key) {
+    const Tray& tray = tray_of(key);
+    using Factors = Vector<float, Shape::kRows / kWaveLanes>;
+    bool any = false;
+    MLA_UNROLL
+    for (const float factor :
+         load_shared(reinterpret_cast<const Factors*>(tray.factors)[lane_index()]).at)
+      any |= factor != 1.0F;
+    if (!any_lane(any)) [[likely]]
+      return;
+    MLA_UNROLL
+    for (int i = 0; i < kScorers; ++i) {
+      const float factor = tray.factors[row_of(i)];
+      MLA_UNROLL
+      for (Panel& panel : panels_[i / kLaneLines]) panel.rescale(i % kLaneLines, factor);
+    }
+  }
+
+  // After that.
   MLA_DEVICE void accumulate(int key, [[maybe_unused]] bool has_residues) {
     const Tray& tray = tray_of(key);
-    rescale(tray);
     MLA_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       const auto* lines = &tray.weights[strip * kLaneLines];
@@ -157,13 +173,15 @@ class PooledSums {
   }
 
   MLA_DEVICE void store(const Output& output) {
-    const int own_row = role_.row(0, own_line());
-    const RowEnd own = softmax_.finish(output.p, output.s, output.to, 0, own_row, true);
-    if (Mma::group() == 0) shared_.ends[own_row] = own;
+    if (role_.scores()) {
+      const int own_row = role_.row(0, 0);
+      const RowEnd own = softmax_.finish(output.p, output.s, output.to, 0, own_row, true);
+      if (Mma::group() == 0) shared_.ends[own_row] = own;
+    }
     __syncthreads();
     MLA_UNROLL
-    for (int i = 0; i < kWaves; ++i) {
-      const int row = i / kLaneLines * kMmaSize + Mma::line(i % kLaneLines);
+    for (int i = 0; i < kScorers; ++i) {
+      const int row = row_of(i);
       output.store<T>(panels_[i / kLaneLines], i % kLaneLines, row, shared_.ends[row], first_col(),
                       kPanelCols);
     }
@@ -172,28 +190,11 @@ class PooledSums {
  private:
   MLA_DEVICE Tray& tray_of(unsigned key) const { return shared_.trays[key / kTileRows % kTrays]; }
 
-  // Of the wave's first strip.
-  MLA_DEVICE int own_line() const { return role_.member() % kLaneLines; }
-  MLA_DEVICE int first_col() const { return role_.wave * kPanels * kPanelCols; }
-
-  MLA_DEVICE void rescale(const Tray& tray) {
-    Quad factors[kWaves / kQuadValues];
-    uint32_t all = UINT32_MAX;  // any factor below 1 lacks one of its bits
-    MLA_UNROLL
-    for (int quad = 0; quad < kWaves / kQuadValues; ++quad) {
-      factors[quad] = load_shared(tray.factors[quad][Mma::line(0)]);
-      MLA_UNROLL
-      for (const float factor : factors[quad].at) all &= bit_cast<uint32_t>(factor);
-    }
-    if (!any_lane(all != bit_cast<uint32_t>(1.0F))) [[likely]]
-      return;
-    MLA_UNROLL
-    for (int i = 0; i < kWaves; ++i) {
-      MLA_UNROLL
-      for (Panel& panel : panels_[i / kLaneLines])
-        panel.rescale(i % kLaneLines, factors[i / kQuadValues].at[i % kQuadValues]);
-    }
+  // A lane's row among those of a scorer.
+  MLA_DEVICE static int row_of(int scorer) {
+    return scorer / kLaneLines * kMmaSize + Mma::line(scorer % kLaneLines);
   }
+  MLA_DEVICE int first_col() const { return role_.wave * kPanels * kPanelCols; }
 
   MLA_DEVICE void multiply(int strip, const Operand& weights) {
     MLA_UNROLL

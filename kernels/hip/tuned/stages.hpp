@@ -27,8 +27,8 @@ class RegisterStages {
   unsigned stored_ = 0;
 };
 
-// One in use, one being fetched and a spare. Fetching further ahead is no faster.
-inline constexpr int kMostStages = 3;
+// A spare, one in use and two being fetched. Fetching further ahead is slower.
+inline constexpr int kMostStages = 4;
 
 #if MLA_GPU_CUDA
 // For tiles that are copied straight to shared memory. A launch has room for only Pacing::stages.
@@ -39,13 +39,14 @@ class CopiedStages {
   using Stages = Stage[kMostStages];
 
   MLA_DEVICE CopiedStages(Stages& stages, const Pacing& pacing)
-      : stages_(stages), pacing_(pacing) {}
+      : stages_(stages), pacing_(pacing), policy_(l2_policy(pacing.reads_once)) {}
 
   // Whether a tile may still be read after the next one has arrived.
-  MLA_DEVICE bool has_spare_stage() const { return pacing_.stages == kMostStages; }
+  MLA_DEVICE bool has_spare_stage() const { return pacing_.stages > 2; }
 
   // For this thread's part of the next tile to take.
-  MLA_DEVICE static void wait() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+  MLA_DEVICE static void wait() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+  MLA_DEVICE static void wait_for_all() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
   MLA_DEVICE const Stage& take() {
     current_ = after(current_);
@@ -60,20 +61,28 @@ class CopiedStages {
  protected:
   MLA_DEVICE Stage& filling() const { return stages_[filling_]; }
   MLA_DEVICE void start_tile() { filling_ = after(filling_); }
-  MLA_DEVICE static void end_tile() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+  // wait() leaves the last group alone. Where only one tile is fetched ahead, that is an empty one.
+  MLA_DEVICE void end_tile() const {
+    end_group();
+    if (pacing_.tiles_ahead() == 1) end_group();
+  }
 
   // Copies zeros, without reading, unless the chunk is `present`.
-  MLA_DEVICE static void copy(Chunk& to, const char* from, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+  MLA_DEVICE void copy(Chunk& to, const char* from, bool present) const {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
                      static_cast<uint32_t>(__cvta_generic_to_shared(&to))),
-                 "l"(from), "r"(present ? 16 : 0));
+                 "l"(from), "r"(present ? 16 : 0), "l"(policy_));
   }
 
  private:
+  MLA_DEVICE static void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
   MLA_DEVICE int after(int stage) const { return stage + 1 == pacing_.stages ? 0 : stage + 1; }
 
   Stages& stages_;
   const Pacing& pacing_;
+  uint64_t policy_;
   int current_ = -1;
   int filling_ = -1;
 };
