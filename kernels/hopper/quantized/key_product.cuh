@@ -195,7 +195,7 @@ class KeyProduct {
       if (group < kGroups) {
         ratios[key] *= fast_reciprocal(unit_of(group));
       } else {
-        factors_.gain_log2[key] = scales_[key].top_log2();
+        factors_.gain_log2[key] = scales_[key].top_log2() - kUsualScaleLog2;
         gains[key] =
             static_cast<float>(factors_.gain_log2[key]) * fast_reciprocal(factors_.to_logit[key]);
       }

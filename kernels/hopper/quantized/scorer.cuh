@@ -275,7 +275,9 @@ class Scorer {
     float lse2 = 0;
     if (row < kRows) {
       lse2 = open.lse2[row] = Softmax{-shared_.offsets[row], exact}.lse2();
-      const float unit = cache_scale() * power_of_two(Read::kLossLog2);
+      const float unit =
+          cache_scale() *
+          power_of_two(Read::kLossLog2 + (Read::kHasFloatScales ? kUsualScaleLog2 : 0));
       open.normalizers[row] =
           Softmax{0, rounded}.normalizer() * unit * open.segment.sink_factor(p_, row, lse2);
     }

@@ -67,7 +67,11 @@ struct Widener {
 inline constexpr int kTopScaleLog2 = 7;
 inline constexpr int kLeastScaleLog2 = -60;
 
-// A key's float scales. Its values are taken over 2^top_log2(), and its weights times that.
+// Of values up to about 2. Gains count from this, since one far from 0 costs its logit some bits.
+inline constexpr int kUsualScaleLog2 = -8;
+
+// A key's float scales. Its values are taken over 2^top_log2(), and its weights times that, over
+// the usual scale.
 struct FloatScales : Vector<float, 4> {
   MLA_DEVICE int top_log2() const {
     const float top = largest_of<4>([&](int i) { return fabsf(at[i]); });
