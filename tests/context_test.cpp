@@ -4,7 +4,7 @@
 #include <cstring>
 #include <thread>
 
-#include "src/harness/client.hpp"
+#include "src/harness/replay.hpp"
 
 namespace mla::test {
 namespace {
@@ -39,6 +39,16 @@ TEST(Context, TheDefaultIsTheGpuIfThereIsOne) {
   EXPECT_GT(device.compute_units, 0);
   mla_context_destroy(context);
   mla_context_destroy(nullptr);
+}
+
+TEST(Context, CanBeCreatedDuringACapture) {
+  const harness::Client client(MLA_BACKEND_AUTO, 0, 1);
+  mla_context* context = nullptr;
+  harness::record(client, [&] {
+    EXPECT_EQ(mla_context_create(nullptr, &context), MLA_OK) << mla_last_error();
+  })();
+  EXPECT_NE(context, nullptr);
+  mla_context_destroy(context);
 }
 
 TEST(Context, AGpuContextNeverFallsBackToTheCpu) {

@@ -10,6 +10,22 @@ TEST_P(KernelTest, LengthsAroundTileEdges) {
   check({.kv_lens = {1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 200}});
 }
 
+TEST_P(AnyKernelTest, AnEmptyRowsLseCanBePositive) {
+  const std::vector<int> lengths{0, 300, 1, 150, 140};
+  for (const Shape& shape : {Shape{.kv_lens = lengths, .q_len = 2, .causal = true},
+                             Shape{.kv_lens = lengths, .groups = {{3, 0}, {2, 128}}}}) {
+    for (RandomCase& host : forms(shape)) {
+      host.args.empty_lse = MLA_EMPTY_LSE_POSITIVE;
+      run(host);
+      const auto lse = host.view<float>(Array::kLse);
+      EXPECT_EQ(std::ranges::count(lse, -INFINITY), 0);
+      std::ranges::replace(lse, INFINITY, -INFINITY);
+      EXPECT_GT(std::ranges::count(lse, -INFINITY), 0);
+      expect_accurate(host);
+    }
+  }
+}
+
 TEST_P(KernelTest, Fp16) {
   check({.kv_lens = {1, 300, 65}, .format = MLA_FORMAT_FP16});
   check({.kv_lens = {130, 40}, .q_len = 2, .heads = 64, .format = MLA_FORMAT_FP16, .causal = true});

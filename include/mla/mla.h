@@ -112,7 +112,7 @@ typedef struct mla_context_args {
 } mla_context_args;
 #define MLA_CONTEXT_ARGS_INIT MLA_STRUCT_INIT(mla_context_args)
 
-/* `args` may be NULL for all defaults. */
+/* `args` may be NULL for all defaults. It may be called while a stream is being captured. */
 MLA_API mla_status mla_context_create(const mla_context_args* args, mla_context** context);
 
 /* The context's queued work must have finished, and graphs that captured its calls must not be
@@ -377,6 +377,13 @@ enum {
   MLA_ROUND_HALF_AWAY = 2 /* adds 0x8000 first */
 };
 
+/* The LSE of a row that sees no key. mla_merge takes either as nothing. */
+typedef int32_t mla_empty_lse;
+enum {
+  MLA_EMPTY_LSE_NEGATIVE = 0, /* -infinity */
+  MLA_EMPTY_LSE_POSITIVE = 1  /* +infinity, as in FlashMLA */
+};
+
 typedef int32_t mla_index_kind;
 enum {
   /* page * page_size + offset. No lengths or page table are read, and no mask applies. A flat
@@ -452,7 +459,7 @@ typedef struct mla_second_cache {
 
 /* One attention call: out = softmax(softmax_scale * Q K^T) V for each request of a batch.
  * Query head h reads KV head h / (heads / kv_heads). A row that sees no key gets output 0 and
- * LSE and max logit -infinity, so that it merges as nothing. No output may overlap another buffer.
+ * max logit -infinity, and by default that LSE too. No output may overlap another buffer.
  */
 typedef struct mla_attention_args {
   uint32_t struct_size;
@@ -534,7 +541,7 @@ typedef struct mla_attention_args {
   /* If 1, a request's bits depend on neither the rest of the batch nor the plan. They still depend
    * on the kernel, the kind of device and the library's version. It takes more workspace. */
   int32_t batch_invariant;
-  int32_t reserved; /* must be 0 */
+  mla_empty_lse empty_lse;
 } mla_attention_args;
 #define MLA_ATTENTION_ARGS_INIT MLA_STRUCT_INIT(mla_attention_args)
 

@@ -23,6 +23,7 @@ struct Problem {
   bool aligned = false;  // every row of q, the keys and out is whole, aligned 16-byte chunks
   bool is_prefill = false;
   bool invariant = false;  // a request's bits must not depend on the batch
+  bool empty_lse_is_positive = false;
 
   Queries queries;
   Mask mask;

@@ -15,7 +15,8 @@ MLA_INLINE int starting_slot(int worker) { return 2 * worker + 1; }
 
 // Takes a row's LSE and max logit in base 2.
 MLA_INLINE void store_statistics(const Problem& p, RowIndex at, float lse2, float max2) {
-  if (p.lse.data != nullptr) *reinterpret_cast<float*>(p.lse.row(at)) = lse2 * kLn2;
+  if (p.lse.data != nullptr)
+    *reinterpret_cast<float*>(p.lse.row(at)) = reported_lse(lse2 * kLn2, p.empty_lse_is_positive);
   if (p.max_logits.data != nullptr) *reinterpret_cast<float*>(p.max_logits.row(at)) = max2 * kLn2;
 }
 

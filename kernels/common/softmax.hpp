@@ -44,6 +44,11 @@ MLA_INLINE float sink_factor(const float* sinks, int head, float lse2) {
   return fast_reciprocal(1.0F + fast_exp2(sinks[head] * kLog2e - lse2));
 }
 
+// An LSE as the caller wants it.
+MLA_INLINE float reported_lse(float lse, bool empty_is_positive) {
+  return empty_is_positive && lse == -kInfinity ? kInfinity : lse;
+}
+
 // One row's state. Weights are exp2(logit - origin()), and `sum` is their total.
 struct Softmax {
   float max = -kInfinity;

@@ -25,6 +25,7 @@ struct StateMerge {
   Divisor q_len;
   Divisor row_chunks;
   bool aligned = false;  // every row is whole, aligned chunks
+  bool empty_lse_is_positive = false;
   Rounding rounding = Rounding::kNearestEven;
   const float* sinks = nullptr;
   States result;  // its lse.data is null if not wanted
@@ -72,7 +73,9 @@ class MergedRow {
 
   // Once all of the row's columns are merged.
   MLA_INLINE void store_statistics() const {
-    if (m_.result.lse.data != nullptr) *reinterpret_cast<float*>(m_.result.lse.row(at_)) = lse();
+    if (m_.result.lse.data != nullptr)
+      *reinterpret_cast<float*>(m_.result.lse.row(at_)) =
+          reported_lse(lse(), m_.empty_lse_is_positive);
     if (m_.max_logits.data == nullptr) return;
     const States& states = m_.inputs[0];
     const char* first = m_.input_max + (states.lse.row(at_) - states.lse.data);

@@ -14,7 +14,6 @@ class Describer {
  public:
   Describer(const mla_attention_args& args, Call call, Needs needs)
       : args_(args), call_(call), needs_(needs) {
-    require_zero("reserved", args.reserved);
     if (args.keys != nullptr) {
       require_null("cache", args.cache, " when keys is set");
       require_null("page_table", args.page_table, " when keys is set");
@@ -107,6 +106,8 @@ class Describer {
   void read_softmax() {
     allow_array("sinks", args_.sinks);
     p_.sinks = args_.sinks;
+    p_.empty_lse_is_positive = require_either("empty_lse", args_.empty_lse,
+                                              "MLA_EMPTY_LSE_NEGATIVE", "MLA_EMPTY_LSE_POSITIVE");
     const auto scale = or_default<double>(args_.softmax_scale, 1 / std::sqrt(p_.d_qk));
     p_.scale_log2 = static_cast<float>(scale * std::numbers::log2e);
     if (!std::isnormal(p_.scale_log2) || p_.scale_log2 < 0) {

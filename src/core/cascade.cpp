@@ -88,6 +88,7 @@ StateMerge Cascade::merge() const {
   m.aligned = p.aligned;
   m.rounding = p.rounding;
   m.sinks = p.sinks;
+  m.empty_lse_is_positive = p.empty_lse_is_positive;
   m.result = {.out = p.out, .lse = p.lse, .code = states_.code};
   if (is_ragged) {
     m.owned_from = p.queries.offsets;

@@ -48,6 +48,20 @@ gpu::Result free_mapped(void* host) { return hipHostFree(host); }
 
 gpu::Stream as_stream(void* stream) { return static_cast<gpu::Stream>(stream); }
 
+// Lets this thread allocate while a stream is being captured.
+class OutsideCapture {
+ public:
+  OutsideCapture() { exchange(); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { exchange(); }
+
+ private:
+  void exchange() { static_cast<void>(MLA_GPU_API(ThreadExchangeStreamCaptureMode)(&mode_)); }
+
+  MLA_GPU_API(StreamCaptureMode) mode_ = MLA_GPU_API(StreamCaptureModeRelaxed);
+};
+
 class GpuDevice final : public Device {
  public:
   GpuDevice(int index, bool (*overlaps_launches)()) {
@@ -65,6 +79,7 @@ class GpuDevice final : public Device {
     properties_.architecture = architecture(device);
 
     const DeviceScope scope(*this);
+    const OutsideCapture outside;
     properties_.overlaps_launches = overlaps_launches();
     // With unified addressing, the device reaches mapped memory by the host's pointer.
     void* words = nullptr;

@@ -37,9 +37,12 @@ thread_local int current_device = 0;
 
 // While any stream captures, nothing may allocate, copy or wait.
 std::atomic<int> captures = 0;
+thread_local hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
 
 hipError_t unless_capturing() {
-  return captures > 0 ? hipErrorStreamCaptureUnsupported : hipSuccess;
+  return captures > 0 && capture_mode == hipStreamCaptureModeGlobal
+             ? hipErrorStreamCaptureUnsupported
+             : hipSuccess;
 }
 
 }  // namespace
@@ -82,7 +85,7 @@ hipError_t hipSetDevice(int device) {
 }
 
 hipError_t hipMalloc(void** pointer, size_t bytes) {
-  if (captures > 0) return hipErrorStreamCaptureUnsupported;
+  if (const hipError_t error = unless_capturing()) return error;
   if (bytes > kMemoryBytes || posix_memalign(pointer, 256, bytes) != 0)
     return hipErrorMemoryAllocation;
   return hipSuccess;
@@ -134,6 +137,11 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t /*stream*/) {
 
 hipError_t hipEventElapsedTime(float* milliseconds, hipEvent_t start, hipEvent_t stop) {
   *milliseconds = std::chrono::duration<float, std::milli>(stop->time - start->time).count();
+  return hipSuccess;
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return hipSuccess;
 }
 

@@ -69,10 +69,11 @@ enum hipError_t : uint8_t {
   hipErrorNoBinaryForGpu
 };
 
+enum hipStreamCaptureMode : uint8_t { hipStreamCaptureModeGlobal, hipStreamCaptureModeRelaxed };
+
 enum : uint8_t {
   hipMemcpyDefault,
   hipStreamNonBlocking,
-  hipStreamCaptureModeGlobal,
   hipHostMallocMapped,
   hipHostMallocPortable,
   hipHostMallocCoherent
@@ -118,6 +119,7 @@ hipError_t hipEventDestroy(hipEvent_t event);
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
 hipError_t hipEventElapsedTime(float* milliseconds, hipEvent_t start, hipEvent_t stop);
 
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode);
 hipError_t hipStreamBeginCapture(hipStream_t stream, int mode);
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph);
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* exec, hipGraph_t graph, unsigned flags);
