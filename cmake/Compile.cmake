@@ -21,6 +21,11 @@ function(mla_configure target)
   endif()
 endfunction()
 
+# Most of a host file's time goes into the headers, fmt's above all.
+function(mla_compile_in_batches target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${MLA_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 function(mla_use_platform target platform)
   target_compile_definitions(${target} PRIVATE
     MLA_GPU_CUDA=$<STREQUAL:${platform},cuda>

@@ -1,5 +1,6 @@
 # Turns MLA_GPU into MLA_PLATFORM (cuda, hip or none), enables its language and checks its
-# architectures. Also sets MLA_HOPPER, MLA_GPU_COMPILER, MLA_ARCHITECTURES and MLA_ATTENTION_FLAGS.
+# architectures. Also sets MLA_HOPPER, MLA_GPU_COMPILER, MLA_ARCHITECTURES, MLA_ATTENTION_FLAGS
+# and the runtime, as MLA_GPU_LIBRARY for CMake and MLA_GPU_LINK_FLAGS for pkg-config.
 
 if(NOT MLA_GPU MATCHES "^(auto|hip|cuda|none)$")
   message(FATAL_ERROR "MLA_GPU is '${MLA_GPU}'; it must be auto, hip, cuda or none")
@@ -28,6 +29,8 @@ set(MLA_HOPPER OFF)
 set(MLA_GPU_COMPILER "")
 set(MLA_ARCHITECTURES "")
 set(MLA_ATTENTION_FLAGS "")
+set(MLA_GPU_LIBRARY "")
+set(MLA_GPU_LINK_FLAGS "")
 
 if(MLA_PLATFORM STREQUAL "cuda")
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
@@ -62,6 +65,10 @@ if(MLA_PLATFORM STREQUAL "cuda")
 
   add_library(mla_cuda_runtime INTERFACE)
   target_link_libraries(mla_cuda_runtime INTERFACE CUDA::cudart_static)
+  set(MLA_GPU_LIBRARY CUDA::cudart_static)
+  get_target_property(runtime CUDA::cudart_static IMPORTED_LOCATION)
+  cmake_path(GET runtime PARENT_PATH runtime_dir)
+  set(MLA_GPU_LINK_FLAGS "-L${runtime_dir} -lcudart_static")
 
 elseif(MLA_PLATFORM STREQUAL "hip")
   if(NOT CMAKE_HIP_COMPILER AND NOT DEFINED ENV{HIPCXX})
@@ -113,6 +120,9 @@ elseif(MLA_PLATFORM STREQUAL "hip")
   target_link_libraries(mla_hip_runtime INTERFACE ${MLA_HIP_LIBRARY})
   # The runtime may bring a newer libstdc++ of its own, which only the loader finds.
   target_link_options(mla_hip_runtime INTERFACE LINKER:--allow-shlib-undefined)
+  set(MLA_GPU_LIBRARY ${MLA_HIP_LIBRARY})
+  cmake_path(GET MLA_HIP_LIBRARY PARENT_PATH runtime_dir)
+  set(MLA_GPU_LINK_FLAGS "-L${runtime_dir} -lamdhip64")
 endif()
 
 message(STATUS "libmla GPU platform: ${MLA_PLATFORM} ${MLA_ARCHITECTURES}")

@@ -1,11 +1,14 @@
-# The shared library. The tests make more of them from the same parts, for the simulator.
+# The shared and the static library. The tests make more from the same parts, for the simulator.
 
 # Those of kernels/hip but attention.hip.
 set(MLA_ROW_KERNELS cache.hip merge.hip plan.hip states.hip)
 
-# kernels/cpu/simd.cpp for one instruction set.
-function(mla_add_simd library table)
-  add_library(${library}_${table} OBJECT ${mla_SOURCE_DIR}/kernels/cpu/simd.cpp)
+# What the static library needs besides its GPU runtime, also where a C compiler links it.
+set(MLA_SYSTEM_LIBRARIES stdc++ m pthread dl rt)
+
+# A file of kernels/cpu for one instruction set.
+function(mla_add_simd library file table)
+  add_library(${library}_${table} OBJECT ${mla_SOURCE_DIR}/kernels/cpu/${file})
   mla_configure(${library}_${table})
   target_compile_definitions(${library}_${table} PRIVATE MLA_SIMD=${table})
   target_compile_options(${library}_${table} PRIVATE -ffp-contract=fast ${ARGN})
@@ -22,7 +25,6 @@ function(mla_add_hopper library)
   set_target_properties(${library}_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(${library}_hopper PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills>")
-  target_sources(${library} PRIVATE $<TARGET_OBJECTS:${library}_hopper>)
 endfunction()
 
 # All but the GPU kernels. Leaves the object libraries in <name>_OBJECTS.
@@ -43,11 +45,14 @@ function(mla_add_host_objects name platform)
   set(objects ${name})
   mla_configure(${name})
   mla_use_platform(${name} ${platform})
+  mla_compile_in_batches(${name})
 
-  mla_add_simd(${name} kPortableSimd)
+  mla_add_simd(${name} simd.cpp kPortableSimd)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-    mla_add_simd(${name} kAvx2Simd -mavx2 -mfma)
-    mla_add_simd(${name} kAvx512Simd -mavx512f -mavx512bw)
+    mla_add_simd(${name} simd.cpp kAvx2Simd -mavx2 -mfma)
+    mla_add_simd(${name} simd.cpp kAvx512Simd -mavx512f -mavx512bw)
+    mla_add_simd(${name} pairs.cpp pairs -mavx512f -mavx512bw -mavx512bf16 -mamx-tile -mamx-bf16)
+    target_sources(${name} PRIVATE ${mla_SOURCE_DIR}/kernels/cpu/processor.cpp)
   endif()
 
   target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>)
@@ -56,25 +61,28 @@ function(mla_add_host_objects name platform)
   set(${name}_OBJECTS ${objects} PARENT_SCOPE)
 endfunction()
 
-function(mla_link_library name platform)
-  add_library(${name} SHARED)
-  foreach(objects IN LISTS ARGN)
-    target_sources(${name} PRIVATE $<TARGET_OBJECTS:${objects}>)
-  endforeach()
-  mla_configure(${name})
-  mla_use_platform(${name} ${platform})
+# The other arguments are object libraries.
+function(mla_gather_objects name type)
+  list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:\\0>")
+  add_library(${name} ${type} ${ARGN})
   target_include_directories(${name} INTERFACE
     $<BUILD_INTERFACE:${mla_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+endfunction()
+
+function(mla_link_library name platform)
+  mla_gather_objects(${name} SHARED ${ARGN})
+  mla_configure(${name})
+  mla_use_platform(${name} ${platform})
   set(exports ${mla_SOURCE_DIR}/cmake/exports.map)
   target_link_options(${name} PRIVATE LINKER:--version-script=${exports})
   # Every release runs the programs of the ones before, so the SONAME stays.
-  set_target_properties(${name} PROPERTIES
-    VERSION ${mla_VERSION} SOVERSION 0 LINK_DEPENDS ${exports} LINKER_LANGUAGE CXX)
+  set_target_properties(${name} PROPERTIES VERSION ${mla_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
 endfunction()
 
-function(mla_add_library name platform)
-  mla_add_host_objects(${name}_host ${platform})
-  mla_link_library(${name} ${platform} ${${name}_host_OBJECTS})
+function(mla_add_libraries platform)
+  mla_add_host_objects(mla_host ${platform})
+  set(objects ${mla_host_OBJECTS})
   if(NOT platform STREQUAL "none")
     set(kernels attention.hip ${MLA_ROW_KERNELS})
     list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
@@ -82,9 +90,18 @@ function(mla_add_library name platform)
     set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
     set_source_files_properties(${mla_SOURCE_DIR}/kernels/hip/attention.hip
       PROPERTIES COMPILE_OPTIONS "${MLA_ATTENTION_FLAGS}")
-    target_sources(${name} PRIVATE ${kernels})
+    add_library(mla_gpu OBJECT ${kernels})
+    mla_configure(mla_gpu)
+    mla_use_platform(mla_gpu ${platform})
+    list(APPEND objects mla_gpu)
   endif()
   if(MLA_HOPPER)
-    mla_add_hopper(${name})
+    mla_add_hopper(mla)
+    list(APPEND objects mla_hopper)
   endif()
+  mla_link_library(mla ${platform} ${objects})
+
+  mla_gather_objects(mla_static STATIC ${objects})
+  set_target_properties(mla_static PROPERTIES OUTPUT_NAME mla EXPORT_NAME static)
+  target_link_libraries(mla_static INTERFACE ${MLA_GPU_LIBRARY} ${MLA_SYSTEM_LIBRARIES})
 endfunction()

@@ -8,6 +8,7 @@ add_library(mla_harness_objects OBJECT
   src/reference/attention.cpp src/reference/cache.cpp src/reference/numbers.cpp
   src/reference/source.cpp src/reference/visibility.cpp)
 mla_configure(mla_harness_objects)
+mla_compile_in_batches(mla_harness_objects)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/cli/workloads.csv)
 file(READ src/cli/workloads.csv workloads_csv)
@@ -17,6 +18,7 @@ add_library(mla_program_objects OBJECT
   src/cli/info.cpp src/cli/main.cpp src/cli/options.cpp src/cli/text.cpp src/cli/timing.cpp
   src/cli/workloads.cpp ${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp)
 mla_configure(mla_program_objects)
+mla_compile_in_batches(mla_program_objects)
 
 function(mla_add_harness name library platform)
   add_library(${name} STATIC ${mla_SOURCE_DIR}/src/harness/replay.cpp $<TARGET_OBJECTS:mla_harness_objects>)

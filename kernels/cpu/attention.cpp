@@ -1,12 +1,15 @@
-// Attention on the CPU. A thread is a worker: it widens a tile of keys to floats once, and takes
-// each panel of its query rows through it. Its buffers are a piece of the caller's workspace.
+// Attention on the CPU. A thread is a worker: it brings a tile of keys into the form that its
+// products take, and takes each panel of its query rows through it. Its buffers are a piece of the
+// caller's workspace.
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <new>
 
 #include "kernels/common/coded_row.hpp"
 #include "kernels/common/walker.hpp"
 #include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/processor.hpp"
 #include "kernels/cpu/simd.hpp"
 #include "src/runtime/cpu_device.hpp"
 
@@ -14,66 +17,71 @@ namespace mla::cpu {
 namespace {
 
 constexpr int kPanels = 8;
-constexpr int kKeys = 32;
-static_assert(kKeys % Simd::kBlock == 0 && kMaxDv % Simd::kBlock == 0, "products go by blocks");
 
-struct Panel {
-  Column q[kMaxDqk];
-  Column out[kMaxDv];
-  Column max;
-  Column sum;
-  RowView views[kPanelRows];
-};
-
+template <class Tile>
 struct Buffers {
   Panel panels[kPanels];
-  Column scores[kKeys];
-  float keys[kKeys][kMaxDqk];
-  uint32_t present;  // a bit for each key
+  Tile tile;
+  RowView views[kPanels * kPanelRows];
 };
-static_assert(kTileKeys % kKeys == 0 && kKeys <= 32, "keys go by whole parts of a tile");
 
+template <class Tile>
 class SegmentAttention {
+  using Value = std::remove_all_extents_t<decltype(Tile::rows)>;
+  static constexpr int kWordValues = sizeof(float) / sizeof(Value);
+
  public:
-  SegmentAttention(const Launch& launch, const Simd& simd, const Segment& segment, Buffers& buffers)
+  SegmentAttention(const Launch& launch, const Simd& simd, const Products<Tile>& products,
+                   const Segment& segment, Buffers<Tile>& buffers)
       : p_(launch.problem),
         s_(launch.schedule),
         simd_(simd),
+        products_(products),
         segment_(segment),
         buffers_(buffers),
         panels_(ceil_div(segment.block.rows, kPanelRows)),
-        out_cols_(round_up(p_.d_v, Simd::kBlock)),
-        value_col_(p_.has_cache() ? 0 : kSeparateCols) {}
+        extent_{0, round_up(p_.d_qk, kProductStep), p_.has_cache() ? 0 : kSeparateCols,
+                round_up(p_.d_v, kProductStep)} {}
 
   void run() {
     for (int panel = 0; panel < panels_; ++panel) start(panel);
     for (int source = 0; source < kSources; ++source) {
       const KeyRun& run = segment_.runs[source];
-      for (int key = run.begin; key < run.end; key += kKeys) {
+      for (int key = run.begin; key < run.end; key += kTileKeys) {
         const KeyRun keys = segment_.from(p_, run, key);
         if (keys.empty()) continue;
         load_keys(p_.sources[source], keys);
-        for (int panel = 0; panel < panels_; ++panel) attend(panel, keys.begin);
+        aim_ahead(p_.sources[source], run, key + kTileKeys);
+        for (int first = 0; first < panels_; first += kMostPanels)
+          attend(first, lesser(kMostPanels, panels_ - first), keys.begin);
       }
     }
     for (int row = 0; row < segment_.block.rows; ++row) store(row);
   }
 
  private:
+  void convert(Code code, const char* from, float* to, int count) const {
+    (code == Code::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16)(
+        reinterpret_cast<const uint16_t*>(from), to, count);
+  }
+
+  static void convert(Code /*bf16*/, const char* from, uint16_t* to, int count) {
+    std::memcpy(to, from, count * sizeof *to);
+  }
+
   // Goes by stretches of one code and one scale.
-  void widen(const CodedTensor& tensor, RowIndex at, float* to) const {
+  void read(const CodedTensor& tensor, RowIndex at, Value* to) const {
     const CodedRow row(tensor, at);
     for (int col = 0, count = 0; col < p_.d_qk; col += count) {
       const Code code = row.code(col);
       count = (col < tensor.split ? tensor.split : p_.d_qk) - col;
-      if (row.is_scaled(col)) {
+      if (!row.is_scaled(col)) {
+        convert(code, row.column(col), to + col, count);
+      } else if constexpr (std::is_same_v<Value, float>) {
         count = lesser(count, 1 << tensor.coding.group_log2);
         simd_.widen_minifloat(tensor.coding.minifloat(code),
                               reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
                               to + col, count);
-      } else {
-        const auto convert = code == Code::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16;
-        convert(reinterpret_cast<const uint16_t*>(row.column(col)), to + col, count);
       }
     }
   }
@@ -82,61 +90,75 @@ class SegmentAttention {
     Panel& panel = buffers_.panels[index];
     for (int lane = 0; lane < kPanelRows; ++lane) {
       const int row = index * kPanelRows + lane;
-      std::array<float, kMaxDqk> query{};
-      if (row < segment_.block.rows) widen(p_.q, segment_.block.locate(p_, row), query.data());
-      for (int col = 0; col < p_.d_qk; ++col) panel.q[col].rows[lane] = query[col];
-      panel.views[lane] = segment_.view(p_, row);
+      std::array<Value, kMaxDqk> query{};
+      if (row < segment_.block.rows) read(p_.q, segment_.block.locate(p_, row), query.data());
+      for (int word = 0; word < extent_.depth / kWordValues; ++word)
+        std::memcpy(&panel.q[word].rows[lane], &query[word * kWordValues], sizeof(float));
+      buffers_.views[row] = segment_.view(p_, row);
     }
-    std::fill_n(panel.out, out_cols_, Column{});
+    std::fill_n(panel.out, extent_.value_cols, Column{});
     std::fill_n(panel.max.rows, kPanelRows, -kInfinity);
     panel.sum = {};
   }
 
-  void load_keys(const KeySource& source, const KeyRun& run) {
-    const int head = p_.kv_repeats.quotient(segment_.block.kv_head);
-    buffers_.present = 0;
-    for (int key = 0; key < kKeys; ++key) {
-      const KeySlot slot = source.locate(run, run.begin + key, p_.faults);
-      float* row = buffers_.keys[key];
-      std::fill(row + (slot.present() ? p_.d_qk : 0),
-                row + greater(p_.d_qk, value_col_ + out_cols_), 0.0F);
-      if (!slot.present()) continue;
-      buffers_.present |= 1U << key;
-      const RowIndex at{slot.page, slot.token, head};
-      widen(source.rows, at, row);
-      if (p_.has_cache()) continue;
-      const auto convert = p_.format == Format::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16;
-      convert(reinterpret_cast<const uint16_t*>(p_.values.row(at)), row + value_col_, p_.d_v);
-    }
+  // At as much of the tile from `key` as lies in one piece.
+  void aim_ahead(const KeySource& source, const KeyRun& run, int key) {
+    ahead_ = {};
+    const Tensor& rows = source.rows.latent;
+    if (p_.queries.listing != Listing::kNone || key >= run.end ||
+        rows.token_stride > kMaxDqk * kValueBytes)
+      return;
+    const KeySlot slot = source.locate(run, key, p_.faults);
+    if (!slot.present()) return;
+    const int keys =
+        lesser(lesser(run.end - key, kTileKeys), source.pages.page_size.value() - slot.token);
+    const int lines = keys * static_cast<int>(rows.token_stride) / Prefetcher::kLineBytes;
+    ahead_ = {rows.row({slot.page, slot.token, 0}), lines,
+              ceil_div(lines, Prefetcher::kProductSteps * ceil_div(panels_, kMostPanels))};
   }
 
-  void attend(int index, int first_key) {
-    Panel& panel = buffers_.panels[index];
-    std::array<uint32_t, kPanelRows> seen{};
-    for (int lane = 0; lane < kPanelRows; ++lane)
-      seen[lane] = static_cast<uint32_t>(panel.views[lane].seen(first_key)) & buffers_.present;
-    if (std::ranges::count(seen, 0U) == kPanelRows) return;
+  void load_keys(const KeySource& source, const KeyRun& run) {
+    const int head = p_.kv_repeats.quotient(segment_.block.kv_head);
+    const int cols = greater(extent_.depth, extent_.value_col + extent_.value_cols);
+    extent_.keys = round_up(lesser(run.end - run.begin, kTileKeys), kProductStep);
+    present_ = 0;
+    for (int key = 0; key < extent_.keys; ++key) {
+      const KeySlot slot = source.locate(run, run.begin + key, p_.faults);
+      Value* row = buffers_.tile.rows[key];
+      std::fill(row + (slot.present() ? p_.d_qk : 0), row + cols, Value{});
+      if (!slot.present()) continue;
+      present_ |= uint64_t{1} << key;
+      const RowIndex at{slot.page, slot.token, head};
+      read(source.rows, at, row);
+      if (!p_.has_cache())
+        convert(source.rows.coding.latent, p_.values.row(at), row + extent_.value_col, p_.d_v);
+    }
+    if (products_.prepare != nullptr) products_.prepare(buffers_.tile, extent_);
+  }
 
-    Column* scores = buffers_.scores;
-    const auto* keys = reinterpret_cast<const float*>(buffers_.keys);
-    std::fill_n(scores, kKeys, Column{});
-    simd_.multiply_add(scores, kKeys, keys, kMaxDqk, 1, panel.q, p_.d_qk);
-    for (int lane = 0; lane < kPanelRows; ++lane) mask(index, lane, first_key, seen[lane]);
-    simd_.softmax(scores, kKeys, p_.bias.exists() ? 1.0F : p_.scale_log2, panel.max, panel.sum,
-                  panel.out, out_cols_);
-    simd_.multiply_add(panel.out, out_cols_, keys + value_col_, 1, kMaxDqk, scores, kKeys);
+  void attend(int first, int count, int first_key) {
+    std::array<uint64_t, kMostPanels * kPanelRows> seen{};
+    for (int i = 0; i < count * kPanelRows; ++i)
+      seen[i] = buffers_.views[first * kPanelRows + i].seen(first_key) & present_;
+    if (seen == decltype(seen){}) return;
+
+    Panel* panels = &buffers_.panels[first];
+    products_.score(panels, count, buffers_.tile, extent_, ahead_);
+    for (int i = 0; i < count * kPanelRows; ++i) mask(first * kPanelRows + i, first_key, seen[i]);
+    for (int i = 0; i < count; ++i)
+      simd_.softmax(panels[i], p_.bias.exists() ? 1.0F : p_.scale_log2, extent_);
+    products_.accumulate(panels, count, buffers_.tile, extent_, ahead_);
   }
 
   // With a bias, this also turns scores into logits.
-  void mask(int index, int lane, int first_key, uint32_t seen) {
-    if (seen == UINT32_MAX && !p_.bias.exists()) return;
-    for (int key = 0; key < kKeys; ++key) {
-      float& score = buffers_.scores[key].rows[lane];
+  void mask(int row, int first_key, uint64_t seen) {
+    if (seen == UINT64_MAX && !p_.bias.exists()) return;
+    for (int key = 0; key < extent_.keys; ++key) {
+      float& score = buffers_.panels[row / kPanelRows].scores[key].rows[row % kPanelRows];
       if ((seen >> key & 1U) == 0) {
         score = -kInfinity;
       } else if (p_.bias.exists()) {
-        score = segment_.add_bias(p_, score * p_.scale_log2, index * kPanelRows + lane,
-                                  first_key + key);
+        score = segment_.add_bias(p_, score * p_.scale_log2, row, first_key + key);
       }
     }
   }
@@ -158,64 +180,90 @@ class SegmentAttention {
   const Problem& p_;
   const Schedule& s_;
   const Simd& simd_;
+  const Products<Tile>& products_;
   const Segment& segment_;
-  Buffers& buffers_;
+  Buffers<Tile>& buffers_;
   int panels_;
-  int out_cols_;
-  int value_col_;
+  Extent extent_;
+  Prefetcher ahead_;
+  uint64_t present_ = 0;  // a bit for each key of the tile
 };
+
+constexpr size_t kScratchBytes = greater(sizeof(Buffers<FloatTile>), sizeof(Buffers<PairTile>));
 
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
   return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(PartialRow),
-          sizeof(Buffers)};
+          kScratchBytes};
 }
 
-template <const Simd& kSimd>
-void attend(const Launch& launch) {
+template <class Tile>
+void attend_with(const Launch& launch, const Simd& simd, const Products<Tile>& products) {
   thread_pool(launch.device).run(launch.schedule.workers, [&](int worker) {
-    auto& buffers = *new (launch.scratch + worker * sizeof(Buffers)) Buffers;
+    auto& buffers = *new (launch.scratch + worker * kScratchBytes) Buffers<Tile>;
     SegmentWalker walker(launch.problem, launch.schedule, worker);
     Segment segment;
     while (walker.next(launch.problem, launch.schedule, 0, segment)) {
-      if (segment.block.rows > 0) SegmentAttention(launch, kSimd, segment, buffers).run();
+      if (segment.block.rows > 0) SegmentAttention(launch, simd, products, segment, buffers).run();
     }
   });
 }
 
-template <const Simd& kSimd>
-Kernel kernel(const char* name, const char* description, std::string (*load)(Device&)) {
+// Those products round the weights, which the few values of a narrow row would not average out.
+bool suits_pairs(const Problem& p) {
+  constexpr int kLeastCols = 64;
+  return p.format == Format::kBf16 && p.is_all_16_bit() && p.d_v >= kLeastCols;
+}
+
+// With or without products of pairs.
+template <const Simd& kSimd, const Products<PairTile>&... kPairs>
+void attend(const Launch& launch) {
+  if constexpr (sizeof...(kPairs) > 0) {
+    if (suits_pairs(launch.problem)) return attend_with(launch, kSimd, kPairs...);
+  }
+  attend_with(launch, kSimd, kSimd.products);
+}
+
+template <std::string (*kLacks)()>
+Kernel cpu_kernel(const char* name, const char* description, void (*run)(const Launch&)) {
   return {.name = name,
           .description = description,
           .platform = Platform::kCpu,
-          .load = load,
+          .load = [](Device&) { return kLacks(); },
           .declines = accepts_all,
           .tiling = tiling,
           .plan = plan,
-          .attend = attend<kSimd>,
+          .attend = run,
           .merge = merge};
 }
+
+std::string lacks_nothing() { return {}; }
 
 }  // namespace
 
 #ifdef __x86_64__
+Kernel amx_kernel() {
+  return cpu_kernel<lacks_amx>("cpu_amx", "threads and AVX-512; AMX for bf16",
+                               attend<kAvx512Simd, kAmxProducts>);
+}
+
+Kernel avx512_bf16_kernel() {
+  return cpu_kernel<lacks_avx512_bf16>("cpu_avx512_bf16",
+                                       "threads and AVX-512, with its bf16 products",
+                                       attend<kAvx512Simd, kAvx512Bf16Products>);
+}
+
 Kernel avx512_kernel() {
-  return kernel<kAvx512Simd>("cpu_avx512", "threads and AVX-512", [](Device&) -> std::string {
-    const bool supported = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-    return supported ? "" : "this processor has no AVX-512";
-  });
+  return cpu_kernel<lacks_avx512>("cpu_avx512", "threads and AVX-512", attend<kAvx512Simd>);
 }
 
 Kernel avx2_kernel() {
-  return kernel<kAvx2Simd>("cpu_avx2", "threads and AVX2", [](Device&) -> std::string {
-    const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    return supported ? "" : "this processor has no AVX2 with FMA";
-  });
+  return cpu_kernel<lacks_avx2>("cpu_avx2", "threads and AVX2", attend<kAvx2Simd>);
 }
 #endif
 
 Kernel portable_kernel() {
-  return kernel<kPortableSimd>("cpu_portable", "threads and 128-bit vectors; any processor",
-                               [](Device&) { return std::string(); });
+  return cpu_kernel<lacks_nothing>("cpu_portable", "threads and 128-bit vectors; any processor",
+                                   attend<kPortableSimd>);
 }
 
 }  // namespace mla::cpu

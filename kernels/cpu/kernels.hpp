@@ -8,6 +8,8 @@
 namespace mla::cpu {
 
 #ifdef __x86_64__
+Kernel amx_kernel();
+Kernel avx512_bf16_kernel();
 Kernel avx512_kernel();
 Kernel avx2_kernel();
 #endif

@@ -1,30 +1,9 @@
 // Compiled once for each instruction set; MLA_SIMD names the table that it defines.
-//
-// Everything here has internal linkage or is always inlined. Otherwise the linker could give other
-// callers a copy that needs instructions their processor lacks.
-#include "kernels/cpu/simd.hpp"
-
 #include "kernels/common/numbers.hpp"
+#include "kernels/cpu/vectors.hpp"
 
 namespace mla::cpu {
 namespace {
-
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
-constexpr int kVectors = kPanelRows / kLanes;
-
-using Floats = float __attribute__((vector_size(kLanes * sizeof(float)), may_alias));
-using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(float))));
-
-Floats& part(Column& column, int index) { return reinterpret_cast<Floats*>(column.rows)[index]; }
-Floats part(const Column& column, int index) {
-  return reinterpret_cast<const Floats*>(column.rows)[index];
-}
 
 // 2^x for x <= 0, to 2e-7. Below -100 it gives 0, which keeps slow subnormals out of the products.
 Floats exp2(Floats x) {
@@ -56,49 +35,48 @@ void widen_minifloat(Minifloat format, const uint8_t* __restrict from, float sca
   }
 }
 
-void multiply_add(Column* out, int m_count, const float* a, int m_stride, int k_stride,
-                  const Column* b, int k_count) {
-  // Eight sums hide the latency of a multiply-add, and fit any register file.
-  constexpr int kRows = Simd::kBlock / kVectors;
-  for (int m = 0; m < m_count; m += kRows) {
-    Floats sums[kRows][kVectors] = {};
-    const float* at = a + ptrdiff_t{m} * m_stride;
-    for (int k = 0; k < k_count; ++k, at += k_stride) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        sums[i / kVectors][i % kVectors] +=
-            at[ptrdiff_t{i / kVectors} * m_stride] * part(b[k], i % kVectors);
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      part(out[m + i / kVectors], i % kVectors) += sums[i / kVectors][i % kVectors];
-    }
-  }
+constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
+  return sum + value * factors;
+};
+
+void score(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
+  const auto* keys = reinterpret_cast<const float*>(tile.rows);
+  multiply<Scoring>(panels, count, Matrix<float, kMaxDqk, 1>{keys, extent.keys, extent.depth},
+                    ahead, kAddTerm);
 }
 
-void softmax(Column* scores, int keys, float scale, Column& max, Column& sum, Column* out,
-             int out_count) {
+void accumulate(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
+  const auto* values = reinterpret_cast<const float*>(tile.rows) + extent.value_col;
+  multiply<Accumulating>(panels, count,
+                         Matrix<float, 1, kMaxDqk>{values, extent.value_cols, extent.keys}, ahead,
+                         kAddTerm);
+}
+
+void softmax(Panel& panel, float scale, Extent extent) {
   for (int v = 0; v < kVectors; ++v) {
-    Floats top = part(max, v);
-    for (int key = 0; key < keys; ++key) {
-      const Floats logit = part(scores[key], v) *= scale;
+    Floats top = part(panel.max, v);
+    for (int key = 0; key < extent.keys; ++key) {
+      const Floats logit = part(panel.scores[key], v) *= scale;
       top = logit > top ? logit : top;
     }
     const Floats origin = top == -kInfinity ? Floats{} : top;
-    const Floats factor = exp2(part(max, v) - origin);
+    const Floats factor = exp2(part(panel.max, v) - origin);
     Floats total{};
-    for (int key = 0; key < keys; ++key) {
-      total += part(scores[key], v) = exp2(part(scores[key], v) - origin);
+    for (int key = 0; key < extent.keys; ++key) {
+      total += part(panel.scores[key], v) = exp2(part(panel.scores[key], v) - origin);
     }
-    part(max, v) = top;
-    part(sum, v) = part(sum, v) * factor + total;
-    for (int col = 0; col < out_count; ++col) part(out[col], v) *= factor;
+    part(panel.max, v) = top;
+    part(panel.sum, v) = part(panel.sum, v) * factor + total;
+    bool has_risen = false;
+    for (int lane = 0; lane < kLanes; ++lane) has_risen |= factor[lane] != 1;
+    for (int col = 0; has_risen && col < extent.value_cols; ++col)
+      part(panel.out[col], v) *= factor;
   }
 }
 
 }  // namespace
 
-constinit const Simd MLA_SIMD{widen<Bf16>, widen<Fp16>, widen_minifloat, multiply_add, softmax};
+constinit const Simd MLA_SIMD{
+    widen<Bf16>, widen<Fp16>, widen_minifloat, softmax, {nullptr, score, accumulate}};
 
 }  // namespace mla::cpu

@@ -4,15 +4,79 @@
 // sums of a broadcast key value times a vector, and the softmax needs no horizontal step.
 #pragma once
 
-#include "kernels/common/minifloat.hpp"
+#include "kernels/common/plan.hpp"
 
 namespace mla::cpu {
 
 inline constexpr int kPanelRows = 16;
 
-// One value for each row of a panel.
+// Products take multiples of this many keys and columns.
+inline constexpr int kProductStep = 32;
+static_assert(kTileKeys % kProductStep == 0 && kMaxDqk % kProductStep == 0 &&
+                  kMaxDv % kProductStep == 0,
+              "padding fits");
+
+// One value for each row of a panel. In a product of pairs, two bf16 values.
 struct alignas(64) Column {
   float rows[kPanelRows];
+};
+
+struct Panel {
+  Column q[kMaxDqk];
+  Column scores[kTileKeys];
+  Column out[kMaxDv];
+  Column max;
+  Column sum;
+};
+
+// What a tile holds, padded with zeros.
+struct Extent {
+  int keys;
+  int depth;
+  int value_col;
+  int value_cols;
+};
+
+struct alignas(64) FloatTile {
+  float rows[kTileKeys][kMaxDqk];
+};
+
+// For the instructions that multiply bf16 values two at a time.
+struct alignas(64) PairTile {
+  uint16_t rows[kTileKeys][kMaxDqk];
+  uint32_t values[kMaxDv][kTileKeys / 2];
+};
+
+// Asks for the next tile a little at a time, while the products of this one run.
+struct Prefetcher {
+  static constexpr int kLineBytes = 64;
+  static constexpr int kProductSteps = 48;  // about the fewest that a call of both products takes
+
+  const char* next = nullptr;
+  int lines = 0;
+  int step_lines = 0;
+
+  MLA_INLINE void step() {
+    constexpr int kIntoL2 = 2;
+    const int count = lesser(step_lines, lines);
+    for (int line = 0; line < count; ++line)
+      __builtin_prefetch(next + line * kLineBytes, 0, kIntoL2);
+    next += count * kLineBytes;
+    lines -= count;
+  }
+};
+
+// Two panels at once use each key value that is read twice.
+inline constexpr int kMostPanels = 2;
+
+template <class Tile>
+struct Products {
+  // For a tile whose rows are in place; may be null.
+  void (*prepare)(Tile& tile, Extent extent);
+  // scores = K Q^T
+  void (*score)(Panel* panels, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
+  // out += V^T scores, which it may overwrite.
+  void (*accumulate)(Panel* panels, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
 };
 
 struct Simd {
@@ -24,19 +88,19 @@ struct Simd {
   // Converts 8-bit or 4-bit codes to floats, times `scale`.
   void (*widen_minifloat)(Minifloat format, const uint8_t* from, float scale, float* to, int count);
 
-  // out[m] += sum over k of a[m * m_stride + k * k_stride] * b[k]. m_count is a multiple of kBlock.
-  static constexpr int kBlock = 8;
-  void (*multiply_add)(Column* out, int m_count, const float* a, int m_stride, int k_stride,
-                       const Column* b, int k_count);
-
   // Turns scores into weights and advances the running max and sum, as Softmax does.
-  // Scales `out` to match.
-  void (*softmax)(Column* scores, int keys, float scale, Column& max, Column& sum, Column* out,
-                  int out_count);
+  // Scales the output to match.
+  void (*softmax)(Panel& panel, float scale, Extent extent);
+
+  Products<FloatTile> products;
 };
 
 extern const Simd kAvx512Simd;
 extern const Simd kAvx2Simd;
 extern const Simd kPortableSimd;
+
+// Both go with kAvx512Simd.
+extern const Products<PairTile> kAmxProducts;
+extern const Products<PairTile> kAvx512Bf16Products;
 
 }  // namespace mla::cpu

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/processor.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/kernels.hpp"
 
@@ -11,13 +12,18 @@ namespace mla {
 std::span<const Kernel> kernel_table() {
   static const std::array table{
 #if MLA_HOPPER
-      hopper::wgmma_kernel(), hopper::quantized_kernel(), hopper::prefill_kernel(),
+      hopper::wgmma_kernel(),
+      hopper::quantized_kernel(),
+      hopper::prefill_kernel(),
 #endif
 #if MLA_GPU_CUDA || MLA_GPU_HIP
       hip::mma_kernel(),
 #endif
 #ifdef __x86_64__
-      cpu::avx512_kernel(),   cpu::avx2_kernel(),
+      cpu::amx_kernel(),
+      cpu::has_fast_pairs() ? cpu::avx512_bf16_kernel() : cpu::avx512_kernel(),
+      cpu::has_fast_pairs() ? cpu::avx512_kernel() : cpu::avx512_bf16_kernel(),
+      cpu::avx2_kernel(),
 #endif
       cpu::portable_kernel(),
   };

@@ -4,9 +4,13 @@
 #include <mla/mla.h>
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 namespace mla::reference {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 inline bool is_16_bit(mla_format format) {
   return format == MLA_FORMAT_BF16 || format == MLA_FORMAT_FP16;

@@ -1,0 +1,18 @@
+// What this processor can run. A `lacks` function gives the reason why it cannot, or "".
+#pragma once
+
+#include <string>
+
+namespace mla::cpu {
+
+std::string lacks_avx2();
+std::string lacks_avx512();
+std::string lacks_avx512_bf16();
+
+// Also asks Linux to let the process use AMX.
+std::string lacks_amx();
+
+// Whether AVX-512 BF16 is the faster way to multiply. Intel's takes longer than two FMAs.
+bool has_fast_pairs();
+
+}  // namespace mla::cpu
