@@ -10,6 +10,7 @@ add_library(mla_api_tests OBJECT
   faults_test.cpp formats_test.cpp layout_test.cpp masks_test.cpp merge_test.cpp plan_test.cpp
   prefill_test.cpp program_test.cpp sparse_test.cpp tester.cpp)
 mla_configure(mla_api_tests)
+mla_compile_in_batches(mla_api_tests)
 target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
 
 function(mla_add_tests name harness program)
@@ -27,10 +28,11 @@ function(mla_discover_tests name program prefix filter)
     PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}> ${ARGN})
 endfunction()
 
-mla_add_tests(mla_tests mla_harness mla_program numbers_test.cpp reference_test.cpp)
+mla_add_tests(mla_tests mla_harness mla_program cpp_test.cpp numbers_test.cpp reference_test.cpp)
 mla_discover_tests(mla_tests mla_program "" *)
 
 add_test(NAME Example.Decode COMMAND mla_example_decode)
+add_test(NAME Example.DecodeCpp COMMAND mla_example_decode_cpp)
 add_test(NAME Example.Serve COMMAND mla_example_serve)
 add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
   -DBUILD=${mla_BINARY_DIR} -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>

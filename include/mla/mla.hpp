@@ -1,0 +1,146 @@
+// RAII and exceptions over mla.h, which is the manual. C++14.
+// SPDX-License-Identifier: MIT
+#ifndef MLA_MLA_HPP
+#define MLA_MLA_HPP
+
+#include <mla/mla.h>
+
+#include <memory>
+#include <stdexcept>
+
+namespace mla {
+// Keeps these names apart from those inside the static library.
+inline namespace v1 {
+
+class Error : public std::runtime_error {
+ public:
+  Error(mla_status status, const char* message) : std::runtime_error(message), status_(status) {}
+
+  mla_status status() const noexcept { return status_; }
+
+ private:
+  mla_status status_;
+};
+
+inline void check(mla_status status) {
+  if (status != MLA_OK) throw Error(status, mla_last_error());
+}
+
+inline mla_build_info build_info() {
+  mla_build_info info = MLA_BUILD_INFO_INIT;
+  check(mla_get_build_info(&info));
+  return info;
+}
+
+inline int32_t device_count(mla_backend backend = MLA_BACKEND_AUTO) {
+  int32_t count = 0;
+  check(mla_get_device_count(backend, &count));
+  return count;
+}
+
+// Gives back what a context handed out, and keeps the context until then.
+template <mla_status (*kRelease)(mla_context*, void*)>
+struct Releaser {
+  std::shared_ptr<mla_context> context;
+
+  void operator()(void* handle) const noexcept { kRelease(context.get(), handle); }
+};
+
+using Buffer = std::unique_ptr<void, Releaser<mla_free>>;
+using Stream = std::unique_ptr<void, Releaser<mla_stream_destroy>>;
+
+// Copies share one context.
+class Context {
+ public:
+  explicit Context(const mla_context_args* args = nullptr) {
+    mla_context* context = nullptr;
+    check(mla_context_create(args, &context));
+    context_.reset(context, mla_context_destroy);
+  }
+
+  mla_context* get() const noexcept { return context_.get(); }
+
+  mla_device_info device_info() const {
+    mla_device_info info = MLA_DEVICE_INFO_INIT;
+    check(mla_get_device_info(get(), &info));
+    return info;
+  }
+
+  mla_kernel_info kernel_info(int32_t index) const {
+    mla_kernel_info info = MLA_KERNEL_INFO_INIT;
+    check(mla_get_kernel_info(get(), index, &info));
+    return info;
+  }
+
+  uint32_t faults() const {
+    uint32_t raised = 0;
+    check(mla_get_faults(get(), &raised));
+    return raised;
+  }
+
+  void clear_faults(uint32_t raised) const { check(mla_clear_faults(get(), raised)); }
+
+  Buffer allocate(uint64_t bytes) const {
+    void* pointer = nullptr;
+    check(mla_malloc(get(), bytes, &pointer));
+    return {pointer, {context_}};
+  }
+
+  Stream create_stream() const {
+    void* stream = nullptr;
+    check(mla_stream_create(get(), &stream));
+    return {stream, {context_}};
+  }
+
+  void copy(void* destination, const void* source, uint64_t bytes, void* stream = nullptr) const {
+    check(mla_copy(get(), destination, source, bytes, stream));
+  }
+
+  void synchronize(void* stream = nullptr) const { check(mla_synchronize(get(), stream)); }
+
+  void cache_append(const mla_append_args& args, void* stream = nullptr) const {
+    check(mla_cache_append(get(), &args, stream));
+  }
+
+  void cache_gather(const mla_gather_args& args, void* stream = nullptr) const {
+    check(mla_cache_gather(get(), &args, stream));
+  }
+
+  mla_call_info decode_query(const mla_attention_args& args) const {
+    return query(mla_decode_query, args);
+  }
+
+  void get_sched_meta(const mla_attention_args& args, void* stream = nullptr) const {
+    check(mla_get_sched_meta(get(), &args, stream));
+  }
+
+  void decode(const mla_attention_args& args, void* stream = nullptr) const {
+    check(mla_decode(get(), &args, stream));
+  }
+
+  mla_call_info prefill_query(const mla_attention_args& args) const {
+    return query(mla_prefill_query, args);
+  }
+
+  void prefill(const mla_attention_args& args, void* stream = nullptr) const {
+    check(mla_prefill(get(), &args, stream));
+  }
+
+  void merge(const mla_merge_args& args, void* stream = nullptr) const {
+    check(mla_merge(get(), &args, stream));
+  }
+
+ private:
+  mla_call_info query(decltype(&mla_decode_query) function, const mla_attention_args& args) const {
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    check(function(get(), &args, &info));
+    return info;
+  }
+
+  std::shared_ptr<mla_context> context_;
+};
+
+}  // namespace v1
+}  // namespace mla
+
+#endif  // MLA_MLA_HPP

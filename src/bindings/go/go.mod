@@ -1,0 +1,3 @@
+module libmla
+
+go 1.21

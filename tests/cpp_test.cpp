@@ -1,0 +1,42 @@
+// mla.hpp.
+#include <gtest/gtest.h>
+
+#include <mla/mla.hpp>
+
+namespace mla::test {
+namespace {
+
+TEST(Cpp, AFailureThrowsItsStatusAndMessage) {
+  const Context context;
+  try {
+    context.decode(MLA_ATTENTION_ARGS_INIT);
+    FAIL() << "it decoded";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.status(), MLA_ERROR_INVALID_ARGUMENT);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "cache is NULL", error.what());
+  }
+  EXPECT_THROW(context.kernel_info(mla_kernel_count()), Error);
+}
+
+TEST(Cpp, ABufferKeepsItsContext) {
+  const Buffer buffer = Context().allocate(sizeof(int));
+  mla_context* context = buffer.get_deleter().context.get();
+  const int given = 7;
+  int found = 0;
+  check(mla_copy(context, buffer.get(), &given, sizeof given, nullptr));
+  check(mla_copy(context, &found, buffer.get(), sizeof found, nullptr));
+  EXPECT_EQ(found, given);
+}
+
+TEST(Cpp, CopiesShareAContext) {
+  const Context context;
+  const std::vector<Context> copies(2, context);
+  EXPECT_EQ(copies[1].get(), context.get());
+  const Stream stream = context.create_stream();
+  copies[0].synchronize(stream.get());
+  EXPECT_EQ(copies[0].faults(), 0);
+  EXPECT_GT(device_count(context.device_info().backend), 0);
+}
+
+}  // namespace
+}  // namespace mla::test
