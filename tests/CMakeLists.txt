@@ -34,9 +34,9 @@ mla_discover_tests(mla_tests mla_program "" *)
 add_test(NAME Example.Decode COMMAND mla_example_decode)
 add_test(NAME Example.DecodeCpp COMMAND mla_example_decode_cpp)
 add_test(NAME Example.Serve COMMAND mla_example_serve)
-add_test(NAME Package.InstallsAndExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
-  -DBUILD=${mla_BINARY_DIR} -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
-  -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+add_test(NAME Package.ExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
+  -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)
 add_test(NAME Build.FindsAmdGpus COMMAND ${CMAKE_COMMAND} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/topology
   -P ${CMAKE_CURRENT_SOURCE_DIR}/amd_gpus_test.cmake)
 

@@ -63,6 +63,9 @@ route_pkg_config() {
 
 route_find_package() {
   consume found C 'find_package(mla 0.1 REQUIRED COMPONENTS static)' -DCMAKE_PREFIX_PATH="$work/prefix"
+  cmake -S "$root/examples" -B examples --log-level=WARNING -DCMAKE_PREFIX_PATH="$work/prefix"
+  cmake --build examples
+  examples/mla_example_decode_cpp
 }
 
 route_subdirectory() {

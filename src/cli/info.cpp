@@ -11,7 +11,7 @@ void print_kernels(const std::vector<mla_kernel_info>& kernels, mla_backend back
   for (const mla_kernel_info& kernel : kernels) {
     if (kernel.backend != backend) continue;
     const char* reason = no_device ? "no usable device" : kernel.unavailable;
-    fmt::print("  {:<14}{}{}\n", kernel.name, kernel.description,
+    fmt::print("  {:<18}{}{}\n", kernel.name, kernel.description,
                reason == nullptr ? "" : fmt::format(" [unavailable: {}]", reason));
   }
 }

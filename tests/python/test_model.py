@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
-compare = runpy.run_path(Path(__file__).parents[2] / "examples/deepseek_v3.py")["compare"]
+compare = runpy.run_path(f"{Path(__file__).parents[2]}/examples/deepseek_v3.py")["compare"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
