@@ -8,7 +8,7 @@
 #include <memory>
 #include <stdexcept>
 
-namespace mla {
+namespace mla {  // NOLINT(modernize-concat-nested-namespaces): that needs C++20
 // Keeps these names apart from those inside the static library.
 inline namespace v1 {
 

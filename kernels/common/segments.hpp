@@ -31,6 +31,7 @@ struct RowBlock {
   MLA_INLINE static RowBlock of_unit(const Problem& p, const Schedule& s, int request, int group,
                                      QueryRange queries) {
     const int row_groups = s.row_groups(p, queries);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a request with this group has some
     const int kv_head = group < row_groups ? 0 : group / row_groups;
     const int turn = group - kv_head * row_groups;
     // From both ends in turn, since a causal mask makes later rows dearer.

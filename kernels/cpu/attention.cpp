@@ -28,7 +28,7 @@ struct Buffers {
 template <class Tile>
 class SegmentAttention {
   using Value = std::remove_all_extents_t<decltype(Tile::rows)>;
-  static constexpr int kWordValues = sizeof(float) / sizeof(Value);
+  static constexpr int kWordValues = std::is_same_v<Value, float> ? 1 : 2;
 
  public:
   SegmentAttention(const Launch& launch, const Simd& simd, const Products<Tile>& products,
