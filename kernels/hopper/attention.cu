@@ -31,8 +31,7 @@ template <class T, int kDqk, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
-                                                      const __grid_constant__ CacheMaps maps,
-                                                      const float slack) {
+                                                      const __grid_constant__ CacheMaps maps) {
   extern __shared__ __align__(kAtomBytes) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
@@ -55,7 +54,7 @@ __global__ __launch_bounds__(kThreads,
   } else {
     if (group == kScorerGroup) {
       grow_registers<kScorerRegisters>();
-      Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable, slack).run();
+      Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable).run();
       Meeting::join_as_scorer();
     } else {
       scout(p, s, maps.policy);
@@ -150,8 +149,7 @@ void attend(const Launch& launch) {
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},
-                kernel_for<T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps,
-                slack_of(p));
+                kernel_for<T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps);
   });
 }
 

@@ -13,14 +13,11 @@
 
 namespace mla::hopper {
 
-// Weights stay inside fp16. A call that wants the maxima has its limits just below them.
-inline float slack_of(const Problem& p) { return p.max_logits.data != nullptr ? -0x1p-6F : 12; }
-
 template <class T, int kDqk>
 class Scorer {
  public:
-  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma, float slack)
-      : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma), slack_(slack) {}
+  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma)
+      : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma) {}
 
   MLA_DEVICE void run() {
     uint32_t flags = 0;
@@ -64,6 +61,7 @@ class Scorer {
     Softmax softmax;
     float rounded_sum = 0;
     int limit = INT32_MIN;  // the bits of the score that raises the maximum, if that is positive
+    int top = 0;            // the bits of the lane's largest score, if that is positive
   };
 
   struct Progress {
@@ -75,6 +73,7 @@ class Scorer {
   static constexpr bool kSumsRounded = std::is_same_v<T, Bf16>;
   static constexpr int kScorerBarrier = 1;
 
+  static constexpr float kSlack = 12;               // weights stay inside fp16
   static constexpr float kMostSlackened = 0x1p14F;  // above this maximum, a limit is too coarse
 
   // The product's steps run in the order that their keys arrive: RoPE, left, right.
@@ -211,12 +210,15 @@ class Scorer {
     }
   }
 
-  MLA_DEVICE static bool is_past_limits(Scores& scores, const Row (&rows)[2]) {
+  MLA_DEVICE static bool is_past_limits(Scores& scores, Row (&rows)[2]) {
     bool is_past = false;
     MLA_UNROLL
-    for (int half = 0; half < 2; ++half)
-      is_past |= largest_bits<Scores::kPerRow>([&](int i) { return scores.at(half, i); }) >
-                 rows[half].limit;
+    for (int half = 0; half < 2; ++half) {
+      int& top = rows[half].top;
+      top = largest_bits<Scores::kPerRow + 1>(
+          [&](int i) { return i < Scores::kPerRow ? scores.at(half, i) : bit_cast<float>(top); });
+      is_past |= top > rows[half].limit;
+    }
     return __any_sync(kAllLanes, is_past);
   }
 
@@ -235,9 +237,10 @@ class Scorer {
         Row& row = rows[half];
         factors[half] = row.softmax.raise_max(tops[half] * p_.scale_log2);
         if constexpr (kSumsRounded) row.rounded_sum *= factors[half];
-        const float limit = (row.softmax.max + slack_) * fast_reciprocal(p_.scale_log2);
-        row.limit =
-            limit > 0 && row.softmax.max < kMostSlackened ? bit_cast<int>(limit) : INT32_MIN;
+        const float limit = (row.softmax.max + kSlack) * fast_reciprocal(p_.scale_log2);
+        // Until `top` counts, a call that wants the maxima has them from here.
+        const bool may_lag = p_.max_logits.data != nullptr ? row.softmax.max > 0 : limit > 0;
+        row.limit = may_lag && row.softmax.max < kMostSlackened ? bit_cast<int>(limit) : INT32_MIN;
       }
     }
     MLA_UNROLL
@@ -274,11 +277,15 @@ class Scorer {
     float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
     if constexpr (kSumsRounded) reduce_rows(rounded, [](float a, float b) { return a + b; });
     reduce_rows(sums, [](float a, float b) { return a + b; });
+    float tops[2] = {bit_cast<float>(rows[0].top), bit_cast<float>(rows[1].top)};
+    if (p_.max_logits.data != nullptr)
+      reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
     // Lanes 0 and 1 of each four take one row each.
     const int half = lane_index() % 4;
     const Softmax mine =
         half == 0 ? Softmax{rows[0].softmax.max, sums[0]} : Softmax{rows[1].softmax.max, sums[1]};
     const float own_rounded = half == 0 ? rounded[0] : rounded[1];
+    const float top = half == 0 ? tops[0] : tops[1];
     const int row = own_row(half);
     if (half < 2) {
       open.normalizers[row] = Softmax{0, kSumsRounded ? own_rounded : mine.sum}.normalizer() *
@@ -286,14 +293,14 @@ class Scorer {
       open.lse2[row] = mine.lse2();
     }
     if (half < 2 && row < open.segment.block.rows)
-      open.segment.store_statistics(p_, s_, row, mine.lse2(), mine.max);
+      open.segment.store_statistics(p_, s_, row, mine.lse2(),
+                                    mine.max > 0 ? top * p_.scale_log2 : mine.max);
   }
 
   const Problem& p_;
   const Schedule& s_;
   Shared& shared_;
   bool uses_tma_;
-  float slack_;
   Cursor cursor_;
   Fragment q_[kRegisterSteps];
 };

@@ -163,6 +163,7 @@ harness::Shape make_shape(const Fields& fields, size_t op) {
   shape.q_len = fields.number("q_len");
   shape.page_size = fields.number("page_size");
   shape.prefill = op >= kSparsePrefill && op <= kBlockSparse;
+  shape.max_logits = op == kSparsePrefill;  // which FlashMLA always gives
   read_formats(fields, shape);
   if (op == kDensePrefill || op == kBlockSparse) {
     if (!reference::is_16_bit(shape.format))
