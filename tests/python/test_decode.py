@@ -72,6 +72,12 @@ def test_a_plan_of_the_old_form_serves_other_lengths_and_shapes(device):
         batch.check(batch.decode())
 
 
+def test_tensors_of_the_same_layout_are_not_mistaken_for_earlier_ones(device):
+    batches = [Batch(), Batch(), Batch((150, 99, 7))]
+    for batch, result in [(batch, batch.decode()) for batch in batches]:
+        batch.check(result)
+
+
 def test_views_of_any_strides(device):
     batch = Batch()
     batch.cache = normal(len(batch.cache), 2, 65, 1, 640)[:, 1, :64, :, :576]
@@ -97,6 +103,13 @@ def test_nothing_to_do(device):
     ("d_qk", "row"), [(576, 656), (512, 584), (512, 528), (512, 288), (576, None)]
 )
 def test_sparse_with_lengths_sinks_and_an_extra_cache(device, d_qk, row):
+    # The second call has the first one's layout, whose tensors are kept so that it has others.
+    kept = check_sparse(d_qk, row)
+    check_sparse(d_qk, row)
+    del kept
+
+
+def check_sparse(d_qk, row):
     def source(page, topk):
         # Every format holds these exactly, since 6 sets each group's scale.
         keys = torch.randint(-2, 3, (4 * page, 1, d_qk)).bfloat16()
@@ -125,6 +138,7 @@ def test_sparse_with_lengths_sinks_and_an_extra_cache(device, d_qk, row):
             wanted = attend(q[request, token, None], keys, keys[..., :512], sink=sink)
             assert_output(out[request, token, None], wanted[0])
             assert_statistic(lse[request, None, :, token], wanted[1], math.inf)
+    return sources, q, sink
 
 
 def test_queries_in_two_tensors(device):

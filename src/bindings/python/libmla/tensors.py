@@ -12,7 +12,15 @@ from torch import Tensor
 from ._abi import AppendArgs, Backend, Cache, CacheStrides, Encoding, Format, Strides
 from ._context import Context
 
-__all__ = ["FORMATS", "HALVES", "Call", "cache_append", "context_for", "strides_of"]
+__all__ = [
+    "FORMATS",
+    "HALVES",
+    "Call",
+    "cache_append",
+    "context_for",
+    "current_stream",
+    "strides_of",
+]
 
 FORMATS = {
     torch.bfloat16: (Format.BF16, Encoding.OCP),
@@ -50,6 +58,19 @@ def context_for(device: torch.device) -> Context:
     return _shared_context(Backend.HIP if torch.version.hip else Backend.CUDA, index, 0)
 
 
+# The public way makes an object first, which takes as long as a launch.
+_raw_stream = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
+
+
+def current_stream(device: torch.device) -> int:
+    """Of a tensor's device."""
+    return 0 if device.type == "cpu" else _raw_stream(device.index)
+
+
 def _has_plain_strides(tensor: Tensor) -> bool:
     """libmla reads a stride of 0 as packed, and has none for the last axis."""
     strides, sizes = tensor.stride(), tensor.shape
@@ -67,7 +88,7 @@ class Call:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.context = context_for(device)
-        self.stream = 0 if device.type == "cpu" else torch.cuda.current_stream(device).cuda_stream
+        self.stream = current_stream(device)
         self._held: list[Tensor] = []
 
     def check(self, name: str, tensor: object, shape: Shape, types: Collection[object]) -> Tensor:
@@ -134,6 +155,9 @@ class Call:
             data=tensor.data_ptr(),
             strides=CacheStrides(page=page, token=token, head=head),
         )
+
+    def holds_copies(self) -> bool:
+        return bool(self._held)
 
     def _hold(self, tensor: Tensor) -> Tensor:
         self._held.append(tensor)

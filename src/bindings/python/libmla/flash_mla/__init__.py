@@ -5,7 +5,8 @@
 Tensors are on the CPU or a GPU. Calls go on the current stream, and can be captured in a graph.
 """
 
-from ._decode import FlashMLASchedMeta, flash_mla_with_kvcache, get_mla_metadata
+from ._decode import flash_mla_with_kvcache
+from ._plan import FlashMLASchedMeta, get_mla_metadata
 from ._prefill import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,

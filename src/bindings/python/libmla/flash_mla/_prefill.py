@@ -14,7 +14,8 @@ from ..tensors import FORMATS, HALVES, Call, strides_of
 from ._common import attention_args, select
 
 
-def _prefill(call: Call, args: AttentionArgs) -> None:
+def _prefill(call: Call, args: AttentionArgs, out: Tensor) -> None:
+    args.out, args.out_strides = out.data_ptr(), strides_of(out)
     args.workspace_bytes = call.context.prefill_query(args).workspace_bytes
     args.workspace = call.scratch(args.workspace_bytes)
     call.context.prefill(args, call.stream)
@@ -58,18 +59,18 @@ def flash_mla_sparse_fwd(
     for head in range(kv_heads if out.numel() > 0 else 0):
         own = slice(head * group, (head + 1) * group)
         skipped = own.start * lse.element_size()
-        args = attention_args(q[:, own], out[:, own], sm_scale, False)
+        args = attention_args(q[:, own], q.dtype, sm_scale, False)
         args.batch, args.q_len = 1, tokens
         cache = call.cache("kv", kv[:, None, head : head + 1], d_qk, d_v)
         args.cache = ctypes.pointer(cache)
-        args.selection = select(
-            call, cache, "indices", indices[None, :, head], (1, tokens), lengths
-        )
+        selection = select(call, cache, "indices", indices[None, :, head], (1, tokens))
+        selection.lengths = lengths
+        args.selection = ctypes.pointer(selection)
         args.sinks = sinks and sinks + skipped
         args.lse, args.max_logits = lse.data_ptr() + skipped, max_logits.data_ptr() + skipped
         args.lse_strides = args.max_logits_strides = Strides(token=heads)
         args.empty_lse = EmptyLse.POSITIVE
-        _prefill(call, args)
+        _prefill(call, args, out[:, own])
     return out, max_logits, lse
 
 
@@ -111,11 +112,11 @@ class _Varlen(torch.autograd.Function):
             v=v.data_ptr(),
             v_strides=strides_of(v),
         )
-        args = attention_args(q, out, softmax_scale, causal)
+        args = attention_args(q, q.dtype, softmax_scale, causal)
         args.batch, args.q_offsets, args.q_tokens = len(q_offsets) - 1, q_offsets.data_ptr(), tokens
         args.keys = ctypes.pointer(keys)
         args.lse, args.lse_strides = lse.data_ptr(), Strides(token=1, head=tokens)
-        _prefill(call, args)
+        _prefill(call, args, out)
         return out, lse
 
     @staticmethod

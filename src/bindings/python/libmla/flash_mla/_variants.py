@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..tensors import HALVES
-from ._decode import Decode, FlashMLASchedMeta
+from ._decode import Options, decode
+from ._plan import FlashMLASchedMeta
 
 # What each name allows. The first is what plain bytes are taken as.
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -30,7 +30,7 @@ def _dense(
     k_cache: Tensor,
     block_table: Tensor,
     cache_seqlens: Tensor,
-    options: tuple[int, float | None, bool],
+    options: Options,
     meta: FlashMLASchedMeta,
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
@@ -49,13 +49,16 @@ def _dense(
         outs, lses = zip(*results, strict=True)
         return torch.cat(outs), torch.cat(lses)
 
-    decode = Decode(q, q_rope, k_cache, *options)
-    decode.use_pages(block_table, cache_seqlens)
-    if q.dtype not in HALVES:
-        decode.args.q_scale = decode.call.scale("the scale of q", q_scale)
-    if k_cache.dtype not in HALVES:
-        decode.cache.scale = decode.call.scale("the scale of k_cache", k_scale)
-    return decode.run(meta)
+    inputs = {
+        "q": q,
+        "q_pe": q_rope,
+        "k_cache": k_cache,
+        "block_table": block_table,
+        "cache_seqlens": cache_seqlens,
+        "the scale of q": q_scale,
+        "the scale of k_cache": k_scale,
+    }
+    return decode(inputs, options, meta)
 
 
 def flash_mla_with_kvcache_q_nope_pe(
