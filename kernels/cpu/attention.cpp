@@ -25,8 +25,17 @@ struct Buffers {
   RowView views[kPanels * kPanelRows];
 };
 
+// Of a tile.
+struct Part {
+  int first_key;
+  int place;  // of that in the tile
+  int keys;
+  uint64_t present;  // a bit for each
+};
+
 template <class Tile>
 class SegmentAttention {
+  static constexpr int kParts = Tile::kKeys / kTileKeys;
   using Value = std::remove_all_extents_t<decltype(Tile::rows)>;
   static constexpr int kWordValues = std::is_same_v<Value, float> ? 1 : 2;
 
@@ -47,13 +56,11 @@ class SegmentAttention {
     for (int panel = 0; panel < panels_; ++panel) start(panel);
     for (int source = 0; source < kSources; ++source) {
       const KeyRun& run = segment_.runs[source];
-      for (int key = run.begin; key < run.end; key += kTileKeys) {
-        const KeyRun keys = segment_.from(p_, run, key);
-        if (keys.empty()) continue;
-        load_keys(p_.sources[source], keys);
-        aim_ahead(p_.sources[source], run, key + kTileKeys);
+      for (int key = run.begin; key < run.end;) {
+        key = load_tile(p_.sources[source], run, key);
+        aim_ahead(p_.sources[source], run, key);
         for (int first = 0; first < panels_; first += kMostPanels)
-          attend(first, lesser(kMostPanels, panels_ - first), keys.begin);
+          attend(first, lesser(kMostPanels, panels_ - first));
       }
     }
     for (int row = 0; row < segment_.block.rows; ++row) store(row);
@@ -101,64 +108,83 @@ class SegmentAttention {
     panel.sum = {};
   }
 
-  // At as much of the tile from `key` as lies in one piece.
+  // At as much of each part of the tile from `key` as lies in one piece.
   void aim_ahead(const KeySource& source, const KeyRun& run, int key) {
     ahead_ = {};
     const Tensor& rows = source.rows.latent;
-    if (p_.queries.listing != Listing::kNone || key >= run.end ||
-        rows.token_stride > kMaxDqk * kValueBytes)
-      return;
-    const KeySlot slot = source.locate(run, key, p_.faults);
-    if (!slot.present()) return;
-    const int keys =
-        lesser(lesser(run.end - key, kTileKeys), source.pages.page_size.value() - slot.token);
-    const int lines = keys * static_cast<int>(rows.token_stride) / Prefetcher::kLineBytes;
-    ahead_ = {rows.row({slot.page, slot.token, 0}), lines,
-              ceil_div(lines, Prefetcher::kProductSteps * ceil_div(panels_, kMostPanels))};
+    if (p_.queries.listing != Listing::kNone || rows.token_stride > kMaxDqk * kValueBytes) return;
+    for (int part = 0; part < kParts && key < run.end; ++part, key += kTileKeys) {
+      const KeySlot slot = source.locate(run, key, p_.faults);
+      if (!slot.present()) return;
+      const int keys =
+          lesser(lesser(run.end - key, kTileKeys), source.pages.page_size.value() - slot.token);
+      const int lines = keys * static_cast<int>(rows.token_stride) / Prefetcher::kLineBytes;
+      ahead_.parts[part] = {rows.row({slot.page, slot.token, 0}), lines};
+      ahead_.step_lines +=
+          ceil_div(lines, kParts * Prefetcher::kPartSteps * ceil_div(panels_, kMostPanels));
+    }
   }
 
-  void load_keys(const KeySource& source, const KeyRun& run) {
+  // Returns the key after it.
+  int load_tile(const KeySource& source, const KeyRun& run, int key) {
+    extent_.keys = 0;
+    for (part_count_ = 0; part_count_ < kParts && key < run.end; key += kTileKeys) {
+      const KeyRun keys = segment_.from(p_, run, key);
+      if (!keys.empty()) load_part(source, keys, parts_[part_count_++]);
+    }
+    if (products_.prepare != nullptr) products_.prepare(buffers_.tile, extent_);
+    return key;
+  }
+
+  void load_part(const KeySource& source, const KeyRun& run, Part& part) {
     const int head = p_.kv_repeats.quotient(segment_.block.kv_head);
     const int cols = greater(extent_.depth, extent_.value_col + extent_.value_cols);
-    extent_.keys = round_up(lesser(run.end - run.begin, kTileKeys), kProductStep);
-    present_ = 0;
-    for (int key = 0; key < extent_.keys; ++key) {
+    part = {run.begin, extent_.keys, round_up(lesser(run.end - run.begin, kTileKeys), kProductStep),
+            0};
+    extent_.keys += part.keys;
+    for (int key = 0; key < part.keys; ++key) {
       const KeySlot slot = source.locate(run, run.begin + key, p_.faults);
-      Value* row = buffers_.tile.rows[key];
+      Value* row = buffers_.tile.rows[part.place + key];
       std::fill(row + (slot.present() ? p_.d_qk : 0), row + cols, Value{});
       if (!slot.present()) continue;
-      present_ |= uint64_t{1} << key;
+      part.present |= uint64_t{1} << key;
       const RowIndex at{slot.page, slot.token, head};
       read(source.rows, at, row);
       if (!p_.has_cache())
         convert(source.rows.coding.latent, p_.values.row(at), row + extent_.value_col, p_.d_v);
     }
-    if (products_.prepare != nullptr) products_.prepare(buffers_.tile, extent_);
   }
 
-  void attend(int first, int count, int first_key) {
-    std::array<uint64_t, kMostPanels * kPanelRows> seen{};
-    for (int i = 0; i < count * kPanelRows; ++i)
-      seen[i] = buffers_.views[first * kPanelRows + i].seen(first_key) & present_;
+  void attend(int first, int count) {
+    const int rows = count * kPanelRows;
+    std::array<std::array<uint64_t, kMostPanels * kPanelRows>, kParts> seen{};
+    for (int part = 0; part < part_count_; ++part) {
+      for (int i = 0; i < rows; ++i)
+        seen[part][i] = buffers_.views[first * kPanelRows + i].seen(parts_[part].first_key) &
+                        parts_[part].present;
+    }
     if (seen == decltype(seen){}) return;
 
     Panel* panels = &buffers_.panels[first];
     products_.score(panels, count, buffers_.tile, extent_, ahead_);
-    for (int i = 0; i < count * kPanelRows; ++i) mask(first * kPanelRows + i, first_key, seen[i]);
+    for (int part = 0; part < part_count_; ++part) {
+      for (int i = 0; i < rows; ++i) mask(first * kPanelRows + i, parts_[part], seen[part][i]);
+    }
     for (int i = 0; i < count; ++i)
       simd_.softmax(panels[i], p_.bias.exists() ? 1.0F : p_.scale_log2, extent_);
     products_.accumulate(panels, count, buffers_.tile, extent_, ahead_);
   }
 
   // With a bias, this also turns scores into logits.
-  void mask(int row, int first_key, uint64_t seen) {
+  void mask(int row, const Part& part, uint64_t seen) {
     if (seen == UINT64_MAX && !p_.bias.exists()) return;
-    for (int key = 0; key < extent_.keys; ++key) {
-      float& score = buffers_.panels[row / kPanelRows].scores[key].rows[row % kPanelRows];
+    for (int key = 0; key < part.keys; ++key) {
+      float& score =
+          buffers_.panels[row / kPanelRows].scores[part.place + key].rows[row % kPanelRows];
       if ((seen >> key & 1U) == 0) {
         score = -kInfinity;
       } else if (p_.bias.exists()) {
-        score = segment_.add_bias(p_, score * p_.scale_log2, row, first_key + key);
+        score = segment_.add_bias(p_, score * p_.scale_log2, row, part.first_key + key);
       }
     }
   }
@@ -186,7 +212,8 @@ class SegmentAttention {
   int panels_;
   Extent extent_;
   Prefetcher ahead_;
-  uint64_t present_ = 0;  // a bit for each key of the tile
+  std::array<Part, kParts> parts_{};
+  int part_count_ = 0;
 };
 
 constexpr size_t kScratchBytes = greater(sizeof(Buffers<FloatTile>), sizeof(Buffers<PairTile>));

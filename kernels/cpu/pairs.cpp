@@ -176,8 +176,8 @@ void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent, P
   for (int i = 0; i < count; ++i) pair_weights(panels[i], extent.keys);
   By::template run<Accumulating>(
       panels, count,
-      Matrix<uint32_t, kTileKeys / 2, 1>{reinterpret_cast<const uint32_t*>(tile.values),
-                                         extent.value_cols, extent.keys / 2},
+      Matrix<uint32_t, PairTile::kKeys / 2, 1>{reinterpret_cast<const uint32_t*>(tile.values),
+                                               extent.value_cols, extent.keys / 2},
       ahead);
 }
 

@@ -82,7 +82,7 @@ void plan(const Launch& launch) {
     store_cut(p, s, index, finder.advance_to(p, s, shares, index));
 }
 
-// As on the GPU, the cuts inside a unit share out its rows.
+// The threads share out the rows of every unit that was cut.
 void merge(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
@@ -90,17 +90,15 @@ void merge(const Launch& launch) {
     thread_pool(launch.device).run(s.workers, [&](int task) { merge_pieces(p, s, task); });
     return;
   }
-  thread_pool(launch.device).run(s.workers - 1, [&](int task) {
-    const int index = task + 1;
-    const Cut cut = s.cut(index);
-    if (cut.tile == 0) return;
-    int first = index;
-    int end = index + 1;
-    while (s.cut(first - 1).divides_unit_of(cut)) --first;
-    while (s.cut(end).divides_unit_of(cut)) ++end;
-    const SplitUnit unit = SplitUnit::of(p, s, cut, {first, end - first});
-    for (int row = index - first; row < unit.block.rows; row += end - first)
-      merge_row(p, s, unit, row);
+  if (s.workers == 1) return;
+  thread_pool(launch.device).run(s.workers, [&](int task) {
+    for (int first = 1, end = 0; first < s.workers; first = end) {
+      const Cut cut = s.cut(first);
+      for (end = first + 1; cut.tile > 0 && s.cut(end).divides_unit_of(cut);) ++end;
+      if (cut.tile == 0) continue;
+      const SplitUnit unit = SplitUnit::of(p, s, cut, {first, end - first});
+      for (int row = task; row < unit.block.rows; row += s.workers) merge_row(p, s, unit, row);
+    }
   });
 }
 

@@ -16,6 +16,9 @@ static_assert(kTileKeys % kProductStep == 0 && kMaxDqk % kProductStep == 0 &&
                   kMaxDv % kProductStep == 0,
               "padding fits");
 
+// A tile has parts of kTileKeys. AMX wants a long one, since it is slow to load and store its sums.
+inline constexpr int kMostParts = 4;
+
 // One value for each row of a panel. In a product of pairs, two bf16 values.
 struct alignas(64) Column {
   float rows[kPanelRows];
@@ -23,7 +26,7 @@ struct alignas(64) Column {
 
 struct Panel {
   Column q[kMaxDqk];
-  Column scores[kTileKeys];
+  Column scores[kMostParts * kTileKeys];
   Column out[kMaxDv];
   Column max;
   Column sum;
@@ -38,26 +41,33 @@ struct Extent {
 };
 
 struct alignas(64) FloatTile {
-  float rows[kTileKeys][kMaxDqk];
+  static constexpr int kKeys = kTileKeys;
+  float rows[kKeys][kMaxDqk];
 };
 
 // For the instructions that multiply bf16 values two at a time.
 struct alignas(64) PairTile {
-  uint16_t rows[kTileKeys][kMaxDqk];
-  uint32_t values[kMaxDv][kTileKeys / 2];
+  static constexpr int kKeys = kMostParts * kTileKeys;
+  uint16_t rows[kKeys][kMaxDqk];
+  uint32_t values[kMaxDv][kKeys / 2];
 };
 
 // Asks for the next tile a little at a time, while the products of this one run.
 struct Prefetcher {
   static constexpr int kLineBytes = 64;
-  static constexpr int kProductSteps = 48;  // about the fewest that a call of both products takes
+  static constexpr int kPartSteps = 48;  // about the fewest that both products take for a part
 
-  const char* next = nullptr;
-  int lines = 0;
+  struct {
+    const char* next = nullptr;
+    int lines = 0;
+  } parts[kMostParts];
   int step_lines = 0;
+  int part = 0;
 
   MLA_INLINE void step() {
     constexpr int kIntoL2 = 2;
+    if (parts[part].lines == 0 && part + 1 < kMostParts) ++part;
+    auto& [next, lines] = parts[part];
     const int count = lesser(step_lines, lines);
     for (int line = 0; line < count; ++line)
       __builtin_prefetch(next + line * kLineBytes, 0, kIntoL2);
