@@ -239,7 +239,7 @@ class Scorer {
         if constexpr (kSumsRounded) row.rounded_sum *= factors[half];
         const float limit = (row.softmax.max + kSlack) * fast_reciprocal(p_.scale_log2);
         // Until `top` counts, a call that wants the maxima has them from here.
-        const bool may_lag = p_.max_logits.data != nullptr ? row.softmax.max > 0 : limit > 0;
+        const bool may_lag = p_.max_logits.data != nullptr ? row.softmax.max >= 0 : limit > 0;
         row.limit = may_lag && row.softmax.max < kMostSlackened ? bit_cast<int>(limit) : INT32_MIN;
       }
     }
@@ -294,7 +294,7 @@ class Scorer {
     }
     if (half < 2 && row < open.segment.block.rows)
       open.segment.store_statistics(p_, s_, row, mine.lse2(),
-                                    mine.max > 0 ? top * p_.scale_log2 : mine.max);
+                                    mine.max >= 0 ? top * p_.scale_log2 : mine.max);
   }
 
   const Problem& p_;
