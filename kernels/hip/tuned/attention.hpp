@@ -246,6 +246,7 @@ class TunedAttention {
       const Stage& tile = pass.ring.take();
       if (!role_.scores()) {
         pass.fetch();
+        role_.meet_team();  // racecheck misjudges waves that skip a barrier which others take
       } else if (key < pass.length) {
         Scores scores[kStrips] = {};
         score(pass, tile, key, scores);
