@@ -19,6 +19,8 @@ add_library(mla_program_objects OBJECT
   src/cli/workloads.cpp ${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp)
 mla_configure(mla_program_objects)
 mla_compile_in_batches(mla_program_objects)
+# Its path would make each build's batch differ, to a compiler cache.
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 function(mla_add_harness name library platform)
   add_library(${name} STATIC ${mla_SOURCE_DIR}/src/harness/replay.cpp $<TARGET_OBJECTS:mla_harness_objects>)
