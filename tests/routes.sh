@@ -98,6 +98,8 @@ route_rust() {
 }
 
 route_go() {
+  # Go would remember where an earlier run's prefix was.
+  export GOCACHE=$work/go-cache
   (cd "$root/src/bindings/go" && installed go vet ./... && installed go test -count 1 ./...)
   mkdir module
   cp "$root/src/bindings/go/examples/decode/main.go" module
