@@ -200,7 +200,7 @@ def main() -> None:
     arguments = parser.parse_args()
     faults = []
     with tempfile.TemporaryDirectory() as work:
-        for built in arguments.build.glob("CMakeFiles/mla_gpu.dir/kernels/hip/*.hip.o"):
+        for built in arguments.build.glob("CMakeFiles/mla_gpu.dir/kernels/*/*.hip.o"):
             run("llvm-objdump-22", "--offloading", shutil.copy(built, work))
         for name in arguments.targets:
             print()

@@ -1,7 +1,9 @@
 # The shared and the static library. The tests make more from the same parts, for the simulator.
 
-# Those of kernels/hip but attention.hip.
-set(MLA_ROW_KERNELS cache.hip merge.hip plan.hip states.hip)
+# The portable GPU kernels: those that depend only on the size of a wave, and the others.
+set(MLA_WAVE_KERNELS kernels/hip/cache.hip kernels/hip/merge.hip kernels/hip/plan.hip
+  kernels/hip/states.hip ${MLA_OPERATOR_WAVE})
+set(MLA_MATRIX_KERNELS kernels/hip/attention.hip ${MLA_OPERATOR_MATRIX})
 
 # What the static library needs besides its GPU runtime, also where a C compiler links it.
 set(MLA_SYSTEM_LIBRARIES stdc++ m pthread dl rt)
@@ -17,7 +19,9 @@ endfunction()
 
 function(mla_add_hopper library)
   set(sources attention.cu prefill/attention.cu quantized/attention.cu tensor_map.cpp)
-  list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/kernels/hopper/)
+  list(TRANSFORM sources PREPEND kernels/hopper/)
+  list(APPEND sources ${MLA_OPERATOR_HOPPER})
+  list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
   add_library(${library}_hopper OBJECT ${sources})
   mla_configure(${library}_hopper)
   mla_use_platform(${library}_hopper cuda)
@@ -36,7 +40,7 @@ function(mla_add_host_objects name platform)
     src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/kernel_table.cpp
     src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/thread_pool.cpp
-    kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp kernels/cpu/rows.cpp)
+    kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp kernels/cpu/rows.cpp ${MLA_OPERATOR_HOST})
   if(NOT platform STREQUAL "none")
     list(APPEND sources src/runtime/gpu_device.cpp)
   endif()
@@ -55,7 +59,8 @@ function(mla_add_host_objects name platform)
     target_sources(${name} PRIVATE ${mla_SOURCE_DIR}/kernels/cpu/processor.cpp)
   endif()
 
-  target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>)
+  target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>
+    MLA_SELECT=$<BOOL:${MLA_SELECT}> MLA_VSA=$<BOOL:${MLA_VSA}> MLA_SCAN=$<BOOL:${MLA_SCAN}>)
   configure_file(${mla_SOURCE_DIR}/src/api/build_info.hpp.in ${name}_generated/build_info.hpp @ONLY)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}_generated)
   set(${name}_OBJECTS ${objects} PARENT_SCOPE)
@@ -84,8 +89,8 @@ function(mla_add_libraries platform)
   mla_add_host_objects(mla_host ${platform})
   set(objects ${mla_host_OBJECTS})
   if(NOT platform STREQUAL "none")
-    set(kernels attention.hip ${MLA_ROW_KERNELS})
-    list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/kernels/hip/)
+    set(kernels ${MLA_MATRIX_KERNELS} ${MLA_WAVE_KERNELS})
+    list(TRANSFORM kernels PREPEND ${mla_SOURCE_DIR}/)
     string(TOUPPER ${platform} language)
     set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
     set_source_files_properties(${mla_SOURCE_DIR}/kernels/hip/attention.hip

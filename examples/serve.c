@@ -6,10 +6,7 @@
  */
 #include <string.h>
 
-#include "example.h"
-#ifdef WITH_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "graph.h"
 
 enum { HEADS = 16, LATENT = 512, ROPE = 64, D_QK = LATENT + ROPE, NOPE = 128 };
 enum { BATCH = 3, PAGE_SIZE = 16, TABLE_LEN = 16, CHUNK = 64, STEPS = 20 };
@@ -21,6 +18,7 @@ static int wrong_results;
 
 static void* stream;
 static mla_cache cache = MLA_CACHE_INIT;
+static mla_attention_args decode = MLA_ATTENTION_ARGS_INIT;
 static struct {
   uint16_t *q, *new_keys, *old_keys, *out, *part_out;
   float *lse, *part_lse;
@@ -50,9 +48,7 @@ static void stage_token(int row, int request, int position) {
 static void verify(int row, int width, int position) {
   uint16_t result = 0;
   check(mla_copy(ctx, &result, dev.out + (size_t)row * HEADS * width, sizeof result, stream));
-  const uint32_t bits = (uint32_t)result << 16;
-  float value = 0;
-  memcpy(&value, &bits, sizeof value);
+  const float value = from_bf16(result);
   const float right = (float)position / 2;
   wrong_results += !(value >= 0.99F * right && value <= 1.01F * right);
 }
@@ -145,31 +141,11 @@ static void prefill(int request) {
   }
 }
 
-static void queue_step(const mla_attention_args* args) {
-  check(mla_get_sched_meta(ctx, args, stream)); /* once; the next two, for each layer */
+static void queue_step(void) {
+  check(mla_get_sched_meta(ctx, &decode, stream)); /* once; the next two, for each layer */
   append(BATCH);
-  check(mla_decode(ctx, args, stream));
+  check(mla_decode(ctx, &decode, stream));
 }
-
-#ifdef WITH_CUDA
-static void run_step(const mla_attention_args* args, mla_backend backend) {
-  static cudaGraphExec_t step;
-  if (backend != MLA_BACKEND_CUDA) {
-    queue_step(args);
-    return;
-  }
-  if (!step) {
-    cudaGraph_t graph = NULL;
-    if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal)) abort();
-    queue_step(args);
-    if (cudaStreamEndCapture(stream, &graph) || cudaGraphInstantiate(&step, graph, 0)) abort();
-    cudaGraphDestroy(graph);
-  }
-  if (cudaGraphLaunch(step, stream)) abort();
-}
-#else
-#define run_step(args, backend) queue_step(args)
-#endif
 
 static void allocate(void) {
   static const uint16_t zeros[CHUNK][HEADS][D_QK];
@@ -200,21 +176,20 @@ int main(void) {
   check(mla_get_device_info(ctx, &device));
   allocate();
 
-  mla_attention_args args = MLA_ATTENTION_ARGS_INIT;
-  args.batch = BATCH;
-  args.heads = HEADS;
-  args.q = dev.q;
-  args.cache = &cache;
-  args.kv_lens = dev.kv_lens;
-  args.page_table = dev.page_table;
-  args.page_table_len = TABLE_LEN;
-  args.out = dev.out;
+  decode.batch = BATCH;
+  decode.heads = HEADS;
+  decode.q = dev.q;
+  decode.cache = &cache;
+  decode.kv_lens = dev.kv_lens;
+  decode.page_table = dev.page_table;
+  decode.page_table_len = TABLE_LEN;
+  decode.out = dev.out;
   mla_call_info info = MLA_CALL_INFO_INIT;
-  check(mla_decode_query(ctx, &args, &info));
-  args.plan = on_device(NULL, args.plan_bytes = info.plan_bytes);
+  check(mla_decode_query(ctx, &decode, &info));
+  decode.plan = on_device(NULL, decode.plan_bytes = info.plan_bytes);
   /* A plain call's workspace has one size, so this serves the prefills too. */
-  args.workspace_bytes = dev.workspace_bytes = info.workspace_bytes;
-  args.workspace = dev.workspace = on_device(NULL, info.workspace_bytes);
+  decode.workspace_bytes = dev.workspace_bytes = info.workspace_bytes;
+  decode.workspace = dev.workspace = on_device(NULL, info.workspace_bytes);
 
   for (int request = 0; request < BATCH; ++request) prefill(request);
 
@@ -225,15 +200,9 @@ int main(void) {
       stage_token(request, request, kv_lens[request] - 1);
     }
     upload(dev.kv_lens, kv_lens, sizeof kv_lens);
-    run_step(&args, device.backend);
+    run_step(queue_step, stream, device.backend);
     for (int request = 0; request < BATCH; ++request)
       verify(request, LATENT, kv_lens[request] > 0 ? kv_lens[request] - 1 : 0);
   }
-
-  uint32_t faults = 0;
-  check(mla_get_faults(ctx, &faults));
-  printf("%s: %d wrong results, faults %#x\n", device.name, wrong_results, (unsigned)faults);
-  check(mla_stream_destroy(ctx, stream));
-  finish();
-  return wrong_results != 0 || faults != 0;
+  return report(&device, stream, wrong_results);
 }

@@ -29,13 +29,6 @@ static void fill(uint16_t* row, uint32_t seed) {
   }
 }
 
-static float widen(uint16_t bf16) {
-  const uint32_t bits = (uint32_t)bf16 << 16;
-  float value = 0;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
 /* Over one rank's pages. The result is on the device. */
 static state* attend(int rank, int ranks) {
   static uint16_t q[ROWS][D_QK], keys[PAGES * PAGE_SIZE][D_QK];
@@ -125,8 +118,8 @@ static int agree(const state* merged, const state* alone, int rank) {
   check(mla_copy(ctx, &wanted, alone, sizeof wanted, NULL));
   double error = 0, norm = 0, lse_error = 0;
   for (int i = 0; i < ROWS * D_V; ++i) {
-    error += pow(widen(got.out[i]) - widen(wanted.out[i]), 2);
-    norm += pow(widen(wanted.out[i]), 2);
+    error += pow(from_bf16(got.out[i]) - from_bf16(wanted.out[i]), 2);
+    norm += pow(from_bf16(wanted.out[i]), 2);
   }
   for (int row = 0; row < ROWS; ++row) lse_error += fabsf(got.lse[row] - wanted.lse[row]) / ROWS;
   error = sqrt(error / norm);

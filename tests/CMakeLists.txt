@@ -10,6 +10,15 @@ add_library(mla_api_tests OBJECT
   faults_test.cpp formats_test.cpp layout_test.cpp masks_test.cpp merge_test.cpp plan_test.cpp
   prefill_test.cpp program_test.cpp sparse_test.cpp tester.cpp)
 mla_configure(mla_api_tests)
+if(MLA_SELECT)
+  target_sources(mla_api_tests PRIVATE select_test.cpp topk_test.cpp)
+endif()
+if(MLA_VSA)
+  target_sources(mla_api_tests PRIVATE vsa_test.cpp)
+endif()
+if(MLA_SCAN)
+  target_sources(mla_api_tests PRIVATE scan_test.cpp)
+endif()
 mla_compile_in_batches(mla_api_tests)
 target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
 
@@ -34,6 +43,9 @@ mla_discover_tests(mla_tests mla_program "" *)
 add_test(NAME Example.Decode COMMAND mla_example_decode)
 add_test(NAME Example.DecodeCpp COMMAND mla_example_decode_cpp)
 add_test(NAME Example.Serve COMMAND mla_example_serve)
+if(MLA_SELECT)
+  add_test(NAME Example.Sparse COMMAND mla_example_sparse)
+endif()
 add_test(NAME Package.ExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
   -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)

@@ -159,7 +159,7 @@ TEST_F(Arguments, Sizes) {
 
 TEST_F(Arguments, EnumsAndScale) {
   EXPECT_REFUSAL("cache->format is 0; it must be one of MLA_FORMAT_BF16 (1) to", c.format = 0);
-  EXPECT_REFUSAL("cache->format is 9", c.format = 9);
+  EXPECT_REFUSAL("cache->format is 10", c.format = 10);
   EXPECT_REFUSAL(
       "q_format is MLA_FORMAT_FP16; it must match cache->format, which is MLA_FORMAT_BF16",
       a.q_format = MLA_FORMAT_FP16);
@@ -201,7 +201,7 @@ TEST_F(Arguments, PlanAndWorkspace) {
 TEST_F(Arguments, ForcedKernels) {
   EXPECT_REFUSAL("kernel is \"fastest\"; it must be NULL or one of ", a.kernel = "fastest");
   for (const mla_kernel_info& kernel : client_.kernels()) {
-    if (kernel.unavailable == nullptr) continue;
+    if (kernel.unavailable == nullptr || kernel.serves != MLA_OPERATOR_ATTENTION) continue;
     expect_refusal(
         std::string("kernel is \"") + kernel.name + "\", which declines: " + kernel.unavailable,
         [&](mla_attention_args& a, mla_cache&) { a.kernel = kernel.name; }, MLA_ERROR_UNSUPPORTED);

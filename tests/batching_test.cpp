@@ -198,7 +198,8 @@ TEST_P(InvarianceTest, MoreRequestsThanOneLaunchTakes) {
   expect_invariant(shape, {5, 135});
 }
 
-INSTANTIATE_TEST_SUITE_P(Table, InvarianceTest, testing::ValuesIn(all_kernels()), name_of);
+INSTANTIATE_TEST_SUITE_P(Table, InvarianceTest,
+                         testing::ValuesIn(kernels_of(MLA_OPERATOR_ATTENTION)), name_of);
 
 TEST_P(KernelTest, InvariantBitsDoNotDependOnThePlan) {
   const Shape shape =

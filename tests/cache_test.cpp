@@ -95,7 +95,7 @@ class CacheTest : public testing::TestWithParam<bool> {
   static void for_each_storage(Shape shape, Body body) {
     for (const Storage storage : all_storages()) {
       if (storage.format == MLA_FORMAT_FP16 && MLA_FP16 == 0) continue;
-      if (storage.format == MLA_FORMAT_FP8_584 && shape.kv_heads > 1) continue;
+      if (reference::trailing_bytes(storage.format) != 0 && shape.kv_heads > 1) continue;
       SCOPED_TRACE(testing::Message()
                    << "format " << storage.format << ", encoding " << storage.encoding);
       shape.format = storage.format;

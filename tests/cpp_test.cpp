@@ -18,6 +18,21 @@ TEST(Cpp, AFailureThrowsItsStatusAndMessage) {
   EXPECT_THROW(context.kernel_info(mla_kernel_count()), Error);
 }
 
+// Also in a build that leaves them out.
+TEST(Cpp, ReachesTheOtherOperators) {
+  const Context context;
+  const auto expect_failure_of = [](const std::string& function, const auto& call) {
+    EXPECT_THROW(call(), Error);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, function + ": ", mla_last_error());
+  };
+  expect_failure_of("mla_topk", [&] { context.topk({}); });
+  expect_failure_of("mla_select_query", [&] { context.select_query({}); });
+  expect_failure_of("mla_select", [&] { context.select({}); });
+  expect_failure_of("mla_vsa_query", [&] { context.vsa_query({}); });
+  expect_failure_of("mla_vsa", [&] { context.vsa({}); });
+  expect_failure_of("mla_scan", [&] { context.scan({}); });
+}
+
 TEST(Cpp, ABufferKeepsItsContext) {
   const Buffer buffer = Context().allocate(sizeof(int));
   mla_context* context = buffer.get_deleter().context.get();

@@ -1,8 +1,9 @@
-# The library exports exactly the header's functions.
+# The library exports exactly the headers' functions.
 
 execute_process(COMMAND ${NM} -D --defined-only -j ${LIBRARY} OUTPUT_VARIABLE exported COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" exported "${exported}")
-file(READ ${SOURCE}/include/mla/mla.h header)
+file(GLOB headers ${SOURCE}/include/mla/*.h)
+execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${headers} OUTPUT_VARIABLE header COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "\nMLA_API [^(]*" declared "${header}")
 list(TRANSFORM declared REPLACE ".* " "")
 list(SORT exported)

@@ -83,9 +83,11 @@ TEST_P(KernelTest, QuantizedStrides) {
 }
 
 TEST_P(KernelTest, QuantizedKvHeads) {
-  check_accepted(in_formats(
-      {.kv_lens = {70, 3}, .heads = 6, .kv_heads = 3, .layout = Layout::kHeadMajor},
-      [](mla_format format) { return is_quantized(format) && format != MLA_FORMAT_FP8_584; }));
+  check_accepted(
+      in_formats({.kv_lens = {70, 3}, .heads = 6, .kv_heads = 3, .layout = Layout::kHeadMajor},
+                 [](mla_format format) {
+                   return is_quantized(format) && reference::trailing_bytes(format) == 0;
+                 }));
 }
 
 TEST_P(KernelTest, Fp8OtherWidths) {
@@ -102,14 +104,16 @@ TEST_P(KernelTest, Fp8OtherWidths) {
 TEST_P(KernelTest, Fp8Queries) {
   for (const mla_format out_format : {MLA_FORMAT_BF16, MLA_FORMAT_FP16}) {
     if (out_format == MLA_FORMAT_FP16 && MLA_FP16 == 0) continue;
-    check_accepted(in_formats(
-        {.kv_lens = {150, 3},
-         .q_len = 2,
-         .heads = 20,
-         .split_q = out_format == MLA_FORMAT_FP16,
-         .out_format = out_format,
-         .e4m3_q = true},
-        [](mla_format format) { return has_whole_scale(format) || format == MLA_FORMAT_FP8_584; }));
+    check_accepted(in_formats({.kv_lens = {150, 3},
+                               .q_len = 2,
+                               .heads = 20,
+                               .split_q = out_format == MLA_FORMAT_FP16,
+                               .out_format = out_format,
+                               .e4m3_q = true},
+                              [](mla_format format) {
+                                return has_whole_scale(format) ||
+                                       reference::trailing_bytes(format) != 0;
+                              }));
   }
 }
 

@@ -16,7 +16,7 @@ int64_t count_written(HostCase& results, Array array) {
 }
 
 std::vector<mla_kernel_info> cache_kernels() {
-  std::vector<mla_kernel_info> kernels = all_kernels();
+  std::vector<mla_kernel_info> kernels = kernels_of(MLA_OPERATOR_ATTENTION);
   std::erase_if(kernels, [](const mla_kernel_info& kernel) {
     return std::string_view(kernel.name).ends_with("_prefill");
   });
@@ -42,8 +42,10 @@ void skip(const std::string& reason) { GTEST_SKIP() << reason; }
 
 }  // namespace
 
-std::vector<mla_kernel_info> all_kernels() {
-  return harness::Client(MLA_BACKEND_CPU, 0, 1).kernels();
+std::vector<mla_kernel_info> kernels_of(mla_operator serves) {
+  std::vector<mla_kernel_info> kernels = harness::Client(MLA_BACKEND_CPU, 0, 1).kernels();
+  std::erase_if(kernels, [&](const mla_kernel_info& kernel) { return kernel.serves != serves; });
+  return kernels;
 }
 
 std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test) { return test.param.name; }
@@ -193,7 +195,7 @@ void attend(const harness::Client& client, const HostCase& host, mla_attention_a
 
 std::vector<Storage> all_storages() {
   std::vector<Storage> storages;
-  for (mla_format format = MLA_FORMAT_BF16; format <= MLA_FORMAT_FP4_288; ++format) {
+  for (mla_format format = MLA_FORMAT_BF16; format <= MLA_FORMAT_FP8_132; ++format) {
     storages.push_back({format});
     if (format == MLA_FORMAT_E4M3 || format > MLA_FORMAT_E5M2)
       storages.push_back({format, MLA_ENCODING_FNUZ});
@@ -210,6 +212,7 @@ std::vector<int> mixed_lengths(int count, int shortest, int longest) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, KernelTest, testing::ValuesIn(cache_kernels()), name_of);
-INSTANTIATE_TEST_SUITE_P(Table, AnyKernelTest, testing::ValuesIn(all_kernels()), name_of);
+INSTANTIATE_TEST_SUITE_P(Table, AnyKernelTest,
+                         testing::ValuesIn(kernels_of(MLA_OPERATOR_ATTENTION)), name_of);
 
 }  // namespace mla::test

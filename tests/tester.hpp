@@ -19,7 +19,7 @@ using harness::RandomCase;
 using harness::Shape;
 
 // For instantiating a suite.
-std::vector<mla_kernel_info> all_kernels();
+std::vector<mla_kernel_info> kernels_of(mla_operator serves);
 std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test);
 
 // The results are within the limits of the reference, and all else in their arrays is still poison.

@@ -9,6 +9,8 @@
  *   mla_cache_append(ctx, &new_keys, stream);            once a layer
  *   mla_decode(ctx, &args, stream);                      once a layer
  *
+ * select.h, vsa.h and scan.h have the operators that models run beside attention.
+ *
  * Rules that hold for every function:
  *
  * - A struct starts with its own size and grows only at its end. Start from its _INIT macro; zero
@@ -18,8 +20,8 @@
  *   mla_malloc, cudaMalloc or hipMalloc, or any host memory on the CPU back end.
  * - `stream` is a cudaStream_t or hipStream_t; NULL is the default stream. The CPU back end ignores
  *   it and finishes each call before returning.
- * - The attention, merge and cache calls do not allocate, synchronize or read device memory from
- * the host, so they can be captured in a graph. The same call gives the same bits every time.
+ * - Compute calls do not allocate, synchronize or read device memory from the host, so they can be
+ *   captured in a graph. The same call gives the same bits every time.
  * - Nothing aborts, prints or throws. A failed call leaves its outputs untouched and a message in
  *   mla_last_error().
  * - Threads may share a context. Calls run on the context's device and leave the thread's current
@@ -187,7 +189,8 @@ enum {
   MLA_FORMAT_FP8_584 = 6, /* V4; d_qk 512, one KV head; the page's scales follow its rows */
   MLA_FORMAT_FP8_528 = 7, /* V4.1; d_qk 512 */
   MLA_FORMAT_FP4_288 = 8, /* V4.1; d_qk 512 */
-  MLA_FORMAT_FP32 = 32    /* for a bias and for the states of a merge; not for a cache */
+  MLA_FORMAT_FP8_132 = 9, /* the keys of select.h; d_qk 128; otherwise as FP8_584 */
+  MLA_FORMAT_FP32 = 32    /* for a bias, the states of a merge and a scan; not for a cache */
 };
 
 /* What a buffer's e4m3 bytes mean, be they values or scales. Either works on every back end. */
@@ -628,16 +631,28 @@ MLA_API mla_status mla_merge(mla_context* context, const mla_merge_args* args, v
 
 /* ---- The kernel table ----------------------------------------------------------------------- */
 
+typedef int32_t mla_operator;
+enum {
+  MLA_OPERATOR_ATTENTION = 0, /* mla_decode and mla_prefill */
+  MLA_OPERATOR_SELECT = 1,
+  MLA_OPERATOR_TOPK = 2,
+  MLA_OPERATOR_VSA = 3,
+  MLA_OPERATOR_SCAN = 4
+};
+
 typedef struct mla_kernel_info {
   uint32_t struct_size;
   mla_backend backend;
-  const char* name;        /* static; what mla_attention_args.kernel takes */
+  const char* name;        /* static; what a call's `kernel` takes */
   const char* description; /* static */
   const char* unavailable; /* why this context cannot run it, or NULL; lasts as the context does */
+  mla_operator serves;
+  int32_t reserved;
 } mla_kernel_info;
 #define MLA_KERNEL_INFO_INIT MLA_STRUCT_INIT(mla_kernel_info)
 
-/* The kernels in this build, fastest first. A call runs on the first that accepts it. */
+/* The kernels in this build, each operator's fastest first. A call runs on the first that accepts
+ * it. */
 MLA_API int32_t mla_kernel_count(void);
 MLA_API mla_status mla_get_kernel_info(mla_context* context, int32_t index, mla_kernel_info* info);
 

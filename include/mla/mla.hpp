@@ -1,9 +1,12 @@
-// RAII and exceptions over mla.h, which is the manual. C++14.
+// RAII and exceptions over the C headers, which are the manual. C++14.
 // SPDX-License-Identifier: MIT
 #ifndef MLA_MLA_HPP
 #define MLA_MLA_HPP
 
 #include <mla/mla.h>
+#include <mla/scan.h>
+#include <mla/select.h>
+#include <mla/vsa.h>
 
 #include <memory>
 #include <stdexcept>
@@ -130,8 +133,32 @@ class Context {
     check(mla_merge(get(), &args, stream));
   }
 
+  void topk(const mla_topk_args& args, void* stream = nullptr) const {
+    check(mla_topk(get(), &args, stream));
+  }
+
+  mla_call_info select_query(const mla_select_args& args) const {
+    return query(mla_select_query, args);
+  }
+
+  void select(const mla_select_args& args, void* stream = nullptr) const {
+    check(mla_select(get(), &args, stream));
+  }
+
+  mla_call_info vsa_query(const mla_vsa_args& args) const { return query(mla_vsa_query, args); }
+
+  void vsa(const mla_vsa_args& args, void* stream = nullptr) const {
+    check(mla_vsa(get(), &args, stream));
+  }
+
+  void scan(const mla_scan_args& args, void* stream = nullptr) const {
+    check(mla_scan(get(), &args, stream));
+  }
+
  private:
-  mla_call_info query(decltype(&mla_decode_query) function, const mla_attention_args& args) const {
+  template <class Args>
+  mla_call_info query(mla_status (*function)(mla_context*, const Args*, mla_call_info*),
+                      const Args& args) const {
     mla_call_info info = MLA_CALL_INFO_INIT;
     check(function(get(), &args, &info));
     return info;

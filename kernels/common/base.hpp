@@ -20,9 +20,11 @@
 // nvcc hands its host pass to a compiler that may not know these.
 #if defined(__CUDA_ARCH__) || defined(__HIPCC__)
 #define MLA_UNROLL _Pragma("unroll")
+#define MLA_UNROLL_TWICE _Pragma("unroll 2")
 #define MLA_NO_UNROLL _Pragma("unroll 1")
 #else
 #define MLA_UNROLL
+#define MLA_UNROLL_TWICE
 #define MLA_NO_UNROLL
 #endif
 

@@ -77,6 +77,8 @@ MLA_INLINE constexpr Packing packing_of(Format format) {
       return {{kE4m3, kE4m3, Code::kE8m0, 5}, 512, 512, 528, 0, 512};
     case Format::kFp4Of288:
       return {{Code::kE2m1, Code::kE2m1, kE4m3, 4}, 512, 512, 288, 0, 256};
+    case Format::kFp8Of132:
+      return {{kE4m3, kE4m3, Code::kFloat, 7}, 128, 128, 132, 0, 0, 4};
   }
   return {};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <variant>
 
 #include "kernels/common/plan.hpp"
 #include "src/runtime/device.hpp"
@@ -28,14 +29,19 @@ struct Launch {
   void* stream;
 };
 
-struct Kernel {
-  const char* name;
-  const char* description;
-  Platform platform;
+// How a kernel serves a `Call`, which is one validated call of its operator.
+template <class Call>
+struct Steps {
+  using Step = void (*)(const Call&, Device&, void* stream);
 
-  // Readies the kernel on the current device. Returns why it cannot run there, or "".
-  std::string (*load)(Device&);
-  // Returns why it cannot serve a problem, or null.
+  // Returns why it cannot serve a call, or null.
+  const char* (*declines)(const Call&);
+  Step run;
+  Step finish = nullptr;  // for an operator with other kernels in its middle
+};
+
+template <>
+struct Steps<Problem> {
   const char* (*declines)(const Problem&);
   // The largest workspace that a platform's kernels need must not shrink as the rows grow.
   Tiling (*tiling)(const Problem&, const Device&);
@@ -44,6 +50,33 @@ struct Kernel {
   void (*attend)(const Launch&);
   void (*merge)(const Launch&);  // null if `attend` leaves nothing to merge
   bool divides_units = true;
+};
+
+struct Select;
+struct Topk;
+struct Vsa;
+struct Scan;
+
+struct Kernel {
+  const char* name;
+  const char* description;
+  Platform platform;
+
+  // Readies the kernel on the current device. Returns why it cannot run there, or "".
+  std::string (*load)(Device&);
+
+  // In the order of mla_operator.
+  std::variant<Steps<Problem>, Steps<Select>, Steps<Topk>, Steps<Vsa>, Steps<Scan>> steps;
+
+  template <class Call>
+  bool serves() const {
+    return std::holds_alternative<Steps<Call>>(steps);
+  }
+
+  template <class Call = Problem>
+  const Steps<Call>& on() const {
+    return std::get<Steps<Call>>(steps);
+  }
 };
 
 struct Append;
@@ -58,6 +91,11 @@ struct RowKernels {
   void (*merge)(const StateMerge&, Device&, void* stream);
 };
 
-inline const char* accepts_all(const Problem& /*problem*/) { return nullptr; }
+template <class Call>
+const char* accepts_all(const Call& /*call*/) {
+  return nullptr;
+}
+
+inline std::string needs_no_loading(Device& /*device*/) { return {}; }
 
 }  // namespace mla

@@ -41,7 +41,8 @@ MLA_DEVICE void prefetch_parameter([[maybe_unused]] const Parameter& parameter) 
 #endif
 }
 
-// Once every block has said this, the next kernel may start.
+// Once every block has said this, the next kernel may start. A kernel whose blocks end at different
+// times does better not to, since the next one's would crowd onto the first SMs to have room.
 MLA_DEVICE void allow_next_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -14,9 +14,10 @@ enum class Format : int32_t {
   kFp8Of656,
   kFp8Of584,
   kFp8Of528,
-  kFp4Of288
+  kFp4Of288,
+  kFp8Of132
 };
-inline constexpr int kFormats = static_cast<int>(Format::kFp4Of288) + 1;
+inline constexpr int kFormats = static_cast<int>(Format::kFp8Of132) + 1;
 
 inline constexpr int kValueBytes = 2;
 

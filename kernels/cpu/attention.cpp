@@ -252,15 +252,13 @@ void attend(const Launch& launch) {
 
 template <std::string (*kLacks)()>
 Kernel cpu_kernel(const char* name, const char* description, void (*run)(const Launch&)) {
-  return {.name = name,
-          .description = description,
-          .platform = Platform::kCpu,
-          .load = [](Device&) { return kLacks(); },
-          .declines = accepts_all,
-          .tiling = tiling,
-          .plan = plan,
-          .attend = run,
-          .merge = merge};
+  return {
+      .name = name,
+      .description = description,
+      .platform = Platform::kCpu,
+      .load = [](Device&) { return kLacks(); },
+      .steps = Steps<Problem>{
+          .declines = accepts_all, .tiling = tiling, .plan = plan, .attend = run, .merge = merge}};
 }
 
 std::string lacks_nothing() { return {}; }

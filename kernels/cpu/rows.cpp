@@ -11,15 +11,8 @@
 namespace mla::cpu {
 namespace {
 
-// Calls `body` with the two ends of each share of `count` rows.
-template <class Body>
-void share_out(Device& device, int count, Body body) {
-  // Fewer are not worth waking a thread for.
-  constexpr int kLeastRows = 16;
-  const int share = greater(ceil_div(count, device.properties().compute_units), kLeastRows);
-  thread_pool(device).run(ceil_div(count, share),
-                          [&](int task) { body(task * share, lesser((task + 1) * share, count)); });
-}
+// Fewer are not worth waking a thread for.
+constexpr int kLeastRows = 16;
 
 void append_row(const Append& a, int index) {
   AppendedRow row(a, index, packing_of(a.cache.format), a.aligned);
@@ -38,7 +31,7 @@ void append_row(const Append& a, int index) {
 }
 
 void append(const Append& a, Device& device, void* /*stream*/) {
-  share_out(device, a.rows, [&](int begin, int end) {
+  share_out(device, a.rows, kLeastRows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) append_row(a, row);
   });
 }
@@ -51,7 +44,7 @@ void gather_token(const Gather& g, KeySlot slot, int token) {
 }
 
 void gather(const Gather& g, Device& device, void* /*stream*/) {
-  share_out(device, g.ranges.tokens, [&](int begin, int end) {
+  share_out(device, g.ranges.tokens, kLeastRows, [&](int begin, int end) {
     for (int request = 0; request < g.batch; ++request) {
       const auto [first, count] = g.ranges.of(request, g.faults);
       for (int token = greater(begin, first); token < lesser(end, first + count); ++token)
@@ -61,7 +54,7 @@ void gather(const Gather& g, Device& device, void* /*stream*/) {
 }
 
 void merge_states(const StateMerge& m, Device& device, void* /*stream*/) {
-  share_out(device, m.rows, [&](int begin, int end) {
+  share_out(device, m.rows, kLeastRows, [&](int begin, int end) {
     for (int index = begin; index < end; ++index) {
       MergedRow row(m, index);
       if (!row.exists()) continue;
@@ -73,8 +66,6 @@ void merge_states(const StateMerge& m, Device& device, void* /*stream*/) {
 
 }  // namespace
 
-RowKernels row_kernels() {
-  return {[](Device&) { return std::string(); }, append, gather, merge_states};
-}
+RowKernels row_kernels() { return {needs_no_loading, append, gather, merge_states}; }
 
 }  // namespace mla::cpu

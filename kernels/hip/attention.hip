@@ -174,11 +174,11 @@ Kernel mma_kernel() {
                                       : "MFMA, WMMA or plain FMA; any shape, layout and format",
           .platform = gpu::kPlatform,
           .load = load,
-          .declines = accepts_all,
-          .tiling = tiling,
-          .plan = plan,
-          .attend = attend,
-          .merge = merge};
+          .steps = Steps<Problem>{.declines = accepts_all,
+                                  .tiling = tiling,
+                                  .plan = plan,
+                                  .attend = attend,
+                                  .merge = merge}};
 }
 
 }  // namespace mla::hip

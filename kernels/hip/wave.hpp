@@ -25,6 +25,9 @@ MLA_DEVICE int thread_index() {
 }
 MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
 
+// Of a block in a grid from gpu::spread().
+MLA_DEVICE int spread_index() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
+
 // The same, but what follows from it is computed afresh rather than kept in registers over a loop.
 MLA_DEVICE int unhoisted_lane_index() {
   int lane = lane_index();

@@ -160,11 +160,11 @@ Kernel wgmma_kernel() {
           .description = "wgmma and TMA on sm_90; 16-bit caches; d_qk/d_v of 576/512 or 512/512",
           .platform = Platform::kCuda,
           .load = load,
-          .declines = declines,
-          .tiling = tiling,
-          .plan = hip::plan,
-          .attend = attend,
-          .merge = nullptr};
+          .steps = Steps<Problem>{.declines = declines,
+                                  .tiling = tiling,
+                                  .plan = hip::plan,
+                                  .attend = attend,
+                                  .merge = nullptr}};
 }
 
 }  // namespace mla::hopper

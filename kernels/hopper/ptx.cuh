@@ -224,6 +224,15 @@ struct RingCursor {
   MLA_DEVICE int before() const { return (index > 0 ? index : kSize) - 1; }
 };
 
+// Into registers, and past L1.
+MLA_DEVICE Chunk load_chunk(const Chunk* source, uint64_t policy) {
+  Chunk chunk;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(chunk.at[0]), "=r"(chunk.at[1]), "=r"(chunk.at[2]), "=r"(chunk.at[3])
+               : "l"(source), "l"(policy));
+  return chunk;
+}
+
 // Starts copying 16 bytes to shared memory, or zeros without reading `source`.
 MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present,
                            uint64_t policy) {

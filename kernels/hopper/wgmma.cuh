@@ -237,9 +237,9 @@ MLA_DEVICE void wait_for_mmas() {
 #define MLA_IN(a, b, adds)                                                                     \
   "r"((a).words[0]), "r"((a).words[1]), "r"((a).words[2]), "r"((a).words[3]), "l"((b).bits()), \
       "r"(int{adds})
-#define MLA_FIRST32                                                                            \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MLA_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define MLA_FIRST32 \
+  MLA_FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define MLA_SECOND32                                                                           \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -259,6 +259,13 @@ MLA_DEVICE void mma_add_e4m3(Accumulator<64>& d, const Fragment& a, Descriptor b
   asm volatile(MLA_OPEN("%37") "m64n64k32.f32.e4m3.e4m3 {" MLA_FIRST32
                                "}, {%32, %33, %34, %35}, %36, adds, 1, 1;}"
                : MLA_OUT32("+f", d.values, 0)
+               : MLA_IN(a, b, adds));
+}
+
+MLA_DEVICE void mma_add_e4m3(Accumulator<32>& d, const Fragment& a, Descriptor b, bool adds) {
+  asm volatile(MLA_OPEN("%21") "m64n32k32.f32.e4m3.e4m3 {" MLA_FIRST16
+                               "}, {%16, %17, %18, %19}, %20, adds, 1, 1;}"
+               : MLA_OUT8("+f", d.values, 0), MLA_OUT8("+f", d.values, 8)
                : MLA_IN(a, b, adds));
 }
 
@@ -292,8 +299,8 @@ MLA_DEVICE void mma_add(Accumulator<64>& d, const Fragment& a, Descriptor b, boo
 template <class T>
 MLA_DEVICE void mma_add(Accumulator<32>& d, const Fragment& a, Descriptor b, bool adds = true) {
   MLA_WGMMA(T, "%21", "m64n32k16",
-            "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
-            " {%16, %17, %18, %19}, %20, adds, 1, 1, 0;}" : MLA_OUT8("+f", d.values, 0),
+            "{" MLA_FIRST16
+            "}, {%16, %17, %18, %19}, %20, adds, 1, 1, 0;}" : MLA_OUT8("+f", d.values, 0),
             MLA_OUT8("+f", d.values, 8) : MLA_IN(a, b, adds))
 }
 
@@ -326,6 +333,7 @@ MLA_DEVICE void mma_add(Accumulator<128>& d, Descriptor a, Descriptor b) {
 #undef MLA_IN
 #undef MLA_OUT8
 #undef MLA_OUT32
+#undef MLA_FIRST16
 #undef MLA_FIRST32
 #undef MLA_SECOND32
 #undef MLA_OPEN

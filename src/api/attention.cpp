@@ -1,21 +1,12 @@
 // Entry points for attention.
-#include "src/api/boundary.hpp"
 #include "src/api/describe.hpp"
+#include "src/api/needs.hpp"
 #include "src/core/attend.hpp"
 
 using namespace mla;
 using namespace mla::api;
 
 namespace {
-
-void require_buffer(Call call, const char* field, const void* pointer, uint64_t bytes,
-                    size_t needed) {
-  require_aligned(field, require_pointer(field, pointer), kChunkBytes);
-  if (bytes < needed) {
-    reject("{}_bytes is {}; this call needs {} (see {})", field, bytes, needed,
-           call == Call::kDecode ? "mla_decode_query" : "mla_prefill_query");
-  }
-}
 
 void require_plan_outside_workspace(const mla_attention_args& a, size_t workspace_used) {
   const auto plan = reinterpret_cast<uintptr_t>(a.plan);
@@ -27,17 +18,8 @@ void require_plan_outside_workspace(const mla_attention_args& a, size_t workspac
 
 void query(Call call, const Context& context, const mla_attention_args& a, mla_call_info* info) {
   const Problem problem = describe(a, call, Needs::kShapes, context.device().faults());
-  std::string reasons;
-  const Kernel& kernel = context.select(problem, a.kernel, &reasons);
-  thread_local std::string declined;
-  declined.swap(reasons);
-  write_struct("info", info,
-               {.struct_size = 0,
-                .reserved = 0,
-                .plan_bytes = call == Call::kDecode ? kPlanBytes : 0,
-                .workspace_bytes = workspace_bytes(context, problem),
-                .kernel = kernel.name,
-                .declined = declined.c_str()});
+  answer_query(context, problem, a.kernel, call == Call::kDecode ? kPlanBytes : 0,
+               workspace_bytes(context, problem), info);
 }
 
 void run(Call call, const Context& context, const mla_attention_args& a, void* stream) {
@@ -45,10 +27,11 @@ void run(Call call, const Context& context, const mla_attention_args& a, void* s
   const Kernel& kernel = context.select(problem, a.kernel);
   if (problem.queries.tokens == 0) return;
   const size_t workspace_used = workspace_bytes(context, problem);
-  require_buffer(call, "workspace", a.workspace, a.workspace_bytes, workspace_used);
+  const char* sizer = call == Call::kDecode ? "mla_decode_query" : "mla_prefill_query";
+  require_buffer(sizer, "workspace", a.workspace, a.workspace_bytes, workspace_used);
   void* plan = call == Call::kDecode ? a.plan : nullptr;
   if (plan != nullptr) {
-    require_buffer(call, "plan", plan, a.plan_bytes, kPlanBytes);
+    require_buffer(sizer, "plan", plan, a.plan_bytes, kPlanBytes);
     require_plan_outside_workspace(a, workspace_used);
   }
   attend(context, kernel, problem, plan, a.workspace, stream);
@@ -69,7 +52,7 @@ mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* ar
     const Problem problem = describe(a, Call::kDecode, Needs::kLengths, ctx.device().faults());
     const Kernel& kernel = ctx.select(problem, a.kernel);
     if (problem.queries.tokens == 0) return;
-    require_buffer(Call::kDecode, "plan", a.plan, a.plan_bytes, kPlanBytes);
+    require_buffer("mla_decode_query", "plan", a.plan, a.plan_bytes, kPlanBytes);
     make_plan(ctx, kernel, problem, a.plan, stream);
   });
 }

@@ -104,6 +104,8 @@ mla_status mla_get_kernel_info(mla_context* context, int32_t index, mla_kernel_i
                   .backend = static_cast<mla_backend>(kernel.platform),
                   .name = kernel.name,
                   .description = kernel.description,
-                  .unavailable = reason.empty() ? nullptr : reason.c_str()});
+                  .unavailable = reason.empty() ? nullptr : reason.c_str(),
+                  .serves = static_cast<mla_operator>(kernel.steps.index()),
+                  .reserved = 0});
   });
 }

@@ -6,6 +6,7 @@
 
 #include "src/api/describe_keys.hpp"
 #include "src/api/describe_mask.hpp"
+#include "src/api/describe_queries.hpp"
 
 namespace mla::api {
 namespace {
@@ -45,8 +46,6 @@ class Describer {
   }
 
  private:
-  bool is_ragged() const { return args_.q_offsets != nullptr; }
-
   // Whether the call will follow the pointers of a level.
   bool follows(Needs level) const { return needs_ >= level && p_.queries.tokens > 0; }
 
@@ -79,28 +78,10 @@ class Describer {
     const int repeats = args_.blocks != nullptr ? heads / kv_heads : 1;
     p_.kv_repeats = Divisor(repeats);
     p_.kv_heads = Divisor(kv_heads * repeats);
+    p_.queries = read_query_lengths(args_);
     p_.queries.heads_per_kv = Divisor(heads / p_.kv_heads.value());
-    p_.queries.offsets = args_.q_offsets;
     if (args_.blocks != nullptr) p_.queries.listing = Listing::kBlocks;
     if (args_.selection != nullptr) p_.queries.listing = Listing::kKeys;
-
-    const int max_tokens = kMaxRows / heads;
-    if (is_ragged()) {
-      require_zero("q_len", args_.q_len, " when q_offsets is set");
-      // Zero is far more often a forgotten field than a batch with no queries.
-      const int tokens =
-          require_range("q_tokens", args_.q_tokens, p_.batch > 0 ? 1 : 0, max_tokens);
-      p_.queries.tokens = p_.batch > 0 ? tokens : 0;
-      return;
-    }
-    require_range("batch", p_.batch, 0, max_tokens);
-    p_.queries.q_len =
-        require_range("q_len", or_default(args_.q_len, 1), 1, max_tokens / std::max(p_.batch, 1));
-    p_.queries.tokens = p_.batch * p_.queries.q_len;
-    if (args_.q_tokens != 0 && args_.q_tokens != p_.queries.tokens) {
-      reject("q_tokens is {}; without q_offsets it must be 0 or batch * q_len, which is {}",
-             args_.q_tokens, p_.queries.tokens);
-    }
   }
 
   void read_softmax() {
@@ -188,7 +169,7 @@ class Describer {
         require_range({owner, "topk"}, given.topk, given.indices != nullptr ? 1 : 0, kMaxTopk);
     if (selection.topk > 0 && follows(Needs::kTensors))
       require_pointer({owner, "indices"}, given.indices);
-    Layout layout = token_layout({owner, "indices"}, {owner, "strides"}, given.indices,
+    Layout layout = layouts().of({owner, "indices"}, {owner, "strides"}, given.indices,
                                  given.strides, selection.topk, sizeof(int32_t));
     layout.sizes[2] = 1;
     selection.indices = make_tensor(layout);
@@ -202,42 +183,24 @@ class Describer {
     return selection;
   }
 
-  // Of a buffer with a row for each query token and head.
-  Layout token_layout(Field field, Field strides_field, const void* data,
-                      const mla_strides& strides, int width, int element_bytes,
-                      bool is_output = false) const {
-    if (is_ragged() && strides.request != 0) {
-      reject("{}.request is {}; it must be 0 when q_offsets is set", strides_field,
-             strides.request);
-    }
-    return {field,
-            strides_field,
-            "request",
-            data,
-            {strides.request, strides.token, strides.head},
-            {is_ragged() ? 1 : p_.batch, is_ragged() ? p_.queries.tokens : p_.queries.q_len,
-             args_.heads},
-            width,
-            element_bytes,
-            is_output};
-  }
+  TokenLayouts layouts() const { return {p_.queries, p_.batch, args_.heads}; }
 
   Tensor statistic(Field field, Field strides_field, const float* data,
                    const mla_strides& strides) const {
     if (data == nullptr) return {};
-    return make_tensor(token_layout(field, strides_field, data, strides, 1, sizeof(float), true));
+    return make_tensor(layouts().of(field, strides_field, data, strides, 1, sizeof(float), true));
   }
 
   void read_tensors() {
     const int q_bytes = bits_of(p_.q.coding.latent) / 8;
     p_.q.split = shape_.split(args_.q_rope != nullptr);
     p_.q.latent =
-        make_tensor(token_layout("q", "q_strides", args_.q, args_.q_strides, p_.q.split, q_bytes));
+        make_tensor(layouts().of("q", "q_strides", args_.q, args_.q_strides, p_.q.split, q_bytes));
     if (args_.q_rope != nullptr) {
-      p_.q.rope = make_tensor(token_layout("q_rope", "q_rope_strides", args_.q_rope,
+      p_.q.rope = make_tensor(layouts().of("q_rope", "q_rope_strides", args_.q_rope,
                                            args_.q_rope_strides, p_.d_qk - p_.q.split, q_bytes));
     }
-    p_.out = make_tensor(token_layout("out", "out_strides", args_.out, args_.out_strides, p_.d_v,
+    p_.out = make_tensor(layouts().of("out", "out_strides", args_.out, args_.out_strides, p_.d_v,
                                       kValueBytes, true));
     p_.lse = statistic("lse", "lse_strides", args_.lse, args_.lse_strides);
     p_.max_logits =

@@ -6,9 +6,10 @@ namespace mla::api {
 namespace {
 
 constexpr std::array<const char*, kFormats> kFormatNames = {
-    "MLA_FORMAT_BF16",    "MLA_FORMAT_FP16",    "MLA_FORMAT_E4M3",    "MLA_FORMAT_E5M2",
-    "MLA_FORMAT_FP8_656", "MLA_FORMAT_FP8_584", "MLA_FORMAT_FP8_528", "MLA_FORMAT_FP4_288"};
-static_assert(MLA_FORMAT_FP4_288 == kFormats, "Format follows mla_format");
+    "MLA_FORMAT_BF16",    "MLA_FORMAT_FP16",    "MLA_FORMAT_E4M3",
+    "MLA_FORMAT_E5M2",    "MLA_FORMAT_FP8_656", "MLA_FORMAT_FP8_584",
+    "MLA_FORMAT_FP8_528", "MLA_FORMAT_FP4_288", "MLA_FORMAT_FP8_132"};
+static_assert(MLA_FORMAT_FP8_132 == kFormats, "Format follows mla_format");
 
 // The RoPE width of every model that has a block format.
 constexpr int kBlockRope = 64;

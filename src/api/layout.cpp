@@ -39,10 +39,10 @@ void require_disjoint_rows(const Layout& layout, std::array<Axis, 3> axes) {
 
 }  // namespace
 
-bool is_aligned(const Tensor& t) {
+bool is_aligned(const Tensor& t, int bytes) {
   const uint64_t bits =
       reinterpret_cast<uintptr_t>(t.data) | t.outer_stride | t.token_stride | t.head_stride;
-  return bits % kChunkBytes == 0;
+  return bits % bytes == 0;
 }
 
 bool is_aligned(const SplitTensor& t) {
@@ -52,8 +52,8 @@ bool is_aligned(const SplitTensor& t) {
 Tensor make_tensor(const Layout& layout) {
   require_aligned(layout.field, layout.data, layout.element_bytes);
   std::array<Axis, 3> axes{{{layout.outer_axis, layout.strides[0], layout.sizes[0]},
-                            {"token", layout.strides[1], layout.sizes[1]},
-                            {"head", layout.strides[2], layout.sizes[2]}}};
+                            {layout.inner_axes[0], layout.strides[1], layout.sizes[1]},
+                            {layout.inner_axes[1], layout.strides[2], layout.sizes[2]}}};
   int64_t packed = layout.width;
   for (Axis& axis : std::views::reverse(axes)) {
     if (axis.stride == 0) axis.stride = packed;
@@ -66,6 +66,17 @@ Tensor make_tensor(const Layout& layout) {
   };
   return {static_cast<char*>(const_cast<void*>(layout.data)), bytes(axes[0]), bytes(axes[1]),
           bytes(axes[2])};
+}
+
+int64_t read_row_stride(Field field, Field stride_field, const void* data, int64_t stride, int rows,
+                        int width) {
+  allow_array(field, data);
+  if (stride == 0 || rows <= 1) return width;
+  if (stride < width || stride > kMaxSpan / rows) {
+    reject("{} is {}; it must be at least {}, and {} steps of it must fit the address space",
+           stride_field, stride, width, rows);
+  }
+  return stride;
 }
 
 }  // namespace mla::api

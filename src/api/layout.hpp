@@ -18,13 +18,18 @@ struct Layout {
   int width;
   int element_bytes;
   bool is_output;  // if so, its rows must not overlap
+  std::array<const char*, 2> inner_axes{"token", "head"};
 };
 
-// Whether every row starts on a 16-byte boundary.
-bool is_aligned(const Tensor& tensor);
+// Whether every row starts on a multiple of `bytes`.
+bool is_aligned(const Tensor& tensor, int bytes = kChunkBytes);
 bool is_aligned(const SplitTensor& tensor);
 
 // An axis of size 1 gets stride 0, since frameworks leave anything there.
 Tensor make_tensor(const Layout& layout);
+
+// Checks rows of 32-bit numbers that have one stride, and returns it with its default filled in.
+int64_t read_row_stride(Field field, Field stride_field, const void* data, int64_t stride, int rows,
+                        int width);
 
 }  // namespace mla::api

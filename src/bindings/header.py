@@ -1,4 +1,4 @@
-"""Reads the enums, structs and functions of libmla's C header."""
+"""Reads the enums, structs and functions of libmla's C headers."""
 
 import re
 from dataclasses import dataclass
@@ -37,8 +37,9 @@ class Function:
 
 
 class Header:
-    def __init__(self, path: Path) -> None:
-        text = re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.DOTALL)
+    def __init__(self, folder: Path) -> None:
+        text = "".join(path.read_text() for path in sorted(folder.glob("*.h")))
+        text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
         self.enums: dict[str, Enum] = {}
         for name, body in re.findall(
             r"(?:typedef int32_t (\w+);\s*)?enum \{(.*?)\}", text, re.DOTALL

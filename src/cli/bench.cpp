@@ -30,25 +30,26 @@ struct Row {
   Timing timing;
   double peer_us;  // 0 if unknown
 
-  Work work() const { return {workload.shape, workload.shape.kv_lens, workload.operation}; }
   double microseconds() const { return timing.seconds * 1e6; }
   double speedup() const { return peer_us / microseconds(); }
 };
 
 // A wrong result has no time.
 void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
-  fmt::print("name,device,kernel,time_us,tflops,gbps,plan_us,error,passed,peer_us,speedup\n");
+  fmt::print(
+      "name,device,kernel,time_us,tflops,gbps,plan_us,error,passed,peer_us,speedup,yardstick_us\n");
   for (const Row& row : rows) {
-    const Work work = row.work();
+    const Work& work = row.timing.work;
     const Timing& t = row.timing;
     const bool passed = t.accuracy.passed();
     const std::string times =
         fmt::format("{:.2f},{:.3f},{:.1f},{:.2f}", row.microseconds(), work.teraflops(t.seconds),
                     work.gigabytes(t.seconds), t.plan_seconds * 1e6);
     fmt::print(
-        "{},{},{},{},{:.2e},{:d},{}\n", quote_csv(row.workload.name), quote_csv(device.name),
+        "{},{},{},{},{:.2e},{:d},{},{}\n", quote_csv(row.workload.name), quote_csv(device.name),
         t.kernel, passed ? times : ",,,", t.accuracy.out_error, passed,
-        passed && row.peer_us > 0 ? fmt::format("{},{:.3f}", row.peer_us, row.speedup()) : ",");
+        passed && row.peer_us > 0 ? fmt::format("{},{:.3f}", row.peer_us, row.speedup()) : ",",
+        t.yardstick.seconds > 0 ? fmt::format("{:.2f}", t.yardstick.seconds * 1e6) : "");
   }
 }
 
@@ -60,7 +61,7 @@ void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
   double log_sum = 0;
   int compared = 0;
   for (const Row& row : rows) {
-    const Work work = row.work();
+    const Work& work = row.timing.work;
     const Timing& t = row.timing;
     if (!t.accuracy.passed()) {
       fmt::print("{:<20}FAIL on {}: {}\n", row.workload.name, t.kernel, t.accuracy.describe());
@@ -71,6 +72,10 @@ void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
         row.microseconds(), work.teraflops(t.seconds), work.gigabytes(t.seconds),
         t.plan_seconds * 1e6, t.accuracy.out_error, t.kernel,
         row.peer_us > 0 ? fmt::format("{:>10.1f}{:>6.2f}x", row.peer_us, row.speedup()) : "");
+    if (t.yardstick.seconds > 0) {
+      fmt::print("  {:.2f} times {} ({:.1f} us)\n", t.seconds / t.yardstick.seconds,
+                 t.yardstick.what, t.yardstick.seconds * 1e6);
+    }
     if (row.peer_us == 0) continue;
     log_sum += std::log(row.speedup());
     ++compared;

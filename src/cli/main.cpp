@@ -27,13 +27,15 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --batch N  --q-len N  --heads N  --kv-len N
                      --lengths equal|spread|skewed
                      --op decode|sparse_decode|sparse_prefill|latent_prefill|dense_prefill|
-                          block_sparse|append|gather|copy
+                          block_sparse|append|gather|copy|select|vsa|scan
                    and for either
-                     --cache bf16|fp16|e4m3|e4m3_fnuz|e5m2|fp8_656|fp8_584|fp8_528|fp4_288
+                     --cache bf16|fp16|e4m3|e4m3_fnuz|e5m2|fp8_656|fp8_584|fp8_528|fp4_288|
+                             fp8_132, or for a scan, fp32
                      --q bf16|fp16|e4m3  --topk N
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
                      --split none|q|cache|both  --mask none|causal  --window N
                      --shared N  --mode invariant|undeclared
+                     --channels N  --states N
 
   --device auto|cpu|cuda[:N]|hip[:N]  where to run; auto prefers a GPU
   --threads N                         for the CPU

@@ -30,7 +30,7 @@ constexpr size_t kCheckedTokens = 4096;
 
 // Lets the library and the machine refuse a shape before gigabytes are filled for it. Returns how
 // many copies to rotate over.
-int count_copies(const harness::Client& client, const Workload& workload, const char* kernel) {
+int probe_shape(const harness::Client& client, const Workload& workload, const char* kernel) {
   const harness::Shape& shape = workload.shape;
   harness::Shape empty = shape;
   empty.kv_lens = {0};
@@ -52,40 +52,7 @@ int count_copies(const harness::Client& client, const Workload& workload, const 
                        (shape.topk > 0 ? Work::token_bytes(shape) *
                                              std::accumulate(padded.begin(), padded.end(), 0.0)
                                        : 0);
-  const double host =
-      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  const double copies = kFewestCopies + (client.device().backend == MLA_BACKEND_CPU ? 1 : 0);
-  if (bytes > host || bytes * copies > static_cast<double>(client.device().memory_bytes)) {
-    fail("the shape's data is {:.1f} GB, and {} copies of it do not fit in memory", bytes / 1e9,
-         copies);
-  }
-  const double wanted =
-      std::ceil(kRotatedBytes / Work(shape, shape.kv_lens, workload.operation).bytes);
-  const double room = static_cast<double>(client.device().memory_bytes) / 2 / bytes;
-  return static_cast<int>(std::clamp(std::min(wanted, room), kFewestCopies, kMostCopies));
-}
-
-// The median time of call(i), over bursts in which i counts up.
-double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call) {
-  const auto record_burst = [&](int calls) {
-    harness::Replay burst = harness::record(client, [&call, calls] {
-      for (int index = 0; index < calls; ++index) call(index);
-    });
-    burst();  // a graph's first launch also uploads it
-    return burst;
-  };
-  const double estimate = record_burst(copies)() / copies;
-  const double rounds =
-      std::clamp(std::round(kBurstSeconds / estimate / copies), 1.0, kMostCalls / copies);
-  const int calls = static_cast<int>(rounds) * copies;
-  const harness::Replay burst = record_burst(calls);
-  std::array<double, kBursts> times{};
-  for (double& time : times) {
-    std::this_thread::sleep_for(kPause);
-    time = burst() / calls;
-  }
-  std::ranges::sort(times);
-  return times[kBursts / 2];
+  return count_copies(client, bytes, Work(shape, shape.kv_lens, workload.operation).bytes);
 }
 
 using Copies = std::deque<harness::DeviceCase>;
@@ -156,10 +123,8 @@ Timing time_copy(const harness::Client& client, const Workload& workload, int co
   return timing;
 }
 
-}  // namespace
-
-Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {
-  const int count = count_copies(client, workload, kernel);
+Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel) {
+  const int count = probe_shape(client, workload, kernel);
   if (workload.operation == Operation::kCopy) return time_copy(client, workload, count);
   harness::RandomCase host(workload.shape);
   Copies copies;
@@ -167,9 +132,52 @@ Timing time_workload(const harness::Client& client, const Workload& workload, co
     // As in a server, the layers of a step take turns with one plan and one workspace.
     copies.emplace_back(client, host, kernel, index > 0 ? &copies.front() : nullptr);
   }
-  const Timing timing = workload.operation == Operation::kAttend
-                            ? time_attention(client, workload.shape, host, copies)
-                            : time_transfer(client, workload.operation, host, copies);
+  return workload.operation == Operation::kAttend
+             ? time_attention(client, workload.shape, host, copies)
+             : time_transfer(client, workload.operation, host, copies);
+}
+
+}  // namespace
+
+int count_copies(const harness::Client& client, double bytes, double bytes_read) {
+  const double host =
+      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  const double copies = kFewestCopies + (client.device().backend == MLA_BACKEND_CPU ? 1 : 0);
+  if (bytes > host || bytes * copies > static_cast<double>(client.device().memory_bytes)) {
+    fail("the shape's data is {:.1f} GB, and {} copies of it do not fit in memory", bytes / 1e9,
+         copies);
+  }
+  const double wanted = std::ceil(kRotatedBytes / bytes_read);
+  const double room = static_cast<double>(client.device().memory_bytes) / 2 / bytes;
+  return static_cast<int>(std::clamp(std::min(wanted, room), kFewestCopies, kMostCopies));
+}
+
+double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call) {
+  const auto record_burst = [&](int calls) {
+    harness::Replay burst = harness::record(client, [&call, calls] {
+      for (int index = 0; index < calls; ++index) call(index);
+    });
+    burst();  // a graph's first launch also uploads it
+    return burst;
+  };
+  const double estimate = record_burst(copies)() / copies;
+  const double rounds =
+      std::clamp(std::round(kBurstSeconds / estimate / copies), 1.0, kMostCalls / copies);
+  const int calls = static_cast<int>(rounds) * copies;
+  const harness::Replay burst = record_burst(calls);
+  std::array<double, kBursts> times{};
+  for (double& time : times) {
+    std::this_thread::sleep_for(kPause);
+    time = burst() / calls;
+  }
+  std::ranges::sort(times);
+  return times[kBursts / 2];
+}
+
+Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {
+  const bool is_other = workload.operation >= Operation::kSelect;
+  Timing timing = (is_other ? time_operator : time_on_cache)(client, workload, kernel);
+  if (!is_other) timing.work = {workload.shape, workload.shape.kv_lens, workload.operation};
   if (const uint32_t faults = client.take_faults(); faults != 0)
     fail("the call raised fault flags {:#x}", faults);
   return timing;

@@ -6,13 +6,30 @@
 
 namespace mla::cli {
 
+// What a call's time is judged by.
+struct Yardstick {
+  const char* what = "";
+  double seconds = 0;  // 0 if there is none
+};
+
 struct Timing {
   const char* kernel = "";
   harness::Accuracy accuracy;
   double seconds = 0;  // of one call; counts only if the accuracy passed
   double plan_seconds = 0;
+  Work work;
+  Yardstick yardstick;
 };
 
 Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel);
+
+// Its part for the operators other than attention.
+Timing time_operator(const harness::Client& client, const Workload& workload, const char* kernel);
+
+// How many copies of a call's data to rotate over. Fails if too few fit.
+int count_copies(const harness::Client& client, double bytes, double bytes_read);
+
+// The median time of call(i), over bursts in which i counts up.
+double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call);
 
 }  // namespace mla::cli

@@ -8,7 +8,7 @@
 namespace mla::cli {
 
 // A copy moves as many bytes as an append or a gather of the same shape, and is their yardstick.
-enum class Operation { kAttend, kAppend, kGather, kCopy };
+enum class Operation { kAttend, kAppend, kGather, kCopy, kSelect, kVsa, kScan };
 
 inline constexpr int kBlockKeys = 64;
 
@@ -16,6 +16,7 @@ struct Work {
   double flops = 0;  // two for each multiply-add of a visible key
   double bytes = 0;  // all that is read or written, once each
 
+  Work() = default;
   Work(const harness::Shape& shape, std::span<const int> kv_lens,
        Operation operation = Operation::kAttend) {
     constexpr double kWide = sizeof(uint16_t);

@@ -38,7 +38,9 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"mask", "mask", "default", false},
                               Column{"window", "window", "0", false},
                               Column{"shared", "shared", "0", false},
-                              Column{"mode", "mode", "default", false}};
+                              Column{"mode", "mode", "default", false},
+                              Column{"channels", "channels", "2048", false},
+                              Column{"states", "states", "16", false}};
 
 enum Op : size_t {
   kDecode,
@@ -49,7 +51,10 @@ enum Op : size_t {
   kBlockSparse,
   kAppend,
   kGather,
-  kCopy
+  kCopy,
+  kSelect,
+  kVsa,
+  kScan
 };
 
 class Fields {
@@ -94,9 +99,9 @@ class Fields {
 
 void read_formats(const Fields& fields, harness::Shape& shape) {
   const size_t cache = fields.choice("cache", {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584",
-                                               "fp8_528", "fp4_288", "e4m3_fnuz"});
+                                               "fp8_528", "fp4_288", "fp8_132", "e4m3_fnuz"});
   const bool is_fnuz =
-      cache == MLA_FORMAT_FP4_288;  // the one past those in the order of mla_format
+      cache == MLA_FORMAT_FP8_132;  // the one past those in the order of mla_format
   shape.format = is_fnuz ? MLA_FORMAT_E4M3 : static_cast<mla_format>(cache + 1);
   shape.encoding = is_fnuz ? MLA_ENCODING_FNUZ : MLA_ENCODING_OCP;
   shape.uneven = false;
@@ -106,14 +111,16 @@ void read_formats(const Fields& fields, harness::Shape& shape) {
   shape.out_format = shape.e4m3_q ? 0 : static_cast<mla_format>(q);
 }
 
-void read_widths(const Fields& fields, harness::Shape& shape) {
+void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
   const bool has_cache = shape.keys == harness::Keys::kPaged;
   const auto number_or = [&](std::string_view name, int fallback) {
     const int given = fields.number(name, 0);
     return given != 0 ? given : fallback;
   };
-  const int latent = shape.format > MLA_FORMAT_FP8_656 ? 512 : 576;
-  shape.d_qk = number_or("d_qk", has_cache ? latent : 192);
+  const int latent =
+      reference::token_bytes(shape.format) != 0 ? reference::token_values(shape.format) : 576;
+  const int attended = has_cache ? latent : 192;
+  shape.d_qk = number_or("d_qk", op < kSelect ? attended : 128);
   shape.d_v = number_or("d_v", !has_cache && shape.d_qk == 192 ? 128 : std::min(shape.d_qk, 512));
   shape.heads = fields.number("heads");
   shape.kv_heads = number_or("kv_heads", has_cache ? 1 : shape.heads);
@@ -128,12 +135,14 @@ void read_widths(const Fields& fields, harness::Shape& shape) {
 void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   enum Mask : size_t { kDefault, kNone, kCausal };
   enum Mode : size_t { kPlain, kInvariant, kUndeclared };
+  const bool lists_blocks = op == kBlockSparse || op == kVsa;
   const int topk = fields.number(
-      "topk", op == kSparseDecode || op == kSparsePrefill || op == kBlockSparse ? 1 : 0);
-  (op == kBlockSparse ? shape.block_list : shape.topk) =
-      op == kBlockSparse ? (topk + kBlockKeys - 1) / kBlockKeys : topk;
+      "topk", op == kSparseDecode || op == kSparsePrefill || op == kSelect || lists_blocks ? 1 : 0);
+  (lists_blocks ? shape.block_list : shape.topk) =
+      lists_blocks ? (topk + kBlockKeys - 1) / kBlockKeys : topk;
   const size_t mask = fields.choice("mask", {"default", "none", "causal"});
-  shape.causal = mask == kCausal || (mask == kDefault && shape.q_len > 1 && topk == 0);
+  shape.causal =
+      mask == kCausal || (mask == kDefault && shape.q_len > 1 && (topk == 0 || op == kSelect));
   if (const int window = fields.number("window", 0); window > 0) {
     shape.causal = false;
     shape.mask = MLA_MASK_WINDOW;
@@ -165,25 +174,36 @@ harness::Shape make_shape(const Fields& fields, size_t op) {
   shape.prefill = op >= kSparsePrefill && op <= kBlockSparse;
   shape.max_logits = op == kSparsePrefill;  // which FlashMLA always gives
   read_formats(fields, shape);
-  if (op == kDensePrefill || op == kBlockSparse) {
+  if (op == kDensePrefill || op == kBlockSparse || op == kVsa) {
     if (!reference::is_16_bit(shape.format))
-      fail("dense_prefill and block_sparse take only bf16 or fp16 as cache");
+      fail("dense_prefill, block_sparse and vsa take only bf16 or fp16 as cache");
     shape.keys = harness::Keys::kByOffsets;
     for (const int length : shape.kv_lens) shape.q_lens.push_back(std::min(shape.q_len, length));
   }
-  read_widths(fields, shape);
+  read_widths(fields, op, shape);
   read_visibility(fields, op, shape);
   return shape;
 }
 
+harness::ScanShape make_scan(const Fields& fields) {
+  const size_t format = fields.choice("cache", {"bf16", "fp16", "fp32"});
+  return {.batch = fields.number("batch"),
+          .channels = fields.number("channels"),
+          .steps = fields.number("q_len"),
+          .states = fields.number("states"),
+          .format = std::array{MLA_FORMAT_BF16, MLA_FORMAT_FP16, MLA_FORMAT_FP32}[format]};
+}
+
 Workload make_workload(const std::string& name, const Fields& fields) {
-  const size_t op =
-      fields.choice("op", {"decode", "sparse_decode", "sparse_prefill", "latent_prefill",
-                           "dense_prefill", "block_sparse", "append", "gather", "copy"});
+  const size_t op = fields.choice(
+      "op", {"decode", "sparse_decode", "sparse_prefill", "latent_prefill", "dense_prefill",
+             "block_sparse", "append", "gather", "copy", "select", "vsa", "scan"});
 
   const Operation operation =
       op < kAppend ? Operation::kAttend : static_cast<Operation>(op - kBlockSparse);
-  return {name, operation, make_shape(fields, op), quote_csv(name) + fields.definition()};
+  const std::string definition = quote_csv(name) + fields.definition();
+  if (op == kScan) return {name, operation, {}, make_scan(fields), definition};
+  return {name, operation, make_shape(fields, op), {}, definition};
 }
 
 }  // namespace

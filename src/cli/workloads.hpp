@@ -3,6 +3,7 @@
 
 #include "src/cli/options.hpp"
 #include "src/cli/work.hpp"
+#include "src/harness/scan_case.hpp"
 
 namespace mla::cli {
 
@@ -10,7 +11,8 @@ struct Workload {
   std::string name;
   Operation operation;
   harness::Shape shape;
-  std::string definition;  // a CSV row of every column
+  harness::ScanShape scan;  // in place of that
+  std::string definition;   // a CSV row of every column
 };
 
 // The text of workloads.csv.

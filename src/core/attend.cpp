@@ -18,7 +18,7 @@ size_t pass_bytes(const Context& context, const Problem& problem) {
   }
   size_t bytes = 0;
   for (const Kernel& kernel : kernel_table()) {
-    if (!context.unavailable(kernel).empty()) continue;
+    if (!kernel.serves<Problem>() || !context.unavailable(kernel).empty()) continue;
     bytes = std::max(bytes, WorkspaceLayout(widest, tiling_of(context, kernel, widest)).end);
   }
   return bytes;
@@ -32,14 +32,14 @@ void plan_pass(const Context& context, const Kernel& kernel, const Problem& prob
                void* stream) {
   Schedule schedule = make_schedule(problem, tiling_of(context, kernel, problem), plan);
   schedule.end_request = std::min(problem.batch, launch_requests(problem));
-  kernel.plan({problem, schedule, nullptr, context.device(), stream});
+  kernel.on().plan({problem, schedule, nullptr, context.device(), stream});
 }
 
 void run_pass(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
               char* workspace, void* stream) {
   const Tiling tiling = tiling_of(context, kernel, problem);
   const WorkspaceLayout layout(problem, tiling);
-  const int step = kernel.divides_units ? launch_requests(problem) : problem.batch;
+  const int step = kernel.on().divides_units ? launch_requests(problem) : problem.batch;
   if (step < problem.batch) plan = nullptr;
 
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : workspace);
@@ -50,10 +50,10 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
   for (int first = 0; first < problem.batch; first += step) {
     schedule.first_request = first;
     schedule.end_request = std::min(first + step, problem.batch);
-    if (plan == nullptr) kernel.plan(launch);
-    kernel.attend(launch);
-    if (kernel.merge != nullptr && (schedule.workers > 1 || problem.invariant))
-      kernel.merge(launch);
+    if (plan == nullptr) kernel.on().plan(launch);
+    kernel.on().attend(launch);
+    if (kernel.on().merge != nullptr && (schedule.workers > 1 || problem.invariant))
+      kernel.on().merge(launch);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/hip/kernels.hpp"
@@ -47,12 +48,13 @@ int count_devices(Platform platform) {
 Context::Context(Platform platform, int device, int cpu_threads)
     : device_(open_device(platform, device, cpu_threads)) {
   const DeviceScope scope(*device_);
-  std::string last_reason;  // of the platform's last kernel, which is its most general
+  std::string last_reason;  // of the platform's last attention kernel, which is its most general
   for (const Kernel& kernel : kernel_table()) {
-    if (kernel.platform == platform) last_reason = kernel.load(*device_);
-    unavailable_.push_back(kernel.platform == platform
-                               ? last_reason
+    const bool is_own = kernel.platform == platform;
+    unavailable_.push_back(is_own
+                               ? kernel.load(*device_)
                                : fmt::format("needs a {} context", platform_name(kernel.platform)));
+    if (is_own && kernel.serves<Problem>()) last_reason = unavailable_.back();
   }
   if (last_reason.empty()) last_reason = row_kernels().load(*device_);
   if (!last_reason.empty()) {
@@ -72,35 +74,35 @@ const std::string& Context::unavailable(const Kernel& kernel) const {
   return unavailable_[&kernel - kernel_table().data()];
 }
 
-const char* Context::refusal(const Kernel& kernel, const Problem& problem) const {
+const char* Context::refusal(const Kernel& kernel, const Question& question) const {
   const std::string& reason = unavailable(kernel);
-  return reason.empty() ? kernel.declines(problem) : reason.c_str();
+  return reason.empty() ? question.declines(kernel, question.call) : reason.c_str();
 }
 
-const Kernel& Context::select(const Problem& problem, const char* forced,
-                              std::string* declined) const {
-  if (forced != nullptr) return force(problem, forced);
+const Kernel& Context::first_to_accept(const Question& question, std::string* declined) const {
+  const char* reason = "this build has none";
   for (const Kernel& kernel : kernel_table()) {
-    if (kernel.platform != device_->properties().platform) continue;
-    const char* reason = refusal(kernel, problem);
+    if (kernel.platform != device_->properties().platform || !(kernel.*question.is_served)())
+      continue;
+    reason = refusal(kernel, question);
     if (reason == nullptr) return kernel;
     if (declined != nullptr) *declined += fmt::format("{}: {}\n", kernel.name, reason);
   }
-  throw Error(MLA_ERROR_INTERNAL, "no kernel accepts the call");
+  throw Error(MLA_ERROR_UNSUPPORTED, fmt::format("no kernel accepts the call: {}", reason));
 }
 
-const Kernel& Context::force(const Problem& problem, const char* name) const {
-  const auto table = kernel_table();
+const Kernel& Context::force(const Question& question, const char* name) const {
+  auto kernels = kernel_table() | std::views::filter(question.is_served);
   const auto found = std::ranges::find_if(
-      table, [&](const Kernel& kernel) { return std::strcmp(kernel.name, name) == 0; });
-  if (found == table.end()) {
+      kernels, [&](const Kernel& kernel) { return std::strcmp(kernel.name, name) == 0; });
+  if (found == kernels.end()) {
     std::string names;
-    for (const Kernel& kernel : table)
+    for (const Kernel& kernel : kernels)
       names += fmt::format("{}{}", names.empty() ? "" : ", ", kernel.name);
     throw Error(MLA_ERROR_INVALID_ARGUMENT,
                 fmt::format("kernel is \"{:.64}\"; it must be NULL or one of {}", name, names));
   }
-  if (const char* reason = refusal(*found, problem)) {
+  if (const char* reason = refusal(*found, question)) {
     throw Error(MLA_ERROR_UNSUPPORTED,
                 fmt::format("kernel is \"{}\", which declines: {}", name, reason));
   }

@@ -29,14 +29,29 @@ class Context {
   // Why a kernel of the table cannot run here, or "".
   const std::string& unavailable(const Kernel& kernel) const;
 
-  // The kernel named by `forced`, or else the first that accepts the problem. Each that declines
-  // before it adds a line to `declined`, if that is given.
-  const Kernel& select(const Problem& problem, const char* forced,
-                       std::string* declined = nullptr) const;
+  // The kernel named by `forced`, or else the first of its operator that accepts the call. Each
+  // that declines before it adds a line to `declined`, if that is given.
+  template <class Call>
+  const Kernel& select(const Call& call, const char* forced = nullptr,
+                       std::string* declined = nullptr) const {
+    const Question question{&Kernel::serves<Call>, &call,
+                            [](const Kernel& kernel, const void* erased) {
+                              return kernel.on<Call>().declines(*static_cast<const Call*>(erased));
+                            }};
+    return forced != nullptr ? force(question, forced) : first_to_accept(question, declined);
+  }
 
  private:
-  const Kernel& force(const Problem& problem, const char* name) const;
-  const char* refusal(const Kernel& kernel, const Problem& problem) const;
+  // A call of any operator, to be put to the kernels.
+  struct Question {
+    bool (Kernel::*is_served)() const;
+    const void* call;
+    const char* (*declines)(const Kernel&, const void* call);
+  };
+
+  const Kernel& first_to_accept(const Question& question, std::string* declined) const;
+  const Kernel& force(const Question& question, const char* name) const;
+  const char* refusal(const Kernel& kernel, const Question& question) const;
 
   std::unique_ptr<Device> device_;
   std::vector<std::string> unavailable_;

@@ -6,6 +6,16 @@
 #include "kernels/cpu/processor.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/kernels.hpp"
+#include "kernels/scan/scan.hpp"
+#include "kernels/select/select.hpp"
+#include "kernels/topk/topk.hpp"
+#include "kernels/vsa/vsa.hpp"
+
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+#define MLA_ON_EACH_PLATFORM(kernel) hip::kernel(), cpu::kernel()
+#else
+#define MLA_ON_EACH_PLATFORM(kernel) cpu::kernel()
+#endif
 
 namespace mla {
 
@@ -26,6 +36,22 @@ std::span<const Kernel> kernel_table() {
       cpu::avx2_kernel(),
 #endif
       cpu::portable_kernel(),
+
+#if MLA_SELECT && MLA_HOPPER
+      hopper::select_kernel(),
+#endif
+#if MLA_SELECT
+      MLA_ON_EACH_PLATFORM(select_kernel),
+#endif
+#if MLA_SELECT || MLA_VSA
+      MLA_ON_EACH_PLATFORM(topk_kernel),
+#endif
+#if MLA_VSA
+      MLA_ON_EACH_PLATFORM(vsa_kernel),
+#endif
+#if MLA_SCAN
+      MLA_ON_EACH_PLATFORM(scan_kernel),
+#endif
   };
   return table;
 }

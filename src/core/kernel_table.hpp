@@ -1,4 +1,4 @@
-// Every kernel in this build, fastest first.
+// Every kernel in this build, each operator's fastest first.
 #pragma once
 
 #include <span>

@@ -30,7 +30,7 @@ int choose_gang(const Problem& p, const Tiling& tiling) {
 }  // namespace
 
 Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem) {
-  Tiling tiling = kernel.tiling(problem, context.device());
+  Tiling tiling = kernel.on().tiling(problem, context.device());
   tiling.blocks = std::min(tiling.blocks, kPlanCuts);
   return tiling;
 }

@@ -76,11 +76,38 @@ std::vector<Row> list_rows(const reference::Attention& call, int max_rows) {
 
 }  // namespace
 
+void Accuracy::take(double error, int request) {
+  if (std::isnan(error)) error = kInfinity;
+  if (error <= out_error) return;
+  out_error = error;
+  worst_request = request;
+}
+
 std::string Accuracy::describe() const {
-  return fmt::format("output error {:.2e} (limit {:.0e}{}), LSE error {:.1e}{}", out_error,
-                     out_limit,
+  if (!mistake.empty()) return mistake;
+  return fmt::format("output error {:.2e} (limit {:.0e}{}){}", out_error, out_limit,
                      out_error <= out_limit ? "" : fmt::format(", request {}", worst_request),
-                     lse_error, lse_passed ? "" : " (over the limit)");
+                     has_lse ? fmt::format(", LSE error {:.1e}{}", lse_error,
+                                           lse_passed ? "" : " (over the limit)")
+                             : "");
+}
+
+double output_limit(mla_format format) {
+  if (format == MLA_FORMAT_FP32) return 1e-4;
+  return (format == MLA_FORMAT_BF16 ? kBf16Limits : kFp16Limits).out;
+}
+
+double relative_error(std::span<const double> got, std::span<const double> expected,
+                      std::span<const double> scale) {
+  double errors = 0;
+  double norm = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (std::isfinite(scale[i])) norm += scale[i] * scale[i];
+    if (got[i] != expected[i] && !(std::isnan(got[i]) && std::isnan(expected[i])))
+      errors += (got[i] - expected[i]) * (got[i] - expected[i]);
+  }
+  if (std::isnan(errors)) return kInfinity;
+  return errors == 0 ? 0 : std::sqrt(errors / norm);
 }
 
 Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
@@ -116,13 +143,8 @@ Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
     accuracy.lse_error = std::max(accuracy.lse_error, row.lse_error);
     accuracy.lse_passed = accuracy.lse_passed && row.lse_passed;
   }
-  for (int request = 0; request < call.batch(); ++request) {
-    double error = errors[request] == 0 ? 0 : std::sqrt(errors[request] / norms[request]);
-    if (std::isnan(error)) error = kInfinity;
-    if (error <= accuracy.out_error) continue;
-    accuracy.out_error = error;
-    accuracy.worst_request = request;
-  }
+  for (int request = 0; request < call.batch(); ++request)
+    accuracy.take(errors[request] == 0 ? 0 : std::sqrt(errors[request] / norms[request]), request);
   return accuracy;
 }
 

@@ -18,9 +18,27 @@ struct Accuracy {
   double lse_error = 0;  // the largest difference, in max logits too
   bool lse_passed = true;
 
-  bool passed() const { return out_error <= out_limit && lse_passed; }
+  bool has_lse = true;
+  std::string mistake = {};  // anything else that is wrong
+
+  // Keeps the worst.
+  void take(double error, int request);
+
+  bool passed() const { return out_error <= out_limit && lse_passed && mistake.empty(); }
   std::string describe() const;
 };
+
+// For an output in FP32 or a 16-bit format.
+double output_limit(mla_format format);
+
+// ||got - expected|| / ||scale||, over as many values as `got` has. Equal infinities and NaNs
+// agree.
+double relative_error(std::span<const double> got, std::span<const double> expected,
+                      std::span<const double> scale);
+
+inline bool is_poison(std::span<const std::byte> bytes) {
+  return std::ranges::all_of(bytes, [](std::byte byte) { return byte == kPoison; });
+}
 
 using Expected = std::function<reference::Result(reference::Query)>;
 

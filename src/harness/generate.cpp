@@ -8,9 +8,6 @@
 namespace mla::harness {
 namespace {
 
-// Each token of fp8_584 has this many bytes after the page's rows.
-constexpr int kTrailingBytes = 8;
-
 bool has_whole_scale(mla_format format) {
   return format == MLA_FORMAT_E4M3 || format == MLA_FORMAT_E5M2;
 }
@@ -24,8 +21,10 @@ void RandomCase::fill(std::span<const std::byte> values, std::span<std::byte> fi
 }
 
 RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
-  if (shape.format == MLA_FORMAT_FP8_656) shape_.d_qk = 576;
-  if (shape.format > MLA_FORMAT_FP8_656) shape_.d_qk = 512;
+  if (reference::token_bytes(shape.format) != 0) {
+    shape_.d_qk = reference::token_values(shape.format);
+    shape_.d_v = std::min(shape.d_v, shape_.d_qk);
+  }
   if (shape_.d_rope == 0)
     shape_.d_rope =
         reference::token_bytes(shape.format) != 0 ? 64 : std::max(shape_.d_qk - shape.d_v, 0);
@@ -62,7 +61,7 @@ RandomCase::Placement RandomCase::place(Array array, mla_format format, int64_t 
   int64_t gap = 0;
   if (shape_.layout == Layout::kPadded) gap = 48 / element;
   if (shape_.layout == Layout::kMisaligned) gap = 3 * alignment / element;
-  const int64_t row_gap = format == MLA_FORMAT_FP8_584 ? 0 : gap;
+  const int64_t row_gap = reference::trailing_bytes(format) != 0 ? 0 : gap;
   int64_t head_stride = width + row_gap;
   int64_t token_stride = heads * head_stride + row_gap;
   const int64_t extent = tokens * token_stride;
@@ -226,15 +225,16 @@ void RandomCase::place_cache(size_t source) {
   if (rope > 0) pool.ropes = place_pages(Array::kCacheRope, rope, own.rope_strides);
   if (has_whole_scale(own.format))
     allocate<float>(of_source(source, Array::kCacheScale), 1)[0] = Draw::kScale;
-  if (own.format != MLA_FORMAT_FP8_584) return;
+  const int trailing = reference::trailing_bytes(own.format);
+  if (trailing == 0) return;
 
   // Its scales are the second part of a drawn row.
-  pool.keys.width -= kTrailingBytes;
+  pool.keys.width -= trailing;
   pool.keys.strides[1] = pool.keys.width;
   pool.ropes = {pool.keys.array,
                 pool.keys.lead + int64_t{own.page_size} * pool.keys.width,
-                kTrailingBytes,
-                {pool.keys.strides[0], kTrailingBytes, 0}};
+                trailing,
+                {pool.keys.strides[0], trailing, 0}};
 }
 
 int32_t& RandomCase::page_entry(int request, int index, size_t source) {

@@ -71,6 +71,26 @@ Replay record([[maybe_unused]] const Client& client, const std::function<void()>
   };
 }
 
+std::optional<Peaks> peaks_of([[maybe_unused]] const Client& client) {
+#if MLA_GPU_CUDA
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    gpu::check(cudaDeviceGetAttribute(&value, which, client.device().device),
+               "reading an attribute");
+    return static_cast<double>(value);
+  };
+  constexpr double kTransfersPerCycle = 2;
+  constexpr double kSmExponentialsPerCycle = 16;
+  if (client.device().backend == MLA_BACKEND_CUDA) {
+    return Peaks{1e3 * attribute(cudaDevAttrMemoryClockRate) * kTransfersPerCycle *
+                     attribute(cudaDevAttrGlobalMemoryBusWidth) / 8,
+                 1e3 * attribute(cudaDevAttrClockRate) * kSmExponentialsPerCycle *
+                     client.device().compute_units};
+  }
+#endif
+  return {};
+}
+
 void queue_copy([[maybe_unused]] const Client& client, const Buffer& to, const Buffer& from) {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
   if (client.device().backend != MLA_BACKEND_CPU) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "src/harness/client.hpp"
 
@@ -12,6 +13,15 @@ using Replay = std::function<double()>;
 
 // `calls` must use the client's stream.
 Replay record(const Client& client, const std::function<void()>& calls);
+
+// What a device can do in a second at its highest clocks, by its own attributes.
+struct Peaks {
+  double bytes;
+  double exponentials;
+};
+
+// They are known only for NVIDIA's GPUs.
+std::optional<Peaks> peaks_of(const Client& client);
 
 // Queues a copy within the device, of the kind that record() can take.
 void queue_copy(const Client& client, const Buffer& to, const Buffer& from);

@@ -47,8 +47,10 @@ Pool draw_blocks(mla_format format, mla_encoding encoding, bool uneven) {
       key[col] = normal(random) * magnitude;
     }
     cache.write(row, 0, 0, key);
-    if (!uneven || format != MLA_FORMAT_FP8_656) continue;
-    for (float& scale : std::span(reinterpret_cast<float*>(&pool[row * row_bytes + 512]), 4))
+    if (!uneven || !reference::has_float_scales(format)) continue;
+    const size_t scales = key.size() / 128;
+    for (float& scale :
+         std::span(reinterpret_cast<float*>(&pool[row * row_bytes + scales * 128]), scales))
       scale *= factor(random);
   }
   return pool;

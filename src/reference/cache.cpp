@@ -32,14 +32,26 @@ int token_bytes(mla_format format) {
       return 528;
     case MLA_FORMAT_FP4_288:
       return 288;
+    case MLA_FORMAT_FP8_132:
+      return 132;
     default:
       return 0;
   }
 }
 
+int token_values(mla_format format) {
+  if (format == MLA_FORMAT_FP8_132) return 128;
+  return format == MLA_FORMAT_FP8_656 ? 576 : 512;
+}
+
+int trailing_bytes(mla_format format) {
+  if (format == MLA_FORMAT_FP8_132) return 4;
+  return format == MLA_FORMAT_FP8_584 ? 8 : 0;
+}
+
 Cache::Cache(const mla_cache& cache) : cache_(cache) {
   const bool is_block = token_bytes(cache.format) != 0;
-  if (is_block) cache_.d_qk = cache.format == MLA_FORMAT_FP8_656 ? 576 : 512;
+  if (is_block) cache_.d_qk = token_values(cache.format);
   if (cache_.kv_heads == 0) cache_.kv_heads = 1;
   if (cache_.d_v == 0) cache_.d_v = std::min(cache_.d_qk, 512);
   if (cache_.d_rope == 0) cache_.d_rope = is_block ? kRope : cache_.d_qk - cache_.d_v;
@@ -69,9 +81,11 @@ void Cache::for_each_stretch(int page, int slot, int head, Visit visit) const {
                     scales + i * scale_bytes});
   };
   const Codebook* bf16 = &Codebook::of(MLA_FORMAT_BF16);
-  const bool is_584 = cache_.format == MLA_FORMAT_FP8_584;
-  uint8_t* row = row_of(cache_.data, cache_.strides, token_bytes(cache_.format), is_584 ? 0 : slot);
-  if (is_584) {
+  uint8_t* row = row_of(cache_.data, cache_.strides, token_bytes(cache_.format),
+                        trailing_bytes(cache_.format) != 0 ? 0 : slot);
+  if (cache_.format == MLA_FORMAT_FP8_132) {
+    groups(1, 128, row + slot * 128, row + cache_.page_size * 128 + slot * 4, 4);
+  } else if (cache_.format == MLA_FORMAT_FP8_584) {
     groups(7, 64, row + slot * 576, row + cache_.page_size * 576 + slot * 8, 1);
     visit(Stretch{448, kRope, bf16, row + slot * 576 + 448, nullptr});
   } else if (cache_.format == MLA_FORMAT_FP8_656) {
@@ -88,7 +102,7 @@ double Cache::read_scale(const Stretch& stretch) const {
   if (stretch.scale == nullptr) return cache_.scale != nullptr ? *cache_.scale : 1;
   if (cache_.format == MLA_FORMAT_FP4_288)
     return Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).value(*stretch.scale);
-  if (cache_.format != MLA_FORMAT_FP8_656)
+  if (!has_float_scales(cache_.format))
     return *stretch.scale == kE8m0Nan ? NAN : std::ldexp(1.0, *stretch.scale - kE8m0Bias);
   float scale = 0;
   std::memcpy(&scale, stretch.scale, sizeof scale);
@@ -107,7 +121,7 @@ void Cache::write_scale(const Stretch& stretch, std::span<const double> values) 
     return;
   }
   const double exponent = std::ceil(std::log2(std::max(ratio, 1e-4)));
-  if (cache_.format == MLA_FORMAT_FP8_656) {
+  if (has_float_scales(cache_.format)) {
     const auto scale = static_cast<float>(std::exp2(exponent));
     std::memcpy(stretch.scale, &scale, sizeof scale);
     return;

@@ -15,6 +15,14 @@ int64_t offset_of(std::array<int64_t, 3> strides, int tokens, int heads, int wid
 // Of a block format; 0 for any other.
 int token_bytes(mla_format format);
 
+// Of a block format: its d_qk, and the bytes of a token that follow its page's rows.
+int token_values(mla_format format);
+int trailing_bytes(mla_format format);
+
+inline bool has_float_scales(mla_format format) {
+  return format == MLA_FORMAT_FP8_656 || format == MLA_FORMAT_FP8_132;
+}
+
 class Cache {
  public:
   explicit Cache(const mla_cache& cache);

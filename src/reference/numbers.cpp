@@ -71,6 +71,11 @@ Codebook::Codebook(mla_format format, mla_encoding encoding)
   nan_code_ = std::isnan(values_[sign]) ? sign : sign - 1;
 }
 
+double read_plain(mla_format format, const void* buffer, int64_t index) {
+  return format == MLA_FORMAT_FP32 ? static_cast<const float*>(buffer)[index]
+                                   : Codebook::of(format).read(buffer, index);
+}
+
 const Codebook& Codebook::of(mla_format format, mla_encoding encoding) {
   static const Codebook bf16(MLA_FORMAT_BF16, MLA_ENCODING_OCP);
   static const Codebook fp16(MLA_FORMAT_FP16, MLA_ENCODING_OCP);

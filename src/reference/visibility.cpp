@@ -51,8 +51,7 @@ double Visibility::bias(int64_t key) const {
                       std::max(bias.q_len, 1), std::max(bias.heads, 1), bias.kv_len,
                       bias.batch > 1 ? query_.request : 0, bias.q_len > 1 ? query_.token : 0,
                       bias.heads > 1 ? query_.head : 0);
-  return is_16_bit(bias.format) ? Codebook::of(bias.format).read(bias.data, index)
-                                : static_cast<const float*>(bias.data)[index];
+  return read_plain(bias.format != 0 ? bias.format : MLA_FORMAT_FP32, bias.data, index);
 }
 
 std::vector<int64_t> Visibility::listed_keys() const {

@@ -12,6 +12,13 @@ struct Grid {
   int cluster = 1;  // consecutive blocks along x; Hopper only
 };
 
+// A grid of any number of blocks, which HIP limits along one axis. hip::spread_index() numbers
+// them, and the last few may be too many.
+inline dim3 spread(int blocks) {
+  const int rows = ceil_div(blocks, 1 << 20);
+  return {static_cast<unsigned>(ceil_div(blocks, rows)), static_cast<unsigned>(rows)};
+}
+
 // A kernel's address as the runtimes take it, which still knows its parameters.
 template <class... Params>
 struct Entry {
@@ -41,6 +48,16 @@ std::string load(const Device& device, void (*kernel)(Params...), size_t shared_
 #else
   static_cast<void>(shared_bytes);  // HIP needs no opt-in
 #endif
+  return {};
+}
+
+// The same for several structs of `kernel` and `shared_bytes`.
+template <class Forms>
+std::string load_all(const Device& device, const Forms& forms) {
+  for (const auto& form : forms) {
+    if (std::string reason = load(device, form.kernel, form.shared_bytes); !reason.empty())
+      return reason;
+  }
   return {};
 }
 

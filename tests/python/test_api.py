@@ -14,7 +14,8 @@ INCLUDE = Path(__file__).resolve().parents[2] / "include"
 
 
 def test_structs_match_the_header():
-    names = re.findall(r"typedef struct (\w+) \{", (INCLUDE / "mla/mla.h").read_text())
+    headers = sorted(INCLUDE.glob("mla/*.h"))
+    names = re.findall(r"typedef struct (\w+) \{", "".join(path.read_text() for path in headers))
     claims = []
     for name in names:
         kind = getattr(libmla, name.removeprefix("mla_").title().replace("_", ""))
@@ -23,7 +24,7 @@ def test_structs_match_the_header():
             claims.append(f"offsetof({name}, {field}) == {getattr(kind, field).offset}")
             claims.append(f"sizeof((({name}*)0)->{field}) == {getattr(kind, field).size}")
     assert "mla_attention_args" in names
-    source = "#include <mla/mla.h>\n#include <stddef.h>\n"
+    source = "".join(f'#include "{path}"\n' for path in [*headers, "stddef.h"])
     source += "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     subprocess.run(
         ["cc", "-fsyntax-only", "-xc", "-", "-I", INCLUDE], input=source.encode(), check=True
@@ -52,7 +53,7 @@ def test_a_closed_context_fails_but_its_strings_last():
         device, kernels = context.device_info(), context.kernels()
     assert device.compute_units == 3
     assert device.name.decode().isprintable()
-    assert (kernels[-1].name, kernels[-1].unavailable) == (b"cpu_portable", None)
+    assert (kernels[-1].name, kernels[-1].unavailable) == (b"cpu_scan", None)
     with pytest.raises(libmla.Error, match="context is NULL"):
         context.malloc(1)
 

@@ -26,10 +26,10 @@ target_include_directories(mla_sim_runtime PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_options(-g1 -O1 -fno-strict-aliasing)
 list(GET MLA_SIM_TARGETS 0 first_target)
 
-# Files of kernels/hip, with the macros that AMD's compiler has for a target. lds.hpp explains the
+# Portable GPU kernels, with the macros that AMD's compiler has for a target. lds.hpp explains the
 # instrumentation.
 function(mla_add_sim_kernels name target)
-  list(TRANSFORM ARGN PREPEND ${mla_SOURCE_DIR}/kernels/hip/ OUTPUT_VARIABLE sources)
+  list(TRANSFORM ARGN PREPEND ${mla_SOURCE_DIR}/ OUTPUT_VARIABLE sources)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
   add_library(${name} OBJECT ${sources})
   mla_configure(${name})
@@ -44,14 +44,13 @@ function(mla_add_sim_kernels name target)
 endfunction()
 
 foreach(target IN LISTS MLA_SIM_TARGETS)
-  # The other kernels depend only on the size of a wave.
   string(REGEX REPLACE "^gfx9..$" "wave64" wave ${target})
   string(REGEX REPLACE "^gfx.*" "wave32" wave ${wave})
   if(NOT TARGET mla_sim_${wave})
-    mla_add_sim_kernels(mla_sim_${wave} ${target} ${MLA_ROW_KERNELS})
+    mla_add_sim_kernels(mla_sim_${wave} ${target} ${MLA_WAVE_KERNELS})
   endif()
-  mla_add_sim_kernels(mla_sim_${target}_attention ${target} attention.hip ../../tests/sim/compiled_for.cpp)
-  set(${target}_kernels mla_sim_${wave} mla_sim_${target}_attention)
+  mla_add_sim_kernels(mla_sim_${target}_matrix ${target} ${MLA_MATRIX_KERNELS} tests/sim/compiled_for.cpp)
+  set(${target}_kernels mla_sim_${wave} mla_sim_${target}_matrix)
 endforeach()
 
 add_compile_options(${sanitize})
@@ -78,5 +77,5 @@ foreach(target IN LISTS MLA_SIM_TARGETS)
   add_dependencies(mla_sim_tests mla_sim_${target})
   mla_discover_tests(mla_sim_tests mla_sim_program sim.${target}. ${filter}
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR}/${target})
-  set(filter */hip_mma:*/gpu:*/Auto:Simulat*)
+  set(filter */hip_*:*/gpu:*/Auto:Simulat*)
 endforeach()

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <sanitizer/asan_interface.h>
 
+#include <utility>
 #include <vector>
 
 #include "tests/sim/fiber.hpp"
@@ -23,6 +24,7 @@ struct History {
   uint32_t barriers = 0;
   int16_t writer = kNobody;
   int16_t reader = kNobody;
+  bool is_only_added_to = false;
 };
 
 struct Block {
@@ -49,6 +51,7 @@ void touch_lds(size_t offset, size_t bytes, bool writes) {
                        writes ? "writes" : "reads", word * kWordBytes,
                        is_written ? "written" : "read", block.barriers));
     }
+    history.is_only_added_to = false;
     if (writes) {
       history.writer = thread;
     } else {
@@ -77,6 +80,19 @@ void touch(const void* address, size_t bytes, bool writes) {
 }  // namespace
 
 void* lds() { return block.lds.data(); }
+
+int add_in_lds(int* word, int amount) {
+  const size_t offset = reinterpret_cast<uintptr_t>(word) - reinterpret_cast<uintptr_t>(lds());
+  if (offset >= block.lds.size()) fail("adds to a word outside LDS");
+  History& history = block.words[offset / kWordBytes];
+  if (history.barriers == block.barriers && history.is_only_added_to) {
+    history.writer = kSeveral;
+  } else {
+    touch_lds(offset, kWordBytes, true);
+    history.is_only_added_to = true;
+  }
+  return std::exchange(*word, *word + amount);
+}
 
 void start_block(size_t lds_bytes) {
   block = {std::vector(lds_bytes, std::byte{0xff}),

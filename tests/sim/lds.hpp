@@ -15,6 +15,9 @@ namespace mla::sim {
 
 void* lds();
 
+// An atomic addition, which races with any access but another.
+int add_in_lds(int* word, int amount);
+
 // Of the instructions that kernels note.
 struct LdsCycles {
   int64_t taken = 0;

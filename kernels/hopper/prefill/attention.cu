@@ -179,12 +179,12 @@ Kernel prefill_kernel() {
               "wgmma and TMA on sm_90; prefill over keys in no cache; 192/128, 128/128 or 64/64",
           .platform = Platform::kCuda,
           .load = prefill::load,
-          .declines = prefill::declines,
-          .tiling = prefill::tiling,
-          .plan = prefill::plan,
-          .attend = prefill::attend,
-          .merge = nullptr,
-          .divides_units = false};
+          .steps = Steps<Problem>{.declines = prefill::declines,
+                                  .tiling = prefill::tiling,
+                                  .plan = prefill::plan,
+                                  .attend = prefill::attend,
+                                  .merge = nullptr,
+                                  .divides_units = false}};
 }
 
 }  // namespace mla::hopper

@@ -152,11 +152,11 @@ Kernel quantized_kernel() {
           .description = "wgmma on sm_90; FP8 and FP4 caches; d_qk/d_v of 576/512 or 512/512",
           .platform = Platform::kCuda,
           .load = quantized::load,
-          .declines = quantized::declines,
-          .tiling = quantized::tiling,
-          .plan = hip::plan,
-          .attend = quantized::attend,
-          .merge = nullptr};
+          .steps = Steps<Problem>{.declines = quantized::declines,
+                                  .tiling = quantized::tiling,
+                                  .plan = hip::plan,
+                                  .attend = quantized::attend,
+                                  .merge = nullptr}};
 }
 
 }  // namespace mla::hopper

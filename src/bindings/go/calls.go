@@ -20,25 +20,29 @@ func (args *AttentionArgs) inC(pins *runtime.Pinner) *C.mla_attention_args {
 	return (*C.mla_attention_args)(unsafe.Pointer(args.pinned(pins)))
 }
 
-func (c *Context) query(args *AttentionArgs, isPrefill bool) (needs Needs, err error) {
-	err = c.call(func(pins *runtime.Pinner) (status C.mla_status) {
+func (c *Context) query(ask func(*runtime.Pinner, *C.mla_call_info) C.mla_status) (needs Needs, err error) {
+	err = c.call(func(pins *runtime.Pinner) C.mla_status {
 		info := C.mla_call_info{struct_size: C.sizeof_mla_call_info}
-		if isPrefill {
-			status = C.mla_prefill_query(c.handle, args.inC(pins), &info)
-		} else {
-			status = C.mla_decode_query(c.handle, args.inC(pins), &info)
-		}
+		status := ask(pins, &info)
 		needs = Needs{uint64(info.plan_bytes), uint64(info.workspace_bytes), KernelName{info.kernel}, C.GoString(info.declined)}
-		return
+		return status
 	})
 	return
 }
 
 // DecodeQuery is mla_decode_query.
-func (c *Context) DecodeQuery(args *AttentionArgs) (Needs, error) { return c.query(args, false) }
+func (c *Context) DecodeQuery(args *AttentionArgs) (Needs, error) {
+	return c.query(func(pins *runtime.Pinner, info *C.mla_call_info) C.mla_status {
+		return C.mla_decode_query(c.handle, args.inC(pins), info)
+	})
+}
 
 // PrefillQuery is mla_prefill_query.
-func (c *Context) PrefillQuery(args *AttentionArgs) (Needs, error) { return c.query(args, true) }
+func (c *Context) PrefillQuery(args *AttentionArgs) (Needs, error) {
+	return c.query(func(pins *runtime.Pinner, info *C.mla_call_info) C.mla_status {
+		return C.mla_prefill_query(c.handle, args.inC(pins), info)
+	})
+}
 
 // GetSchedMeta queues mla_get_sched_meta.
 func (c *Context) GetSchedMeta(args *AttentionArgs, stream Stream) error {

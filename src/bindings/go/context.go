@@ -99,7 +99,7 @@ func (c *Context) Device() (device Device, err error) {
 	return
 }
 
-// KernelName comes from Kernels or a query, and forces that kernel in AttentionArgs.
+// KernelName comes from Kernels or a query, and forces that kernel on a call.
 type KernelName struct{ static *C.char }
 
 func (name KernelName) String() string { return C.GoString(name.static) }
@@ -108,9 +108,10 @@ func (name KernelName) String() string { return C.GoString(name.static) }
 type Kernel struct {
 	Name        KernelName
 	Unavailable string // why the context cannot run it, or ""
+	Serves      Operator
 }
 
-// Kernels lists those of this build, fastest first.
+// Kernels lists those of this build, each operator's fastest first.
 func (c *Context) Kernels() (kernels []Kernel, err error) {
 	err = c.call(func(*runtime.Pinner) (status C.mla_status) {
 		info := C.mla_kernel_info{struct_size: C.sizeof_mla_kernel_info}
@@ -118,7 +119,7 @@ func (c *Context) Kernels() (kernels []Kernel, err error) {
 			if status = C.mla_get_kernel_info(c.handle, index, &info); status != C.MLA_OK {
 				break
 			}
-			kernels = append(kernels, Kernel{KernelName{info.name}, C.GoString(info.unavailable)})
+			kernels = append(kernels, Kernel{KernelName{info.name}, C.GoString(info.unavailable), Operator(info.serves)})
 		}
 		return
 	})

@@ -34,8 +34,9 @@ func claims(kind reflect.Type) (all []string) {
 
 // The C compiler checks each struct's layout against the header.
 func TestStructsMatchTheHeader(t *testing.T) {
-	source := "#include <mla/mla.h>\n#include <stddef.h>\n"
-	for _, args := range []any{ContextArgs{}, AttentionArgs{}, AppendArgs{}, GatherArgs{}, MergeArgs{}} {
+	source := "#include <mla/scan.h>\n#include <mla/select.h>\n#include <mla/vsa.h>\n#include <stddef.h>\n"
+	for _, args := range []any{ContextArgs{}, AttentionArgs{}, AppendArgs{}, GatherArgs{}, MergeArgs{},
+		TopkArgs{}, SelectArgs{}, VsaArgs{}, ScanArgs{}} {
 		for _, claim := range claims(reflect.TypeOf(args)) {
 			source += fmt.Sprintf("_Static_assert(%s, %q);\n", claim, claim)
 		}

@@ -32,6 +32,7 @@ using _Float16 = short;
 
 inline void __syncthreads() { mla::sim::barrier(false); }
 inline int __syncthreads_count(bool condition) { return mla::sim::barrier(condition); }
+inline int atomicAdd(int* word, int amount) { return mla::sim::add_in_lds(word, amount); }
 
 #define __builtin_amdgcn_readfirstlane mla::sim::read_first_lane
 #define __builtin_amdgcn_ds_bpermute mla::sim::backward_permute

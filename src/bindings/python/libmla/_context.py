@@ -1,4 +1,4 @@
-"""The functions of mla.h, as methods that raise."""
+"""The functions of the C API, as methods that raise."""
 
 from __future__ import annotations
 
@@ -128,6 +128,24 @@ class Context:
     def merge(self, args: abi.MergeArgs, stream: int = 0) -> None:
         check(lib.mla_merge(self._handle, args, stream))
 
+    def topk(self, args: abi.TopkArgs, stream: int = 0) -> None:
+        check(lib.mla_topk(self._handle, args, stream))
+
+    def select_query(self, args: abi.SelectArgs) -> Needs:
+        return self._query(lib.mla_select_query, args)
+
+    def select(self, args: abi.SelectArgs, stream: int = 0) -> None:
+        check(lib.mla_select(self._handle, args, stream))
+
+    def vsa_query(self, args: abi.VsaArgs) -> Needs:
+        return self._query(lib.mla_vsa_query, args)
+
+    def vsa(self, args: abi.VsaArgs, stream: int = 0) -> None:
+        check(lib.mla_vsa(self._handle, args, stream))
+
+    def scan(self, args: abi.ScanArgs, stream: int = 0) -> None:
+        check(lib.mla_scan(self._handle, args, stream))
+
     def _create(self, function: Any, *args: int) -> int:
         made = ctypes.c_void_p()
         check(function(self._handle, *args, ctypes.byref(made)))
@@ -141,7 +159,7 @@ class Context:
                 setattr(args[-1], name, getattr(args[-1], name))
         return args[-1]
 
-    def _query(self, function: Any, args: abi.AttentionArgs) -> Needs:
+    def _query(self, function: Any, args: ctypes.Structure) -> Needs:
         info = abi.CallInfo()
         check(function(self._handle, args, info))
         kernel, declined = info.kernel or b"", info.declined or b""

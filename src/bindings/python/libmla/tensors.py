@@ -38,6 +38,7 @@ _BLOCK_FORMATS = {
     584: (Format.FP8_584, 512),
     528: (Format.FP8_528, 512),
     288: (Format.FP4_288, 512),
+    132: (Format.FP8_132, 128),
 }
 
 Shape = Sequence[int | None]  # None is any size

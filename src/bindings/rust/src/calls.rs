@@ -5,7 +5,7 @@ use crate::{sys, Context, Stream};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Needs {
-    /// 0 for prefill.
+    /// 0 but for decode.
     pub plan_bytes: usize,
     /// Also enough for any lengths, and for fewer queries.
     pub workspace_bytes: usize,
@@ -16,13 +16,13 @@ pub struct Needs {
 }
 
 macro_rules! queries {
-    ($($name:ident = $function:ident;)*) => {$(
+    ($($name:ident = $function:ident($args:ident);)*) => {$(
         #[doc = concat!("`", stringify!($function), "`")]
         ///
         /// # Safety
         /// `args` and the structs that it points to have their true sizes, and each host pointer in
         /// them is null or valid. Device pointers are not followed.
-        pub unsafe fn $name(&self, args: &sys::mla_attention_args) -> Result<Needs> {
+        pub unsafe fn $name(&self, args: &sys::$args) -> Result<Needs> {
             let mut info = sys::mla_call_info::default();
             // SAFETY: as above. The strings last until this thread's next query.
             unsafe {
@@ -40,8 +40,10 @@ macro_rules! queries {
 
 impl Context {
     queries! {
-        decode_query = mla_decode_query;
-        prefill_query = mla_prefill_query;
+        decode_query = mla_decode_query(mla_attention_args);
+        prefill_query = mla_prefill_query(mla_attention_args);
+        select_query = mla_select_query(mla_select_args);
+        vsa_query = mla_vsa_query(mla_vsa_args);
     }
 }
 
@@ -69,5 +71,9 @@ impl Stream<'_> {
         cache_append = mla_cache_append(mla_append_args);
         cache_gather = mla_cache_gather(mla_gather_args);
         merge = mla_merge(mla_merge_args);
+        topk = mla_topk(mla_topk_args);
+        select = mla_select(mla_select_args);
+        vsa = mla_vsa(mla_vsa_args);
+        scan = mla_scan(mla_scan_args);
     }
 }

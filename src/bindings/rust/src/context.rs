@@ -44,10 +44,12 @@ pub struct Device {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Kernel {
-    /// What `mla_attention_args::kernel` takes.
+    /// What a call's `kernel` takes.
     pub name: String,
     /// Why the context cannot run it.
     pub unavailable: Option<String>,
+    /// One of `sys::MLA_OPERATOR_*`.
+    pub serves: sys::mla_operator,
 }
 
 /// One device of one back end. Threads may share it.
@@ -108,7 +110,7 @@ impl Context {
         }
     }
 
-    /// The kernels of this build, fastest first.
+    /// The kernels of this build, each operator's fastest first.
     pub fn kernels(&self) -> Result<Vec<Kernel>> {
         let mut info = sys::mla_kernel_info::default();
         // SAFETY: as in device(), but that `unavailable` may be null.
@@ -120,6 +122,7 @@ impl Context {
                     Ok(Kernel {
                         name: text(info.name),
                         unavailable,
+                        serves: info.serves,
                     })
                 })
                 .collect()

@@ -23,8 +23,8 @@ fn a_context_describes_itself() {
     assert_eq!(mla::device_count(Backend::Cpu), Ok(1));
     let last = context.kernels().unwrap().pop().unwrap();
     assert_eq!(
-        (last.name.as_str(), last.unavailable),
-        ("cpu_portable", None)
+        (last.name.as_str(), last.unavailable, last.serves),
+        ("cpu_scan", None, sys::MLA_OPERATOR_SCAN)
     );
 }
 

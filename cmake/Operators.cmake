@@ -1,0 +1,29 @@
+# The files of the operators beside attention, from the project's root, for those that are built:
+#   MLA_OPERATOR_HOST    for the host compiler
+#   MLA_OPERATOR_WAVE    GPU kernels that depend only on the size of a wave
+#   MLA_OPERATOR_MATRIX  those with a matrix instruction
+#   MLA_OPERATOR_HOPPER  those for sm_90a
+
+set(MLA_OPERATOR_HOST src/api/left_out.cpp)
+set(MLA_OPERATOR_WAVE "")
+set(MLA_OPERATOR_MATRIX "")
+set(MLA_OPERATOR_HOPPER "")
+
+if(MLA_SELECT)
+  list(APPEND MLA_OPERATOR_HOST src/api/select.cpp kernels/select/cpu.cpp)
+  list(APPEND MLA_OPERATOR_WAVE kernels/select/rows.hip)
+  list(APPEND MLA_OPERATOR_MATRIX kernels/select/scores.hip)
+  list(APPEND MLA_OPERATOR_HOPPER kernels/select/hopper.cu)
+endif()
+if(MLA_SELECT OR MLA_VSA)
+  list(APPEND MLA_OPERATOR_HOST kernels/topk/cpu.cpp)
+  list(APPEND MLA_OPERATOR_WAVE kernels/topk/topk.hip)
+endif()
+if(MLA_VSA)
+  list(APPEND MLA_OPERATOR_HOST src/api/vsa.cpp kernels/vsa/cpu.cpp)
+  list(APPEND MLA_OPERATOR_WAVE kernels/vsa/vsa.hip)
+endif()
+if(MLA_SCAN)
+  list(APPEND MLA_OPERATOR_HOST src/api/scan.cpp kernels/scan/cpu.cpp)
+  list(APPEND MLA_OPERATOR_WAVE kernels/scan/scan.hip)
+endif()

@@ -1,0 +1,228 @@
+// Token selection's scores in FP8, for sm_90a. A block is one warpgroup, and several share an SM,
+// so that some multiply while the others wait for memory. Each warp reads 32 keys straight into the
+// left operands of two wgmmas, whose columns are the heads of one row.
+//
+// Shared memory holds the block's queries and weights. The two barriers come before and after they
+// are written.
+#include "kernels/common/launch_order.hpp"
+#include "kernels/hopper/requirements.hpp"
+#include "kernels/hopper/wgmma.cuh"
+#include "kernels/select/select.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::hopper {
+namespace {
+
+constexpr int kBlocksPerSm = 4;
+constexpr int kMostRows = 4;
+constexpr int kMostHeads = 64;
+constexpr int kQuadLanes = 4;
+constexpr int kRowChunks = kSelectDepth / kChunkBytes;
+constexpr int kLaneChunks = kRowChunks / kQuadLanes;
+constexpr int kSteps = kSelectDepth / kStepBytes;
+
+template <int kHeads>
+struct Query {
+  using Codes = Part<1, kHeads>;
+  using Products = Accumulator<kHeads>;
+
+  Codes codes;
+  // Each lane's, in the order of its products.
+  Vector<float, Products::kPerRow + 4> weights[kQuadLanes];
+};
+
+// A lane reads 16 adjacent codes of a key, where wgmma expects four of every 16. So the queries'
+// words are transposed to match.
+template <int kHeads>
+MLA_DEVICE void load_query(const Select& s, const RowRun& run, int index, Query<kHeads>& query) {
+  MLA_UNROLL
+  for (int first = 0; first < kHeads; first += kGroupThreads / kRowChunks) {
+    const int head = first + static_cast<int>(threadIdx.x) / kRowChunks;
+    const int chunk = static_cast<int>(threadIdx.x) % kRowChunks;
+    const RowIndex at = s.locate(run, index, head);
+    const Chunk words =
+        head < s.heads ? reinterpret_cast<const Chunk*>(s.q.latent.row(at))[chunk] : Chunk{};
+    MLA_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      char* to = query.codes.bytes + Query<kHeads>::Codes::chunk_offset(head, chunk / 4 * 4 + word);
+      reinterpret_cast<uint32_t*>(to)[chunk % 4] = words.at[word];
+    }
+  }
+  const int head = static_cast<int>(threadIdx.x);
+  if (head < kHeads)
+    query.weights[head % 8 / 2].at[head / 8 * 2 + head % 2] = s.weight(s.locate(run, index, head));
+}
+
+// The four lanes of a quad share four keys: two rows of each wgmma. Each lane looks one of them up,
+// and writes its scores.
+class QuadKeys {
+ public:
+  // Among a block's.
+  MLA_DEVICE static int own_key() {
+    return warp_in_group() * kWarpLanes + lane_index() % kQuadLanes * kBandRows +
+           lane_index() / kQuadLanes;
+  }
+
+  MLA_DEVICE QuadKeys(const Select& s, KeySlot slot, uint64_t policy) : scale_(s.scale_of(slot)) {
+    const auto own = reinterpret_cast<uintptr_t>(s.keys.latent.row(Select::place_of(slot)));
+    MLA_UNROLL
+    for (int key = 0; key < kQuadLanes; ++key) {
+      const auto* row =
+          reinterpret_cast<const Chunk*>(__shfl_sync(kAllLanes, own, key, kQuadLanes));
+      MLA_UNROLL
+      for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
+        const Chunk words =
+            load_chunk(row + chunk * kQuadLanes + lane_index() % kQuadLanes, policy);
+        MLA_UNROLL
+        for (int word = 0; word < 4; ++word)
+          fragments_[key / 2][2 * chunk + word / 2].words[word % 2 * 2 + key % 2] = words.at[word];
+      }
+    }
+    negatives_ = __ballot_sync(kAllLanes, scale_ < 0) >> (lane_index() / kQuadLanes * kQuadLanes);
+  }
+
+  MLA_DEVICE float scale() const { return scale_; }
+
+  // For the lane's own key.
+  template <int kHeads>
+  MLA_DEVICE float sum(const Query<kHeads>& query) const {
+    using Products = Query<kHeads>::Products;
+    Products products[2];
+    const auto start = [&](int tile) {
+      products[tile].pin();
+      begin_mmas();
+      MLA_UNROLL
+      for (int step = 0; step < kSteps; ++step)
+        mma_add_e4m3(products[tile], fragments_[tile][step], operand(query.codes, step), step > 0);
+      commit_mmas();
+    };
+    start(0);
+    const auto weights = query.weights[lane_index() % kQuadLanes];
+    float sums[kQuadLanes];
+    MLA_UNROLL
+    for (int tile = 0; tile < 2; ++tile) {
+      // One at a time, which leaves the registers for another block.
+      if (tile == 1) start(1);
+      wait_for_mmas();
+      products[tile].pin();
+      MLA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float sign = (negatives_ >> (2 * tile + half) & 1) != 0 ? -1.0F : 1.0F;
+        float chains[2] = {};
+        MLA_UNROLL
+        for (int i = 0; i < Products::kPerRow; ++i) {
+          chains[i % 2] =
+              fmaf(weights.at[i], doubled_relu(products[tile].at(half, i), sign), chains[i % 2]);
+        }
+        sums[2 * tile + half] = chains[0] + chains[1];
+      }
+    }
+    return fold(fold(sums[0], sums[1], 1), fold(sums[2], sums[3], 1), 2);
+  }
+
+ private:
+  // Of two lanes, one gets the sum of their first values, and the other of their second.
+  MLA_DEVICE static float fold(float first, float second, int mask) {
+    const bool keeps_second = (lane_index() & mask) != 0;
+    return (keeps_second ? second : first) +
+           __shfl_xor_sync(kAllLanes, keeps_second ? first : second, mask);
+  }
+
+  float scale_;
+  uint32_t negatives_;  // a bit for each key whose scale is
+  Fragment fragments_[2][kSteps];
+};
+
+template <int kHeads>
+MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int key_step,
+                          uint64_t policy) {
+  extern __shared__ __align__(kAtomBytes) char memory[];
+  auto* queries = reinterpret_cast<Query<kHeads>*>(memory);
+  const auto entry_of = [&](int key) { return s.pages.entry(run.pages, key, key < run.keys); };
+  const auto slot_of = [&](int entry, int key) {
+    const KeySlot slot = s.pages.resolve(entry, key, key < run.keys, s.faults);
+    if (slot.present()) prefetch_to_l2(s.keys.latent.row(Select::place_of(slot)));
+    return slot;
+  };
+  int key = first_key + QuadKeys::own_key();
+  int entry = entry_of(key + key_step);
+  KeySlot slot = slot_of(entry_of(key), key);
+  __syncthreads();
+  MLA_NO_UNROLL
+  for (int i = 0; i < run.count; ++i) load_query(s, run, i, queries[i]);
+  fence_async_proxy();
+  __syncthreads();
+
+  // A span is looked up two turns before its own, and prefetched one turn before.
+  for (int first = first_key; first < run.keys; first += key_step, key += key_step) {
+    const KeySlot next = slot_of(entry, key + key_step);
+    entry = entry_of(key + 2 * key_step);
+    const QuadKeys keys(s, slot, policy);
+    MLA_NO_UNROLL
+    for (int i = 0; i < run.count; ++i)
+      s.store(run.first + i, key, slot, keys.scale(), keys.sum(queries[i]));
+    slot = next;
+  }
+}
+
+template <int kHeads>
+__global__ __launch_bounds__(kGroupThreads,
+                             kBlocksPerSm) void score_kernel(const __grid_constant__ Select s,
+                                                             const hip::SelectGrid grid,
+                                                             const uint64_t policy) {
+  wait_for_prior_kernel();
+  const int first_row = static_cast<int>(blockIdx.x) / grid.shares * grid.rows;
+  const int first_key = static_cast<int>(blockIdx.x) % grid.shares * kGroupThreads;
+  s.for_each_run(first_row, lesser(first_row + grid.rows, s.rows), first_key,
+                 [&](const RowRun& run) MLA_INLINE_LAMBDA {
+                   score_run<kHeads>(s, run, first_key, grid.shares * kGroupThreads, policy);
+                 });
+}
+
+struct Form {
+  void (*kernel)(Select, hip::SelectGrid, uint64_t);
+  size_t row_bytes;
+};
+
+Form form_for(int heads) {
+  constexpr int kFew = kMostHeads / 2;
+  return heads <= kFew ? Form{score_kernel<kFew>, sizeof(Query<kFew>)}
+                       : Form{score_kernel<kMostHeads>, sizeof(Query<kMostHeads>)};
+}
+
+std::string load(Device& device) {
+  std::string reason = load_common(device);
+  if (reason.empty()) reason = hip::load_select_rows(device);
+  for (const Form form : {form_for(1), form_for(kMostHeads)}) {
+    if (reason.empty()) reason = gpu::load(device, form.kernel, kMostRows * form.row_bytes);
+  }
+  return reason;
+}
+
+const char* declines(const Select& s) {
+  if (s.q.format != Format::kE4m3 || s.keys.format != Format::kFp8Of132)
+    return "the queries and keys are not both FP8";
+  if (s.q.coding.fnuz || s.keys.coding.fnuz) return "an encoding is FNUZ";
+  if (s.heads > kMostHeads) return "there are more than 64 heads";
+  return s.aligned ? nullptr : "a pointer or stride is not a multiple of 16 bytes";
+}
+
+void run(const Select& s, Device& device, void* stream) {
+  hip::describe_rows(s, device, stream);
+  const auto grid = hip::SelectGrid::of(s, kMostRows, kGroupThreads,
+                                        kBlocksPerSm * device.properties().compute_units);
+  // Keys that are read once should leave L2 to the scores.
+  const uint64_t policy = s.queries.tokens <= s.batch * grid.rows ? kEvictFirst : kEvictNormal;
+  const Form form = form_for(s.heads);
+  gpu::launch(device, stream, {dim3(grid.blocks), kGroupThreads, grid.rows * form.row_bytes},
+              form.kernel, s, grid, policy);
+}
+
+}  // namespace
+
+Kernel select_kernel() {
+  return {"hopper_select", "token selection: FP8 wgmma on sm_90; up to 64 heads", Platform::kCuda,
+          load, Steps<Select>{declines, run}};
+}
+
+}  // namespace mla::hopper

@@ -1,0 +1,53 @@
+package mla
+
+// #include <mla/scan.h>
+// #include <mla/select.h>
+// #include <mla/vsa.h>
+import "C"
+
+import (
+	"runtime"
+	"unsafe"
+)
+
+// Topk queues mla_topk.
+func (c *Context) Topk(args *TopkArgs, stream Stream) error {
+	return c.call(func(pins *runtime.Pinner) C.mla_status {
+		return C.mla_topk(c.handle, (*C.mla_topk_args)(unsafe.Pointer(args.pinned(pins))), unsafe.Pointer(stream))
+	})
+}
+
+// SelectQuery is mla_select_query.
+func (c *Context) SelectQuery(args *SelectArgs) (Needs, error) {
+	return c.query(func(pins *runtime.Pinner, info *C.mla_call_info) C.mla_status {
+		return C.mla_select_query(c.handle, (*C.mla_select_args)(unsafe.Pointer(args.pinned(pins))), info)
+	})
+}
+
+// Select queues mla_select.
+func (c *Context) Select(args *SelectArgs, stream Stream) error {
+	return c.call(func(pins *runtime.Pinner) C.mla_status {
+		return C.mla_select(c.handle, (*C.mla_select_args)(unsafe.Pointer(args.pinned(pins))), unsafe.Pointer(stream))
+	})
+}
+
+// VsaQuery is mla_vsa_query.
+func (c *Context) VsaQuery(args *VsaArgs) (Needs, error) {
+	return c.query(func(pins *runtime.Pinner, info *C.mla_call_info) C.mla_status {
+		return C.mla_vsa_query(c.handle, (*C.mla_vsa_args)(unsafe.Pointer(args.pinned(pins))), info)
+	})
+}
+
+// Vsa queues mla_vsa.
+func (c *Context) Vsa(args *VsaArgs, stream Stream) error {
+	return c.call(func(pins *runtime.Pinner) C.mla_status {
+		return C.mla_vsa(c.handle, (*C.mla_vsa_args)(unsafe.Pointer(args.pinned(pins))), unsafe.Pointer(stream))
+	})
+}
+
+// Scan queues mla_scan.
+func (c *Context) Scan(args *ScanArgs, stream Stream) error {
+	return c.call(func(pins *runtime.Pinner) C.mla_status {
+		return C.mla_scan(c.handle, (*C.mla_scan_args)(unsafe.Pointer(args.pinned(pins))), unsafe.Pointer(stream))
+	})
+}

@@ -1,0 +1,129 @@
+// Timing token selection, Video Sparse Attention and the scan, each beside its yardstick.
+#include <deque>
+#include <numeric>
+
+#include "src/cli/timing.hpp"
+#include "src/harness/replay.hpp"
+#include "src/harness/scan_case.hpp"
+#include "src/harness/select_case.hpp"
+#include "src/harness/vsa_case.hpp"
+
+namespace mla::cli {
+namespace {
+
+// As in a server, they take turns with one workspace.
+template <class Call>
+class Rotation {
+ public:
+  Rotation(const harness::Client& client, const harness::OnHost<Call>& host, int count)
+      : client_(client) {
+    for (int index = 0; index < count; ++index) copies_.emplace_back(client, host);
+  }
+
+  template <class Run>
+  double time(Run run) {
+    const auto count = static_cast<int>(copies_.size());
+    return time_calls(client_, count,
+                      [&](int index) { run(copies_[index % count], copies_[0].workspace); });
+  }
+
+  // Leaves the results in `host`.
+  double time_whole(harness::OnHost<Call>& host) {
+    const double seconds = time([&](Call& call, const harness::Buffer& workspace) {
+      harness::check(call.call(client_, workspace));
+    });
+    copies_.back().download_results(host);
+    return seconds;
+  }
+
+ private:
+  const harness::Client& client_;
+  std::deque<harness::OnDevice<Call>> copies_;
+};
+
+const char* first_kernel(const harness::Client& client, mla_operator serves) {
+  for (const mla_kernel_info& kernel : client.kernels()) {
+    if (kernel.serves == serves && kernel.unavailable == nullptr) return kernel.name;
+  }
+  return "";
+}
+
+Timing time_select(const harness::Client& client, const harness::Shape& shape, const char* kernel) {
+  constexpr int kCheckedTokens = 8;
+  const double keys = std::accumulate(shape.kv_lens.begin(), shape.kv_lens.end(), 0.0);
+  const double tokens = 1.0 * shape.q_len * static_cast<double>(shape.kv_lens.size());
+  harness::Shape dense = shape;
+  dense.topk = dense.d_v = 0;
+  Timing timing;
+  timing.work = Work(dense, shape.kv_lens);
+  const double scores = 4 * tokens * std::ranges::max(shape.kv_lens);
+  const int count = count_copies(client, timing.work.bytes + scores, timing.work.bytes);
+
+  harness::SelectCase host(shape);
+  host.args.kernel = kernel;
+  timing.kernel = host.needs(client).kernel;
+  timing.seconds = Rotation(client, host, count).time_whole(host);
+  timing.accuracy = host.measure(timing.kernel, kCheckedTokens);
+  if (const auto peaks = harness::peaks_of(client); peaks && shape.q_len == 1)
+    timing.yardstick = {"reading its keys at memory's peak rate",
+                        keys * Work::token_bytes(shape) / peaks->bytes};
+  return timing;
+}
+
+Timing time_vsa(const harness::Client& client, const harness::Shape& shape, const char* kernel) {
+  constexpr int kCheckedQueries = 16;
+  Timing timing;
+  timing.work = Work(shape, shape.kv_lens);
+  const int count = count_copies(client, 1.5 * timing.work.bytes, timing.work.bytes);
+  harness::VsaCase host({.batch = static_cast<int>(shape.kv_lens.size()),
+                         .heads = shape.heads,
+                         .d = shape.d_qk,
+                         .q_len = shape.q_len,
+                         .kv_len = shape.kv_lens[0],
+                         .topk = shape.block_list,
+                         .format = shape.format});
+  host.args.kernel = kernel;
+  timing.kernel = host.needs(client).kernel;
+  Rotation copies(client, host, count);
+  timing.seconds = copies.time_whole(host);
+  timing.accuracy = host.measure(kCheckedQueries);
+  timing.yardstick = {"its block-sparse stage", copies.time([&](const harness::VsaCall& call,
+                                                                const harness::Buffer& workspace) {
+                        call.attend_sparsely(client, workspace);
+                      })};
+  return timing;
+}
+
+Timing time_scan(const harness::Client& client, const harness::ScanShape& shape) {
+  constexpr int kCheckedSteps = 1 << 16;  // of a request
+  const double steps = 1.0 * shape.batch * shape.steps;
+  const double updates = steps * shape.channels * shape.states;
+  Timing timing;
+  timing.work.flops = 6 * updates;
+  timing.work.bytes =
+      steps * (3.0 * shape.channels + 2 * shape.states) * harness::alignment_of(shape.format) +
+      (2.0 * shape.batch + 1) * shape.channels * shape.states * sizeof(float);
+  const int count = count_copies(client, timing.work.bytes, timing.work.bytes);
+  harness::ScanCase host(shape);
+  timing.kernel = first_kernel(client, MLA_OPERATOR_SCAN);
+  timing.seconds = Rotation(client, host, count).time_whole(host);
+  timing.accuracy = host.measure(kCheckedSteps / shape.steps + 1);
+  if (const auto peaks = harness::peaks_of(client)) {
+    const Yardstick memory{"moving its bytes at memory's peak rate",
+                           timing.work.bytes / peaks->bytes};
+    const Yardstick exponentials{"its exponentials at their peak rate",
+                                 updates / peaks->exponentials};
+    timing.yardstick = memory.seconds > exponentials.seconds ? memory : exponentials;
+  }
+  return timing;
+}
+
+}  // namespace
+
+Timing time_operator(const harness::Client& client, const Workload& workload, const char* kernel) {
+  if (workload.operation == Operation::kScan) return time_scan(client, workload.scan);
+  return (workload.operation == Operation::kSelect ? time_select : time_vsa)(client, workload.shape,
+                                                                             kernel);
+}
+
+}  // namespace mla::cli
