@@ -32,11 +32,30 @@ struct Queries {
     if (offsets == nullptr) return {0, q_len};
     const int begin = offsets[request];
     const int end = offsets[request + 1];
-    if (begin < 0 || end < begin || end > tokens) {
+    if (!is_range(begin, end)) {
       faults.raise(Fault::kQOffsets);
       return {0, 0};
     }
     return {begin, end - begin};
+  }
+
+  // The request that has a token, or -1. The search steps over requests whose offsets are bad, so
+  // that those cannot mislead it about another's.
+  MLA_INLINE int owner_of(int token, int batch) const {
+    if (offsets == nullptr) return token / q_len;
+    for (int low = 0, high = batch; low < high;) {
+      const int middle = (low + high) / 2;
+      int request = middle;
+      while (request < high && !is_range(offsets[request], offsets[request + 1])) ++request;
+      if (request == high || token < offsets[request]) {
+        high = middle;
+      } else if (token >= offsets[request + 1]) {
+        low = request + 1;
+      } else {
+        return request;
+      }
+    }
+    return -1;
   }
 
   // In each matrix but the last.
@@ -57,6 +76,11 @@ struct Queries {
   MLA_INLINE RowIndex locate(int request, int first_token, int kv_head, int row) const {
     return {request, first_token + heads_per_kv.quotient(row),
             kv_head * heads_per_kv.value() + heads_per_kv.remainder(row)};
+  }
+
+ private:
+  MLA_INLINE bool is_range(int begin, int end) const {
+    return begin >= 0 && end >= begin && end <= tokens;
   }
 };
 

@@ -57,7 +57,7 @@ struct Variant {
   }
 };
 
-MLA_DEVICE int first_row() { return static_cast<int>(blockIdx.x) * kBlockRows; }
+MLA_DEVICE int first_row() { return spread_index() * kBlockRows; }
 MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 
 template <int kVariant>
@@ -96,13 +96,12 @@ struct Owners {
   Owner of_row[kBlockRows];
 };
 
-// Every block checks every request. That takes one round of loads where a search takes several,
-// and one request's bad offsets cannot mislead it about another's.
-MLA_DEVICE Owner find_owner(const Gather& g) {
+// For a batch with a thread for each request. It takes one round of loads, and a search several.
+MLA_DEVICE Owner ask_every_request(const Gather& g) {
   auto& owners = shared_memory<Owners>();
   if (thread_index() < kBlockRows) owners.of_row[thread_index()].request = -1;
   __syncthreads();
-  for (int request = thread_index(); request < g.batch; request += kThreads) {
+  if (const int request = thread_index(); request < g.batch) {
     const int start = g.start(request);
     const QueryRange range = g.ranges.of(request, g.faults);
     const int begin = range.first_token * g.kv_heads.value() - first_row();
@@ -112,6 +111,17 @@ MLA_DEVICE Owner find_owner(const Gather& g) {
   }
   __syncthreads();
   return owners.of_row[row_in_block()];
+}
+
+// The search passes bad offsets by, so the blocks also share out the checking of them.
+MLA_DEVICE Owner search_for_owner(const Gather& g, int token) {
+  const int64_t threads = int64_t{kThreads} * gridDim.x * gridDim.y;
+  for (int64_t request = int64_t{kThreads} * spread_index() + thread_index(); request < g.batch;
+       request += threads)
+    g.ranges.of(static_cast<int>(request), g.faults);
+  const int request = g.ranges.owner_of(token, g.batch);
+  if (request < 0) return {-1, 0, 0};
+  return {request, g.ranges.offsets[request], g.start(request)};
 }
 
 // A row's data comes after two or three lookups, which are most of a small call if each goes to
@@ -135,10 +145,10 @@ __global__ __launch_bounds__(kThreads, kBlocksPerUnit) void gather_kernel(const 
   if (blockIdx.x == 0) prefetch_lookups(g);
   wait_for_prior_kernel();
   allow_next_kernel();
-  const Owner owner = find_owner(g);
-  if (owner.request < 0) return;
   const int index = first_row() + row_in_block();
   const int token = g.kv_heads.quotient(index);
+  const Owner owner = g.batch <= kThreads ? ask_every_request(g) : search_for_owner(g, token);
+  if (owner.request < 0) return;
   const GatheredRow row(g, g.locate(owner.request, owner.start, token - owner.first_token), token,
                         g.kv_heads.remainder(index), V::packing(g.cache), V::kAligned);
   V::move_row(
@@ -175,13 +185,14 @@ std::string load(Device& device) {
 }
 
 void append(const Append& a, Device& device, void* stream) {
-  gpu::launch(device, stream, {dim3(ceil_div(a.rows, kBlockRows)), kThreads}, entries_for(a).append,
-              a);
+  gpu::launch(device, stream, {gpu::spread(ceil_div(a.rows, kBlockRows)), kThreads},
+              entries_for(a).append, a);
 }
 
 void gather(const Gather& g, Device& device, void* stream) {
   const int blocks = ceil_div(g.ranges.tokens * g.kv_heads.value(), kBlockRows);
-  gpu::launch(device, stream, {dim3(blocks), kThreads, sizeof(Owners)}, entries_for(g).gather, g);
+  gpu::launch(device, stream, {gpu::spread(blocks), kThreads, sizeof(Owners)},
+              entries_for(g).gather, g);
 }
 
 }  // namespace

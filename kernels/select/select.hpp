@@ -43,7 +43,7 @@ struct Select {
   int32_t* lengths = nullptr;
 
   MLA_INLINE void describe_row(int row) const {
-    const int request = owner_of(first_token + row);
+    const int request = queries.owner_of(first_token + row, batch);
     requests[row] = request;
     lengths[row] = 0;
     if (request < 0) return;
@@ -97,30 +97,6 @@ struct Select {
   // As the tensors count it.
   MLA_INLINE int token(int row, int request) const {
     return first_token + row - request * queries.q_len;
-  }
-
-  MLA_INLINE bool owns(int request, int token) const {
-    const QueryRange range = queries.of(request, faults);
-    return token >= range.first_token && token - range.first_token < range.count;
-  }
-
-  // Negative if there is none.
-  MLA_INLINE int owner_of(int token) const {
-    if (queries.offsets == nullptr) return token / queries.q_len;
-    int low = 0;
-    for (int high = batch; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (queries.offsets[middle] <= token ? low : high) = middle;
-    }
-    if (owns(low, token)) return low;
-    const bool is_padding = low == batch - 1 &&
-                            queries.offsets[low] >= queries.offsets[greater(low - 1, 0)] &&
-                            queries.offsets[batch] >= queries.offsets[low];
-    // One request's bad offsets may have misled the search about another's.
-    for (int request = 0; request < batch && !is_padding; ++request) {
-      if (owns(request, token)) return request;
-    }
-    return -1;
   }
 };
 
