@@ -105,7 +105,7 @@ class SegmentAttention {
     }
     std::fill_n(panel.out, extent_.value_cols, Column{});
     std::fill_n(panel.max.rows, kPanelRows, -kInfinity);
-    panel.sum = {};
+    std::fill_n(panel.sum, kPanelRows, 0);
   }
 
   // At as much of each part of the tile from `key` as lies in one piece.
@@ -192,7 +192,7 @@ class SegmentAttention {
   void store(int row) const {
     const Panel& panel = buffers_.panels[row / kPanelRows];
     const int lane = row % kPanelRows;
-    const Softmax softmax{panel.max.rows[lane], panel.sum.rows[lane]};
+    const Softmax softmax{panel.max.rows[lane], static_cast<float>(panel.sum[lane])};
     PartialRow whole{};
     auto& [out, lse2] =
         segment_.is_partial() ? *s_.partial<PartialRow>(segment_.partial_row + row) : whole;

@@ -66,9 +66,12 @@ void softmax(Panel& panel, float scale, Extent extent) {
       total += part(panel.scores[key], v) = exp2(part(panel.scores[key], v) - origin);
     }
     part(panel.max, v) = top;
-    part(panel.sum, v) = part(panel.sum, v) * factor + total;
     bool has_risen = false;
-    for (int lane = 0; lane < kLanes; ++lane) has_risen |= factor[lane] != 1;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      double& sum = panel.sum[v * kLanes + lane];
+      sum = sum * factor[lane] + total[lane];
+      has_risen |= factor[lane] != 1;
+    }
     for (int col = 0; has_risen && col < extent.value_cols; ++col)
       part(panel.out[col], v) *= factor;
   }

@@ -29,7 +29,7 @@ struct Panel {
   Column scores[kMostParts * kTileKeys];
   Column out[kMaxDv];
   Column max;
-  Column sum;
+  double sum[kPanelRows];  // a float would drift over the millions of keys that one thread may take
 };
 
 // What a tile holds, padded with zeros.
