@@ -7,8 +7,11 @@ add_compile_options(-O0)
 # These use only the public API, so they run against the real library and the simulator's alike.
 add_library(mla_api_tests OBJECT
   arguments_test.cpp batching_test.cpp cache_test.cpp context_test.cpp decode_test.cpp
-  faults_test.cpp formats_test.cpp layout_test.cpp masks_test.cpp merge_test.cpp plan_test.cpp
-  prefill_test.cpp program_test.cpp sparse_test.cpp tester.cpp)
+  edges_test.cpp far_test.cpp faults_test.cpp formats_test.cpp layout_test.cpp limits_test.cpp
+  main.cpp masks_test.cpp merge_test.cpp plan_test.cpp prefill_test.cpp program_test.cpp
+  sparse_test.cpp tester.cpp
+  random/attention.cpp random/operators.cpp random/random_test.cpp random/rows.cpp
+  random/shapes.cpp random/trial.cpp)
 mla_configure(mla_api_tests)
 if(MLA_SELECT)
   target_sources(mla_api_tests PRIVATE select_test.cpp topk_test.cpp)
@@ -25,7 +28,7 @@ target_link_libraries(mla_api_tests PRIVATE GTest::gtest)
 function(mla_add_tests name harness program)
   add_executable(${name} $<TARGET_OBJECTS:mla_api_tests> ${ARGN})
   mla_configure(${name})
-  target_link_libraries(${name} PRIVATE ${harness} GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE ${harness} GTest::gtest)
   add_dependencies(${name} ${program})
   set_target_properties(${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 endfunction()
@@ -37,7 +40,9 @@ function(mla_discover_tests name program prefix filter)
     PROPERTIES TIMEOUT 600 ENVIRONMENT MLA_PROGRAM=$<TARGET_FILE:${program}> ${ARGN})
 endfunction()
 
-mla_add_tests(mla_tests mla_harness mla_program cpp_test.cpp numbers_test.cpp reference_test.cpp)
+mla_add_tests(mla_tests mla_harness mla_program
+  cpp_test.cpp exhaustion_test.cpp numbers_test.cpp reference_test.cpp soak_test.cpp)
+mla_compile_in_batches(mla_tests)
 mla_discover_tests(mla_tests mla_program "" *)
 
 add_test(NAME Example.Decode COMMAND mla_example_decode)
@@ -55,8 +60,17 @@ add_test(NAME Build.FindsAmdGpus COMMAND ${CMAKE_COMMAND} -DWORK=${CMAKE_CURRENT
 find_program(MLA_PYTHON python3)
 add_test(NAME Chart.DrawsTheBenchmark COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/chart_test.py)
 add_test(NAME AmdReport.FindsTheMainLoop COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/amd_report_test.py)
+add_test(NAME Abi.KeepsItsPromises COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/abi/check_test.py $<TARGET_FILE:mla>)
 if(NOT MLA_PYTHON)
-  set_tests_properties(Chart.DrawsTheBenchmark AmdReport.FindsTheMainLoop PROPERTIES DISABLED ON)
+  set_tests_properties(Chart.DrawsTheBenchmark AmdReport.FindsTheMainLoop Abi.KeepsItsPromises PROPERTIES DISABLED ON)
 endif()
 
+option(MLA_SANITIZE "Also test under AddressSanitizer, UBSan and ThreadSanitizer" ON)
+option(MLA_FUZZ "Build the fuzzers, which need clang" OFF)
+if(MLA_SANITIZE)
+  add_subdirectory(tsan)
+endif()
+if(MLA_FUZZ)
+  add_subdirectory(fuzz)
+endif()
 add_subdirectory(sim)

@@ -146,7 +146,7 @@ class InvarianceTest : public AnyKernelTest {
   }
 };
 
-TEST_P(InvarianceTest, DenseDecode) {
+TEST_P(InvarianceTest, EdgeOfDecodingAloneAndInABatch) {
   const int batch = is_simulated() ? 5 : 32;
   Shape shape{.kv_lens = mixed_lengths(batch, 1, 900),
               .q_lens = mixed_lengths(batch, 1, 3),

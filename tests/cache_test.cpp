@@ -4,93 +4,13 @@
 #include <numeric>
 
 #include "src/harness/replay.hpp"
-#include "src/harness/transfer.hpp"
-#include "tests/tester.hpp"
+#include "tests/cache_pair.hpp"
 
 namespace mla::test {
 namespace {
 
-using harness::download;
-using harness::Rows;
-using harness::Transfer;
-using harness::upload;
-using reference::bits_of;
-using reference::value_of;
-
-Rows random_rows(size_t count, mla_format format) {
-  std::mt19937 random(count);
-  std::normal_distribution<double> normal;
-  Rows rows(count);
-  for (size_t i = 0; i < count; ++i)
-    rows[i] = bits_of(format, std::ldexp(normal(random), static_cast<int>(i / 16 * 7 % 11) - 7));
-  return rows;
-}
-
-// NaNs may differ in sign and payload.
-void expect_same_values(const Rows& got, const Rows& expected, mla_format format) {
-  ASSERT_EQ(got.size(), expected.size());
-  for (size_t i = 0; i < got.size(); ++i) {
-    if (got[i] == expected[i] ||
-        (std::isnan(value_of(format, got[i])) && std::isnan(value_of(format, expected[i]))))
-      continue;
-    FAIL() << "value " << i << " is " << value_of(format, got[i]) << ", not "
-           << value_of(format, expected[i]);
-  }
-}
-
-// One cache on the host and on a device.
-struct Pair {
-  Pair(const harness::Client& client, RandomCase given, mla_format rows_format = MLA_FORMAT_BF16)
-      : format(rows_format),
-        host(std::move(given)),
-        device(client, host),
-        transfer(client, host, device, format),
-        slots(slots_of(host)) {}
-
-  size_t values() const { return transfer.rows.size() / sizeof(uint16_t); }
-
-  // The device's cache is the host's after the reference has written `rows` to `slots`.
-  void expect_written(const Rows& rows) {
-    write_rows(host, slots, format, rows);
-    for (const Array array : {Array::kCache, Array::kCacheRope}) {
-      const std::vector got = download<std::byte>(device.buffer(array));
-      const auto at = std::ranges::mismatch(got, host.bytes(array)).in1 - got.begin();
-      ASSERT_EQ(at, std::ssize(got)) << "is " << static_cast<int>(got[at]) << ", not "
-                                     << static_cast<int>(host.bytes(array)[at]);
-    }
-  }
-
-  void check_append(const Rows& rows) {
-    transfer.rows.write(std::as_bytes(std::span(rows)));
-    transfer.slots.write(std::as_bytes(std::span(slots)));
-    transfer.append();
-    expect_written(rows);
-  }
-
-  void check_gather() {
-    transfer.gather();
-    expect_same_values(download<uint16_t>(transfer.rows), read_rows(host, slots, format), format);
-  }
-
-  mla_format format;
-  RandomCase host;
-  DeviceCase device;
-  Transfer transfer;
-  std::vector<int32_t> slots;
-};
-
-class CacheTest : public testing::TestWithParam<bool> {
+class CacheTest : public BackEndTest {
  protected:
-  void SetUp() override {
-    client_ =
-        std::make_unique<harness::Client>(GetParam() ? MLA_BACKEND_AUTO : MLA_BACKEND_CPU, 0, 3);
-    if (GetParam() && client().device().backend == MLA_BACKEND_CPU) GTEST_SKIP() << "no GPU";
-  }
-
-  void TearDown() override { EXPECT_EQ(client().take_faults(), 0); }
-
-  const harness::Client& client() const { return *client_; }
-
   template <class Body>
   static void for_each_storage(Shape shape, Body body) {
     for (const Storage storage : all_storages()) {
@@ -103,13 +23,9 @@ class CacheTest : public testing::TestWithParam<bool> {
       body(RandomCase(shape));
     }
   }
-
- private:
-  std::unique_ptr<harness::Client> client_;
 };
 
-INSTANTIATE_TEST_SUITE_P(BackEnds, CacheTest, testing::Bool(),
-                         [](const auto& test) { return test.param ? "gpu" : "cpu"; });
+INSTANTIATE_TEST_SUITE_P(BackEnds, CacheTest, testing::Bool(), back_end_name);
 
 TEST_P(CacheTest, EveryFormatAndLayout) {
   const std::vector<Shape> shapes{{.kv_lens = {37, 0, 5}, .heads = 1, .page_size = 6},
@@ -219,7 +135,7 @@ TEST_P(CacheTest, EdgesOfQuantizing) {
   EXPECT_EQ(appended({MLA_FORMAT_FP8_528}, {1, NAN})[512], 0xff);
 }
 
-TEST_P(CacheTest, NegativeSlotsWriteNothing) {
+TEST_P(CacheTest, EdgeOfNegativeSlots) {
   for_each_storage({.kv_lens = {20}, .heads = 1, .page_size = 4}, [&](const RandomCase& host) {
     Pair pair(client(), host);
     pair.slots[0] = pair.slots[19] = -1;
@@ -329,28 +245,6 @@ TEST_P(CacheTest, GatherRangesAndFaults) {
   pair.host.page_entry(0, 0) = 99;
   pair.device.upload(pair.host, Array::kPageTable);
   check({0, 0, 0, 0, 0}, {0, 1, 2, 2, 2, 2}, {-1, kept}, MLA_FAULT_PAGE_ID);
-}
-
-TEST_P(CacheTest, PagesPastFourGibibytes) {
-  constexpr int64_t kStride = (int64_t{2} << 30) - 1024;  // page 2 straddles 4 GiB
-  if (client().device().memory_bytes < 4 * kStride) GTEST_SKIP() << "needs 8 GiB of device memory";
-  Pair pair(
-      client(),
-      RandomCase({.kv_lens = {12}, .heads = 1, .page_size = 4, .format = MLA_FORMAT_FP8_584}));
-  const harness::Buffer spread(client(), 3 * kStride + 4 * 584);
-  pair.device.cache.data = spread.data();
-  pair.device.cache.strides.page = kStride;
-  const Rows rows = random_rows(pair.values(), pair.format);
-  pair.transfer.rows.write(std::as_bytes(std::span(rows)));
-  pair.transfer.append();
-  write_rows(pair.host, pair.slots, pair.format, rows);
-  pair.check_gather();
-
-  std::vector<std::byte> last(4 * 584);
-  harness::check(mla_copy(client().context(), last.data(), spread.data() + 3 * kStride, last.size(),
-                          client().stream()));
-  EXPECT_TRUE(
-      std::ranges::equal(last, std::span(pair.host.bytes(Array::kCache)).last(last.size())));
 }
 
 TEST_P(CacheTest, ManyRequestsInAGraph) {

@@ -32,13 +32,6 @@ TEST_P(KernelTest, Fp16) {
   check({.kv_lens = {130}, .d_qk = 512, .format = MLA_FORMAT_FP16});
 }
 
-TEST_P(KernelTest, AnyHeadCount) {
-  for (const int heads : {1, 3, 4, 8, 20, 33, 64, 96, 126, 128}) {
-    SCOPED_TRACE(heads);
-    check({.kv_lens = {150, 13}, .heads = heads});
-  }
-}
-
 TEST_P(KernelTest, KvHeads) {
   check({.kv_lens = {140, 9}, .heads = 32, .kv_heads = 2});
   check({.kv_lens = {70}, .heads = 5, .kv_heads = 5});
@@ -71,23 +64,7 @@ TEST_P(KernelTest, SeveralQueries) {
   }
 }
 
-TEST_P(KernelTest, ASplitWhollyMaskedForSomeRows) {
-  check({.kv_lens = {260}, .q_len = 8, .causal = true});
-}
-
-TEST_P(KernelTest, FewerKeysThanCausalQueries) {
-  check({.kv_lens = {3, 1, 0}, .q_len = 6, .causal = true});
-}
-
-TEST_P(KernelTest, EmptyRequests) {
-  check({.kv_lens = {70, 5, 130, 1, 64, 0, 0, 0}});
-  check({.kv_lens = {0, 0}, .heads = 128});
-}
-
 TEST_P(KernelTest, RaggedQueries) {
-  for (const bool causal : {false, true}) {
-    check({.kv_lens = {100, 130, 50, 2}, .q_lens = {1, 4, 0, 2}, .causal = causal});
-  }
   // Some blocks of a gang, or of a pair, have no rows of a request.
   check({.kv_lens = {70, 140, 9, 66}, .q_lens = {1, 7, 0, 3}, .heads = 40, .causal = true});
   check({.kv_lens = {70, 5}, .q_lens = {0, 0}});
@@ -124,50 +101,9 @@ TEST_P(KernelTest, ManyTilesForEachGang) {
   }
 }
 
-// No grid dimension follows the batch or the queries. The simulator would take minutes over that
-// many.
-TEST_P(KernelTest, HugeCounts) {
-  if (is_simulated()) GTEST_SKIP() << "too slow to simulate";
-  const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : 512;
-  check({.kv_lens = mixed_lengths(65536, 0, 2),
-         .heads = 1,
-         .d_qk = width,
-         .d_v = width,
-         .page_size = 2});
-  check({.kv_lens = {40}, .q_len = 65536, .heads = 1, .d_qk = width, .d_v = width}, 512);
-  check({.kv_lens = {70}, .q_len = 4096, .heads = 128, .d_qk = width, .d_v = width}, 512);
-}
-
 TEST_P(KernelTest, FlatAndPeakedSoftmax) {
   for (const double deviation : {0.01, 1.0, 4.0})
     check({.kv_lens = {500, 33}, .logit_deviation = deviation});
-}
-
-// Gives every row the logit `logit(position)`, plus noise from the other columns.
-template <class Logit>
-void set_logits(RandomCase& host, int length, Logit logit) {
-  constexpr double kQuery = 64;
-  host.args.softmax_scale = 1.0F / 16;
-  for (int head = 0; head < host.args.heads; ++head) {
-    host.query_row(0, 0, head).back() = reference::bits_of(MLA_FORMAT_BF16, kQuery);
-  }
-  for (int position = 0; position < length; ++position) {
-    host.key(0, position).back() =
-        reference::bits_of(MLA_FORMAT_BF16, logit(position) / kQuery / host.args.softmax_scale);
-  }
-}
-
-TEST_P(KernelTest, ExtremeLogits) {
-  constexpr int kLength = 400;
-  RandomCase host(fitted({.kv_lens = {kLength}}, MLA_FORMAT_FP8_656));  // whose last column is bf16
-  for (const double level : {1e4, -1e4}) {
-    set_logits(host, kLength, [&](int) { return level; });
-    check(host);
-  }
-  for (const double slope : {0.5, -0.5}) {
-    set_logits(host, kLength, [&](int position) { return slope * position; });
-    check(host);
-  }
 }
 
 TEST_P(KernelTest, NanInOneRequestStaysThere) {

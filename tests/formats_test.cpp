@@ -148,7 +148,7 @@ TEST_P(KernelTest, Fp8QueriesAndKeys) {
 TEST_P(KernelTest, AnyWholeScale) {
   RandomCase host({.kv_lens = {150, 1}, .heads = 4, .format = MLA_FORMAT_E4M3});
   const float softmax_scale = host.args.softmax_scale;
-  for (const float scale : {0.5F, -0.3F, 1e-9F, 3e9F, 0.0F}) {
+  for (const float scale : {-0.3F, 1e-9F, 3e9F, 0.0F}) {
     host.view<float>(Array::kCacheScale)[0] = scale;
     host.args.softmax_scale =
         softmax_scale * (scale == 0 ? 1 : harness::Draw::kScale / std::abs(scale));

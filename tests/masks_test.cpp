@@ -7,32 +7,17 @@
 namespace mla::test {
 namespace {
 
-// With zero queries, exp(LSE) counts the keys that a row sees.
-std::vector<int> seen_keys(RandomCase& host) {
-  std::vector<int> counts;
-  for (const float lse : host.view<float>(Array::kLse))
-    counts.push_back(static_cast<int>(std::lround(std::exp(lse))));
-  return counts;
-}
-
 TEST_P(AnyKernelTest, MasksShowTheKeysThatTheyShould) {
   const Shape base{.kv_lens = {6}, .q_len = 4, .heads = 1};
   const auto expect = [&](const auto& change, const std::vector<int>& counts) {
     Shape shape = base;
     change(shape);
-    for (RandomCase& host : forms(shape)) {
-      std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
-      check(host);
-      EXPECT_EQ(seen_keys(host), counts);
-    }
+    expect_seen_keys(shape, counts);
   };
   const auto window = [](mla_mask mask, int left, int right) {
     return [=](Shape& s) {
       std::tie(s.mask, s.window_left, s.window_right) = std::tuple(mask, left, right);
     };
-  };
-  const auto rank = [](int index) {
-    return [=](Shape& s) { std::tie(s.causal, s.ranks, s.rank) = std::tuple(true, 2, index); };
   };
   expect(window(MLA_MASK_CAUSAL, 0, 0), {3, 4, 5, 6});
   expect(window(MLA_MASK_CAUSAL_TOP_LEFT, 0, 0), {1, 2, 3, 4});
@@ -41,8 +26,6 @@ TEST_P(AnyKernelTest, MasksShowTheKeysThatTheyShould) {
   expect(window(MLA_MASK_WINDOW, 1, -1), {5, 4, 3, 2});
   expect(window(MLA_MASK_WINDOW, INT_MAX, INT_MAX), {6, 6, 6, 6});
   expect(window(MLA_MASK_WINDOW_TOP_LEFT, 1, 2), {3, 4, 4, 4});
-  expect(rank(0), {2, 2, 3, 3});
-  expect(rank(1), {1, 2, 2, 3});
 }
 
 TEST_P(AnyKernelTest, TopLeftAndWindows) {

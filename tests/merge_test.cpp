@@ -56,7 +56,7 @@ void merge(const harness::Client& client, RandomCase& host, const DeviceCase& de
   harness::check(mla_merge(client.context(), &args, client.stream()));
 }
 
-TEST_P(AnyKernelTest, ChunkedPrefillAndMergeEqualOnePass) {
+TEST_P(AnyKernelTest, EdgeOfChunksThatAreMerged) {
   const int cached = is_simulated() ? 256 : 3072;
   constexpr int kNew = 64;
   for (RandomCase& host : forms({.kv_lens = {cached + kNew, kNew + 5},
@@ -158,7 +158,7 @@ class Merge : public testing::TestWithParam<mla_backend> {
   std::vector<const mla_states*> pointers_;
 };
 
-TEST_P(Merge, EmptyStatesAddNothing) {
+TEST_P(Merge, EdgeOfEmptyStates) {
   add({NAN, 5, NAN, 1}, {-INFINITY, 2, INFINITY, 1e4F});
   add({NAN, NAN, 7, 9}, {-INFINITY, -INFINITY, -1e4F, -1e4F});
   ASSERT_EQ(run(in_place(4, 1)), MLA_OK) << mla_last_error();

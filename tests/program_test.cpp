@@ -15,11 +15,11 @@ namespace {
 namespace fs = std::filesystem;
 
 void expect_run(const std::string& arguments, int status,
-                std::initializer_list<std::string> phrases) {
+                std::initializer_list<std::string> phrases, const char* variables = "") {
   const char* program = std::getenv("MLA_PROGRAM");
   if (program == nullptr) GTEST_SKIP() << "MLA_PROGRAM is not set";
   // NOLINTNEXTLINE(cert-env33-c,bugprone-command-processor): the command is this test's own
-  FILE* pipe = popen(fmt::format("'{}' {} 2>&1", program, arguments).c_str(), "r");
+  FILE* pipe = popen(fmt::format("{} '{}' {} 2>&1", variables, program, arguments).c_str(), "r");
   ASSERT_NE(pipe, nullptr);
   std::string output;
   for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) output += static_cast<char>(c);
@@ -91,6 +91,17 @@ TEST_F(Program, InfoListsEveryKernel) {
   for (const mla_kernel_info& kernel : harness::Client(MLA_BACKEND_CPU).kernels()) {
     expect_run("info", 0, {"libmla 0.", "host compiler", kernel.name});
   }
+}
+
+// With a driver, that is no device; with none, it changes nothing.
+TEST_F(Program, WithEveryGpuHidden) {
+  mla_build_info build = MLA_BUILD_INFO_INIT;
+  harness::check(mla_get_build_info(&build));
+  if (build.gpu_backend == 0) GTEST_SKIP() << "this build has no GPU platform";
+  constexpr const char* kHidden = "CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1";
+  expect_run(build.gpu_backend == MLA_BACKEND_CUDA ? "demo --device cuda" : "demo --device hip", 2,
+             {"mla_context_create: no ", " device or driver was found"}, kHidden);
+  expect_run("demo --batch 1 --steps 1", 0, {"kernel  cpu_", "PASS"}, kHidden);
 }
 
 TEST_F(Program, Demo) {

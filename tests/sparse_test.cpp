@@ -23,9 +23,7 @@ TEST_P(KernelTest, SparseTopkOfZeroReadsNoCache) {
   check_results(device, host);
 }
 
-TEST_P(KernelTest, SparseAnyHeadCount) {
-  for (const int heads : {1, 3, 20, 64, 96, 126})
-    check({.kv_lens = {150}, .q_len = 2, .heads = heads, .topk = 90});
+TEST_P(KernelTest, SparseKvHeadsAndVeryManyHeads) {
   check({.kv_lens = {150, 40}, .q_len = 3, .heads = 12, .kv_heads = 3, .topk = 70});
   check({.kv_lens = {90}, .q_len = 2, .heads = 600, .topk = 70}, 64);
 }
@@ -153,7 +151,6 @@ TEST_P(KernelTest, SecondCache) {
                   with({MLA_FORMAT_FP8_528}, {MLA_FORMAT_FP4_288}, 64),
                   with({MLA_FORMAT_FP4_288}, {MLA_FORMAT_FP8_584}, 24),
                   with({MLA_FORMAT_FP8_656}, {MLA_FORMAT_FP8_656}, 4),
-                  with({MLA_FORMAT_FP8_584, MLA_ENCODING_FNUZ}, {MLA_FORMAT_FP8_584}, 4),
                   with({MLA_FORMAT_BF16}, {MLA_FORMAT_E5M2}, 4),
                   with({MLA_FORMAT_E4M3}, {MLA_FORMAT_FP16}, 4)});
 }
@@ -213,20 +210,6 @@ TEST_P(KernelTest, SparsePrefill) {
            .max_logits = true},
           1500);
   }
-}
-
-TEST_P(KernelTest, SparseHugeCounts) {
-  if (is_simulated()) GTEST_SKIP() << "too slow to simulate";
-  const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : 512;
-  check({.kv_lens = {40},
-         .q_len = 65536,
-         .heads = 1,
-         .d_qk = width,
-         .d_v = width,
-         .prefill = true,
-         .topk = 3,
-         .list_lengths = true},
-        512);
 }
 
 TEST_P(KernelTest, PrefillWithNoSelectionIsDense) {

@@ -1,6 +1,7 @@
 #include "tests/tester.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace mla::test {
@@ -9,10 +10,14 @@ namespace {
 // More than most test machines have cores, and odd, so that CPU plans cut requests as GPU plans do.
 constexpr int kCpuThreads = 5;
 
-template <class Word>
-int64_t count_written(HostCase& results, Array array) {
-  return std::ranges::count_if(results.view<Word>(array),
-                               [](Word word) { return word != static_cast<Word>(-1); });
+void skip(const std::string& reason) { GTEST_SKIP() << reason; }
+
+}  // namespace
+
+std::vector<mla_kernel_info> kernels_of(mla_operator serves) {
+  std::vector<mla_kernel_info> kernels = harness::Client(MLA_BACKEND_CPU, 0, 1).kernels();
+  std::erase_if(kernels, [&](const mla_kernel_info& kernel) { return kernel.serves != serves; });
+  return kernels;
 }
 
 std::vector<mla_kernel_info> cache_kernels() {
@@ -23,7 +28,33 @@ std::vector<mla_kernel_info> cache_kernels() {
   return kernels;
 }
 
-// A narrow page table tells a kernel that the call is short, and it then takes other paths.
+std::vector<const char*> usable_kernels(const harness::Client& client, mla_operator serves) {
+  std::vector<const char*> names;
+  for (const mla_kernel_info& kernel : client.kernels()) {
+    if (kernel.serves == serves && kernel.unavailable == nullptr) names.push_back(kernel.name);
+  }
+  return names;
+}
+
+std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test) { return test.param.name; }
+
+void expect_accurate(HostCase& results, int max_rows) {
+  const harness::Accuracy accuracy = harness::measure(results, max_rows);
+  EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
+  EXPECT_TRUE(harness::is_only_written_in_rows(results));
+}
+
+std::vector<int> seen_keys(HostCase& results) {
+  std::vector<int> counts;
+  for (const float lse : results.view<float>(Array::kLse))
+    counts.push_back(static_cast<int>(std::lround(std::exp(lse))));
+  return counts;
+}
+
+bool is_simulated(const harness::Client& client) {
+  return std::string_view(client.device().name) == "Wave simulator";
+}
+
 void widen_page_table(HostCase& host) {
   constexpr int64_t kKeys = 1 << 16;
   const int64_t width = host.args.page_table_len;
@@ -38,30 +69,32 @@ void widen_page_table(HostCase& host) {
   host.args.page_table_stride = 0;
 }
 
-void skip(const std::string& reason) { GTEST_SKIP() << reason; }
-
-}  // namespace
-
-std::vector<mla_kernel_info> kernels_of(mla_operator serves) {
-  std::vector<mla_kernel_info> kernels = harness::Client(MLA_BACKEND_CPU, 0, 1).kernels();
-  std::erase_if(kernels, [&](const mla_kernel_info& kernel) { return kernel.serves != serves; });
-  return kernels;
+void ruin_plan(const DeviceCase& device, std::mt19937_64& random) {
+  std::vector<std::array<int32_t, 4>> cuts(device.plan_buffer().size() / 16);
+  device.plan_buffer().read(std::as_writable_bytes(std::span(cuts)));
+  const uint32_t range = std::array{1U, 2U, 5U, 40U, 1U << 31, ~0U}[random() % 6];
+  const uint64_t kind = random() % 4;
+  for (auto& cut : cuts) {
+    // The last word is a counter, which shows at once that this is no plan.
+    if (kind > 0 || random() % 8 == 0)
+      std::generate_n(cut.begin(), kind == 1 ? 4 : 3,
+                      [&] { return static_cast<int32_t>(random() % range); });
+  }
+  if (kind == 2) std::ranges::sort(cuts);
+  if (kind == 3) std::sort(cuts.begin(), cuts.begin() + std::ssize(cuts) / 8);
+  device.plan_buffer().write(std::as_bytes(std::span(cuts)));
 }
 
-std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test) { return test.param.name; }
+void BackEndTest::SetUp() {
+  client_ = std::make_unique<harness::Client>(GetParam() ? MLA_BACKEND_AUTO : MLA_BACKEND_CPU, 0,
+                                              kCpuThreads);
+  if (GetParam() && client().device().backend == MLA_BACKEND_CPU) GTEST_SKIP() << "no GPU";
+}
 
-void expect_accurate(HostCase& results, int max_rows) {
-  const harness::Accuracy accuracy = harness::measure(results, max_rows);
-  EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
+void BackEndTest::TearDown() { EXPECT_EQ(client().take_faults(), 0); }
 
-  const reference::Attention call = results.reference();
-  int64_t rows = 0;
-  for (int request = 0; request < call.batch(); ++request)
-    rows += int64_t{call.q_len(request)} * call.heads();
-  EXPECT_EQ(count_written<uint16_t>(results, Array::kOut), rows * call.d_v());
-  for (const Array array : {Array::kLse, Array::kMaxLogits}) {
-    EXPECT_EQ(count_written<uint32_t>(results, array), results.bytes(array).empty() ? 0 : rows);
-  }
+std::string back_end_name(const testing::TestParamInfo<bool>& test) {
+  return test.param ? "gpu" : "cpu";
 }
 
 void KernelTest::SetUp() {
@@ -176,6 +209,14 @@ void AnyKernelTest::check_forms(const std::vector<Shape>& shapes, int max_rows) 
                    << "shape " << index << ", cache format " << host.cache.format);
       check(host, 0, max_rows);
     }
+  }
+}
+
+void AnyKernelTest::expect_seen_keys(const Shape& shape, const std::vector<int>& counts) const {
+  for (RandomCase& host : forms(shape)) {
+    std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+    check(host);
+    EXPECT_EQ(seen_keys(host), counts);
   }
 }
 

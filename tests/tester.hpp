@@ -8,6 +8,9 @@
 #include "src/harness/accuracy.hpp"
 #include "src/harness/generate.hpp"
 
+// NOLINTNEXTLINE(readability-identifier-naming): GoogleTest's name
+inline void PrintTo(const mla_kernel_info& kernel, std::ostream* out) { *out << kernel.name; }
+
 namespace mla::test {
 
 using harness::Array;
@@ -20,10 +23,37 @@ using harness::Shape;
 
 // For instantiating a suite.
 std::vector<mla_kernel_info> kernels_of(mla_operator serves);
+std::vector<mla_kernel_info> cache_kernels();
 std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test);
 
 // The results are within the limits of the reference, and all else in their arrays is still poison.
 void expect_accurate(HostCase& results, int max_rows = INT_MAX);
+
+// With zero queries, exp(LSE) counts the keys that a row sees.
+std::vector<int> seen_keys(HostCase& results);
+
+std::vector<const char*> usable_kernels(const harness::Client& client, mla_operator serves);
+bool is_simulated(const harness::Client& client);
+
+// A narrow page table tells a kernel that the call is short, and it then takes other paths.
+void widen_page_table(HostCase& host);
+
+// Turns a plan that was made into garbage of some kind.
+void ruin_plan(const DeviceCase& device, std::mt19937_64& random);
+
+// Runs on the CPU, and with a parameter of true on the GPU. It must leave no fault.
+class BackEndTest : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  const harness::Client& client() const { return *client_; }
+
+ private:
+  std::unique_ptr<harness::Client> client_;
+};
+
+std::string back_end_name(const testing::TestParamInfo<bool>& test);
 
 // For the kernels that read caches. Skips where one cannot run.
 class KernelTest : public testing::TestWithParam<mla_kernel_info> {
@@ -36,7 +66,7 @@ class KernelTest : public testing::TestWithParam<mla_kernel_info> {
   // For sizing a batch so that every worker has several tiles or requests.
   int compute_units() const { return client().device().compute_units; }
 
-  bool is_simulated() const { return std::string_view(client().device().name) == "Wave simulator"; }
+  bool is_simulated() const { return test::is_simulated(client()); }
 
   // For a test that holds in any format: the shape, in `quantized` if the kernel takes no 16-bit
   // cache.
@@ -76,6 +106,9 @@ class AnyKernelTest : public KernelTest {
 
   // One case of each of those forms that the kernel accepts. Skips if there is none.
   std::vector<RandomCase> forms(const Shape& shape) const;
+
+  // In each of them, the rows of a call with one head see this many keys.
+  void expect_seen_keys(const Shape& shape, const std::vector<int>& counts) const;
 };
 
 // MLA's expanded form, in mla_prefill.

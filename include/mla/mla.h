@@ -22,8 +22,8 @@
  *   it and finishes each call before returning.
  * - Compute calls do not allocate, synchronize or read device memory from the host, so they can be
  *   captured in a graph. The same call gives the same bits every time.
- * - Nothing aborts, prints or throws. A failed call leaves its outputs untouched and a message in
- *   mla_last_error().
+ * - Nothing aborts, prints or throws. A failed call leaves a message in mla_last_error(), and
+ * unless the GPU runtime failed between two of its launches, its outputs untouched.
  * - Threads may share a context. Calls run on the context's device and leave the thread's current
  *   device as they found it.
  */
@@ -44,11 +44,11 @@
 
 /* Zeroes a struct and sets its struct_size. */
 #ifdef __cplusplus
-#define MLA_STRUCT_INIT(type)         \
-  [] {                                \
-    type value{};                     \
-    value.struct_size = sizeof(type); \
-    return value;                     \
+#define MLA_STRUCT_INIT(type)              \
+  [] {                                     \
+    type mla_zeroed{};                     \
+    mla_zeroed.struct_size = sizeof(type); \
+    return mla_zeroed;                     \
   }()
 #else
 #define MLA_STRUCT_INIT(type) {.struct_size = sizeof(type)}
@@ -232,8 +232,7 @@ typedef struct mla_cache {
 
   void* data; /* device: [num_pages, page_size, kv_heads, d_qk], less d_rope if `rope` is set */
   mla_cache_strides strides;
-  void*
-      rope; /* optional, device: the RoPE values, in a buffer of their own; not in block formats */
+  void* rope; /* optional, device: the RoPE values in their own buffer; not in block formats */
   mla_cache_strides rope_strides;
   const float* scale; /* optional, device, E4M3 and E5M2 only: one factor for K and V; default 1 */
 } mla_cache;

@@ -94,7 +94,8 @@ bool run_bench(Arguments arguments) {
   const Options options(arguments, valued, {"csv", "list"});
   const std::vector<Workload> workloads = select_workloads(options);
   if (options.has("list")) {
-    print_workloads(workloads);
+    fmt::print("{}\n", workload_header());
+    for (const Workload& workload : workloads) fmt::print("{}\n", workload.definition);
     return true;
   }
 

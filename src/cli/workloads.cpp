@@ -72,6 +72,9 @@ class Fields {
     return parse_choice(text, what, choices);
   }
 
+  // What a message about the workload starts with.
+  std::string where() const { return record_ != nullptr ? record_->where + ": " : ""; }
+
   std::string definition() const {
     std::string cells;
     for (const Column& column : kColumns)
@@ -88,9 +91,9 @@ class Fields {
       return record_->cells.contains(column.name) && !record_->cells.at(column.name).empty();
     };
     if (record_ != nullptr && (column.makes_own_shape || is_given())) {
-      return {record_->at(column.name), fmt::format("{}: {}", record_->where, name)};
+      return {record_->at(column.name), where() + column.name};
     }
-    return {column.fallback, flag};
+    return {column.fallback, record_ != nullptr ? where() + column.name : flag};
   }
 
   const Options& options_;
@@ -155,8 +158,8 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   if (shared == 0) return;
   const int most = op == kDecode ? *std::ranges::min_element(shape.kv_lens) - shape.q_len + 1 : 0;
   if (shared > most)
-    fail("shared is {}; it must be at most {}, the keys that all queries of a decode see", shared,
-         std::max(most, 0));
+    fail("{}shared is {}; it must be at most {}, the keys that all queries of a decode see",
+         fields.where(), shared, std::max(most, 0));
   shape.groups = {{static_cast<int>(shape.kv_lens.size()), shared}};
 }
 
@@ -176,7 +179,7 @@ harness::Shape make_shape(const Fields& fields, size_t op) {
   read_formats(fields, shape);
   if (op == kDensePrefill || op == kBlockSparse || op == kVsa) {
     if (!reference::is_16_bit(shape.format))
-      fail("dense_prefill, block_sparse and vsa take only bf16 or fp16 as cache");
+      fail("{}dense_prefill, block_sparse and vsa take only bf16 or fp16 as cache", fields.where());
     shape.keys = harness::Keys::kByOffsets;
     for (const int length : shape.kv_lens) shape.q_lens.push_back(std::min(shape.q_len, length));
   }
@@ -246,11 +249,10 @@ std::vector<Workload> select_workloads(const Options& options) {
   return workloads;
 }
 
-void print_workloads(const std::vector<Workload>& workloads) {
-  fmt::print("name");
-  for (const Column& column : kColumns) fmt::print(",{}", column.name);
-  fmt::print("\n");
-  for (const Workload& workload : workloads) fmt::print("{}\n", workload.definition);
+std::string workload_header() {
+  std::string header = "name";
+  for (const Column& column : kColumns) header += fmt::format(",{}", column.name);
+  return header;
 }
 
 }  // namespace mla::cli

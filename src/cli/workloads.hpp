@@ -23,7 +23,7 @@ std::vector<std::string> workload_options();
 
 std::vector<Workload> select_workloads(const Options& options);
 
-// As a CSV that --workloads reads.
-void print_workloads(const std::vector<Workload>& workloads);
+// With definitions below it, it makes a CSV that --workloads reads.
+std::string workload_header();
 
 }  // namespace mla::cli

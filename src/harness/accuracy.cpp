@@ -110,12 +110,14 @@ double relative_error(std::span<const double> got, std::span<const double> expec
   return errors == 0 ? 0 : std::sqrt(errors / norm);
 }
 
-Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
+Accuracy measure(HostCase& results, const Expected& expected, int max_rows,
+                 const std::function<bool(int)>& spared) {
   const reference::Attention call = results.reference();
   const Limits limits = limits_of(results, call.format());
   const bool has_lse = !results.bytes(Array::kLse).empty();
   const bool has_max = !results.bytes(Array::kMaxLogits).empty();
   std::vector<Row> rows = list_rows(call, max_rows);
+  if (spared) std::erase_if(rows, [&](const Row& row) { return spared(row.query.request); });
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t index = next++; index < rows.size(); index = next++) {
@@ -151,6 +153,19 @@ Accuracy measure(HostCase& results, const Expected& expected, int max_rows) {
 Accuracy measure(HostCase& results, int max_rows) {
   const reference::Attention call = results.reference();
   return measure(results, [&](reference::Query query) { return call.compute(query); }, max_rows);
+}
+
+bool is_only_written_in_rows(HostCase& results) {
+  const reference::Attention call = results.reference();
+  int64_t rows = 0;
+  for (int request = 0; request < call.batch(); ++request)
+    rows += int64_t{call.q_len(request)} * call.heads();
+  const auto written = [&]<class Word>(Array array, Word poison) {
+    const std::span words = results.view<Word>(array);
+    return std::ssize(words) - std::ranges::count(words, poison);
+  };
+  return written(Array::kOut, uint16_t{UINT16_MAX}) <= rows * call.d_v() &&
+         written(Array::kLse, UINT32_MAX) <= rows && written(Array::kMaxLogits, UINT32_MAX) <= rows;
 }
 
 }  // namespace mla::harness

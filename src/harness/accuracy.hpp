@@ -44,10 +44,14 @@ using Expected = std::function<reference::Result(reference::Query)>;
 
 // Compares the results that a case holds with `expected`, which is called from several threads.
 // A request with more than `max_rows` rows has that many compared, evenly spread, and the others
-// only checked for being finite.
-Accuracy measure(HostCase& results, const Expected& expected, int max_rows = INT_MAX);
+// only checked for being finite. The requests that are `spared` are not checked.
+Accuracy measure(HostCase& results, const Expected& expected, int max_rows = INT_MAX,
+                 const std::function<bool(int request)>& spared = {});
 
 // The same against the float64 reference.
 Accuracy measure(HostCase& results, int max_rows = INT_MAX);
+
+// Whether results that started as poison have no more values than the call's rows do.
+bool is_only_written_in_rows(HostCase& results);
 
 }  // namespace mla::harness

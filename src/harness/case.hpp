@@ -142,6 +142,7 @@ class DeviceCase : public Call {
   const char* kernel() const { return kernel_; }
   const Buffer& buffer(Array array) const { return arrays_[static_cast<size_t>(array)]; }
   const Buffer& plan_buffer() const { return plan_; }
+  const Buffer& workspace() const { return workspace_; }
 
   // Does nothing in a prefill call.
   void plan() const;

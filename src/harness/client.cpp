@@ -1,8 +1,15 @@
 #include "src/harness/client.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace mla::harness {
+namespace {
+
+// Huge or NaN in every format, and not the -1 that pads a list.
+constexpr std::byte kGuard{0xfe};
+
+}  // namespace
 
 void check(mla_status status) {
   if (status != MLA_OK) throw std::runtime_error(mla_last_error());
@@ -36,20 +43,50 @@ uint32_t Client::take_faults() const {
   return faults;
 }
 
-Buffer::Buffer(const Client& client, size_t bytes) : data_(nullptr, Free{&client}), size_(bytes) {
-  void* data = nullptr;
-  check(mla_malloc(client.context(), bytes, &data));
-  data_.reset(static_cast<std::byte*>(data));
+Buffer::Buffer(const Client& client, size_t bytes) {
+  const size_t guard = bytes > 0 ? client.guard_bytes : 0;
+  void* start = nullptr;
+  check(mla_malloc(client.context(), bytes + 2 * guard, &start));
+  data_ = {static_cast<std::byte*>(start) + guard, Free{&client, bytes, guard}};
+  const std::vector band(guard, kGuard);
+  for (std::byte* place : {data() - guard, data() + bytes})
+    check(mla_copy(client.context(), place, band.data(), guard, client.stream()));
+}
+
+void Buffer::Free::operator()(std::byte* data) const {
+  std::vector<std::byte> band(guard);
+  for (const std::byte* place : {data - guard, data + size}) {
+    if (mla_copy(client->context(), band.data(), place, guard, client->stream()) != MLA_OK ||
+        std::ranges::count(band, kGuard) != std::ssize(band))
+      ++client->broken_guards_;
+  }
+  mla_free(client->context(), data - guard);
 }
 
 void Buffer::write(std::span<const std::byte> from, size_t offset) const {
   check(mla_copy(client().context(), data() + offset, from.data(), from.size(), client().stream()));
 }
 
-void Buffer::read(std::span<std::byte> to) const {
-  check(mla_copy(client().context(), to.data(), data(), to.size(), client().stream()));
+void Buffer::read(std::span<std::byte> to, size_t offset) const {
+  check(mla_copy(client().context(), to.data(), data() + offset, to.size(), client().stream()));
 }
 
-void Buffer::fill(std::byte value) const { write(std::vector(size_, value)); }
+bool Buffer::holds(std::span<const std::byte> bytes) const {
+  std::vector<std::byte> own(size());
+  read(own);
+  return std::ranges::equal(own, bytes);
+}
+
+// By doubling on the device, which is far sooner than sending it all.
+void Buffer::fill(std::span<const std::byte> pattern) const {
+  write(pattern.first(std::min(pattern.size(), size())));
+  for (size_t done = pattern.size(); done < size(); done *= 2)
+    write({data(), std::min(done, size() - done)}, done);
+}
+
+void Buffer::fill(std::byte value) const {
+  constexpr size_t kFirstBytes = size_t{1} << 18;
+  fill(std::vector(std::min(size(), kFirstBytes), value));
+}
 
 }  // namespace mla::harness

@@ -3,6 +3,7 @@
 
 #include <mla/mla.h>
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -30,7 +31,15 @@ class Client {
   // Waits for the stream, then returns the fault flags and lowers them.
   uint32_t take_faults() const;
 
+  // Later buffers get a band of this many bytes on each side, a multiple of 256.
+  size_t guard_bytes = 0;
+  // The bands that were found changed when their buffers were freed.
+  int broken_guards() const { return broken_guards_; }
+
  private:
+  friend class Buffer;
+
+  mutable std::atomic<int> broken_guards_ = 0;
   std::unique_ptr<mla_context, void (*)(mla_context*)> context_;
   void* stream_ = nullptr;
   mla_device_info device_ = MLA_DEVICE_INFO_INIT;
@@ -42,22 +51,27 @@ class Buffer {
   Buffer(const Client& client, size_t bytes);
 
   std::byte* data() const { return data_.get(); }
-  size_t size() const { return size_; }
+  size_t size() const { return data_.get_deleter().size; }
 
   void write(std::span<const std::byte> from, size_t offset = 0) const;
-  void read(std::span<std::byte> to) const;
+  void read(std::span<std::byte> to, size_t offset = 0) const;
+  bool holds(std::span<const std::byte> bytes) const;
+
+  // Repeats a pattern to the end.
+  void fill(std::span<const std::byte> pattern) const;
   void fill(std::byte value) const;
 
  private:
   struct Free {
     const Client* client;
-    void operator()(std::byte* data) const { mla_free(client->context(), data); }
+    size_t size;
+    size_t guard;
+    void operator()(std::byte* data) const;
   };
 
   const Client& client() const { return *data_.get_deleter().client; }
 
-  std::unique_ptr<std::byte, Free> data_{nullptr, Free{nullptr}};
-  size_t size_ = 0;
+  std::unique_ptr<std::byte, Free> data_{nullptr, Free{nullptr, 0, 0}};
 };
 
 }  // namespace mla::harness

@@ -116,6 +116,12 @@ class OnDevice : public Call {
     }
   }
 
+  bool holds(const OnHost<Call>& host) const {
+    return std::ranges::equal(buffers_, host.arrays, [](const Buffer& buffer, const auto& array) {
+      return buffer.holds(array.bytes);
+    });
+  }
+
   Buffer workspace;
 
  private:

@@ -91,6 +91,16 @@ std::optional<Peaks> peaks_of([[maybe_unused]] const Client& client) {
   return {};
 }
 
+int64_t free_bytes([[maybe_unused]] const Client& client) {
+  size_t free = 0;
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  size_t total = 0;
+  gpu::check(MLA_GPU_API(SetDevice)(client.device().device), "selecting the device");
+  gpu::check(MLA_GPU_API(MemGetInfo)(&free, &total), "reading the free memory");
+#endif
+  return static_cast<int64_t>(free);
+}
+
 void queue_copy([[maybe_unused]] const Client& client, const Buffer& to, const Buffer& from) {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
   if (client.device().backend != MLA_BACKEND_CPU) {

@@ -23,6 +23,9 @@ struct Peaks {
 // They are known only for NVIDIA's GPUs.
 std::optional<Peaks> peaks_of(const Client& client);
 
+// Of a GPU's memory.
+int64_t free_bytes(const Client& client);
+
 // Queues a copy within the device, of the kind that record() can take.
 void queue_copy(const Client& client, const Buffer& to, const Buffer& from);
 

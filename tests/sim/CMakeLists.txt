@@ -3,8 +3,7 @@
 
 set(MLA_SIM_TARGETS "gfx942;gfx90a;gfx950;gfx1100;gfx1201;gfx906" CACHE STRING
   "The AMD targets to simulate")
-option(MLA_SIM_SANITIZE "Run the simulator under AddressSanitizer and UBSan" ON)
-if(MLA_SIM_SANITIZE)
+if(MLA_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(${sanitize})
 endif()
@@ -38,7 +37,7 @@ function(mla_add_sim_kernels name target)
   target_compile_definitions(${name} PRIVATE __${target}__ __GFX${family}__ MLA_SIMULATED="${target}")
   target_compile_options(${name} PRIVATE -fsanitize=thread -fno-plt -Wno-psabi
     $<$<CXX_COMPILER_ID:GNU>:--param=tsan-instrument-func-entry-exit=0>)
-  if(MLA_SIM_SANITIZE AND target STREQUAL first_target)
+  if(MLA_SANITIZE AND target STREQUAL first_target)
     target_compile_options(${name} PRIVATE -fsanitize=undefined -fno-sanitize-recover=all)
   endif()
 endfunction()
@@ -69,7 +68,7 @@ set_target_properties(mla_sim_program PROPERTIES OUTPUT_NAME mla_sim)
 
 mla_add_tests(mla_sim_tests mla_sim_harness mla_sim_program simulator_test.cpp instructions_test.cpp)
 mla_use_platform(mla_sim_tests sim)
-target_compile_definitions(mla_sim_tests PRIVATE MLA_SIM_SANITIZED=$<BOOL:${MLA_SIM_SANITIZE}>)
+target_compile_definitions(mla_sim_tests PRIVATE MLA_SIM_SANITIZED=$<BOOL:${MLA_SANITIZE}>)
 
 # The first target also takes the CPU through the sanitizers, but for its long invariance tests.
 set(filter -*/InvarianceTest.*/cpu_*)

@@ -62,7 +62,8 @@ const char* hipGetErrorString(hipError_t error) {
 }
 
 hipError_t hipGetDeviceCount(int* count) {
-  *count = kDevices;
+  const char* visible = std::getenv("HIP_VISIBLE_DEVICES");
+  *count = visible != nullptr && std::strcmp(visible, "-1") == 0 ? 0 : kDevices;
   return hipSuccess;
 }
 
@@ -81,6 +82,11 @@ hipError_t hipGetDevice(int* device) {
 hipError_t hipSetDevice(int device) {
   if (device < 0 || device >= kDevices) return hipErrorInvalidDevice;
   current_device = device;
+  return hipSuccess;
+}
+
+hipError_t hipMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = kMemoryBytes;
   return hipSuccess;
 }
 

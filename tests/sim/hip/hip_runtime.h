@@ -105,6 +105,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device);
 hipError_t hipGetDevice(int* device);
 hipError_t hipSetDevice(int device);
 
+hipError_t hipMemGetInfo(size_t* free, size_t* total);
 hipError_t hipMalloc(void** pointer, size_t bytes);
 hipError_t hipFree(void* pointer);
 hipError_t hipHostMalloc(void** pointer, size_t bytes, unsigned flags);

@@ -1,0 +1,174 @@
+// A kernel table that computes nothing. Each kernel checks what real ones take on trust, and works
+// out the furthest addresses, so that UBSan sees any overflow.
+#include <array>
+
+#include "kernels/common/append.hpp"
+#include "kernels/common/gather.hpp"
+#include "kernels/common/states.hpp"
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/scan/scan.hpp"
+#include "kernels/select/select.hpp"
+#include "kernels/topk/topk.hpp"
+#include "kernels/vsa/vsa.hpp"
+#include "src/api/checks.hpp"
+#include "src/core/kernel_table.hpp"
+#include "tests/fuzz/fuzz.hpp"
+
+namespace mla {
+namespace {
+
+using fuzz::require;
+
+// A huge call that is valid may take a billion.
+void count_launch() {
+  if (++fuzz::watch.launches > 20) throw Error(MLA_ERROR_DEVICE, "enough launches");
+}
+
+void require_in_workspace(const void* start, int64_t bytes) {
+  const uint64_t offset = reinterpret_cast<uintptr_t>(start) - fuzz::watch.workspace;
+  require(bytes >= 0 && offset + bytes <= fuzz::watch.workspace_bytes, "it is in the workspace");
+}
+
+void require_numbers(std::initializer_list<const void*> arrays, bool are_needed = true) {
+  for (const void* array : arrays) {
+    require(array != nullptr || !are_needed, "an array is there");
+    require(reinterpret_cast<uintptr_t>(array) % sizeof(int32_t) == 0, "an array is aligned");
+  }
+}
+
+void require_rows(const Tensor& tensor, RowIndex sizes, int alignment) {
+  require(tensor.data != nullptr, "a tensor is there");
+  const char* last = tensor.row({sizes.outer - 1, sizes.token - 1, sizes.head - 1});
+  require((tensor.outer_stride | tensor.token_stride | tensor.head_stride) >= 0, "strides rise");
+  require(
+      (reinterpret_cast<uintptr_t>(last) | reinterpret_cast<uintptr_t>(tensor.data)) % alignment ==
+          0,
+      "rows are aligned");
+}
+
+void require_cache(const CodedTensor& rows, const PagedKeys& pages, int heads, bool aligned) {
+  require(pages.num_pages > 0 && pages.page_size.value() > 0, "a cache has room");
+  require_rows(rows.latent, {pages.num_pages, pages.page_size.value(), heads},
+               aligned ? kChunkBytes : greater(bits_of(rows.coding.latent) / 8, 1));
+}
+
+RowIndex sizes_of(const Queries& queries, int batch, int heads) {
+  require(int64_t{queries.tokens} * heads <= api::kMaxRows, "rows fit an int");
+  require_numbers({queries.offsets}, false);
+  return queries.offsets != nullptr ? RowIndex{1, queries.tokens, heads}
+                                    : RowIndex{batch, queries.q_len, heads};
+}
+
+void plan_dry(const Launch& launch) {
+  count_launch();
+  const Schedule& s = launch.schedule;
+  require(s.workers > 0 && s.workers * s.gang <= kPlanCuts && s.cuts != nullptr, "a plan fits");
+  require(s.groups(launch.problem, {0, launch.problem.queries.tokens}) > 0, "groups fit an int");
+}
+
+void attend_dry(const Launch& launch) {
+  plan_dry(launch);
+  const Problem& p = launch.problem;
+  require_in_workspace(launch.schedule.partials, launch.scratch - launch.schedule.partials);
+  require(p.d_qk > 0 && p.d_qk <= kMaxDqk && p.d_v > 0 && p.d_v <= kMaxDv, "widths have room");
+  require(p.scale_log2 > 0 && p.scale_log2 < kInfinity, "the scale is positive");
+  if (p.prefix.pass != Pass::kPrefixes) {
+    const RowIndex sizes = sizes_of(p.queries, p.batch, p.heads());
+    require_rows(p.q.latent, sizes, p.aligned ? kChunkBytes : 1);
+    require_rows(p.out, sizes, p.aligned ? kChunkBytes : kValueBytes);
+    if (p.lse.data != nullptr) require_rows(p.lse, sizes, sizeof(float));
+  }
+  if (p.prefix.pass != Pass::kOnly) require_numbers({p.prefix.offsets, p.prefix.lengths});
+  if (p.queries.listing == Listing::kBlocks) require_numbers({p.blocks.indices});
+  require_numbers({p.sinks, p.blocks.counts, p.blocks.sizes, p.mask.partition.total_lens}, false);
+  for (const KeySource& source : std::span(p.sources).first(p.source_count)) {
+    const PagedKeys& pages = source.pages;
+    if (!p.queries.sparse() || source.selection.holds_positions) {
+      require_numbers({pages.lengths, pages.table}, pages.has_table);
+      require_numbers({pages.offsets, pages.starts}, false);
+    }
+    if (p.queries.sparse() && source.selection.topk == 0) continue;
+    if (p.queries.sparse()) require_numbers({source.selection.indices.data});
+    require_cache(source.rows, pages, p.kv_repeats.quotient(p.kv_heads.value()), p.aligned);
+  }
+}
+
+void run_dry(const Select& s, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_rows(s.q.latent, sizes_of(s.queries, s.batch, s.heads), s.aligned ? kChunkBytes : 1);
+  require_cache(s.keys, s.pages, 1, s.aligned);
+  require_numbers({s.weights.data, s.pages.lengths, s.pages.table, s.scores});
+  require(s.max_keys > 0 && s.scores_stride >= s.max_keys, "a row has room");
+  require_in_workspace(s.lengths, int64_t{sizeof(int32_t)} * s.rows);
+}
+
+void run_dry(const Topk& t, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_numbers({t.scores, t.indices});
+  require(t.rows > 0 && t.k > 0 && t.rows * t.indices_stride >= t.k && t.scores_stride >= t.len,
+          "rows have room");
+}
+
+void run_dry(const Vsa& v, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  const int alignment = v.aligned ? kChunkBytes : kValueBytes;
+  require_rows(v.out, {v.batch, v.queries.tokens, v.heads.value()}, alignment);
+  require_rows(v.inputs[Vsa::kV], {v.batch, v.keys.tokens, v.heads.value()}, alignment);
+  require(v.matrices * (v.queries.count + 2 * v.padded_keys()) > 0, "a grid fits an int");
+  require_in_workspace(v.logit_row(0, v.queries.count - 1), v.padded_keys() * int64_t{4});
+}
+
+void run_dry(const Scan& s, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require(s.states <= kMaxScanStates && s.batch * s.channels > 0, "the shape fits");
+  require_numbers({s.a});
+  const int alignment = (s.aligned ? 4 : 1) * bits_of(s.code) / 8;
+  require_rows(s.u, {s.batch, 1, s.channels}, alignment);
+  require_rows(s.c, {s.batch, s.group_channels.quotient(s.channels), s.states}, alignment);
+}
+
+void run_dry(const Append& a, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_numbers({a.slots});
+  require_numbers({a.rotation.positions, a.rotation.cos_sin}, a.rotation.pairs > 0);
+  require_cache(a.cache, a.pages, a.kv_heads.value(), a.aligned);
+  require_rows(a.keys.latent, {1, a.kv_heads.quotient(a.rows), a.kv_heads.value()}, kValueBytes);
+}
+
+void run_dry(const Gather& g, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_numbers({g.ranges.offsets, g.pages.table});
+  require_cache(g.cache, g.pages, g.kv_heads.value(), g.aligned);
+  require_rows(g.out.latent, sizes_of(g.ranges, g.batch, g.kv_heads.value()), kValueBytes);
+}
+
+void run_dry(const StateMerge& m, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  const RowIndex sizes{m.q_len.quotient(m.heads.quotient(m.rows)), m.q_len.value(),
+                       m.heads.value()};
+  require_rows(m.result.out, sizes, m.aligned ? kChunkBytes : kValueBytes);
+  for (const States& input : std::span(m.inputs).first(m.input_count)) {
+    require_rows(input.lse, sizes, sizeof(float));
+    require(input.count * input.out_step >= 0, "states follow each other");
+  }
+}
+
+template <class Call>
+Kernel dry_kernel() {
+  return {"dry", "", Platform::kCpu, needs_no_loading, Steps<Call>{accepts_all, run_dry, run_dry}};
+}
+
+}  // namespace
+
+std::span<const Kernel> kernel_table() {
+  const auto tiling = [](const Problem&, const Device&) { return Tiling{64, 132, 8, 2, 1088, 0}; };
+  static const std::array table{
+      Kernel{"dry", "", Platform::kCpu, needs_no_loading,
+             Steps<Problem>{accepts_all, tiling, plan_dry, attend_dry, nullptr}},
+      dry_kernel<Select>(), dry_kernel<Topk>(), dry_kernel<Vsa>(), dry_kernel<Scan>()};
+  return table;
+}
+
+RowKernels cpu::row_kernels() { return {needs_no_loading, run_dry, run_dry, run_dry}; }
+
+}  // namespace mla

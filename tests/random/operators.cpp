@@ -1,0 +1,107 @@
+// Random calls of the operators beside attention. A build that lacks one tries attention instead.
+#include "src/harness/scan_case.hpp"
+#include "src/harness/select_case.hpp"
+#include "src/harness/vsa_case.hpp"
+#include "tests/random/shapes.hpp"
+
+namespace mla::test {
+namespace {
+
+template <class Case, class Field>
+std::span<int32_t> numbers_of(Case& host, Field*& field) {
+  return field != nullptr ? host.template view<int32_t>(field) : std::span<int32_t>();
+}
+
+// Leaves the results in `host`, whose own must be as they were made. False if it is declined.
+template <class Call>
+bool run_on_device(Trial& trial, harness::OnHost<Call>& host, mla_status queried) {
+  if (queried == MLA_ERROR_UNSUPPORTED) return false;
+  harness::OnDevice<Call> device(trial.client, host);
+  trial.scramble(device.workspace);
+  device.run();
+  device.download_results(host);
+  EXPECT_TRUE(device.holds(host));
+  return true;
+}
+
+template <class Case, class Query, class Measure>
+void try_kernels(Trial& trial, Case& host, mla_operator serves, Query query, Measure measure) {
+  const auto made = host.arrays;
+  for (const char* kernel : trial.kernels(serves)) {
+    SCOPED_TRACE(kernel);
+    for (size_t i = 0; i < made.size(); ++i)
+      std::ranges::copy(made[i].bytes, host.arrays[i].bytes.begin());
+    host.args.kernel = kernel;
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    if (!run_on_device(trial, host, query(trial.client.context(), &host.args, &info))) continue;
+    trial.checked.push_back(serves == MLA_OPERATOR_ATTENTION ? "vsa" : kernel);
+    trial.judge([&](bool /*is_harmed*/) {
+      const harness::Accuracy accuracy = measure();
+      EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
+    });
+  }
+}
+
+}  // namespace
+
+void try_select(Trial& trial) {
+  if (trial.kernels(MLA_OPERATOR_SELECT).empty()) return try_attention(trial);
+  harness::SelectCase host(draw_select_shape(trial));
+  mla_select_args& args = host.args;
+  trial.harm(
+      {{numbers_of(host, args.q_offsets), args.q_tokens + 1, MLA_FAULT_Q_OFFSETS},
+       {numbers_of(host, args.kv_lens), 1 << 24, MLA_FAULT_KV_LENGTH, MLA_FAULT_PAGE_ID},
+       {numbers_of(host, args.page_table), host.cache.num_pages, MLA_FAULT_PAGE_ID},
+       {numbers_of(host, args.page_offsets), args.page_table_len + 1, MLA_FAULT_PAGE_OFFSETS}});
+  try_kernels(trial, host, MLA_OPERATOR_SELECT, mla_select_query,
+              [&] { return host.measure(args.kernel, 6); });
+}
+
+void try_vsa(Trial& trial) {
+  if (trial.kernels(MLA_OPERATOR_VSA).empty()) return try_attention(trial);
+  const int tokens = 150 + 20 * trial.scale;
+  const bool is_tuned = trial.percent(60);
+  harness::VsaCase host({.batch = trial.size(1, 3),
+                         .heads = trial.between(2, 4),
+                         .d = is_tuned ? trial.pick({64, 128}) : trial.between(32, 128),
+                         .q_len = trial.between(1, tokens),
+                         .kv_len = trial.between(0, tokens),
+                         .topk = trial.size(1, 12),
+                         .format = trial.wide_format(),
+                         .gate = trial.percent(50),
+                         .sizes = static_cast<harness::VsaShape::Sizes>(trial.between(0, 2)),
+                         .layout = trial.layout(is_tuned)});
+  // A size that grows would show the poison in a block's other tokens.
+  trial.harm({{numbers_of(host, host.args.q_sizes), INT_MAX, MLA_FAULT_KV_LENGTH},
+              {numbers_of(host, host.args.kv_sizes), INT_MAX, MLA_FAULT_KV_LENGTH}});
+  try_kernels(trial, host, MLA_OPERATOR_ATTENTION, mla_vsa_query, [&] {
+    const harness::Accuracy sample = host.measure(12);
+    return sample.passed() ? sample : host.measure();
+  });
+}
+
+void try_scan(Trial& trial) {
+  if (trial.is_hostile || trial.kernels(MLA_OPERATOR_SCAN).empty()) return try_attention(trial);
+  const int groups = trial.size(1, 4);
+  const int sharers = trial.size(1, 4);
+  const int channels = groups * sharers * trial.size(1, 8 + trial.scale);
+  const mla_format format = trial.pick({MLA_FORMAT_FP32, MLA_FORMAT_BF16, MLA_FORMAT_FP16});
+  harness::ScanCase host({.batch = trial.size(1, 4),
+                          .channels = channels,
+                          .steps = trial.size(1, 40 + 6 * trial.scale),
+                          .states = trial.pick({16, trial.size(1, 256)}),
+                          .groups = groups,
+                          .delta_channels = channels / sharers,
+                          .format = format,
+                          .out_format = trial.percent(50) ? format : MLA_FORMAT_FP32,
+                          .bare = trial.percent(25),
+                          .layout = trial.layout(false)});
+  run_on_device(trial, host, MLA_OK);
+  trial.checked.push_back("scan");
+  trial.judge([&](bool /*is_harmed*/) {
+    const harness::Accuracy accuracy = host.measure(64);
+    EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
+  });
+}
+
+}  // namespace mla::test

@@ -1,0 +1,14 @@
+// Random shapes that the library must accept.
+#pragma once
+
+#include "tests/random/trial.hpp"
+
+namespace mla::test {
+
+// A cache in any format and layout, and the requests that have keys in it.
+Shape draw_cache_shape(Trial& trial);
+
+Shape draw_attention_shape(Trial& trial);
+Shape draw_select_shape(Trial& trial);
+
+}  // namespace mla::test
