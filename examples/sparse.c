@@ -91,6 +91,7 @@ static void describe_step(void) {
 }
 
 static void upload(const void* device, uint64_t offset, const void* host, uint64_t bytes) {
+  /* NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): every array has been allocated */
   check(mla_copy(ctx, (char*)device + offset, host, bytes, stream));
 }
 

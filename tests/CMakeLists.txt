@@ -41,7 +41,7 @@ function(mla_discover_tests name program prefix filter)
 endfunction()
 
 mla_add_tests(mla_tests mla_harness mla_program
-  cpp_test.cpp exhaustion_test.cpp numbers_test.cpp reference_test.cpp soak_test.cpp)
+  allowance.cpp cpp_test.cpp exhaustion_test.cpp numbers_test.cpp reference_test.cpp soak_test.cpp)
 mla_compile_in_batches(mla_tests)
 mla_discover_tests(mla_tests mla_program "" *)
 

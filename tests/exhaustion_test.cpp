@@ -1,34 +1,12 @@
 // The host has no more memory, or no more threads.
 #include <sys/resource.h>
 
-#include <cstdlib>
-#include <new>
-
 #include "src/harness/scan_case.hpp"
 #include "src/harness/select_case.hpp"
 #include "src/harness/transfer.hpp"
 #include "src/harness/vsa_case.hpp"
+#include "tests/allowance.hpp"
 #include "tests/tester.hpp"
-
-namespace {
-
-// The allocations that this thread may still make; negative for any number.
-thread_local int allowance = -1;
-
-}  // namespace
-
-// The library's too.
-#pragma GCC visibility push(default)
-void* operator new(size_t bytes) {
-  void* memory = allowance != 0 ? std::malloc(std::max<size_t>(bytes, 1)) : nullptr;
-  if (memory == nullptr) throw std::bad_alloc();
-  if (allowance > 0) --allowance;
-  return memory;
-}
-
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
-#pragma GCC visibility pop
 
 namespace mla::test {
 namespace {

@@ -97,7 +97,7 @@ class CodedRow {
       : CodedRow(tensor, at, tensor.coding) {}
 
   // For copying 16-bit codes as they are.
-  MLA_INLINE explicit CodedRow(char* whole) : parts_{whole, nullptr, kMaxDqk} {}
+  MLA_INLINE explicit CodedRow(char* whole) : parts_{whole, whole, kMaxDqk} {}
 
   MLA_INLINE const Coding& coding() const { return coding_; }
   MLA_INLINE Code code(int col) const { return col < parts_.split ? coding_.latent : coding_.rope; }

@@ -8,6 +8,15 @@
 
 namespace mla {
 
+#ifdef __CUDACC__
+// Of two OCP codes, on sm_89 and later.
+MLA_DEVICE uint32_t e4m3_to_fp16(uint16_t codes) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return halves;
+}
+#endif
+
 struct Minifloat {
   int bits;
   int mantissa_bits;
@@ -53,8 +62,7 @@ struct Minifloat {
   MLA_INLINE Vector<float, 2> decode_pair(uint32_t codes) const {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     if (bias == e4m3(false).bias) {
-      uint32_t halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(codes)));
+      const uint32_t halves = e4m3_to_fp16(static_cast<uint16_t>(codes));
       return {Fp16::decode(static_cast<uint16_t>(halves)), Fp16::decode(halves >> 16)};
     }
 #endif

@@ -73,13 +73,6 @@ struct Softmax {
     return weight;
   }
 
-  // Adds another state, whose max is already covered, and returns the factor for its weights.
-  MLA_INLINE float add_state(Softmax other) {
-    const float factor = fast_exp2(other.max - origin());
-    sum += factor * other.sum;
-    return factor;
-  }
-
   // A NaN sum stays NaN in both, so that bad input shows.
   MLA_INLINE float normalizer() const { return sum == 0 ? 0.0F : fast_reciprocal(sum); }
   MLA_INLINE float lse2() const { return sum == 0 ? -kInfinity : max + fast_log2(sum); }

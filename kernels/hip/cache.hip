@@ -1,7 +1,6 @@
 // Append and gather. Sixteen lanes serve a row, and each has all its loads in flight at once.
 //
-// Gather keeps one thing in shared memory: which request each of the block's rows belongs to. Its
-// barriers separate clearing that, filling it in and reading it.
+// Gather may keep every request's range in shared memory. Its barrier follows their writing.
 #include <array>
 #include <utility>
 
@@ -60,6 +59,16 @@ struct Variant {
 MLA_DEVICE int first_row() { return spread_index() * kBlockRows; }
 MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 
+// Of each run of `lanes` lanes in a row, a power of two.
+MLA_DEVICE uint32_t largest_among(int lanes, uint32_t value) {
+  MLA_UNROLL
+  for (int mask = 1; mask < kRowLanes; mask *= 2) {
+    if (mask >= lanes) break;
+    value = greater(value, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(value), mask)));
+  }
+  return value;
+}
+
 template <int kVariant>
 __global__ __launch_bounds__(kThreads, kBlocksPerUnit) void append_kernel(const Append a) {
   using V = Variant<kVariant>;
@@ -75,42 +84,36 @@ __global__ __launch_bounds__(kThreads, kBlocksPerUnit) void append_kernel(const 
       V::packing(a.cache).width(a.d_qk), [&](int col) { return row.load(col); }, [&] { row.aim(); },
       [&](int col, const Chunk& codes) {
         const Values values = row.values(col, codes);
-        uint32_t largest = largest_magnitude(values);
-        MLA_UNROLL
-        for (int mask = 1; mask < kRowLanes; mask *= 2) {
-          if (mask >= row.group_chunks()) break;
-          largest =
-              greater(largest, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(largest), mask)));
-        }
-        row.store(col, values, largest);
+        row.store(col, values, largest_among(row.group_chunks(), largest_magnitude(values)));
       });
 }
 
 struct Owner {
   int request;  // negative if none
-  int first_token;
+  QueryRange range;
   int start;
 };
 
 struct Owners {
-  Owner of_row[kBlockRows];
+  Owner at[kThreads];
 };
 
 // For a batch with a thread for each request. It takes one round of loads, and a search several.
-MLA_DEVICE Owner ask_every_request(const Gather& g) {
+MLA_DEVICE Owner ask_every_request(const Gather& g, int token) {
   auto& owners = shared_memory<Owners>();
-  if (thread_index() < kBlockRows) owners.of_row[thread_index()].request = -1;
-  __syncthreads();
   if (const int request = thread_index(); request < g.batch) {
     const int start = g.start(request);
-    const QueryRange range = g.ranges.of(request, g.faults);
-    const int begin = range.first_token * g.kv_heads.value() - first_row();
-    const int end = lesser(begin + range.count * g.kv_heads.value(), kBlockRows);
-    for (int row = greater(begin, 0); row < end; ++row)
-      owners.of_row[row] = {request, range.first_token, start};
+    owners.at[request] = {request, g.ranges.of(request, g.faults), start};
   }
   __syncthreads();
-  return owners.of_row[row_in_block()];
+  uint32_t found = 0;  // one more than the request
+  MLA_NO_UNROLL
+  for (int request = thread_index() % kRowLanes; request < g.batch; request += kRowLanes) {
+    const QueryRange range = owners.at[request].range;
+    if (token >= range.first_token && token - range.first_token < range.count) found = request + 1;
+  }
+  found = largest_among(kRowLanes, found);
+  return found > 0 ? owners.at[found - 1] : Owner{-1, {}, 0};
 }
 
 // The search passes bad offsets by, so the blocks also share out the checking of them.
@@ -120,8 +123,8 @@ MLA_DEVICE Owner search_for_owner(const Gather& g, int token) {
        request += threads)
     g.ranges.of(static_cast<int>(request), g.faults);
   const int request = g.ranges.owner_of(token, g.batch);
-  if (request < 0) return {-1, 0, 0};
-  return {request, g.ranges.offsets[request], g.start(request)};
+  if (request < 0) return {-1, {}, 0};
+  return {request, g.ranges.of(request, g.faults), g.start(request)};
 }
 
 // A row's data comes after two or three lookups, which are most of a small call if each goes to
@@ -147,10 +150,11 @@ __global__ __launch_bounds__(kThreads, kBlocksPerUnit) void gather_kernel(const 
   allow_next_kernel();
   const int index = first_row() + row_in_block();
   const int token = g.kv_heads.quotient(index);
-  const Owner owner = g.batch <= kThreads ? ask_every_request(g) : search_for_owner(g, token);
+  const Owner owner =
+      g.batch <= kThreads ? ask_every_request(g, token) : search_for_owner(g, token);
   if (owner.request < 0) return;
-  const GatheredRow row(g, g.locate(owner.request, owner.start, token - owner.first_token), token,
-                        g.kv_heads.remainder(index), V::packing(g.cache), V::kAligned);
+  const GatheredRow row(g, g.locate(owner.request, owner.start, token - owner.range.first_token),
+                        token, g.kv_heads.remainder(index), V::packing(g.cache), V::kAligned);
   V::move_row(
       V::packing(g.cache).width(g.d_qk), [&](int col) { return row.load(col); }, [] {},
       [&](int col, const GatheredRow::Loaded& loaded) { row.store(col, loaded); });

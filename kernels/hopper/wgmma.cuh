@@ -1,7 +1,7 @@
 // Warpgroup matrix multiplies: 64 rows, 16 deep, 16-bit operands and float accumulators.
 #pragma once
 
-#include "kernels/hopper/ptx.cuh"
+#include "kernels/hopper/copies.cuh"
 #include "kernels/hopper/tile.hpp"
 
 namespace mla::hopper {

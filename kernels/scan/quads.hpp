@@ -12,7 +12,7 @@ template <int kRows>
 MLA_DEVICE void load_quads(Chunk (&codes)[kRows], const char* const (&rows)[kRows], int step,
                            int count, Code code, bool aligned) {
   const auto load_as = [&]<class Unit>(Unit) MLA_INLINE_LAMBDA {
-    constexpr int kWordUnits = sizeof(uint32_t) / sizeof(Unit);
+    constexpr int kWordUnits = sizeof(Unit) == sizeof(uint16_t) ? 2 : 1;
     const auto first = [&](int row) { return reinterpret_cast<const Unit*>(rows[row]) + step; };
     if (aligned && count >= kQuadValues) {
       MLA_UNROLL

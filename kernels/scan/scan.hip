@@ -50,7 +50,7 @@ class SingleStep {
       states.advance(i, dt, u.at[0] * dt, exists ? values[2 + 2 * i].at[0] : 0,
                      exists ? values[3 + 2 * i].at[0] : 0, part.at[0]);
     }
-    Shared& parts = shared_memory<Shared>();
+    auto& parts = shared_memory<Shared>();
     parts[thread_index()] = part;
     __syncthreads();
     states.store();

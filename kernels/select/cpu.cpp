@@ -1,5 +1,6 @@
 // Token selection's scores on the CPU. A task is one row against a span of keys, whose heads lie
 // across the lanes of whatever vectors the compiler has.
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>

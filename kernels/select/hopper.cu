@@ -64,11 +64,10 @@ class QuadKeys {
   }
 
   MLA_DEVICE QuadKeys(const Select& s, KeySlot slot, uint64_t policy) : scale_(s.scale_of(slot)) {
-    const auto own = reinterpret_cast<uintptr_t>(s.keys.latent.row(Select::place_of(slot)));
+    const auto own = bit_cast<uint64_t>(s.keys.latent.row(Select::place_of(slot)));
     MLA_UNROLL
     for (int key = 0; key < kQuadLanes; ++key) {
-      const auto* row =
-          reinterpret_cast<const Chunk*>(__shfl_sync(kAllLanes, own, key, kQuadLanes));
+      const auto* row = bit_cast<const Chunk*>(__shfl_sync(kAllLanes, own, key, kQuadLanes));
       MLA_UNROLL
       for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
         const Chunk words =

@@ -121,7 +121,7 @@ class WaveKeys {
   // Rows of codes are aligned as their scales are.
   MLA_DEVICE static Chunk load_units(const char* codes) {
     using Unit = std::conditional_t<kBits == 16, uint16_t, uint32_t>;
-    constexpr int kWordUnits = sizeof(uint32_t) / sizeof(Unit);
+    constexpr int kWordUnits = kBits == 16 ? 2 : 1;
     Chunk chunk{};
     MLA_UNROLL
     for (int i = 0; i < kBits / 4 * kWordUnits; ++i)
@@ -143,7 +143,7 @@ class WaveKeys {
 template <Format kFormat>
 __global__ __launch_bounds__(kThreads) void score_kernel(const MLA_GRID_CONSTANT Select s,
                                                          const SelectGrid grid) {
-  Heads& heads = shared_memory<Heads>();
+  auto& heads = shared_memory<Heads>();
   wait_for_prior_kernel();
   const int first_row = spread_index() / grid.shares * grid.rows;
   const int first_key = spread_index() % grid.shares * kThreads;

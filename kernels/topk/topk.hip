@@ -38,7 +38,7 @@ class RowSearch {
       : scores_(t.scores + row * t.scores_stride), length_(t.length(row)), threshold_(t.k) {}
 
   MLA_DEVICE void find_threshold() {
-    Shared& shared = shared_memory<Shared>();
+    auto& shared = shared_memory<Shared>();
     const int own = kThreads - 1 - thread_index();
     shared.counts[own] = {};
     __syncthreads();
@@ -63,7 +63,7 @@ class RowSearch {
 
   // Returns how many it chose.
   MLA_DEVICE int list(int32_t* positions, int k) const {
-    Shared& shared = shared_memory<Shared>();
+    auto& shared = shared_memory<Shared>();
     int wanted = threshold_.wanted();
     int listed = 0;
     MLA_NO_UNROLL

@@ -72,6 +72,10 @@ inline void require_aligned(Field field, const void* pointer, size_t alignment) 
   }
 }
 
+inline void require_apart_from_out(Field field, const void* input, const void* out) {
+  if (input == out) reject("out is {}, the same as {}; it needs memory of its own", out, field);
+}
+
 // An array of 32-bit numbers.
 inline void require_array(Field field, const void* pointer) {
   require_aligned(field, require_pointer(field, pointer), sizeof(int32_t));

@@ -213,8 +213,7 @@ class Describer {
     if (!follows(Needs::kTensors)) return;
     require_pointer("q", args_.q);
     require_pointer("out", args_.out);
-    if (args_.out == args_.q)
-      reject("out is {}, the same as q; it needs memory of its own", args_.out);
+    require_apart_from_out("q", args_.q, args_.out);
   }
 
   const mla_attention_args& args_;

@@ -6,9 +6,6 @@
 namespace mla::api {
 namespace {
 
-// More than any address space, and far from overflow when added up.
-constexpr int64_t kMaxSpan = int64_t{1} << 56;
-
 struct Axis {
   const char* name;
   int64_t stride;

@@ -8,6 +8,9 @@
 
 namespace mla::api {
 
+// In elements. More than any address space, and far from overflow when added up.
+inline constexpr int64_t kMaxSpan = int64_t{1} << 56;
+
 struct Layout {
   Field field;  // of the pointer
   Field strides_field;

@@ -24,7 +24,6 @@ Tensor read_array(const mla_merge_args& a, Field field, Field strides_field, con
 
 // In bytes.
 int64_t read_step(Field field, int64_t given, int64_t packed, int count, Code code) {
-  constexpr int64_t kMaxSpan = int64_t{1} << 56;
   const int64_t step = or_default(given, packed);
   if (step < 0 || step > kMaxSpan / count)
     reject("{} is {}; it must not be negative, and {} steps of it must fit the address space",

@@ -26,8 +26,7 @@ void read_scan_tensors(const mla_scan_args& a, Scan& s) {
                         bool is_output = false) {
     if (groups == 0) require_zero({strides_field, ".group"}, strides.group);
     if (s.batch > 0) require_pointer(field, data);
-    if (s.batch > 0 && !is_output && data == a.out)
-      reject("out is {}, the same as {}; it needs memory of its own", a.out, field);
+    if (s.batch > 0 && !is_output) require_apart_from_out(field, data, a.out);
     const int bytes = bits_of(is_output ? s.out_code : s.code) / 8;
     const Tensor tensor = make_tensor({field,
                                        strides_field,

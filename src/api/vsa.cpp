@@ -96,8 +96,7 @@ class VideoAttention {
     const auto read = [&](const char* field, const char* strides_field, const void* data,
                           const mla_strides& strides, int tokens, bool is_output = false) {
       if (is_run_) require_pointer(field, data);
-      if (is_run_ && !is_output && data == args_.out)
-        reject("out is {}, the same as {}; it needs memory of its own", args_.out, field);
+      if (is_run_ && !is_output) require_apart_from_out(field, data, args_.out);
       const Tensor tensor = make_tensor({field,
                                          strides_field,
                                          "request",

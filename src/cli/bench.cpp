@@ -37,7 +37,8 @@ struct Row {
 // A wrong result has no time.
 void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
   fmt::print(
-      "name,device,kernel,time_us,tflops,gbps,plan_us,error,passed,peer_us,speedup,yardstick_us\n");
+      "name,device,kernel,time_us,tflops,gbps,plan_us,error,passed,peer_us,speedup,yardstick_us,"
+      "workspace_bytes\n");
   for (const Row& row : rows) {
     const Work& work = row.timing.work;
     const Timing& t = row.timing;
@@ -46,10 +47,11 @@ void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
         fmt::format("{:.2f},{:.3f},{:.1f},{:.2f}", row.microseconds(), work.teraflops(t.seconds),
                     work.gigabytes(t.seconds), t.plan_seconds * 1e6);
     fmt::print(
-        "{},{},{},{},{:.2e},{:d},{},{}\n", quote_csv(row.workload.name), quote_csv(device.name),
+        "{},{},{},{},{:.2e},{:d},{},{},{}\n", quote_csv(row.workload.name), quote_csv(device.name),
         t.kernel, passed ? times : ",,,", t.accuracy.out_error, passed,
         passed && row.peer_us > 0 ? fmt::format("{},{:.3f}", row.peer_us, row.speedup()) : ",",
-        t.yardstick.seconds > 0 ? fmt::format("{:.2f}", t.yardstick.seconds * 1e6) : "");
+        t.yardstick.seconds > 0 ? fmt::format("{:.2f}", t.yardstick.seconds * 1e6) : "",
+        t.workspace_bytes);
   }
 }
 

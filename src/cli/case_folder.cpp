@@ -163,13 +163,14 @@ class FolderReader {
         [](const std::string& value, const std::string& what) { return parse_int(value, what); });
     const std::vector pages = read_numbers(name, array, "u8", {kAny, kAny});
     cache.num_pages = pages[0];
-    for (mla_format block = MLA_FORMAT_FP8_656; block <= MLA_FORMAT_FP4_288; ++block) {
+    for (mla_format block = MLA_FORMAT_FP8_656; block <= MLA_FORMAT_FP8_132; ++block) {
       if (int64_t{reference::token_bytes(block)} * cache.page_size == pages[1])
         cache.format = block;
     }
     if (cache.format == 0) {
       fail(
-          "{}: a page of {} has {} bytes; it must have {}page_size ({}) times 656, 584, 528 or 288",
+          "{}: a page of {} has {} bytes; it must have {}page_size ({}) times 656, 584, 528, 288 "
+          "or 132",
           (folder_ / "case.txt").string(), name, pages[1], prefix, cache.page_size);
     }
     if (source != 0 || !has_tensor("cache_source")) return;

@@ -62,6 +62,7 @@ Timing time_select(const harness::Client& client, const harness::Shape& shape, c
   harness::SelectCase host(shape);
   host.args.kernel = kernel;
   timing.kernel = host.needs(client).kernel;
+  timing.workspace_bytes = host.needs(client).workspace_bytes;
   timing.seconds = Rotation(client, host, count).time_whole(host);
   timing.accuracy = host.measure(timing.kernel, kCheckedTokens);
   if (const auto peaks = harness::peaks_of(client); peaks && shape.q_len == 1)
@@ -84,6 +85,7 @@ Timing time_vsa(const harness::Client& client, const harness::Shape& shape, cons
                          .format = shape.format});
   host.args.kernel = kernel;
   timing.kernel = host.needs(client).kernel;
+  timing.workspace_bytes = host.needs(client).workspace_bytes;
   Rotation copies(client, host, count);
   timing.seconds = copies.time_whole(host);
   timing.accuracy = host.measure(kCheckedQueries);

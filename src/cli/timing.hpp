@@ -17,13 +17,15 @@ struct Timing {
   harness::Accuracy accuracy;
   double seconds = 0;  // of one call; counts only if the accuracy passed
   double plan_seconds = 0;
+  uint64_t workspace_bytes = 0;
   Work work;
   Yardstick yardstick;
 };
 
 Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel);
 
-// Its part for the operators other than attention.
+// Its two parts: for attention, append, gather and the copy, and for the rest.
+Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel);
 Timing time_operator(const harness::Client& client, const Workload& workload, const char* kernel);
 
 // How many copies of a call's data to rotate over. Fails if too few fit.

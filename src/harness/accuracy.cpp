@@ -60,6 +60,16 @@ void compare(Row& row, const reference::Result& got, const reference::Result& ex
   }
 }
 
+// Runs `work` here and on this caller's share of the other cores.
+void on_spare_cores(const std::function<void()>& work) {
+  static std::atomic<unsigned> callers = 0;
+  const unsigned share = std::clamp(std::thread::hardware_concurrency() / ++callers, 1U, 32U);
+  std::vector<std::jthread> others(share - 1);
+  for (std::jthread& other : others) other = std::jthread(work);
+  work();
+  --callers;
+}
+
 std::vector<Row> list_rows(const reference::Attention& call, int max_rows) {
   std::vector<Row> rows;
   for (int request = 0; request < call.batch(); ++request) {
@@ -130,10 +140,7 @@ Accuracy measure(HostCase& results, const Expected& expected, int max_rows,
       if (!row.sampled) row.norm_squared = 0;
     }
   };
-  {
-    std::vector<std::jthread> threads(std::clamp(std::thread::hardware_concurrency(), 1U, 32U));
-    for (std::jthread& thread : threads) thread = std::jthread(work);
-  }
+  on_spare_cores(work);
 
   Accuracy accuracy;
   accuracy.out_limit = limits.out;

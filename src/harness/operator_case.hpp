@@ -80,9 +80,10 @@ class OnHost : public Call {
   std::deque<Held> arrays;
 
  private:
-  size_t offset_of(const void* field) const {
-    return static_cast<const char*>(field) -
-           reinterpret_cast<const char*>(static_cast<const Call*>(this));
+  template <class T>
+  size_t offset_of(T* const* field) const {
+    return reinterpret_cast<uintptr_t>(field) -
+           reinterpret_cast<uintptr_t>(static_cast<const Call*>(this));
   }
 };
 

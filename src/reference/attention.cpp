@@ -5,7 +5,6 @@
 #include <numeric>
 
 namespace mla::reference {
-namespace {}  // namespace
 
 Attention::Attention(const mla_attention_args& args, bool is_prefill)
     : args_(args), is_prefill_(is_prefill) {

@@ -11,7 +11,7 @@ std::vector<int32_t> topk(std::span<const double> scores, int k) {
   std::iota(positions.begin(), positions.end(), 0);
   std::erase_if(positions,
                 [&](int32_t at) { return std::isnan(scores[at]) || scores[at] == -kInfinity; });
-  std::ranges::stable_sort(positions, [&](int32_t a, int32_t b) { return scores[a] > scores[b]; });
+  std::ranges::sort(positions, {}, [&](int32_t at) { return std::pair(-scores[at], at); });
   positions.resize(std::min<size_t>(positions.size(), k));
   std::ranges::sort(positions);
   return positions;

@@ -15,7 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "../../src/bindings"))
 
-from header import Header, Variable  # noqa: E402
+from header import Header, Variable
 
 
 def spell(variable: Variable) -> str:
@@ -23,7 +23,9 @@ def spell(variable: Variable) -> str:
 
 
 def output_of(*command: str | Path) -> list[str]:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.splitlines()
 
 
 def statements(header: Header) -> Iterator[str]:

@@ -18,7 +18,7 @@ def check(before="", after=""):
         assert before in header.read_text()
         header.write_text(header.read_text().replace(before, after))
         command = [sys.executable, "-B", HERE / "check.py", LIBRARY, "--include", folder]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
     return result.returncode, result.stderr
 
 
@@ -29,7 +29,11 @@ class Abi(unittest.TestCase):
     def test_changes_are_named(self):
         for before, after, phrase in [
             ("MLA_MASK_WINDOW = 3", "MLA_MASK_WINDOW = 7", "constant MLA_MASK_WINDOW mla_mask 3"),
-            ("  int64_t num_pages;", "int64_t a; int64_t num_pages;", "mla_cache.num_pages int64_t"),
+            (
+                "  int64_t num_pages;",
+                "int64_t a; int64_t num_pages;",
+                "mla_cache.num_pages int64_t",
+            ),
             ("} mla_strides;", "int64_t added; } mla_strides;", "size mla_strides 24"),
             ("} mla_cache;", "int32_t added; } mla_cache;", "padding mla_cache 0"),
             ("uint64_t bytes, void** pointer", "uint32_t bytes, void** pointer", "mla_malloc("),

@@ -34,7 +34,7 @@ class Structs {
   };
 
   template <class Struct>
-  Node* add(const Struct& value, std::map<size_t, Node*> children = {}) {
+  Node* add(const Struct& value, const std::map<size_t, Node*>& children = {}) {
     constexpr size_t kNewerBytes = 16;
     Node& node = nodes_.emplace_back(std::vector<char>(sizeof value + kNewerBytes), children);
     std::memcpy(node.bytes.data(), &value, sizeof value);
@@ -64,7 +64,8 @@ class Structs {
       std::memcpy(&word, &bytes[offset], sizeof word);
       if (word == 0) continue;
       const void* pointer = child != nullptr ? place(*child) : word % 2 == 0 ? "dry" : "other";
-      if (offset == node.list_offset) pointer = lists_.emplace_back(32, pointer).data();
+      if (offset == node.list_offset)
+        pointer = static_cast<const void*>(lists_.emplace_back(32, pointer).data());
       std::memcpy(&bytes[offset], static_cast<const void*>(&pointer), sizeof pointer);
     }
     bytes.resize(claimed >= sizeof claimed && claimed <= 4096 ? claimed : sizeof claimed);

@@ -40,10 +40,9 @@ void require_rows(const Tensor& tensor, RowIndex sizes, int alignment) {
   require(tensor.data != nullptr, "a tensor is there");
   const char* last = tensor.row({sizes.outer - 1, sizes.token - 1, sizes.head - 1});
   require((tensor.outer_stride | tensor.token_stride | tensor.head_stride) >= 0, "strides rise");
-  require(
-      (reinterpret_cast<uintptr_t>(last) | reinterpret_cast<uintptr_t>(tensor.data)) % alignment ==
-          0,
-      "rows are aligned");
+  const uintptr_t ends =
+      reinterpret_cast<uintptr_t>(last) | reinterpret_cast<uintptr_t>(tensor.data);
+  require((ends & (alignment - 1)) == 0, "rows are aligned");
 }
 
 void require_cache(const CodedTensor& rows, const PagedKeys& pages, int heads, bool aligned) {

@@ -33,7 +33,7 @@ extern "C" void report_crash(int number) {
 void try_any(Trial& trial) {
   const auto choice = trial.pick<void (*)(Trial&)>(
       {try_append, try_gather, try_merge, try_select, try_select, try_vsa, try_scan});
-  (trial.percent(72) ? try_attention : choice)(trial);
+  (trial.percent(78) ? try_attention : choice)(trial);
 }
 
 void try_each_operator(const harness::Client& client, uint64_t seed) {

@@ -12,7 +12,7 @@ int divide_up(int a, int b) { return (a + b - 1) / b; }
 class ShapeDrawer {
  public:
   explicit ShapeDrawer(Trial& trial)
-      : dice_(trial), is_tuned_(trial.percent(65)), wide_(trial.wide_format()) {
+      : dice_(trial), is_tuned_(trial.percent(75)), wide_(trial.wide_format()) {
     s_.out_format = wide_;
     s_.layout = dice_.layout(is_tuned_);
   }

@@ -101,8 +101,9 @@ class _Description:
         args.page_table, args.page_table_len = table.data_ptr(), table.shape[1]
         args.page_table_stride = table.stride(0) if args.batch > 1 else 0
         self._bind(args, "page_table", "block_table")
-        call.check("cache_seqlens", inputs["cache_seqlens"], (args.batch,), (torch.int32,))
-        self._array(args, "kv_lens", "cache_seqlens", args.batch)
+        lengths = call.rows("cache_seqlens", inputs["cache_seqlens"], (args.batch,), (torch.int32,))
+        args.kv_lens = lengths.data_ptr()
+        self._bind(args, "kv_lens", "cache_seqlens")
         if table.numel() == 0 or self._cache.num_pages == 0:
             # The library wants pages, unless it is given empty lists.
             args.selection, args.mask = ctypes.pointer(Selection()), Mask.NONE

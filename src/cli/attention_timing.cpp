@@ -1,0 +1,130 @@
+// Timing attention, and the calls that move its keys.
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numeric>
+
+#include "src/cli/timing.hpp"
+#include "src/harness/replay.hpp"
+#include "src/harness/transfer.hpp"
+
+namespace mla::cli {
+namespace {
+
+// The reference takes a few microseconds for one row and one key.
+constexpr double kCheckedPairs = 4e6;
+constexpr size_t kComparedKeys = 4096;
+
+// Lets the library and the machine refuse a shape before gigabytes are filled for it. Returns how
+// many copies to rotate over.
+int probe_shape(const harness::Client& client, const Workload& workload, const char* kernel) {
+  const harness::Shape& shape = workload.shape;
+  harness::Shape empty = shape;
+  empty.kv_lens = {0};
+  empty.q_lens = {};
+  empty.groups = {};
+  empty.q_len = empty.page_size = 1;
+  empty.topk = std::min(shape.topk, 1);
+  harness::RandomCase probe(empty);
+  probe.cache.d_qk = shape.d_qk;
+  mla_attention_args args = probe.bind_host();
+  args.kernel = kernel;
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  harness::check(probe.query(client, args, info));
+
+  std::vector<int> padded = shape.kv_lens;
+  for (int& length : padded) length += 2 * shape.page_size;
+  // A sparse call reads only some of the cache.
+  const double bytes = Work(shape, padded, workload.operation).bytes +
+                       (shape.topk > 0 ? Work::token_bytes(shape) *
+                                             std::accumulate(padded.begin(), padded.end(), 0.0)
+                                       : 0);
+  return count_copies(client, bytes, Work(shape, shape.kv_lens, workload.operation).bytes);
+}
+
+using Copies = std::deque<harness::DeviceCase>;
+
+Timing time_attention(const harness::Client& client, const harness::Shape& shape,
+                      harness::RandomCase& host, const Copies& copies) {
+  const auto count = static_cast<int>(copies.size());
+  Timing timing;
+  timing.kernel = copies.front().kernel();
+  timing.workspace_bytes = copies.front().args.workspace_bytes;
+  if (!shape.prefill)
+    timing.plan_seconds = time_calls(client, 1, [&](int) { copies.front().plan(); });
+  timing.seconds = time_calls(client, count, [&](int index) { copies[index % count].attend(); });
+
+  copies.back().download_results(host);
+  double keys = 1;
+  for (const int length : shape.kv_lens) keys += Work::most_keys(shape, length);
+  timing.accuracy = harness::measure(host, static_cast<int>(std::max(kCheckedPairs / keys, 2.0)));
+  return timing;
+}
+
+// Gathers the keys, appends them again, and compares a sample of each with the reference.
+bool transfers_are_exact(harness::RandomCase& host, const harness::DeviceCase& device,
+                         const harness::Transfer& transfer) {
+  using harness::Array;
+  std::vector<int32_t> slots = harness::slots_of(host);
+  slots.resize(std::min(slots.size(), kComparedKeys));
+  transfer.gather();
+  const harness::Rows expected = harness::read_rows(host, slots, MLA_FORMAT_BF16);
+  const harness::Rows rows = harness::download<uint16_t>(transfer.rows);
+
+  device.buffer(Array::kCache).fill(harness::kPoison);
+  transfer.append();
+  for (const Array array : {Array::kCache, Array::kCacheRope})
+    device.buffer(array).read(host.bytes(array));
+  const harness::HostCase appended = host;
+  harness::write_rows(host, slots, MLA_FORMAT_BF16, expected);
+  return std::equal(expected.begin(), expected.end(), rows.begin()) &&
+         host.bytes(Array::kCache) == appended.bytes(Array::kCache) &&
+         host.bytes(Array::kCacheRope) == appended.bytes(Array::kCacheRope);
+}
+
+Timing time_transfer(const harness::Client& client, Operation operation, harness::RandomCase& host,
+                     const Copies& copies) {
+  std::deque<harness::Transfer> transfers;
+  for (const harness::DeviceCase& copy : copies)
+    transfers.emplace_back(client, host, copy).gather();
+  Timing timing;
+  if (!transfers_are_exact(host, copies.back(), transfers.back()))
+    timing.accuracy.out_error = INFINITY;
+  const auto count = static_cast<int>(copies.size());
+  timing.seconds = time_calls(client, count, [&](int index) {
+    const harness::Transfer& transfer = transfers[index % count];
+    operation == Operation::kAppend ? transfer.append() : transfer.gather();
+  });
+  return timing;
+}
+
+Timing time_copy(const harness::Client& client, const Workload& workload, int count) {
+  const auto bytes = static_cast<size_t>(
+      Work(workload.shape, workload.shape.kv_lens, workload.operation).bytes / 2);
+  std::deque<harness::Buffer> buffers;
+  for (int index = 0; index < 2 * count; ++index)
+    buffers.emplace_back(client, bytes).fill(harness::kPoison);
+  Timing timing;
+  timing.seconds = time_calls(client, count, [&](int index) {
+    harness::queue_copy(client, buffers[index % count], buffers[count + index % count]);
+  });
+  return timing;
+}
+
+}  // namespace
+
+Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel) {
+  const int count = probe_shape(client, workload, kernel);
+  if (workload.operation == Operation::kCopy) return time_copy(client, workload, count);
+  harness::RandomCase host(workload.shape);
+  Copies copies;
+  for (int index = 0; index < count; ++index) {
+    // As in a server, the layers of a step take turns with one plan and one workspace.
+    copies.emplace_back(client, host, kernel, index > 0 ? &copies.front() : nullptr);
+  }
+  return workload.operation == Operation::kAttend
+             ? time_attention(client, workload.shape, host, copies)
+             : time_transfer(client, workload.operation, host, copies);
+}
+
+}  // namespace mla::cli
