@@ -62,9 +62,8 @@ static void append(int tokens) {
   check(mla_cache_append(ctx, &args, stream));
 }
 
-/* Attends `tokens` queries to `count` latent rows, in the expanded form. */
-static void attend(int tokens, const uint16_t* rows, int count, mla_mask mask, void* out,
-                   float* lse) {
+/* `count` latent rows, in the expanded form. */
+static mla_keys describe_keys(const uint16_t* rows, int count) {
   mla_keys keys = MLA_KEYS_INIT;
   keys.format = MLA_FORMAT_BF16;
   keys.kv_heads = keys.rope_heads = 1;
@@ -74,13 +73,23 @@ static void attend(int tokens, const uint16_t* rows, int count, mla_mask mask, v
   keys.k = keys.v = rows;
   keys.k_rope = rows + LATENT;
   keys.k_strides.token = keys.v_strides.token = keys.k_rope_strides.token = D_QK;
+  return keys;
+}
 
+static mla_attention_args describe_prefill(int tokens, const mla_keys* keys) {
   mla_attention_args args = MLA_ATTENTION_ARGS_INIT;
   args.batch = 1;
   args.heads = HEADS;
   args.q_len = tokens;
   args.q = dev.q;
-  args.keys = &keys;
+  args.keys = keys;
+  return args;
+}
+
+static void attend(int tokens, const uint16_t* rows, int count, mla_mask mask, void* out,
+                   float* lse) {
+  const mla_keys keys = describe_keys(rows, count);
+  mla_attention_args args = describe_prefill(tokens, &keys);
   args.mask = mask;
   args.out = out;
   args.lse = lse;
@@ -187,9 +196,14 @@ int main(void) {
   mla_call_info info = MLA_CALL_INFO_INIT;
   check(mla_decode_query(ctx, &decode, &info));
   decode.plan = on_device(NULL, decode.plan_bytes = info.plan_bytes);
-  /* A plain call's workspace has one size, so this serves the prefills too. */
-  decode.workspace_bytes = dev.workspace_bytes = info.workspace_bytes;
-  decode.workspace = dev.workspace = on_device(NULL, info.workspace_bytes);
+  /* One workspace serves both calls, if it has the larger of their sizes. */
+  dev.workspace_bytes = info.workspace_bytes;
+  const mla_keys keys = describe_keys(dev.new_keys, CHUNK);
+  const mla_attention_args largest = describe_prefill(CHUNK, &keys);
+  check(mla_prefill_query(ctx, &largest, &info));
+  if (info.workspace_bytes > dev.workspace_bytes) dev.workspace_bytes = info.workspace_bytes;
+  decode.workspace_bytes = dev.workspace_bytes;
+  decode.workspace = dev.workspace = on_device(NULL, dev.workspace_bytes);
 
   for (int request = 0; request < BATCH; ++request) prefill(request);
 

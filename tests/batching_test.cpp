@@ -1,4 +1,6 @@
 // What requests have to do with each other: shared prefixes, and batch-invariant mode.
+#include <cmath>
+
 #include "src/harness/replay.hpp"
 #include "tests/tester.hpp"
 
@@ -55,6 +57,24 @@ TEST_P(KernelTest, SharedPrefixIsOnlyAHint) {
     change(changed);
     check(changed);
   }
+}
+
+// The few values of e5m2 would all round the same way, twice.
+TEST_P(KernelTest, SinksAndAPrefixRoundALoneKeyOnce) {
+  RandomCase host({.kv_lens = {1, 1, 1, 1},
+                   .format = MLA_FORMAT_E5M2,
+                   .sinks = true,
+                   .groups = {{2, 1}, {2, 0}}});
+  if (!accepts(host)) return;
+  host.view<float>(Array::kSinks)[0] = INFINITY;
+  host.view<float>(Array::kSinks)[1] = -INFINITY;
+  check(host);
+  HostCase plain = host;
+  plain.bytes(Array::kPrefixOffsets).clear();
+  check(plain);
+  EXPECT_TRUE(std::ranges::equal(host.view<uint16_t>(Array::kOut),
+                                 plain.view<uint16_t>(Array::kOut),
+                                 [](int a, int b) { return a == b || ((a | b) & 0x7fff) == 0; }));
 }
 
 TEST_P(KernelTest, PlansServeCallsWithAndWithoutAPrefix) {

@@ -213,7 +213,7 @@ TEST_P(KernelTest, EveryCodeIsReadExactly) {
     for (int request = 0; request < host.args.batch; ++request) {
       // Every byte is a pair of FP4 codes, and then come scales.
       const bool is_fp4 = shape.format == MLA_FORMAT_FP4_288;
-      for (int i = 0; i < (is_fp4 ? 288 : 448); ++i) {
+      for (int i = 0; i < (is_fp4 ? 288 : std::min(448, host.cache.d_qk)); ++i) {
         const int code = (i + request * 9) % kCodes;
         host.key<uint8_t>(request, 0)[i] =
             (is_fp4 && i < kCodes) || std::isfinite(bytes.value(code)) ? code : 0;
@@ -221,9 +221,10 @@ TEST_P(KernelTest, EveryCodeIsReadExactly) {
     }
     check(host);
     const harness::Rows keys = harness::read_rows(host, harness::slots_of(host), MLA_FORMAT_BF16);
-    for (int i = 0; i < host.args.batch * 512; ++i) {
+    const int d_v = host.cache.d_v;
+    for (int i = 0; i < host.args.batch * d_v; ++i) {
       ASSERT_EQ(reference::value_of(MLA_FORMAT_BF16, host.view<uint16_t>(Array::kOut)[i]),
-                reference::value_of(MLA_FORMAT_BF16, keys[i / 512 * host.cache.d_qk + i % 512]))
+                reference::value_of(MLA_FORMAT_BF16, keys[i / d_v * host.cache.d_qk + i % d_v]))
           << i;
     }
   }
@@ -241,7 +242,7 @@ TEST_P(KernelTest, EveryNanCodeShows) {
       if (!std::isnan(bytes.value(code))) continue;
       ++checked;
       RandomCase spoiled = host;
-      spoiled.key<uint8_t>(1, 13)[256 + code % 32] = code;  // a scale, in FP4
+      spoiled.key<uint8_t>(1, 13)[host.cache.d_v / 2 + code % 32] = code;  // a scale, in FP4
       run(spoiled);
       EXPECT_TRUE(std::isfinite(spoiled.view<float>(Array::kLse)[0]));
       EXPECT_TRUE(std::isnan(spoiled.view<float>(Array::kLse)[1])) << shape.format << " " << code;

@@ -1,6 +1,8 @@
 // One validated mla_merge, and its work on eight columns of a row.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/common/softmax.hpp"
 #include "kernels/common/store.hpp"
 
@@ -36,6 +38,9 @@ struct StateMerge {
   const int32_t* owned_to = nullptr;
   const char* input_max = nullptr;
   Tensor max_logits;
+  // Each state is already scaled by the sinks, as if it were the only one. Where it is, it then
+  // passes with no second rounding.
+  bool states_have_sinks = false;
 
   int input_count = 0;
   States inputs[kMaxInputs];
@@ -95,8 +100,13 @@ class MergedRow {
     const float weight = fast_exp2((lse - top) * kLog2e);
     top_ = top;
     sum_ = sum_ * kept + weight;
+    float factor = weight;
+    if (m_.states_have_sinks) {
+      const float left = sink_factor(m_.sinks, at_.head, lse * kLog2e);
+      factor = left < FLT_MIN ? 0.0F : weight / left;
+    }
     MLA_UNROLL
-    for (int i = 0; i < kChunkValues; ++i) out.at[i] = out.at[i] * kept + weight * values.at[i];
+    for (int i = 0; i < kChunkValues; ++i) out.at[i] = out.at[i] * kept + factor * values.at[i];
   }
 
   MLA_INLINE Values load(const char* row, Code code, int col) const {

@@ -25,6 +25,11 @@ bool is_flat(const Problem& p, const Tensor& tensor) {
          tensor.outer_stride == p.queries.q_len * tensor.token_stride;
 }
 
+// The merge undoes that only nearly, which any other rounding would make a whole step.
+bool passes_take_sinks(const Problem& p) {
+  return p.sinks != nullptr && p.rounding == Rounding::kNearestEven;
+}
+
 // The same rows, with all the batch's tokens counted as one request's.
 Tensor flattened(const Problem& p, Tensor tensor) {
   if (p.queries.q_len == 1) tensor.token_stride = tensor.outer_stride;
@@ -60,7 +65,7 @@ Problem Cascade::pass(Pass which) const {
   Problem p = whole_;
   p.prefix.pass = which;
   p.rounding = Rounding::kNearestEven;
-  p.sinks = nullptr;
+  if (!passes_take_sinks(whole_)) p.sinks = nullptr;
   p.out = states_.out;
   p.out.data = advanced(p.out.data, index * states_.out_step);
   p.lse = p.max_logits = states_.lse;
@@ -88,6 +93,7 @@ StateMerge Cascade::merge() const {
   m.aligned = p.aligned;
   m.rounding = p.rounding;
   m.sinks = p.sinks;
+  m.states_have_sinks = passes_take_sinks(p);
   m.empty_lse_is_positive = p.empty_lse_is_positive;
   m.result = {.out = p.out, .lse = p.lse, .code = states_.code};
   if (is_ragged) {

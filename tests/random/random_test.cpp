@@ -52,6 +52,7 @@ class RandomTest : public BackEndTest {
     if (!is_sanitized) static_cast<void>(std::signal(SIGSEGV, report_crash));
     static_cast<void>(std::signal(SIGABRT, report_crash));
 
+    constexpr int kMostFailures = 12;
     const uint64_t quick = is_sanitized ? 60 : 150;
     const uint64_t end = flags().seed + (flags().problems > 0 ? flags().problems : quick);
     const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
@@ -62,7 +63,8 @@ class RandomTest : public BackEndTest {
     const auto work = [&] {
       harness::Client own(client().device().backend, 0, client().device().compute_units);
       own.guard_bytes = flags().guards && !is_sanitized ? 4096 : 0;
-      for (uint64_t seed = 0; !HasFailure() && (seed = next++) < end;) {
+      for (uint64_t seed = 0;
+           test.result()->total_part_count() < kMostFailures && (seed = next++) < end;) {
         reproduction = fmt::format("to repeat: {} --gtest_filter={}.{} --seed={} --problems=1\n",
                                    flags().program, test.test_suite_name(), test.name(), seed);
         SCOPED_TRACE(reproduction);
