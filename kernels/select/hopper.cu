@@ -67,7 +67,8 @@ class QuadKeys {
     const auto own = bit_cast<uint64_t>(s.keys.latent.row(Select::place_of(slot)));
     MLA_UNROLL
     for (int key = 0; key < kQuadLanes; ++key) {
-      const auto* row = bit_cast<const Chunk*>(__shfl_sync(kAllLanes, own, key, kQuadLanes));
+      const auto* row = reinterpret_cast<const Chunk*>(
+          bit_cast<const char*>(__shfl_sync(kAllLanes, own, key, kQuadLanes)));
       MLA_UNROLL
       for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
         const Chunk words =
