@@ -88,7 +88,7 @@ def rust(header: Header) -> Iterator[str]:
     yield "}"
 
 
-def go_field(header: Header, variable: Variable) -> tuple[str, str]:
+def go_field(header: Header, struct: str, variable: Variable) -> tuple[str, str]:
     name = camel_case(variable.name)
     kind = SCALARS[variable.base][2] if variable.base in SCALARS else camel_case(variable.base)
     if variable.base == "char":
@@ -96,7 +96,8 @@ def go_field(header: Header, variable: Variable) -> tuple[str, str]:
     elif variable.pointers:
         kind = "*" * len(variable.pointers) + kind if variable.base in header.structs else "Address"
     # The package sets these itself.
-    if variable.name in ("struct_size", "reserved", "inputs", "states"):
+    own = ("inputs", "states") if struct == "mla_merge_args" else ()
+    if variable.name in ("struct_size", "reserved", *own):
         name = name[0].lower() + name[1:]
     return name, kind
 
@@ -119,7 +120,7 @@ def go(header: Header) -> Iterator[str]:
             continue
         kind = camel_case(name)
         yield f"\n// {kind} is {name}.\ntype {kind} struct {{"
-        yield go_table([go_field(header, each) for each in fields]) + "\n}"
+        yield go_table([go_field(header, name, each) for each in fields]) + "\n}"
         if fields[0].name != "struct_size":
             continue
         yield f"\nfunc (given *{kind}) pinned(pins *runtime.Pinner) *{kind} {{"

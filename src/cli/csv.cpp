@@ -66,7 +66,7 @@ std::vector<Record> parse_csv(std::string_view text, std::string_view source) {
 }
 
 std::string quote_csv(std::string_view cell) {
-  if (cell.find_first_of(",\"") == std::string_view::npos) return std::string(cell);
+  if (cell.find_first_of(",\"#") == std::string_view::npos) return std::string(cell);
   std::string quoted = "\"";
   for (const char c : cell) quoted.append(c == '"' ? 2 : 1, c);
   return quoted + '"';

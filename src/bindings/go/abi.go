@@ -535,7 +535,7 @@ type ScanArgs struct {
 	Batch         int32
 	Channels      int32
 	Steps         int32
-	states        int32
+	States        int32
 	Groups        int32
 	DeltaChannels int32
 	Softplus      int32
