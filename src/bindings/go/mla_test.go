@@ -70,7 +70,11 @@ func TestAKernelCanBeForced(t *testing.T) {
 	context := open(t, &ContextArgs{Backend: BackendCpu})
 	kernels := must(context.Kernels())
 	args := &AttentionArgs{Batch: 1, Heads: 1, Keys: &Keys{Format: FormatBf16, DQk: 64}}
-	args.Kernel = kernels[len(kernels)-1].Name
+	for _, kernel := range kernels {
+		if kernel.Serves == OperatorAttention {
+			args.Kernel = kernel.Name
+		}
+	}
 	expect(t, must(context.PrefillQuery(args)).Kernel.String(), "cpu_portable")
 }
 
