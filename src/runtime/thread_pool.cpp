@@ -1,6 +1,26 @@
 #include "src/runtime/thread_pool.hpp"
 
+#include <chrono>
+
 namespace mla {
+namespace {
+
+// The next job of a call, or the next layer's call, usually comes sooner than this. A thread that
+// has slept is slow to wake, and often wakes on the core of the one that woke it.
+constexpr std::chrono::microseconds kPollingTime(1000);
+
+template <class Ready>
+void await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kPollingTime;
+  while (!ready() && std::chrono::steady_clock::now() < deadline) {
+    lock.unlock();
+    std::this_thread::yield();
+    lock.lock();
+  }
+  changed.wait(lock, ready);
+}
+
+}  // namespace
 
 ThreadPool::ThreadPool(int threads) {
   try {
@@ -29,13 +49,13 @@ void ThreadPool::run(const Job& job) {
   started_ = finished_ = 0;
   if (job.tasks > 1) has_work_.notify_all();
   drain(lock);
-  all_finished_.wait(lock, [this] { return finished_ == job_.tasks; });
+  await(all_finished_, lock, [this] { return finished_ == job_.tasks; });
 }
 
 void ThreadPool::serve() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    has_work_.wait(lock, [this] { return stopping_ || started_ < job_.tasks; });
+    await(has_work_, lock, [this] { return stopping_ || started_ < job_.tasks; });
     drain(lock);
   }
 }
