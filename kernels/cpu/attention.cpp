@@ -52,15 +52,20 @@ class SegmentAttention {
         extent_{0, round_up(p_.d_qk, kProductStep), p_.has_cache() ? 0 : kSeparateCols,
                 round_up(p_.d_v, kProductStep)} {}
 
-  void run() {
+  // `next` is the segment that the thread takes after this one, if any.
+  void run(const Segment* next) {
     for (int panel = 0; panel < panels_; ++panel) start(panel);
     for (int source = 0; source < kSources; ++source) {
       const KeyRun& run = segment_.runs[source];
       for (int key = run.begin; key < run.end;) {
         key = load_tile(p_.sources[source], run, key);
-        aim_ahead(p_.sources[source], run, key);
-        for (int first = 0; first < panels_; first += kMostPanels)
-          attend(first, lesser(kMostPanels, panels_ - first));
+        if (key < run.end || next == nullptr) {
+          aim_ahead(p_.sources[source], run, key);
+        } else {
+          aim_ahead(p_.sources[0], next->runs[0], next->runs[0].begin);
+        }
+        for (int first = 0; first < panels_; first += products_.panels)
+          attend(first, lesser(products_.panels, panels_ - first));
       }
     }
     for (int row = 0; row < segment_.block.rows; ++row) store(row);
@@ -113,6 +118,10 @@ class SegmentAttention {
     ahead_ = {};
     const Tensor& rows = source.rows.latent;
     if (p_.queries.listing != Listing::kNone || rows.token_stride > kMaxDqk * kValueBytes) return;
+    // The last requests need time to be answered.
+    constexpr float kHaste = 1.2F;
+    const int terms = extent_.keys * (extent_.depth + extent_.value_cols) / kWordValues * panels_;
+    const float share = kHaste / static_cast<float>(greater(terms, 1));
     for (int part = 0; part < kParts && key < run.end; ++part, key += kTileKeys) {
       const KeySlot slot = source.locate(run, key, p_.faults);
       if (!slot.present()) return;
@@ -120,8 +129,7 @@ class SegmentAttention {
           lesser(lesser(run.end - key, kTileKeys), source.pages.page_size.value() - slot.token);
       const int lines = keys * static_cast<int>(rows.token_stride) / Prefetcher::kLineBytes;
       ahead_.parts[part] = {rows.row({slot.page, slot.token, 0}), lines};
-      ahead_.step_lines +=
-          ceil_div(lines, kParts * Prefetcher::kPartSteps * ceil_div(panels_, kMostPanels));
+      ahead_.pace += static_cast<float>(lines) * share;
     }
   }
 
@@ -228,9 +236,17 @@ void attend_with(const Launch& launch, const Simd& simd, const Products<Tile>& p
   thread_pool(launch.device).run(launch.schedule.workers, [&](int worker) {
     auto& buffers = *new (launch.scratch + worker * kScratchBytes) Buffers<Tile>;
     SegmentWalker walker(launch.problem, launch.schedule, worker);
-    Segment segment;
-    while (walker.next(launch.problem, launch.schedule, 0, segment)) {
-      if (segment.block.rows > 0) SegmentAttention(launch, simd, products, segment, buffers).run();
+    const auto take = [&](Segment& segment) {
+      while (walker.next(launch.problem, launch.schedule, 0, segment)) {
+        if (segment.block.rows > 0) return true;
+      }
+      return false;
+    };
+    Segment next;
+    for (bool has_next = take(next); has_next;) {
+      const Segment segment = next;
+      has_next = take(next);
+      SegmentAttention(launch, simd, products, segment, buffers).run(has_next ? &next : nullptr);
     }
   });
 }

@@ -11,6 +11,9 @@ namespace {
 using Pairs = uint32_t __attribute__((vector_size(sizeof(Floats)), may_alias));
 static_assert(2 * kLanes == kProductStep, "a vector of pairs is a step");
 
+// The scores of a tile this long leave no room in L1 for more.
+constexpr int kPanels = 2;
+
 // Each round moves one bit of the row's number into the column's.
 MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
 #pragma GCC unroll 4
@@ -67,11 +70,11 @@ void pair_weights(Panel& panel, int keys) {
 struct ByVectors {
   template <class Product, class A>
   static void run(Panel* panels, int count, A a, Prefetcher& ahead) {
-    multiply<Product>(panels, count, a, ahead,
-                      [](Floats sum, uint32_t pair, Floats factors) -> Floats {
-                        return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(Pairs{} + pair),
-                                                reinterpret_cast<__m512bh>(factors));
-                      });
+    multiply<Product, kPanels>(
+        panels, count, a, ahead, [](Floats sum, uint32_t pair, Floats factors) -> Floats {
+          return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(Pairs{} + pair),
+                                  reinterpret_cast<__m512bh>(factors));
+        });
   }
 };
 
@@ -126,7 +129,7 @@ struct ByTiles {
       start<Product, 0>(tiles, panels[0], m);
       if (count > 1) start<Product, 1>(tiles, panels[1], m);
       for (int k = 0; k < a.k_count; k += kLanes) {
-        ahead.step();
+        ahead.ask(2 * kLanes * kLanes * count);
         tiles.load<4>(a.at(m, k), A::kRowBytes);
         tiles.load<5>(a.at(m + kLanes, k), A::kRowBytes);
         add<Product, 0>(tiles, panels[0], k);
@@ -183,8 +186,9 @@ void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent, P
 
 }  // namespace
 
-constinit const Products<PairTile> kAmxProducts{pair_values, score<ByTiles>, accumulate<ByTiles>};
-constinit const Products<PairTile> kAvx512Bf16Products{pair_values, score<ByVectors>,
+constinit const Products<PairTile> kAmxProducts{kPanels, pair_values, score<ByTiles>,
+                                                accumulate<ByTiles>};
+constinit const Products<PairTile> kAvx512Bf16Products{kPanels, pair_values, score<ByVectors>,
                                                        accumulate<ByVectors>};
 
 }  // namespace mla::cpu

@@ -35,21 +35,25 @@ void widen_minifloat(Minifloat format, const uint8_t* __restrict from, float sca
   }
 }
 
+// Narrower vectors fill the registers with one panel.
+constexpr int kPanels = kVectors == 1 ? kMostPanels : 1;
+
 constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
   return sum + value * factors;
 };
 
 void score(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
   const auto* keys = reinterpret_cast<const float*>(tile.rows);
-  multiply<Scoring>(panels, count, Matrix<float, kMaxDqk, 1>{keys, extent.keys, extent.depth},
-                    ahead, kAddTerm);
+  multiply<Scoring, kPanels>(panels, count,
+                             Matrix<float, FloatTile::kStride, 1>{keys, extent.keys, extent.depth},
+                             ahead, kAddTerm);
 }
 
 void accumulate(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
   const auto* values = reinterpret_cast<const float*>(tile.rows) + extent.value_col;
-  multiply<Accumulating>(panels, count,
-                         Matrix<float, 1, kMaxDqk>{values, extent.value_cols, extent.keys}, ahead,
-                         kAddTerm);
+  multiply<Accumulating, kPanels>(
+      panels, count, Matrix<float, 1, FloatTile::kStride>{values, extent.value_cols, extent.keys},
+      ahead, kAddTerm);
 }
 
 void softmax(Panel& panel, float scale, Extent extent) {
@@ -80,6 +84,6 @@ void softmax(Panel& panel, float scale, Extent extent) {
 }  // namespace
 
 constinit const Simd MLA_SIMD{
-    widen<Bf16>, widen<Fp16>, widen_minifloat, softmax, {nullptr, score, accumulate}};
+    widen<Bf16>, widen<Fp16>, widen_minifloat, softmax, {kPanels, nullptr, score, accumulate}};
 
 }  // namespace mla::cpu

@@ -42,7 +42,9 @@ struct Extent {
 
 struct alignas(64) FloatTile {
   static constexpr int kKeys = kTileKeys;
-  float rows[kKeys][kMaxDqk];
+  // With an odd number of cache lines to a row, a column is spread over every set of L1.
+  static constexpr int kStride = kMaxDqk + 16;
+  float rows[kKeys][kStride];
 };
 
 // For the instructions that multiply bf16 values two at a time.
@@ -52,35 +54,60 @@ struct alignas(64) PairTile {
   uint32_t values[kMaxDv][kKeys / 2];
 };
 
-// Asks for the next tile a little at a time, while the products of this one run.
+// Asks for the next tile a little at a time, while the products of this one run. A burst of
+// requests would hold up their loads.
 struct Prefetcher {
   static constexpr int kLineBytes = 64;
-  static constexpr int kPartSteps = 48;  // about the fewest that both products take for a part
+
+  // The requests of one loop.
+  struct Walk {
+    const char* next;
+    int stride;
+
+    MLA_INLINE void step() {
+      constexpr int kIntoL2 = 2;
+      __builtin_prefetch(next, 0, kIntoL2);
+      next += stride;
+    }
+  };
 
   struct {
     const char* next = nullptr;
     int lines = 0;
   } parts[kMostParts];
-  int step_lines = 0;
   int part = 0;
+  float pace = 0;  // lines for each term of a product, which is a word times a Column
+  float due = 0;
 
-  MLA_INLINE void step() {
-    constexpr int kIntoL2 = 2;
+  // A loop of `steps` with `terms` in all asks for a line at each step, or for none.
+  MLA_INLINE Walk spread(int steps, int terms) {
     if (parts[part].lines == 0 && part + 1 < kMostParts) ++part;
     auto& [next, lines] = parts[part];
-    const int count = lesser(step_lines, lines);
-    for (int line = 0; line < count; ++line)
-      __builtin_prefetch(next + line * kLineBytes, 0, kIntoL2);
-    next += count * kLineBytes;
-    lines -= count;
+    due += pace * static_cast<float>(terms);
+    // Asking for a line of L1 costs less than a branch.
+    if (due <= 0 || lines == 0) return {reinterpret_cast<const char*>(this), 0};
+    const int taken = lesser(steps, lines);
+    const Walk walk{next, taken == steps ? kLineBytes : taken * kLineBytes / steps};
+    next += taken * kLineBytes;
+    lines -= taken;
+    due -= static_cast<float>(taken);
+    return walk;
+  }
+
+  // For an instruction of many terms.
+  MLA_INLINE void ask(int terms) {
+    const int lines = static_cast<int>(pace * static_cast<float>(terms)) + 1;
+    Walk walk = spread(lines, terms);
+    for (int line = 0; line < lines && walk.stride > 0; ++line) walk.step();
   }
 };
 
-// Two panels at once use each key value that is read twice.
-inline constexpr int kMostPanels = 2;
+inline constexpr int kMostPanels = 4;
 
 template <class Tile>
 struct Products {
+  // How many to take at once. Each key value that is read serves them all.
+  int panels;
   // For a tile whose rows are in place; may be null.
   void (*prepare)(Tile& tile, Extent extent);
   // scores = K Q^T
