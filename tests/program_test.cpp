@@ -187,6 +187,13 @@ TEST_F(Program, BenchReadsWorkloadsAndPeers) {
              {"bad.csv:2: "});
 }
 
+TEST_F(Program, BenchNamesAColumnThatItIgnores) {
+  const std::string workloads =
+      write("workloads.csv",
+            "name,op,batch,q_len,heads,kv_len,lengths,pagesize\na,decode,1,1,2,9,equal,4");
+  expect_run("bench --list --workloads " + workloads, 0, {"ignoring the column 'pagesize'"});
+}
+
 TEST_F(Program, BenchListsTheStandardWorkloads) {
   expect_run("bench --list 'dense-s*' --page-size 16", 0,
              {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,0,16,none,0,default,default,0,0,"

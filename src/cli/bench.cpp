@@ -95,6 +95,8 @@ bool run_bench(Arguments arguments) {
   valued.insert(valued.end(), {"kernel", "peers"});
   const Options options(arguments, valued, {"csv", "list"});
   const std::vector<Workload> workloads = select_workloads(options);
+  for (const std::string& column : workloads.at(0).unknown_columns)
+    fmt::print(stderr, "ignoring the column '{}'; mla bench --list shows the known ones\n", column);
   if (options.has("list")) {
     fmt::print("{}\n", workload_header());
     for (const Workload& workload : workloads) fmt::print("{}\n", workload.definition);

@@ -245,6 +245,10 @@ std::vector<Workload> select_workloads(const Options& options) {
     const auto selects = [&](const std::string& pattern) { return matches(pattern, record); };
     if (!patterns.empty() && std::ranges::none_of(patterns, selects)) continue;
     workloads.push_back(make_workload(record.at("name"), {options, &record}));
+    for (const auto& [name, cell] : record.cells) {
+      if (!name.empty() && name != "name" && std::ranges::count(kColumns, name, &Column::name) == 0)
+        workloads.back().unknown_columns.push_back(name);
+    }
   }
   return workloads;
 }

@@ -11,8 +11,9 @@ struct Workload {
   std::string name;
   Operation operation;
   harness::Shape shape;
-  harness::ScanShape scan;  // in place of that
-  std::string definition;   // a CSV row of every column
+  harness::ScanShape scan;                     // in place of that
+  std::string definition;                      // a CSV row of every column
+  std::vector<std::string> unknown_columns{};  // of its file: remarks, or misspelt names
 };
 
 // The text of workloads.csv.
