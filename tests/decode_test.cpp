@@ -57,6 +57,15 @@ TEST_P(KernelTest, OtherWidths) {
   }
 }
 
+// Among this many requests, some have values that nearly cancel, which magnifies any rounding.
+TEST_P(KernelTest, NarrowRowsKeepExactWeights) {
+  const Shape shape{
+      .kv_lens = std::vector(200, 2), .heads = 1, .d_qk = 8, .d_v = 2, .page_size = 2};
+  Shape quantized = shape;
+  quantized.format = MLA_FORMAT_E4M3;
+  check_accepted({shape, quantized});
+}
+
 TEST_P(KernelTest, SeveralQueries) {
   for (const bool causal : {false, true}) {
     check({.kv_lens = {131, 64, 4}, .q_len = 4, .causal = causal});

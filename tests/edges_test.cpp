@@ -133,9 +133,8 @@ TEST_P(EdgeTest, APlanThatWasNeverWrittenIsRightOrRaisesTheFlag) {
 
 TEST_P(EdgeTest, MoreRequestsAndQueriesThanAGridHasAlongOneAxis) {
   if (is_simulated() && !flags().slow) GTEST_SKIP() << "takes minutes to simulate; pass --slow";
-  // Narrow for speed. GPU kernels round the weights, which a row of 8 values does not average out.
-  const int gpu_width = is_simulated() ? 64 : 512;
-  const int width = GetParam().backend == MLA_BACKEND_CPU ? 8 : gpu_width;
+  const bool is_slow = is_simulated() || GetParam().backend == MLA_BACKEND_CPU;
+  const int width = is_slow ? 8 : 512;
   for (Shape shape :
        {Shape{.kv_lens = mixed_lengths(65536, 0, 2), .heads = 1, .page_size = 2},
         Shape{.kv_lens = {40}, .q_len = 65536, .heads = 1},

@@ -7,6 +7,9 @@
 
 namespace mla {
 
+// An output row of fewer values does not average out the rounding of its weights to 16 bits.
+inline constexpr int kLeastAveragingCols = 64;
+
 MLA_INLINE float fast_exp2(float x) {
 #if defined(__CUDA_ARCH__)
   float y;

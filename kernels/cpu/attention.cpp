@@ -251,10 +251,9 @@ void attend_with(const Launch& launch, const Simd& simd, const Products<Tile>& p
   });
 }
 
-// Those products round the weights, which the few values of a narrow row would not average out.
+// Those products round the weights.
 bool suits_pairs(const Problem& p) {
-  constexpr int kLeastCols = 64;
-  return p.format == Format::kBf16 && p.is_all_16_bit() && p.d_v >= kLeastCols;
+  return p.format == Format::kBf16 && p.is_all_16_bit() && p.d_v >= kLeastAveragingCols;
 }
 
 // With or without products of pairs.

@@ -120,12 +120,14 @@ class TeamSums {
     }
   }
 
-  // The same for values that may lack their residues.
-  MLA_DEVICE void accumulate_scaled(const ScaledTile& tile, int d_v) {
-    static_assert(kStrips == 1, "widening leaves no registers for two");
-    const bool has_residues = tile.residues.any();
+  // The same, but if it `splits`, with weights that are as good as exact, times the factors that
+  // `read_factors` gives for a column.
+  template <class Rows, class ReadFactors>
+  MLA_DEVICE void accumulate(const Rows& rows, int value_col, int d_v, bool splits,
+                             ReadFactors read_factors) {
+    static_assert(kStrips == 1, "a second term leaves no registers for two");
     Operand terms[2] = {};
-    if (has_residues) {
+    if (splits) {
       softmax_[0].count_exactly(weights_[0]);
     } else {
       terms[0] = softmax_[0].to_operand(weights_[0]);
@@ -135,16 +137,23 @@ class TeamSums {
       if (d_v < kValueCols && panel_col(panel) >= d_v) break;
       const auto add = [&](const Operand& term) MLA_INLINE_LAMBDA {
         keep_order();
-        panels_[0][panel].template add<T>(term, tile.rows.read_values(panel_col(panel)));
+        panels_[0][panel].template add<T>(term, rows.read_values(value_col + panel_col(panel)));
       };
-      if (has_residues) {
-        LineWeights residues;
-        read_residues(tile.residues, panel_col(panel), residues);
-        split_weights<T>(weights_[0], residues, terms);
+      if (splits) {
+        LineWeights factors;
+        read_factors(panel_col(panel), factors);
+        split_weights<T>(weights_[0], factors, terms);
         add(terms[1]);
       }
       add(terms[0]);
     }
+  }
+
+  // For values that may lack their residues.
+  MLA_DEVICE void accumulate_scaled(const ScaledTile& tile, int d_v) {
+    accumulate(tile.rows, 0, d_v, d_v < kLeastAveragingCols || tile.residues.any(),
+               [&](int col, LineWeights& residues)
+                   MLA_INLINE_LAMBDA { read_residues(tile.residues, col, residues); });
   }
 
   MLA_DEVICE void store(const Output& output) const {

@@ -156,7 +156,12 @@ class GeneralAttention {
     if constexpr (kQuantized) {
       sums_.accumulate_scaled(shared_.tile, p_.d_v);
     } else {
-      sums_.accumulate(shared_.tile.rows, p_.has_cache() ? 0 : kSeparateCols, p_.d_v);
+      sums_.accumulate(shared_.tile.rows, p_.has_cache() ? 0 : kSeparateCols, p_.d_v,
+                       p_.d_v < kLeastAveragingCols,
+                       [](int /*col*/, LineWeights& factors) MLA_INLINE_LAMBDA {
+                         MLA_UNROLL
+                         for (float& factor : factors) factor = 1;
+                       });
     }
   }
 
