@@ -37,7 +37,8 @@ template <class Tile>
 class SegmentAttention {
   static constexpr int kParts = Tile::kKeys / kTileKeys;
   using Value = std::remove_all_extents_t<decltype(Tile::rows)>;
-  static constexpr int kWordValues = std::is_same_v<Value, float> ? 1 : 2;
+  static constexpr bool kHasPairs = std::is_same_v<Tile, PairTile>;
+  static constexpr int kWordValues = kHasPairs ? 2 : 1;
 
  public:
   SegmentAttention(const Launch& launch, const Simd& simd, const Products<Tile>& products,
@@ -89,7 +90,7 @@ class SegmentAttention {
       count = (col < tensor.split ? tensor.split : p_.d_qk) - col;
       if (!row.is_scaled(col)) {
         convert(code, row.column(col), to + col, count);
-      } else if constexpr (std::is_same_v<Value, float>) {
+      } else if constexpr (!kHasPairs) {
         count = lesser(count, 1 << tensor.coding.group_log2);
         simd_.widen_minifloat(tensor.coding.minifloat(code),
                               reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
@@ -122,7 +123,7 @@ class SegmentAttention {
     constexpr float kHaste = 1.2F;
     const int terms = extent_.keys * (extent_.depth + extent_.value_cols) / kWordValues * panels_;
     const float share = kHaste / static_cast<float>(greater(terms, 1));
-    for (int part = 0; part < kParts && key < run.end; ++part, key += kTileKeys) {
+    for (int part = 0; part < products_.parts && key < run.end; ++part, key += kTileKeys) {
       const KeySlot slot = source.locate(run, key, p_.faults);
       if (!slot.present()) return;
       const int keys =
@@ -136,12 +137,26 @@ class SegmentAttention {
   // Returns the key after it.
   int load_tile(const KeySource& source, const KeyRun& run, int key) {
     extent_.keys = 0;
-    for (part_count_ = 0; part_count_ < kParts && key < run.end; key += kTileKeys) {
+    for (part_count_ = 0; part_count_ < products_.parts && key < run.end; key += kTileKeys) {
       const KeyRun keys = segment_.from(p_, run, key);
       if (!keys.empty()) load_part(source, keys, parts_[part_count_++]);
     }
     if (products_.prepare != nullptr) products_.prepare(buffers_.tile, extent_);
     return key;
+  }
+
+  // A whole tile's keys, if they lie in the cache as they would in the tile's rows; else null.
+  const uint16_t* find_in_place(const KeySource& source, const KeyRun& run, int head) const {
+    const CodedTensor& rows = source.rows;
+    if (run.list != nullptr || !p_.aligned || rows.split != kMaxDqk ||
+        rows.latent.token_stride != sizeof *Tile::rows)
+      return nullptr;
+    const KeySlot first = source.locate(run, run.begin, p_.faults);
+    const bool is_whole = first.present() && run.end - run.begin >= kTileKeys &&
+                          source.pages.page_size.value() - first.token >= kTileKeys;
+    return is_whole
+               ? reinterpret_cast<const uint16_t*>(rows.latent.row({first.page, first.token, head}))
+               : nullptr;
   }
 
   void load_part(const KeySource& source, const KeyRun& run, Part& part) {
@@ -150,6 +165,16 @@ class SegmentAttention {
     part = {run.begin, extent_.keys, round_up(lesser(run.end - run.begin, kTileKeys), kProductStep),
             0};
     extent_.keys += part.keys;
+    if constexpr (kHasPairs) {
+      const uint16_t* in_place = find_in_place(source, run, head);
+      const uint16_t* first = in_place != nullptr ? in_place : buffers_.tile.rows[part.place];
+      for (int key = 0; key < part.keys; key += kProductStep)
+        buffers_.tile.steps[(part.place + key) / kProductStep] = first + ptrdiff_t{key} * kMaxDqk;
+      if (in_place != nullptr) {
+        part.present = UINT64_MAX;
+        return;
+      }
+    }
     for (int key = 0; key < part.keys; ++key) {
       const KeySlot slot = source.locate(run, run.begin + key, p_.faults);
       Value* row = buffers_.tile.rows[part.place + key];
@@ -206,7 +231,7 @@ class SegmentAttention {
         segment_.is_partial() ? *s_.partial<PartialRow>(segment_.partial_row + row) : whole;
     lse2 = softmax.lse2();
     const float normalizer = softmax.normalizer() * segment_.sink_factor(p_, row, lse2);
-    for (int col = 0; col < p_.d_v; ++col) out[col] = panel.out[col].rows[lane] * normalizer;
+    products_.read_row(panel, lane, normalizer, extent_, out.data());
     if (!segment_.is_partial()) store_row(p_, segment_.block.locate(p_, row), out);
     segment_.store_statistics(p_, s_, row, lse2, softmax.max);
   }

@@ -1,6 +1,9 @@
 // Products of bf16 values as they are, by AVX-512 BF16 or by AMX. Both sum over pairs that lie side
 // by side: of columns for the scores, and of keys for the output. Weights round to bf16, as on
 // GPUs.
+//
+// The output has its columns across the lanes, since it is cheaper to transpose the weights than
+// the values. A panel's is a list of its rows for each 16 columns.
 #include <immintrin.h>
 
 #include "kernels/cpu/vectors.hpp"
@@ -11,8 +14,10 @@ namespace {
 using Pairs = uint32_t __attribute__((vector_size(sizeof(Floats)), may_alias));
 static_assert(2 * kLanes == kProductStep, "a vector of pairs is a step");
 
-// The scores of a tile this long leave no room in L1 for more.
-constexpr int kPanels = 2;
+using Values = Lists<const Column, std::extent_v<decltype(PairTile::values), 1>>;
+using Output = Lists<Column, kPanelRows>;
+using Keys = Matrix<uint32_t, kMaxDqk / 2, 1>;
+using Weights = Matrix<uint32_t, PairTile::kKeys / 2, 1>;
 
 // Each round moves one bit of the row's number into the column's.
 MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
@@ -32,49 +37,92 @@ MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
   }
 }
 
-// Of one step's keys, every other column of a step, from the first or the second.
-template <int kParity>
-MLA_INLINE void pair_columns(PairTile& tile, int key, int from_col, int to_col) {
-  Pairs rows[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    const Pairs even = *reinterpret_cast<const Pairs*>(&tile.rows[key + 2 * i][from_col]);
-    const Pairs odd = *reinterpret_cast<const Pairs*>(&tile.rows[key + 2 * i + 1][from_col]);
-    rows[i] = kParity == 0 ? (even & 0xffffU) | odd << 16 : even >> 16 | (odd & 0xffff0000U);
-  }
-  transpose(rows);
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i)
-    *reinterpret_cast<Pairs*>(&tile.values[to_col + 2 * i + kParity][key / 2]) = rows[i];
-}
-
+// Of each step's columns, the first list gets 0 to 3, 8 to 11 and so on, and the second the rest.
 void pair_values(PairTile& tile, Extent extent) {
-  for (int col = 0; col < extent.value_cols; col += kProductStep) {
-    for (int key = 0; key < extent.keys; key += kProductStep) {
-      pair_columns<0>(tile, key, extent.value_col + col, col);
-      pair_columns<1>(tile, key, extent.value_col + col, col);
+  for (int key = 0; key < extent.keys; key += 2) {
+    const uint16_t* row =
+        tile.steps[key / kProductStep] + ptrdiff_t{key % kProductStep} * kMaxDqk + extent.value_col;
+    for (int list = 0; list < extent.value_cols / kLanes; list += 2, row += kProductStep) {
+      const __m512i even = _mm512_loadu_si512(row);
+      const __m512i odd = _mm512_loadu_si512(row + kMaxDqk);
+      _mm512_store_si512(&tile.values[list][key / 2], _mm512_unpacklo_epi16(even, odd));
+      _mm512_store_si512(&tile.values[list + 1][key / 2], _mm512_unpackhi_epi16(even, odd));
     }
   }
 }
 
-// Rounds halves up, which for weights is as good as to even. A NaN has shown in the sum already.
-void pair_weights(Panel& panel, int keys) {
-  const auto rounded = [&](int key) {
-    return reinterpret_cast<Pairs>(part(panel.scores[key], 0)) + 0x8000U;
-  };
-  for (int key = 0; key < keys; key += 2)
-    part(panel.scores[key / 2], 0) =
-        reinterpret_cast<Floats>(rounded(key) >> 16 | (rounded(key + 1) & 0xffff0000U));
+void read_row(const Panel& panel, int row, float factor, Extent extent, float* to) {
+  for (int list = 0; list < extent.value_cols / kLanes; ++list) {
+    const Column* both = panel.out + ptrdiff_t{list / 2} * 2 * kPanelRows + row;
+    const Ints places =
+        Ints{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23} + list % 2 * kLanes / 2;
+    _mm512_storeu_ps(to + ptrdiff_t{list} * kLanes,
+                     _mm512_permutex2var_ps(part(both[0], 0), reinterpret_cast<__m512i>(places),
+                                            part(both[kPanelRows], 0)) *
+                         factor);
+  }
+}
+
+// A panel, ready for its product with the values.
+class Weighed {
+ public:
+  // Rounds halves up, which for weights is as good as to even. A NaN has shown in the sum already.
+  void take(Panel& panel, Extent extent) {
+    const auto rounded = [&](int key) {
+      return reinterpret_cast<Pairs>(part(panel.scores[key], 0)) + 0x8000U;
+    };
+    for (int key = 0; key < extent.keys; key += kProductStep) {
+      Pairs rows[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        rows[i] = rounded(key + 2 * i) >> 16 | (rounded(key + 2 * i + 1) & 0xffff0000U);
+      transpose(rows);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) *reinterpret_cast<Pairs*>(&words_[i][key / 2]) = rows[i];
+    }
+    for (int row = 0; row < kPanelRows; ++row) {
+      const float factor = panel.factors.rows[row];
+      for (int list = 0; factor != 1 && list < extent.value_cols / kLanes; ++list)
+        part(Output{panel.out}[list][row], 0) *= factor;
+    }
+  }
+
+  Weights weights(Extent extent) const { return {words_[0], kPanelRows, extent.keys / 2}; }
+
+ private:
+  alignas(Column) uint32_t words_[kPanelRows][PairTile::kKeys / 2];
+};
+
+Keys keys_from(int key, const PairTile& tile, Extent extent) {
+  return {reinterpret_cast<const uint32_t*>(tile.steps[key / kProductStep]), kProductStep,
+          extent.depth / 2};
 }
 
 struct ByVectors {
-  template <class Product, class A>
-  static void run(Panel* panels, int count, A a, Prefetcher& ahead) {
-    multiply<Product, kPanels>(
-        panels, count, a, ahead, [](Floats sum, uint32_t pair, Floats factors) -> Floats {
-          return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(Pairs{} + pair),
-                                  reinterpret_cast<__m512bh>(factors));
-        });
+  static constexpr int kPanels = kMostPanels;
+  static constexpr int kParts = 2;
+
+  static constexpr auto kAddPair = [](Floats sum, uint32_t pair, Floats factors) -> Floats {
+    return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(Pairs{} + pair),
+                            reinterpret_cast<__m512bh>(factors));
+  };
+
+  static void score(Panel* panels, int count, const PairTile& tile, Extent extent,
+                    Prefetcher& ahead) {
+    for (int key = 0; key < extent.keys; key += kProductStep) {
+      multiply<false, kPanels>(keys_from(key, tile, extent), in_panels(panels->q),
+                               in_panels(panels->scores + key), count, ahead, kAddPair);
+    }
+  }
+
+  static void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent,
+                         Prefetcher& ahead) {
+    for (int i = 0; i < count; ++i) {
+      Weighed weighed;
+      weighed.take(panels[i], extent);
+      multiply<true, kPanels>(weighed.weights(extent), Values{tile.values[0]},
+                              Output{panels[i].out}, extent.value_cols / kLanes, ahead, kAddPair);
+    }
   }
 };
 
@@ -95,6 +143,13 @@ class TileRegisters {
   template <int kTile>
   void load(const void* from, int64_t row_bytes = sizeof(Column)) {
     asm volatile("tileloadd (%1,%2,1), %%tmm%c0" ::"i"(kTile), "r"(from), "r"(row_bytes)
+                 : "memory");
+  }
+
+  // The same for what need not stay in L1.
+  template <int kTile>
+  void stream(const void* from, int64_t row_bytes = sizeof(Column)) {
+    asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" ::"i"(kTile), "r"(from), "r"(row_bytes)
                  : "memory");
   }
 
@@ -119,76 +174,76 @@ class TileRegisters {
       {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 };
 
-// Registers 0 to 3 are the sums of two blocks of `a`, in 4 and 5, with two panels' factors, in 6
-// and 7.
+// Registers 0 to 3 are the sums of two panels, in 6 and 7, with two blocks of the tile, in 4 and 5.
+// The panels stay in L1 while the tile streams past.
 struct ByTiles {
-  template <class Product, class A>
-  static void run(Panel* panels, int count, A a, Prefetcher& ahead) {
+  static constexpr int kPanels = 2;
+  static constexpr int kParts = kMostParts;  // since sums are slow to load and store
+
+  static void score(Panel* panels, int count, const PairTile& tile, Extent extent,
+                    Prefetcher& ahead) {
     TileRegisters tiles;
-    for (int m = 0; m < a.m_count; m += 2 * kLanes) {
-      start<Product, 0>(tiles, panels[0], m);
-      if (count > 1) start<Product, 1>(tiles, panels[1], m);
-      for (int k = 0; k < a.k_count; k += kLanes) {
-        ahead.ask(2 * kLanes * kLanes * count);
-        tiles.load<4>(a.at(m, k), A::kRowBytes);
-        tiles.load<5>(a.at(m + kLanes, k), A::kRowBytes);
-        add<Product, 0>(tiles, panels[0], k);
-        if (count > 1) add<Product, 1>(tiles, panels[1], k);
+    for (int key = 0; key < extent.keys; key += kProductStep) {
+      const Keys keys = keys_from(key, tile, extent);
+      for_each_sum(count, [&](auto sum) { tiles.clear<sum>(); });
+      for (int k = 0; k < keys.k_count; k += kLanes) {
+        ahead.ask(kSumTerms * 2 * count);
+        for_each_sum(count, [&](auto sum) {
+          if (sum < 2) tiles.stream<kBlock + sum % 2>(keys.at(sum * kLanes, k), Keys::kRowBytes);
+          if (sum % 2 == 0) tiles.load<kPanel + sum / 2>(panels[sum / 2].q + k);
+          tiles.add_product<sum, kBlock + sum % 2, kPanel + sum / 2>();
+        });
       }
-      finish<Product, 0>(tiles, panels[0], m);
-      if (count > 1) finish<Product, 1>(tiles, panels[1], m);
+      for_each_sum(count, [&](auto sum) {
+        tiles.store<sum>(panels[sum / 2].scores + key + sum % 2 * kLanes);
+      });
     }
   }
 
-  template <class Product, int kPanel>
-  static void start(TileRegisters& tiles, Panel& panel, int m) {
-    if constexpr (Product::kAdds) {
-      tiles.load<2 * kPanel>(Product::result(panel) + m);
-      tiles.load<2 * kPanel + 1>(Product::result(panel) + m + kLanes);
-    } else {
-      tiles.clear<2 * kPanel>();
-      tiles.clear<2 * kPanel + 1>();
+  static void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent,
+                         Prefetcher& ahead) {
+    Weighed weighed[kPanels];
+    for (int i = 0; i < count; ++i) weighed[i].take(panels[i], extent);
+    TileRegisters tiles;
+    for (int list = 0; list < extent.value_cols / kLanes; list += 2) {
+      const auto out = [&](int sum) { return Output{panels[sum / 2].out}[list + sum % 2]; };
+      for_each_sum(count, [&](auto sum) { tiles.stream<sum>(out(sum)); });
+      for (int k = 0; k < extent.keys / 2; k += kLanes) {
+        ahead.ask(kSumTerms * 2 * count);
+        for_each_sum(count, [&](auto sum) {
+          if (sum < 2) tiles.stream<kBlock + sum % 2>(tile.values[list + sum] + k);
+          if (sum % 2 == 0)
+            tiles.load<kPanel + sum / 2>(weighed[sum / 2].weights(extent).at(0, k),
+                                         Weights::kRowBytes);
+          tiles.add_product<sum, kPanel + sum / 2, kBlock + sum % 2>();
+        });
+      }
+      for_each_sum(count, [&](auto sum) { tiles.store<sum>(out(sum)); });
     }
   }
 
-  template <class Product, int kPanel>
-  static void add(TileRegisters& tiles, const Panel& panel, int k) {
-    tiles.load<6 + kPanel>(Product::factors(panel) + k);
-    tiles.add_product<2 * kPanel, 4, 6 + kPanel>();
-    tiles.add_product<2 * kPanel + 1, 5, 6 + kPanel>();
-  }
+ private:
+  static constexpr int kBlock = 4;
+  static constexpr int kPanel = 6;
+  static constexpr int kSumTerms = kLanes * kLanes;
 
-  template <class Product, int kPanel>
-  static void finish(TileRegisters& tiles, Panel& panel, int m) {
-    tiles.store<2 * kPanel>(Product::result(panel) + m);
-    tiles.store<2 * kPanel + 1>(Product::result(panel) + m + kLanes);
+  template <class Visit>
+  MLA_INLINE static void for_each_sum(int panels, Visit visit) {
+    visit(std::integral_constant<int, 0>());
+    visit(std::integral_constant<int, 1>());
+    if (panels == 1) return;
+    visit(std::integral_constant<int, 2>());
+    visit(std::integral_constant<int, 3>());
   }
 };
 
 template <class By>
-void score(Panel* panels, int count, const PairTile& tile, Extent extent, Prefetcher& ahead) {
-  By::template run<Scoring>(
-      panels, count,
-      Matrix<uint32_t, kMaxDqk / 2, 1>{reinterpret_cast<const uint32_t*>(tile.rows), extent.keys,
-                                       extent.depth / 2},
-      ahead);
-}
-
-template <class By>
-void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent, Prefetcher& ahead) {
-  for (int i = 0; i < count; ++i) pair_weights(panels[i], extent.keys);
-  By::template run<Accumulating>(
-      panels, count,
-      Matrix<uint32_t, PairTile::kKeys / 2, 1>{reinterpret_cast<const uint32_t*>(tile.values),
-                                               extent.value_cols, extent.keys / 2},
-      ahead);
-}
+constexpr Products<PairTile> kProducts{By::kPanels, By::kParts,     pair_values,
+                                       By::score,   By::accumulate, read_row};
 
 }  // namespace
 
-constinit const Products<PairTile> kAmxProducts{kPanels, pair_values, score<ByTiles>,
-                                                accumulate<ByTiles>};
-constinit const Products<PairTile> kAvx512Bf16Products{kPanels, pair_values, score<ByVectors>,
-                                                       accumulate<ByVectors>};
+constinit const Products<PairTile> kAmxProducts = kProducts<ByTiles>;
+constinit const Products<PairTile> kAvx512Bf16Products = kProducts<ByVectors>;
 
 }  // namespace mla::cpu

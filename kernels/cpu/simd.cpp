@@ -44,16 +44,30 @@ constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
 
 void score(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
   const auto* keys = reinterpret_cast<const float*>(tile.rows);
-  multiply<Scoring, kPanels>(panels, count,
-                             Matrix<float, FloatTile::kStride, 1>{keys, extent.keys, extent.depth},
-                             ahead, kAddTerm);
+  multiply<false, kPanels>(Matrix<float, FloatTile::kStride, 1>{keys, extent.keys, extent.depth},
+                           in_panels(panels->q), in_panels(panels->scores), count, ahead, kAddTerm);
+}
+
+void shrink(Panel& panel, Extent extent) {
+  for (int v = 0; v < kVectors; ++v) {
+    const Floats factors = part(panel.factors, v);
+    bool has_risen = false;
+    for (int lane = 0; lane < kLanes; ++lane) has_risen |= factors[lane] != 1;
+    for (int col = 0; has_risen && col < extent.value_cols; ++col)
+      part(panel.out[col], v) *= factors;
+  }
 }
 
 void accumulate(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
   const auto* values = reinterpret_cast<const float*>(tile.rows) + extent.value_col;
-  multiply<Accumulating, kPanels>(
-      panels, count, Matrix<float, 1, FloatTile::kStride>{values, extent.value_cols, extent.keys},
-      ahead, kAddTerm);
+  for (int i = 0; i < count; ++i) shrink(panels[i], extent);
+  multiply<true, kPanels>(
+      Matrix<float, 1, FloatTile::kStride>{values, extent.value_cols, extent.keys},
+      in_panels(panels->scores), in_panels(panels->out), count, ahead, kAddTerm);
+}
+
+void read_row(const Panel& panel, int row, float factor, Extent extent, float* to) {
+  for (int col = 0; col < extent.value_cols; ++col) to[col] = panel.out[col].rows[row] * factor;
 }
 
 void softmax(Panel& panel, float scale, Extent extent) {
@@ -70,20 +84,20 @@ void softmax(Panel& panel, float scale, Extent extent) {
       total += part(panel.scores[key], v) = exp2(part(panel.scores[key], v) - origin);
     }
     part(panel.max, v) = top;
-    bool has_risen = false;
+    part(panel.factors, v) = factor;
     for (int lane = 0; lane < kLanes; ++lane) {
       double& sum = panel.sum[v * kLanes + lane];
       sum = sum * factor[lane] + total[lane];
-      has_risen |= factor[lane] != 1;
     }
-    for (int col = 0; has_risen && col < extent.value_cols; ++col)
-      part(panel.out[col], v) *= factor;
   }
 }
 
 }  // namespace
 
-constinit const Simd MLA_SIMD{
-    widen<Bf16>, widen<Fp16>, widen_minifloat, softmax, {kPanels, nullptr, score, accumulate}};
+constinit const Simd MLA_SIMD{widen<Bf16>,
+                              widen<Fp16>,
+                              widen_minifloat,
+                              softmax,
+                              {kPanels, 1, nullptr, score, accumulate, read_row}};
 
 }  // namespace mla::cpu

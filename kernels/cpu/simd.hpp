@@ -1,7 +1,7 @@
 // The arithmetic of the CPU kernel, which is compiled once for each instruction set.
 //
-// Query rows lie across the lanes: a panel is 16 rows, stored transposed. Both products are then
-// sums of a broadcast key value times a vector, and the softmax needs no horizontal step.
+// Query rows lie across the lanes: a panel is 16 rows, stored transposed. Scores are then sums of a
+// broadcast key value times a vector, and the softmax needs no horizontal step.
 #pragma once
 
 #include "kernels/common/plan.hpp"
@@ -16,7 +16,7 @@ static_assert(kTileKeys % kProductStep == 0 && kMaxDqk % kProductStep == 0 &&
                   kMaxDv % kProductStep == 0,
               "padding fits");
 
-// A tile has parts of kTileKeys. AMX wants a long one, since it is slow to load and store its sums.
+// A tile has parts of kTileKeys.
 inline constexpr int kMostParts = 4;
 
 // One value for each row of a panel. In a product of pairs, two bf16 values.
@@ -27,8 +27,9 @@ struct alignas(64) Column {
 struct Panel {
   Column q[kMaxDqk];
   Column scores[kMostParts * kTileKeys];
-  Column out[kMaxDv];
+  Column out[kMaxDv];  // in an order that is up to the products
   Column max;
+  Column factors;          // by which the output shrinks before a tile is added
   double sum[kPanelRows];  // a float would drift over the millions of keys that one thread may take
 };
 
@@ -51,7 +52,10 @@ struct alignas(64) FloatTile {
 struct alignas(64) PairTile {
   static constexpr int kKeys = kMostParts * kTileKeys;
   uint16_t rows[kKeys][kMaxDqk];
-  uint32_t values[kMaxDv][kKeys / 2];
+  // Sixteen columns of two keys. The odd length spreads a key over the sets of L1.
+  Column values[kMaxDv / kPanelRows][kKeys / 2 + 1];
+  // Where each step's keys are: in `rows`, or in a cache that has the same layout.
+  const uint16_t* steps[kKeys / kProductStep];
 };
 
 // Asks for the next tile a little at a time, while the products of this one run. A burst of
@@ -108,12 +112,15 @@ template <class Tile>
 struct Products {
   // How many to take at once. Each key value that is read serves them all.
   int panels;
+  int parts;  // of a tile
   // For a tile whose rows are in place; may be null.
   void (*prepare)(Tile& tile, Extent extent);
   // scores = K Q^T
   void (*score)(Panel* panels, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
-  // out += V^T scores, which it may overwrite.
+  // out = out * factors + V^T scores
   void (*accumulate)(Panel* panels, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
+  // A row of the output, times `factor`.
+  void (*read_row)(const Panel& panel, int row, float factor, Extent extent, float* to);
 };
 
 struct Simd {
@@ -126,7 +133,6 @@ struct Simd {
   void (*widen_minifloat)(Minifloat format, const uint8_t* from, float scale, float* to, int count);
 
   // Turns scores into weights and advances the running max and sum, as Softmax does.
-  // Scales the output to match.
   void (*softmax)(Panel& panel, float scale, Extent extent);
 
   Products<FloatTile> products;

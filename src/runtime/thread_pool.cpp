@@ -22,9 +22,9 @@ void await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : is_started_(threads) {
   try {
-    for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { serve(); });
+    for (int i = 1; i < threads; ++i) threads_.emplace_back([this, i] { serve(i); });
   } catch (...) {
     stop();
     throw;
@@ -46,24 +46,35 @@ void ThreadPool::run(const Job& job) {
   const std::scoped_lock turn(turn_);
   std::unique_lock lock(mutex_);
   job_ = job;
-  started_ = finished_ = 0;
+  started_ = finished_ = next_ = 0;
+  is_started_.assign(is_started_.size(), false);
   if (job.tasks > 1) has_work_.notify_all();
-  drain(lock);
+  drain(0, lock);
   await(all_finished_, lock, [this] { return finished_ == job_.tasks; });
 }
 
-void ThreadPool::serve() {
+void ThreadPool::serve(int thread) {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     await(has_work_, lock, [this] { return stopping_ || started_ < job_.tasks; });
-    drain(lock);
+    drain(thread, lock);
   }
 }
 
-void ThreadPool::drain(std::unique_lock<std::mutex>& lock) {
+// A thread's own number comes first, since its caches hold what that task used the time before.
+int ThreadPool::take_task(int thread) {
+  const auto threads = static_cast<int>(is_started_.size());
+  int task = thread;
+  while (task >= job_.tasks || (task < threads && is_started_[task])) task = next_++;
+  if (task < threads) is_started_[task] = true;
+  ++started_;
+  return task;
+}
+
+void ThreadPool::drain(int thread, std::unique_lock<std::mutex>& lock) {
   while (started_ < job_.tasks) {
     const Job job = job_;
-    const int task = started_++;
+    const int task = take_task(thread);
     lock.unlock();
     job.call(job.body, task);
     lock.lock();

@@ -32,13 +32,16 @@ class ThreadPool {
   };
 
   void run(const Job& job);
-  void serve();
-  void drain(std::unique_lock<std::mutex>& lock);
+  void serve(int thread);
+  int take_task(int thread);
+  void drain(int thread, std::unique_lock<std::mutex>& lock);
   void stop();
 
   std::mutex turn_;
-  std::mutex mutex_;  // guards the next four
+  std::mutex mutex_;  // guards the next six
   Job job_;
+  std::vector<bool> is_started_;  // for the tasks that have a thread's number
+  int next_ = 0;                  // all tasks before it have started
   int started_ = 0;
   int finished_ = 0;
   bool stopping_ = false;
