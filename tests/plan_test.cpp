@@ -48,6 +48,17 @@ TEST_P(KernelTest, LayersShareAPlanAndAWorkspace) {
   check_results(second, second_host);
 }
 
+// A merge takes another shape as the parts of a unit grow in number.
+TEST_P(KernelTest, UnitsOfFewPartsAndOfMany) {
+  for (const int parts : {2, 3, 7, 17, 40, 130}) {
+    if (parts > compute_units()) break;
+    check({.kv_lens = std::vector(compute_units() / parts, parts * 192 - 5),
+           .heads = parts < 40 ? 64 : 24,
+           .sinks = true,
+           .max_logits = true});
+  }
+}
+
 // One worker gets far more than the others, who do not wait for it forever.
 TEST_P(KernelTest, BitsRepeatWhenAPlanIsFarOutOfDate) {
   const int planned = compute_units() * 64;

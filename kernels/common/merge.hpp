@@ -80,16 +80,21 @@ struct SplitRequest {
   }
 };
 
+// A row's max logit in base 2, if the call wants those.
+template <class Split>
+MLA_INLINE float merged_max2(const Schedule& s, const Split& split, int row) {
+  float max2 = -kInfinity;
+  MLA_NO_UNROLL
+  for (int part = 0; part < split.parts(); ++part)
+    max2 = fmaxf(max2, s.partial_max[split.partial_row(s, part, row)]);
+  return max2;
+}
+
 template <class Split>
 MLA_INLINE void store_merged_statistics(const Problem& p, const Schedule& s, const Split& split,
                                         int row, float lse2) {
-  float max2 = -kInfinity;
-  if (p.max_logits.data != nullptr) {
-    MLA_NO_UNROLL
-    for (int part = 0; part < split.parts(); ++part)
-      max2 = fmaxf(max2, s.partial_max[split.partial_row(s, part, row)]);
-  }
-  store_statistics(p, split.locate(p, row), lse2, max2);
+  store_statistics(p, split.locate(p, row), lse2,
+                   p.max_logits.data != nullptr ? merged_max2(s, split, row) : -kInfinity);
 }
 
 }  // namespace mla

@@ -48,6 +48,13 @@ struct RowBlock {
             clamp(tokens * p.queries.heads_per_kv.value() - first_row, 0, s.group_rows.value())};
   }
 
+  // What falls to one block of a gang.
+  MLA_INLINE RowBlock share(const Schedule& s, int member) const {
+    const int skipped = lesser(member * s.block_rows, rows);
+    return {request, first_token, kv_head, first_row + skipped,
+            lesser(rows - skipped, s.block_rows)};
+  }
+
   // Of its first row among the request's, which count through KV heads, tokens and then heads.
   MLA_INLINE int place(const Problem& p, QueryRange queries) const {
     const int tokens = kv_head * queries.count + first_token - queries.first_token;

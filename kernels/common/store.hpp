@@ -9,12 +9,6 @@ struct RowForm {
   Rounding rounding;
   bool aligned;
   int d_v;
-
-  // kWhole says that rows are aligned and kMaxDv wide.
-  template <bool kWhole, class Call>
-  MLA_INLINE static RowForm of(const Call& p) {
-    return {p.rounding, kWhole || p.aligned, kWhole ? kMaxDv : p.d_v};
-  }
 };
 
 // Writes values from column `col` of an output row, short of the call's d_v.

@@ -39,13 +39,20 @@ class SegmentWalker {
         take_positions(p, queries, share, segment);
       }
 
-      const int skipped = lesser(member * s.block_rows, segment.block.rows);
-      segment.block.first_row += skipped;
-      segment.block.rows = lesser(segment.block.rows - skipped, s.block_rows);
-      if (segment.is_partial()) segment.partial_row += skipped;
+      const RowBlock own = segment.block.share(s, member);
+      if (segment.is_partial()) segment.partial_row += own.first_row - segment.block.first_row;
+      segment.block = own;
       return true;
     }
     return false;
+  }
+
+  // The rows of the next segment, or none if it takes more than the cuts and the queries to tell.
+  MLA_INLINE RowBlock peek(const Problem& p, const Schedule& s, int member) const {
+    if (p.invariant || !at_.before(end_)) return {};
+    const QueryRange queries = p.queries_of(at_.request);
+    if (at_.group >= s.groups(p, queries)) return {};
+    return RowBlock::of_unit(p, s, at_.request, at_.group, queries).share(s, member);
   }
 
  private:

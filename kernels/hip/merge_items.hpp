@@ -109,18 +109,15 @@ class ItemSum {
     for_each_value([&](float& value, int, int) { value += shuffle_xor(value, mask); });
   }
 
-  // kWhole says that rows are aligned and kMaxDv wide.
-  template <bool kWhole>
   MLA_DEVICE void store(const Problem& p, char* row, int col) const {
-    const RowForm call = RowForm::of<kWhole>(p);
     MLA_UNROLL
     for (int chunk = 0; chunk < kItemChunks; ++chunk) {
       const int first = col + chunk * kItemStride;
-      if (!kWhole && first >= p.d_v) break;
+      if (first >= p.d_v) break;
       if (MLA_FP16 && p.format == Format::kFp16) {
-        store_output<Fp16>(call, row, first, out_[chunk]);
+        store_output<Fp16>(p, row, first, out_[chunk]);
       } else {
-        store_output<Bf16>(call, row, first, out_[chunk]);
+        store_output<Bf16>(p, row, first, out_[chunk]);
       }
     }
   }
@@ -152,7 +149,7 @@ struct OutputRow {
 //
 // A wave calls `ready` before it reads any part, but as late as it can, and gives up if that is
 // false.
-template <int kFanIn, bool kWhole = false, class Split, class Ready>
+template <int kFanIn, class Split, class Ready>
 MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& split,
                             Divisor row_items, Items items, int wave, int waves, Ready ready) {
   const int layers = 1 << items.layers_log2;
@@ -200,45 +197,8 @@ MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& sp
     }
     if (lane >= width || item >= items.span.end) continue;
     sum.scale(output.normalizer(p, softmax));
-    sum.store<kWhole>(p, output.out, static_cast<int>(col));
+    sum.store(p, output.out, static_cast<int>(col));
     if (col == 0) store_merged_statistics(p, s, split, row, softmax.lse2());
-  }
-}
-
-// The same for whole, aligned rows of kMaxDv, of at most kParts parts. A lane takes kAtOnce items
-// of a row, which keeps as many bytes on their way and spreads the cost of the row.
-template <int kParts, int kAtOnce, class Ready>
-MLA_DEVICE void merge_rows(const Problem& p, const Schedule& s, const SplitUnit& unit, Span rows,
-                           int thread, int threads, Ready ready) {
-  constexpr int kRowLanes = items_in_row(kMaxDv) / kAtOnce;
-  constexpr int kStepCols = kMaxDv / kAtOnce;
-  const unsigned col = first_col_of(thread % kRowLanes);
-  MLA_NO_UNROLL
-  for (int row = rows.begin + thread / kRowLanes; row < rows.end; row += threads / kRowLanes) {
-    const OutputRow output(p, unit.locate(p, row));
-    StoredPart parts[kAtOnce][kParts];
-    if (!ready()) return;
-    MLA_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      if (part >= 2 && part >= unit.parts()) break;
-      const PartialRow& stored = *s.partial<PartialRow>(unit.partial_row(s, part, row));
-      MLA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) parts[i][part].read(stored, col + i * kStepCols);
-    }
-    Softmax softmax{top_lse2(parts[0]), 0};
-    float weights[kParts];
-    MLA_UNROLL
-    for (int part = 0; part < kParts; ++part)
-      weights[part] = softmax.add(parts[0][part].weight.lse2);
-    const float normalizer = output.normalizer(p, softmax);
-    MLA_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
-      ItemSum sum;
-      MLA_UNROLL
-      for (int part = 0; part < kParts; ++part) sum.add(parts[i][part], weights[part] * normalizer);
-      sum.store<true>(p, output.out, static_cast<int>(col) + i * kStepCols);
-    }
-    if (col == 0) store_merged_statistics(p, s, unit, row, softmax.lse2());
   }
 }
 

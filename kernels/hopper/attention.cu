@@ -53,6 +53,7 @@ __global__ __launch_bounds__(kThreads,
     shared.meeting.arrange(p, s);
   } else {
     if (group == kScorerGroup) {
+      Loader<kDqk, kKeys>(p, maps, shared).fetch_early_queries(s);
       grow_registers<kScorerRegisters>();
       Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable).run();
       Meeting::join_as_scorer();

@@ -141,7 +141,7 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
 
 template <bool kSparse, class Loader>
 MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
-  // The other roles rely on global memory only after they hear from this one.
+  // A role that does not wait too relies on global memory only after it hears from this one.
   wait_for_prior_kernel();
   allow_next_kernel();
   walk<kSparse>(p, s, loader);

@@ -25,20 +25,47 @@ class Loader {
 
   MLA_DEVICE void open(const Destination& segment, bool has_keys) {
     acquire_left(has_keys ? 0U : TileLabel::kLast);
+    const bool is_first = open_ < 0;
     open_ = next_open_segment(open_);
     if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
-    const int lane = unhoisted_lane_index();
-    const int row = block_row(warp_, lane / kBandRows % 2, lane % kBandRows);
-    const SplitRow mine = p_.q.row(segment.block.locate(p_, row));
+    if (is_first && has_early_queries()) {
+      publish(kLeft, 0);
+      publish(kRight, 0);
+      cursor_ = cursor_.next();
+      return;
+    }
+    const auto [mine, present] = find_query(segment.block);
     // Only lists make segments so short that queries are much of the traffic.
-    if (kKeys == Keys::kListed && row < segment.block.rows) {
+    if (const int lane = unhoisted_lane_index();
+        kKeys == Keys::kListed && (present >> lane & 1U) != 0) {
       const char* right =
           mine.latent + ptrdiff_t{kHalfCols} * kValueBytes + lane / kWarpRows * kCacheLineBytes;
       prefetch_to_l2(right);
       if (kHasRope || lane < kWarpRows) prefetch_to_l2(right + 2 * kCacheLineBytes);
     }
-    gather_tile(mine, __ballot_sync(kAllLanes, row < segment.block.rows),
+    gather_tile(mine, present,
                 kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
+  }
+
+  // For the scorer, before its work. A block's first queries can usually be told from its cut, so
+  // they need not wait for the walk, nor the first keys for them. Each warp puts its rows where
+  // open() would.
+  MLA_DEVICE void fetch_early_queries(const Schedule& s) {
+    wait_for_prior_kernel();
+    const Problem plain = p_.as_plain(kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
+    const RowBlock block = s.is_plain ? SegmentWalker(plain, s, static_cast<int>(blockIdx.y))
+                                            .peek(plain, s, static_cast<int>(blockIdx.x))
+                                      : RowBlock{};
+    const bool fetches = __any_sync(kAllLanes, block.rows > 0);
+    if (warp_ == 0 && elect_one()) shared_.has_early_queries = fetches;
+    signal_threads<2 * kGroupThreads>(kEarlyBarrier);
+    if (fetches) {
+      const auto [mine, present] = find_query(block);
+      gather_left(mine, present, kEvictNormal);
+      gather_right(mine, present, kEvictNormal);
+      wait_for_chunks();
+    }
+    __syncwarp();
   }
 
   MLA_DEVICE RowView* views() const { return shared_.views; }
@@ -84,12 +111,31 @@ class Loader {
   }
 
   MLA_DEVICE void stop() {
+    if (open_ < 0) has_early_queries();
     acquire_left(TileLabel::kStop);
     publish(kLeft, 0);
   }
 
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
+
+  static constexpr int kEarlyBarrier = 4;
+
+  struct Query {
+    SplitRow mine;
+    uint32_t present;  // a bit for each lane
+  };
+
+  MLA_DEVICE Query find_query(const RowBlock& block) const {
+    const int lane = unhoisted_lane_index();
+    const int row = block_row(warp_, lane / kBandRows % 2, lane % kBandRows);
+    return {p_.q.row(block.locate(p_, row)), __ballot_sync(kAllLanes, row < block.rows)};
+  }
+
+  MLA_DEVICE bool has_early_queries() const {
+    sync_threads<2 * kGroupThreads>(kEarlyBarrier);
+    return __any_sync(kAllLanes, shared_.has_early_queries);
+  }
 
   MLA_DEVICE int lane_row() const { return looked_up_row(warp_); }
 
@@ -125,21 +171,27 @@ class Loader {
 
   // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.
   MLA_DEVICE void gather_tile(SplitRow mine, uint32_t present, uint64_t policy) {
-    // Only a row's last atom can be in a second buffer.
-    constexpr int kRightAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
-    const char* last_atom = mine.column(kDqk - kAtomCols);
-
-    gather<kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
-    if constexpr (kHasRope) gather<1>(shared_.ropes[cursor_.stage], 0, last_atom, present, policy);
+    gather_left(mine, present, policy);
     publish_gathered(kLeft);
-
     acquire_right();
-    HalfPart& right = shared_.halves[cursor_.half(kRight)];
-    gather<kRightAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present,
-                        policy);
-    if constexpr (!kHasRope) gather<1>(right, kRightAtoms, last_atom, present, policy);
+    gather_right(mine, present, policy);
     publish_gathered(kRight);
     cursor_ = cursor_.next();
+  }
+
+  // Only a row's last atom can be in a second buffer.
+  MLA_DEVICE void gather_left(SplitRow mine, uint32_t present, uint64_t policy) const {
+    gather<kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
+    if constexpr (kHasRope)
+      gather<1>(shared_.ropes[cursor_.stage], 0, mine.column(kDqk - kAtomCols), present, policy);
+  }
+
+  MLA_DEVICE void gather_right(SplitRow mine, uint32_t present, uint64_t policy) const {
+    constexpr int kAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
+    HalfPart& right = shared_.halves[cursor_.half(kRight)];
+    gather<kAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present, policy);
+    if constexpr (!kHasRope)
+      gather<1>(right, kAtoms, mine.column(kDqk - kAtomCols), present, policy);
   }
 
   template <int kCount, int kAtoms>
@@ -170,7 +222,7 @@ class Loader {
   const CacheMaps& maps_;
   Shared& shared_;
   int warp_;
-  int open_ = kOpenSegments - 1;
+  int open_ = -1;
   Cursor cursor_;
 };
 

@@ -13,6 +13,7 @@
 
 #include "kernels/hip/merge_items.hpp"
 #include "kernels/hopper/feed.cuh"
+#include "kernels/hopper/merge.cuh"
 
 namespace mla::hopper {
 
@@ -67,22 +68,21 @@ class Meeting {
       const auto ready = [&] {
         if (turn < 0) return true;
         decided_[unit].wait(0);
+        if (verdicts_[unit] != Verdict::kAll) turns &= ~(1U << (kUnits + unit));
         return verdicts_[unit] == (turn < kUnits ? Verdict::kShare : Verdict::kAll);
       };
-      const Span items = turn < kUnits ? duty.share : duty.all;
-      if (!items.empty() && (turn < kUnits || ready())) carry_out(p, s, duty, items, ready);
-      if (turn >= 0) turns &= turns - 1;
-      turn = turn >= 0 || items.empty() ? first_turn(turns) : turn ^ 1;
+      const Span chunks = turn < kUnits ? duty.share : duty.all;
+      if (!chunks.empty() && (turn < kUnits || ready()))
+        duty.shape.merge(p, s, duty.unit, chunks, ready);
+      if (turn >= 0) turns &= ~(1U << turn);
+      turn = turn >= 0 || chunks.empty() ? first_turn(turns) : turn ^ 1;
     }
   }
 
  private:
   static constexpr int kUnits = 2;  // those of a worker's two cuts
-  static constexpr int kRowItems = hip::items_in_row(kMaxDv);
   static constexpr int kMergeThreads = kLoaderGroup * kGroupThreads;
   static constexpr int kMergeRegisters = 152;
-  static constexpr int kPartsInFlight = 8;
-  static constexpr int kFewParts = 4;
   static constexpr int kStoredBarrier = 2;
   static constexpr int kListBarrier = 3;
   static constexpr int64_t kPatienceCycles = int64_t{256} * 1024;
@@ -92,13 +92,14 @@ class Meeting {
   static constexpr uint32_t kAbandoned = 2 * kPlanCuts;
   static_assert((kCounterAtRest & (kSigned | kAbandoned)) == 0, "the fields must not overlap");
 
+  using Shape = MergeShape<kMergeThreads>;
+
   struct Duty {
     SplitUnit unit;
     CutRange cuts;
-    Span all;  // the items in this block's rows; empty if it does not sign in
+    Span all;  // the chunks in this block's rows; empty if it does not sign in
     Span share;
-    int layers_log2;
-    bool by_rows;
+    Shape shape;
   };
 
   enum class Verdict { kNothing, kShare, kAll };
@@ -113,14 +114,12 @@ class Meeting {
     const SplitUnit unit = SplitUnit::of(p, s, cut, cuts);
     const int first_row = static_cast<int>(blockIdx.x) * s.block_rows;
     const int rows = clamp(unit.block.rows - first_row, 0, s.block_rows);
-    const int even = ceil_div(rows * kRowItems, helpers);
-    const bool by_rows = unit.parts() <= kFewParts && (p.invariant || even > kMergeThreads);
-    const int share = by_rows ? round_up(even, kRowItems) : round_up(even, hip::kGroupItems);
-    const Span all{first_row * kRowItems, (first_row + rows) * kRowItems};
+    const int even = ceil_div(rows * kRowChunks, helpers);
+    const Shape shape(unit.parts(), even, p.invariant);
+    const int share = round_up(even, shape.grain());
+    const Span all{first_row * kRowChunks, (first_row + rows) * kRowChunks};
     const int begin = all.begin + place * share;
-    const int layers_log2 = p.invariant ? hip::invariant_layers_log2(unit.parts(), kPartsInFlight)
-                                        : hip::layers_log2_for(unit.parts(), share, kMergeThreads);
-    return {unit, cuts, all, {begin, lesser(begin + share, all.end)}, layers_log2, by_rows};
+    return {unit, cuts, all, {begin, lesser(begin + share, all.end)}, shape};
   }
 
   // At the cut that the block starts from, or with `at_end`, stops at. For a whole warp.
@@ -178,21 +177,6 @@ class Meeting {
       seen = load_in_order(counter);
     }
     return Verdict::kShare;
-  }
-
-  template <class Ready>
-  MLA_DEVICE static void carry_out(const Problem& p, const Schedule& s, const Duty& duty,
-                                   Span items, Ready ready) {
-    const int warp = uniform(static_cast<int>(threadIdx.x / kWarpLanes));
-    if (duty.by_rows) {
-      hip::merge_rows<kFewParts, kPartsInFlight / kFewParts>(
-          p, s, duty.unit, {items.begin / kRowItems, items.end / kRowItems},
-          warp * kWarpLanes + unhoisted_lane_index(), kMergeThreads, ready);
-      return;
-    }
-    constexpr Divisor kItems(kRowItems);
-    hip::merge_items<kPartsInFlight, true>(p, s, duty.unit, kItems, {items, duty.layers_log2}, warp,
-                                           kMergeThreads / kWarpLanes, ready);
   }
 
   Duty duties_[kUnits + 2];

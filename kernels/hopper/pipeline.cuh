@@ -75,6 +75,7 @@ struct Shared {
   float factors[kStages][kMmaRows];  // by which the accumulators shrink before adding the tile
   OpenSegment segments[kOpenSegments];
   RowView views[kMmaRows];  // the loader's own
+  bool has_early_queries;   // the scorer has fetched the first segment's
 
   Barrier loaded[kStages][kSides];
   Barrier scored[kStages];

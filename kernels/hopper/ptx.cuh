@@ -28,7 +28,13 @@ MLA_DEVICE int unhoisted_lane_index() {
   return lane;
 }
 
-// The same for a warp's inner loop, where asking the hardware each time would be too slow.
+MLA_DEVICE int unhoisted_thread_in_group() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % kGroupThreads);
+}
+
+// A lane's index for a warp's inner loop, where asking the hardware each time would be too slow.
 class KeptLane {
  public:
   MLA_DEVICE KeptLane() : lane_(__shfl_sync(kAllLanes, lane_index(), lane_index())) {}

@@ -60,7 +60,7 @@ class GeneralAttention {
     for (int source = 0; source < p_.source_count; ++source)
       attend(p_.sources[source], segment_.runs[source]);
     const Call& fresh = unhoisted_first_parameter(call);
-    sums_.store({fresh.p, fresh.s, segment_, RowForm::of<false>(fresh.p), 1});
+    sums_.store({fresh.p, fresh.s, segment_, {fresh.p.rounding, fresh.p.aligned, fresh.p.d_v}, 1});
   }
 
   MLA_DEVICE int first_step(int slice) const {

@@ -59,7 +59,7 @@ class Scorer {
   static constexpr float kNoOffset = 1e38F;
 
   // One thread looks after each query row.
-  MLA_DEVICE int own_row() const { return warp_ * kWarpLanes + unhoisted_lane_index(); }
+  MLA_DEVICE static int own_row() { return unhoisted_thread_in_group(); }
 
   MLA_DEVICE float cache_scale() const {
     return Read::kIsBlock ? 1.0F : p_.sources[0].rows.whole_scale();
@@ -143,14 +143,15 @@ class Scorer {
   }
 
   MLA_DEVICE void apply_mask(const TileLabel& label, int lane, Scores& scores) const {
-    const auto present = static_cast<uint32_t>(label.present_bits() >> (warp_ * kWarpRows));
+    const int warp = unhoisted_thread_in_group() / kWarpLanes;
+    const auto present = static_cast<uint32_t>(label.present_bits() >> (warp * kWarpRows));
     const bool has_words = (label.flags & TileLabel::kMasked) != 0;
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const auto* quarters =
           reinterpret_cast<const uint16_t*>(&shared_.seen(tile_.index)[query_row(lane, i)]);
       const uint32_t seen =
-          (has_words ? present & quarters[warp_] : present) >> key_order<Formats>().key(lane / 4);
+          (has_words ? present & quarters[warp] : present) >> key_order<Formats>().key(lane / 4);
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
         if ((seen >> half * key_order<Formats>().step() & 1U) == 0) scores.at(half, i) = -kInfinity;
@@ -206,8 +207,8 @@ class Scorer {
 
   // Leaves each warp's results in a table for all to read.
   MLA_DEVICE void share(int lane, int first, const ByRow& folded) {
-    *reinterpret_cast<float2*>(&shared_.by_warp[warp_][query_row(lane, first)]) = {folded[0],
-                                                                                   folded[1]};
+    *reinterpret_cast<float2*>(&shared_.by_warp[own_row() / kWarpLanes][query_row(lane, first)]) = {
+        folded[0], folded[1]};
     sync_warpgroup(kScorerBarrier);
   }
 
