@@ -16,6 +16,19 @@ MLA_DEVICE Chunk load_chunk(const Chunk* source, uint64_t policy) {
   return chunk;
 }
 
+// Plain loads, which the compiler must not put off.
+MLA_DEVICE float load_now(const float* source) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(source));
+  return value;
+}
+
+MLA_DEVICE float2 load_now(const float2* source) {
+  float2 value;
+  asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "l"(source));
+  return value;
+}
+
 // Starts copying 16 bytes to shared memory, or zeros without reading `source`.
 MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present,
                            uint64_t policy) {

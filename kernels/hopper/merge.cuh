@@ -31,10 +31,7 @@ class MergedRow {
         empty_lse_(reported_lse(-kInfinity, p.empty_lse_is_positive)),
         format_(static_cast<int>(p.format)),
         rounding_(static_cast<int>(p.rounding)) {
-    // Or the compiler would put these off until their use.
-    asm volatile(""
-                 : "+l"(out_), "+l"(lse_), "+f"(sink2_), "+f"(empty_lse_), "+r"(format_),
-                   "+r"(rounding_));
+    settle(out_, lse_, sink2_, empty_lse_, format_, rounding_);
   }
 
   // Each sum goes kStep chunks after the one before.
@@ -85,13 +82,11 @@ class StoredChunks {
     for (int i = 0; i < kChunks; ++i) {
       chunks_[i] = hip::load_last_time(reinterpret_cast<const Chunk*>(first) + i * kStep);
       if (i == 0) {
-        asm volatile("ld.global.v2.f32 {%0, %1}, [%2];"
-                     : "=f"(scales_[0]), "=f"(lse2_)
-                     : "l"(groups));
+        const float2 weight = load_now(groups);
+        scales_[0] = weight.x;
+        lse2_ = weight.y;
       } else {
-        asm volatile("ld.global.f32 %0, [%1];"
-                     : "=f"(scales_[i])
-                     : "l"(groups + i * kStep / kGroupChunks));
+        scales_[i] = load_now(&groups[i * kStep / kGroupChunks].x);
       }
     }
   }
@@ -132,7 +127,7 @@ class LaneParts {
     weights_ = (kRowChunks - chunk) * kChunkBytes + chunk / kGroupChunks * int{sizeof(float2)};
     count_ = reads ? (unit.parts() - first + layers - 1) >> layers_log2 : 0;
     most_ = (unit.parts() - (first & -layers) + layers - 1) >> layers_log2;
-    asm volatile("" : "+l"(first_), "+l"(second_), "+r"(stride_), "+r"(weights_), "+r"(count_));
+    settle(first_, second_, stride_, weights_, count_);
   }
 
   // Returns the largest LSE.

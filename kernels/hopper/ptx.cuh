@@ -49,6 +49,19 @@ class KeptLane {
   int lane_;
 };
 
+// Has values computed by now, which the compiler would otherwise put off until their use.
+template <class T, class... Others>
+MLA_DEVICE void settle(T& value, Others&... others) {
+  if constexpr (std::is_pointer_v<T>) {  // NOLINT(bugprone-branch-clone): the asm differs
+    asm volatile("" : "+l"(value));
+  } else if constexpr (std::is_same_v<T, float>) {
+    asm volatile("" : "+f"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  if constexpr (sizeof...(others) > 0) settle(others...);
+}
+
 MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }
 
 // Lane 0's value. The compiler then knows that the warp agrees on it, and keeps it, and whatever
