@@ -29,6 +29,13 @@ MLA_DEVICE float2 load_now(const float2* source) {
   return value;
 }
 
+// For a pointer whose origin the compiler cannot see.
+template <class T>
+MLA_DEVICE void store_global(T* destination, const T& value) {
+  __builtin_assume(__isGlobal(destination));
+  *destination = value;
+}
+
 // Starts copying 16 bytes to shared memory, or zeros without reading `source`.
 MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present,
                            uint64_t policy) {

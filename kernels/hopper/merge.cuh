@@ -39,7 +39,7 @@ class MergedRow {
   MLA_DEVICE void store(Values (&values)[kCount], Softmax softmax) const {
     const float lse2 = softmax.max + fast_log2(softmax.sum);
     const bool is_empty = softmax.sum == 0;
-    if (lse_ != nullptr) __stwb(lse_, is_empty ? empty_lse_ : lse2 * kLn2);
+    if (lse_ != nullptr) store_global(lse_, is_empty ? empty_lse_ : lse2 * kLn2);
     const float factor =
         is_empty ? 0 : fast_reciprocal(softmax.sum * (1 + fast_exp2(sink2_ - lse2)));
     MLA_UNROLL
@@ -54,8 +54,7 @@ class MergedRow {
     if (out_ == nullptr) return;
     const auto store_as = [&]<class T>(T) {
       MLA_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        __stwb(reinterpret_cast<uint4*>(out_ + i * kStep), bit_cast<uint4>(rounded<T>(values[i])));
+      for (int i = 0; i < kCount; ++i) store_global(out_ + i * kStep, rounded<T>(values[i]));
     };
     MLA_FP16&& format_ == static_cast<int>(Format::kFp16) ? store_as(Fp16()) : store_as(Bf16());
   }
