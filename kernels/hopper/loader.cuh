@@ -58,7 +58,7 @@ class Loader {
                                       : RowBlock{};
     const bool fetches = __any_sync(kAllLanes, block.rows > 0);
     if (warp_ == 0 && elect_one()) shared_.has_early_queries = fetches;
-    signal_threads<2 * kGroupThreads>(kEarlyBarrier);
+    shared_.peeked.arrive();
     if (fetches) {
       const auto [mine, present] = find_query(block);
       gather_left(mine, present, kEvictNormal);
@@ -111,15 +111,12 @@ class Loader {
   }
 
   MLA_DEVICE void stop() {
-    if (open_ < 0) has_early_queries();
     acquire_left(TileLabel::kStop);
     publish(kLeft, 0);
   }
 
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
-
-  static constexpr int kEarlyBarrier = 4;
 
   struct Query {
     SplitRow mine;
@@ -133,7 +130,7 @@ class Loader {
   }
 
   MLA_DEVICE bool has_early_queries() const {
-    sync_threads<2 * kGroupThreads>(kEarlyBarrier);
+    shared_.peeked.wait(0);
     return __any_sync(kAllLanes, shared_.has_early_queries);
   }
 

@@ -77,6 +77,7 @@ struct Shared {
   RowView views[kMmaRows];  // the loader's own
   bool has_early_queries;   // the scorer has fetched the first segment's
 
+  Barrier peeked;  // protects has_early_queries
   Barrier loaded[kStages][kSides];
   Barrier scored[kStages];
   Barrier cued[kStages][kSides];
@@ -94,6 +95,7 @@ struct Shared {
         freed[stage][side].init(kGroupThreads + kGroupWarps * (cluster_blocks - 1));
       }
     }
+    peeked.init(kGroupThreads);
     publish_barriers();
   }
 };

@@ -30,7 +30,7 @@ class Loader {
 
   MLA_DEVICE void reopen() {
     Destination next{};
-    if (warp_ == 0) next = shared_.segments[segment_.before()].segment;
+    if (warp_ == 0 && elect_one()) next = shared_.segments[segment_.before()].segment;
     announce(next.after_break(), false);
   }
 
