@@ -1,4 +1,5 @@
 // mla_select: its scores against float64, and its lists against a sort of those scores.
+#include <bit>
 #include <cmath>
 
 #include "src/harness/replay.hpp"
@@ -205,6 +206,8 @@ TEST_P(SelectTest, BadArguments) {
   EXPECT_REFUSED(host, "cache->d_qk is 64; it must be 128",
                  (call.cache.format = MLA_FORMAT_BF16, call.cache.d_qk = 64));
   EXPECT_REFUSED(host, "at most 2^31 slots", call.cache.num_pages = 1 << 26);
+  EXPECT_REFUSED(host, "scores is 0xffffffff00000000; an array from there must fit",
+                 call.args.scores = std::bit_cast<float*>(UINT64_MAX << 32));
   EXPECT_REFUSED(host, "scores_stride is 5", call.args.scores_stride = 5);
   EXPECT_REFUSED(host, "workspace_bytes is 16; this call needs", call.resize_workspace(16));
   EXPECT_REFUSED(host, "kernel is \"cpu_portable\"; it must be NULL or one of",

@@ -66,10 +66,14 @@ inline void require_null(Field field, const void* pointer, const char* when) {
   if (pointer != nullptr) reject("{} is {}; it must be NULL{}", field, pointer, when);
 }
 
+// Also that no array from there can wrap round, since all that the limits allow are shorter.
 inline void require_aligned(Field field, const void* pointer, size_t alignment) {
-  if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) {
+  constexpr uintptr_t kHighest = UINTPTR_MAX - (uintptr_t{1} << 60);
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  if (address % alignment != 0)
     reject("{} is {}; it must be aligned to {} bytes", field, pointer, alignment);
-  }
+  if (address > kHighest)
+    reject("{} is {}; an array from there must fit the address space", field, pointer);
 }
 
 inline void require_apart_from_out(Field field, const void* input, const void* out) {

@@ -27,8 +27,6 @@ inline void require_buffer(const char* query, const char* field, const void* poi
   require_aligned(field, require_pointer(field, pointer), kChunkBytes);
   if (bytes < needed)
     reject("{}_bytes is {}; this call needs {} (see {})", field, bytes, needed, query);
-  if (needed > UINTPTR_MAX - reinterpret_cast<uintptr_t>(pointer))
-    reject("{} is {}; {} bytes from there must fit the address space", field, pointer, needed);
 }
 
 }  // namespace mla::api
