@@ -7,6 +7,7 @@
 // strips that fill a wave, and the waves deal out the strips of all requests. Shared memory holds
 // the table of those: their counts after the first barrier, and their sums after the second.
 #include "kernels/common/launch_order.hpp"
+#include "kernels/hip/cuts.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hip/merge_items.hpp"
 #include "src/runtime/gpu_launch.hpp"
@@ -26,11 +27,6 @@ struct Strips {
   int firsts[kLaunchRequests + 1];
 };
 static_assert(kLaunchRequests < kThreads, "a thread describes a request");
-
-MLA_DEVICE bool wait_for_parts() {
-  wait_for_prior_kernel();
-  return true;
-}
 
 __global__ __launch_bounds__(kThreads,
                              kBlocksPerUnit) void pieces_kernel(const MLA_GRID_CONSTANT Problem p,
@@ -70,7 +66,7 @@ __global__ __launch_bounds__(kThreads,
     const int width = kWaveLanes >> layers_log2;
     const int begin = (strip - strips.firsts[request]) * width;
     const int end = lesser(begin + width, split.rows() * row_items.value());
-    merge_items<kFanIn>(p, s, split, row_items, {{begin, end}, layers_log2}, 0, 1, wait_for_parts);
+    merge_items<kFanIn>(p, s, split, row_items, {{begin, end}, layers_log2}, 0, 1);
   }
   // Or what follows in the stream could overtake the attention.
   wait_for_prior_kernel();
@@ -96,7 +92,7 @@ __global__ __launch_bounds__(kThreads,
   const int end = lesser(begin + share, items);
   merge_items<kFanIn>(p, s, unit, row_items,
                       {{begin, end}, layers_log2_for(unit.parts(), share, kThreads)}, wave_index(),
-                      kWaves, wait_for_parts);
+                      kWaves);
   // One block must wait even if idle, or what follows in the stream could overtake the attention.
   if (index == 1 && blockIdx.x == 0) wait_for_prior_kernel();
 }

@@ -5,6 +5,7 @@
 // The bits of a result depend on the layers, and on nothing else about who computes it.
 #pragma once
 
+#include "kernels/common/launch_order.hpp"
 #include "kernels/common/merge.hpp"
 #include "kernels/common/store.hpp"
 #include "kernels/hip/partials.hpp"
@@ -42,26 +43,6 @@ MLA_INLINE int invariant_layers_log2(int parts, int fan_in) {
   int log2 = 0;
   while (fan_in << log2 < parts && 2 << log2 <= kMostLayers) ++log2;
   return log2;
-}
-
-// The cuts that divide the same unit as `cut`, which is number `index`; none if it divides none.
-// Counting rather than searching takes one trip to memory, and
-// stays in range whatever the plan. For a whole wave.
-MLA_DEVICE CutRange find_cuts(const Schedule& s, const Cut& cut, int index) {
-  constexpr int kAtOnce = 5;
-  int both = 0;  // the unit's cuts, plus kPlanCuts for each of those before this one
-  for (int first = 0; first < s.workers; first += kAtOnce * kWaveLanes) {
-    MLA_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int other = first + i * kWaveLanes + lane_index();
-      if (s.cut(other).divides_unit_of(cut)) both += other < index ? kPlanCuts + 1 : 1;
-    }
-  }
-  auto sum = static_cast<float>(both);
-  MLA_UNROLL
-  for (int mask = 1; mask < kWaveLanes; mask *= 2) sum += shuffle_xor(sum, mask);
-  both = static_cast<int>(sum);
-  return {index - both / kPlanCuts, cut.tile > 0 ? both % kPlanCuts : 0};
 }
 
 MLA_DEVICE unsigned first_col_of(unsigned item_in_row) {
@@ -147,11 +128,10 @@ struct OutputRow {
 
 // Does the part of wave `wave` of `waves`. A lane has kFanIn parts on their way at a time.
 //
-// A wave calls `ready` before it reads any part, but as late as it can, and gives up if that is
-// false.
-template <int kFanIn, class Split, class Ready>
+// A wave waits for the attention kernel as late as it can, and not at all if it has no items.
+template <int kFanIn, class Split>
 MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& split,
-                            Divisor row_items, Items items, int wave, int waves, Ready ready) {
+                            Divisor row_items, Items items, int wave, int waves) {
   const int layers = 1 << items.layers_log2;
   const int width = kWaveLanes >> items.layers_log2;
   MLA_NO_UNROLL
@@ -173,7 +153,7 @@ MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& sp
       MLA_UNROLL
       for (int i = 0; i < kFanIn; ++i)
         stored[i] = split.partial_row(s, lesser(part + i * layers, split.parts()), row);
-      if (!ready()) return;
+      wait_for_prior_kernel();
       MLA_UNROLL
       for (int i = 0; i < kFanIn; ++i) {
         if (part + i * layers < end) parts[i].read(*s.partial<PartialRow>(stored[i]), col);

@@ -11,7 +11,7 @@
 // Each of the units in between is handed over at kListBarrier.
 #pragma once
 
-#include "kernels/hip/merge_items.hpp"
+#include "kernels/hip/cuts.hpp"
 #include "kernels/hopper/feed.cuh"
 #include "kernels/hopper/merge.cuh"
 

@@ -20,7 +20,8 @@ namespace mla::hopper {
 inline constexpr int kRowChunks = kMaxDv / kChunkValues;
 inline constexpr int kGroupChunks = hip::PartialRow::kGroupCols / kChunkValues;
 
-// Where a lane's results go.
+// Where a lane's results go. It stores what store_output and store_statistics would, but those read
+// the call and branch on it, which here is done while the parts are awaited.
 class MergedRow {
  public:
   MLA_DEVICE MergedRow(const Problem& p, RowIndex at, int chunk, bool stores)
@@ -56,7 +57,11 @@ class MergedRow {
       MLA_UNROLL
       for (int i = 0; i < kCount; ++i) store_global(out_ + i * kStep, rounded<T>(values[i]));
     };
-    MLA_FP16&& format_ == static_cast<int>(Format::kFp16) ? store_as(Fp16()) : store_as(Bf16());
+    if (MLA_FP16 && format_ == static_cast<int>(Format::kFp16)) {
+      store_as(Fp16());
+    } else {
+      store_as(Bf16());
+    }
   }
 
  private:
