@@ -36,7 +36,7 @@ struct Part {
 template <class Tile>
 class SegmentAttention {
   static constexpr int kParts = Tile::kKeys / kTileKeys;
-  using Value = std::remove_all_extents_t<decltype(Tile::rows)>;
+  using Value = Tile::Value;
   static constexpr bool kHasPairs = std::is_same_v<Tile, PairTile>;
   static constexpr int kWordValues = kHasPairs ? 2 : 1;
 
@@ -105,8 +105,7 @@ class SegmentAttention {
       const int row = index * kPanelRows + lane;
       std::array<Value, kMaxDqk> query{};
       if (row < segment_.block.rows) read(p_.q, segment_.block.locate(p_, row), query.data());
-      for (int word = 0; word < extent_.depth / kWordValues; ++word)
-        std::memcpy(&panel.q[word].rows[lane], &query[word * kWordValues], sizeof(float));
+      products_.write_query(panel, lane, extent_, query.data());
       buffers_.views[row] = segment_.view(p_, row);
     }
     std::fill_n(panel.out, extent_.value_cols, Column{});
@@ -175,8 +174,12 @@ class SegmentAttention {
         return;
       }
     }
+    // Found between rows, each slot would wait for the stores of the row before.
+    std::array<KeySlot, kTileKeys> slots;
+    for (int key = 0; key < part.keys; ++key)
+      slots[key] = source.locate(run, run.begin + key, p_.faults);
     for (int key = 0; key < part.keys; ++key) {
-      const KeySlot slot = source.locate(run, run.begin + key, p_.faults);
+      const KeySlot& slot = slots[key];
       Value* row = buffers_.tile.rows[part.place + key];
       std::fill(row + (slot.present() ? p_.d_qk : 0), row + cols, Value{});
       if (!slot.present()) continue;

@@ -1,9 +1,6 @@
 // Products of bf16 values as they are, by AVX-512 BF16 or by AMX. Both sum over pairs that lie side
 // by side: of columns for the scores, and of keys for the output. Weights round to bf16, as on
 // GPUs.
-//
-// The output has its columns across the lanes, since it is cheaper to transpose the weights than
-// the values. A panel's is a list of its rows for each 16 columns.
 #include <immintrin.h>
 
 #include "kernels/cpu/vectors.hpp"
@@ -15,7 +12,6 @@ using Pairs = uint32_t __attribute__((vector_size(sizeof(Floats)), may_alias));
 static_assert(2 * kLanes == kProductStep, "a vector of pairs is a step");
 
 using Values = Lists<const Column, std::extent_v<decltype(PairTile::values), 1>>;
-using Output = Lists<Column, kPanelRows>;
 using Keys = Matrix<uint32_t, kMaxDqk / 2, 1>;
 using Weights = Matrix<uint32_t, PairTile::kKeys / 2, 1>;
 
@@ -80,11 +76,7 @@ class Weighed {
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) *reinterpret_cast<Pairs*>(&words_[i][key / 2]) = rows[i];
     }
-    for (int row = 0; row < kPanelRows; ++row) {
-      const float factor = panel.factors.rows[row];
-      for (int list = 0; factor != 1 && list < extent.value_cols / kLanes; ++list)
-        part(Output{panel.out}[list][row], 0) *= factor;
-    }
+    shrink(panel, extent);
   }
 
   Weights weights(Extent extent) const { return {words_[0], kPanelRows, extent.keys / 2}; }
@@ -238,8 +230,9 @@ struct ByTiles {
 };
 
 template <class By>
-constexpr Products<PairTile> kProducts{By::kPanels, By::kParts,     pair_values,
-                                       By::score,   By::accumulate, read_row};
+constexpr Products<PairTile> kProducts{By::kPanels, By::kParts, write_query<uint32_t>,
+                                       pair_values, By::score,  By::accumulate,
+                                       read_row};
 
 }  // namespace
 

@@ -1,4 +1,8 @@
 // Compiled once for each instruction set; MLA_SIMD names the table that it defines.
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 #include "kernels/common/numbers.hpp"
 #include "kernels/cpu/vectors.hpp"
 
@@ -35,39 +39,80 @@ void widen_minifloat(Minifloat format, const uint8_t* __restrict from, float sca
   }
 }
 
-// Narrower vectors fill the registers with one panel.
-constexpr int kPanels = kVectors == 1 ? kMostPanels : 1;
+// A value that is loaded serves so many lists. Narrower vectors fill the registers with one.
+constexpr int kLists = kVectors == 1 ? 4 : 1;
 
 constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
   return sum + value * factors;
 };
 
-void score(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
-  const auto* keys = reinterpret_cast<const float*>(tile.rows);
-  multiply<false, kPanels>(Matrix<float, FloatTile::kStride, 1>{keys, extent.keys, extent.depth},
-                           in_panels(panels->q), in_panels(panels->scores), count, ahead, kAddTerm);
+using Scores = Lists<Column, FloatTile::kKeys>;
+static_assert(kLists <= kMostParts, "each list has room for its scores");
+
+#ifdef __AVX512F__
+// With a value at a time, a panel that is alone would need a load for each product.
+struct KeyWord {
+  float values[kLists];
+};
+
+constexpr auto kAddKeyWord = [](Floats sum, const KeyWord& word, Floats factors) -> Floats {
+  // The form without a mask draws a false warning from GCC 12.
+  return sum + _mm512_maskz_broadcast_f32x4(UINT16_MAX, _mm_load_ps(word.values)) * factors;
+};
+
+Floats add_neighbours(Floats low, Floats high) {
+  const auto pick = [&](Ints places) -> Floats {
+    return _mm512_permutex2var_ps(low, reinterpret_cast<__m512i>(places), high);
+  };
+  const Ints even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return pick(even) + pick(even + 1);
 }
 
-void shrink(Panel& panel, Extent extent) {
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats factors = part(panel.factors, v);
-    bool has_risen = false;
-    for (int lane = 0; lane < kLanes; ++lane) has_risen |= factors[lane] != 1;
-    for (int col = 0; has_risen && col < extent.value_cols; ++col)
-      part(panel.out[col], v) *= factors;
+// Adds up each row's lanes, into the first list.
+void fold(Scores scores, int keys) {
+  for (int key = 0; key < keys; ++key) {
+    const auto of = [&](int list) -> Floats& { return part(scores[list][key], 0); };
+    of(0) = add_neighbours(add_neighbours(of(0), of(1)), add_neighbours(of(2), of(3)));
+  }
+}
+#else
+using KeyWord = float;
+constexpr auto kAddKeyWord = kAddTerm;
+void fold(Scores /*scores*/, int /*keys*/) {}
+#endif
+
+void score(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
+  const Matrix<KeyWord, FloatTile::kStride / kLists, 1> keys{
+      reinterpret_cast<const KeyWord*>(tile.rows), extent.keys, extent.depth / kLists};
+  for (int i = 0; i < count; ++i) {
+    const Scores scores{panels[i].scores};
+    multiply<false, kLists>(keys, Queries<KeyWord>{panels[i].q}, scores, kLists, ahead,
+                            kAddKeyWord);
+    fold(scores, extent.keys);
   }
 }
 
+// A few columns of the values stay in L1 for all the panels.
 void accumulate(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
-  const auto* values = reinterpret_cast<const float*>(tile.rows) + extent.value_col;
+  using Values = Lists<const Column, 1, FloatTile::kStride / kPanelRows>;
+  using Weights = Matrix<float, 1, kPanelRows>;
+  const auto* values = reinterpret_cast<const Column*>(tile.rows[0] + extent.value_col);
+  const int lists = extent.value_cols / kPanelRows;
   for (int i = 0; i < count; ++i) shrink(panels[i], extent);
-  multiply<true, kPanels>(
-      Matrix<float, 1, FloatTile::kStride>{values, extent.value_cols, extent.keys},
-      in_panels(panels->scores), in_panels(panels->out), count, ahead, kAddTerm);
+  for (int list = 0; list < lists; list += kLists) {
+    for (int i = 0; i < count; ++i) {
+      const Weights weights{reinterpret_cast<const float*>(panels[i].scores), kPanelRows,
+                            extent.keys};
+      multiply<true, kLists>(weights, Values{values + list}, Output{Output{panels[i].out}[list]},
+                             lesser(kLists, lists - list), ahead, kAddTerm);
+    }
+  }
 }
 
 void read_row(const Panel& panel, int row, float factor, Extent extent, float* to) {
-  for (int col = 0; col < extent.value_cols; ++col) to[col] = panel.out[col].rows[row] * factor;
+  for (int col = 0; col < extent.value_cols; col += kPanelRows) {
+    for (int i = 0; i < kPanelRows; ++i) to[col + i] = panel.out[col + row].rows[i] * factor;
+  }
 }
 
 void softmax(Panel& panel, float scale, Extent extent) {
@@ -94,10 +139,11 @@ void softmax(Panel& panel, float scale, Extent extent) {
 
 }  // namespace
 
-constinit const Simd MLA_SIMD{widen<Bf16>,
-                              widen<Fp16>,
-                              widen_minifloat,
-                              softmax,
-                              {kPanels, 1, nullptr, score, accumulate, read_row}};
+constinit const Simd MLA_SIMD{
+    widen<Bf16>,
+    widen<Fp16>,
+    widen_minifloat,
+    softmax,
+    {kMostPanels, 1, write_query<KeyWord>, nullptr, score, accumulate, read_row}};
 
 }  // namespace mla::cpu

@@ -1,7 +1,7 @@
 // The arithmetic of the CPU kernel, which is compiled once for each instruction set.
 //
-// Query rows lie across the lanes: a panel is 16 rows, stored transposed. Scores are then sums of a
-// broadcast key value times a vector, and the softmax needs no horizontal step.
+// A panel is 16 query rows. Their scores lie across the lanes, so the softmax needs no horizontal
+// step. Both products are sums of a broadcast word times a vector.
 #pragma once
 
 #include "kernels/common/plan.hpp"
@@ -27,7 +27,7 @@ struct alignas(64) Column {
 struct Panel {
   Column q[kMaxDqk];
   Column scores[kMostParts * kTileKeys];
-  Column out[kMaxDv];  // in an order that is up to the products
+  Column out[kMaxDv];  // in an order that is up to the products, as q is
   Column max;
   Column factors;          // by which the output shrinks before a tile is added
   double sum[kPanelRows];  // a float would drift over the millions of keys that one thread may take
@@ -42,6 +42,7 @@ struct Extent {
 };
 
 struct alignas(64) FloatTile {
+  using Value = float;
   static constexpr int kKeys = kTileKeys;
   // With an odd number of cache lines to a row, a column is spread over every set of L1.
   static constexpr int kStride = kMaxDqk + 16;
@@ -50,6 +51,7 @@ struct alignas(64) FloatTile {
 
 // For the instructions that multiply bf16 values two at a time.
 struct alignas(64) PairTile {
+  using Value = uint16_t;
   static constexpr int kKeys = kMostParts * kTileKeys;
   uint16_t rows[kKeys][kMaxDqk];
   // Sixteen columns of two keys. The odd length spreads a key over the sets of L1.
@@ -110,9 +112,10 @@ inline constexpr int kMostPanels = 4;
 
 template <class Tile>
 struct Products {
-  // How many to take at once. Each key value that is read serves them all.
+  // How many to take at once. They share what is read of the tile.
   int panels;
   int parts;  // of a tile
+  void (*write_query)(Panel& panel, int row, Extent extent, const Tile::Value* from);
   // For a tile whose rows are in place; may be null.
   void (*prepare)(Tile& tile, Extent extent);
   // scores = K Q^T

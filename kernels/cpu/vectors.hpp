@@ -37,11 +37,14 @@ MLA_INLINE Floats part(const Column& column, int index) {
 }
 
 // Lists of Columns that start kApart from each other, such as the queries of several panels.
-template <class Item, int kApart>
+template <class Item, int kApart, int kStride = 1>
 struct Lists {
   Item* first;
 
-  MLA_INLINE Item* operator[](int list) const { return first + ptrdiff_t{list} * kApart; }
+  MLA_INLINE Item* at(int list, int item) const {
+    return first + ptrdiff_t{list} * kApart + ptrdiff_t{item} * kStride;
+  }
+  MLA_INLINE Item* operator[](int list) const { return at(list, 0); }
 };
 
 template <class Item>
@@ -49,7 +52,36 @@ MLA_INLINE auto in_panels(Item* first) {
   return Lists<Item, sizeof(Panel) / sizeof(Column)>{first};
 }
 
-// Of 32-bit words. With strides that are constants, every address is an offset from one register.
+// A panel's output has its columns across the lanes. It is a list of its rows for each 16 columns.
+using Output = Lists<Column, kPanelRows>;
+
+MLA_INLINE void shrink(Panel& panel, Extent extent) {
+  for (int row = 0; row < kPanelRows; ++row) {
+    const float factor = panel.factors.rows[row];
+    for (int list = 0; factor != 1 && list < extent.value_cols / kPanelRows; ++list) {
+      for (int v = 0; v < kVectors; ++v) part(Output{panel.out}[list][row], v) *= factor;
+    }
+  }
+}
+
+// A word is the values of a key that one instruction multiplies, with those of as many query rows
+// as fit a Column. So a word of n lanes cuts a panel's queries into n lists.
+template <class Word>
+inline constexpr int kQueryLists = sizeof(Word) / sizeof(float);
+
+template <class Word, class Item = const Column>
+using Queries = Lists<Item, kMaxDqk / kQueryLists<Word>>;
+
+template <class Word, class Value>
+static void write_query(Panel& panel, int row, Extent extent, const Value* from) {
+  constexpr int kRows = kPanelRows / kQueryLists<Word>;
+  constexpr int kValues = sizeof(Word) / sizeof(Value);
+  Column* list = Queries<Word, Column>{panel.q}[row / kRows];
+  for (int word = 0; word < extent.depth / kValues; ++word, from += kValues)
+    __builtin_memcpy(&list[word].rows[row % kRows * kQueryLists<Word>], from, sizeof(Word));
+}
+
+// With strides that are constants, every address is an offset from one register.
 template <class Word, int kMStride, int kKStride>
 struct Matrix {
   static constexpr int kRowBytes = kMStride * sizeof(Word);
@@ -108,20 +140,14 @@ struct Product {
   template <int kLists, int kRows>
   MLA_INLINE void take_block(int m, Span terms, Prefetcher& ahead) const {
     constexpr int kTerms = kVectors == 1 ? 2 : 4;  // to a step of the loop
-    constexpr int kLineWords = Prefetcher::kLineBytes / sizeof(float);
     constexpr int kWidth = kLists * kVectors;
     const auto [first, end] = terms;
     Floats sums[kRows][kWidth] = {};
     const auto* words = a.at(m, first);
-    Factors next{factors.first + first};
+    Factors next{factors.at(0, first)};
     Prefetcher::Walk walk = ahead.spread((end - first) / kTerms, (end - first) * kRows * kLists);
     for (int k = first; k < end; k += kTerms) {
       walk.step();
-      if constexpr (A::kRowBytes == sizeof *words && kWidth == 1) {
-        // Each term is a cache line of its own, and one panel does too little to hide the wait.
-        for (int term = 0; term < kTerms; ++term)
-          __builtin_prefetch(words + A::offset(kLineWords, term));
-      }
       // Otherwise GCC keeps a pointer for each row, in more registers than there are.
       asm("" : "+r"(words), "+r"(next.first));
 #pragma GCC unroll 128
@@ -130,15 +156,15 @@ struct Product {
         const int row = i / kWidth % kRows;
         const int term = i / kWidth / kRows;
         sums[row][v] = step(sums[row][v], words[A::offset(row, term)],
-                            part(next[v / kVectors][term], v % kVectors));
+                            part(*next.at(v / kVectors, term), v % kVectors));
       }
       words += A::offset(0, kTerms);
-      next.first += kTerms;
+      next.first = next.at(0, kTerms);
     }
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kWidth; ++i) {
       const int v = i % kWidth;
-      Floats& result = part(results[v / kVectors][m + i / kWidth], v % kVectors);
+      Floats& result = part(*results.at(v / kVectors, m + i / kWidth), v % kVectors);
       result = kAdds || first > 0 ? result + sums[i / kWidth][v] : sums[i / kWidth][v];
     }
   }
