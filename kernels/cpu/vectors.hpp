@@ -64,10 +64,15 @@ MLA_INLINE void shrink(Panel& panel, Extent extent) {
   }
 }
 
+template <class Item>
+static constexpr int count_in(size_t bytes) {
+  return static_cast<int>(bytes / sizeof(Item));
+}
+
 // A word is the values of a key that one instruction multiplies, with those of as many query rows
 // as fit a Column. So a word of n lanes cuts a panel's queries into n lists.
 template <class Word>
-inline constexpr int kQueryLists = sizeof(Word) / sizeof(float);
+static constexpr int kQueryLists = count_in<float>(sizeof(Word));
 
 template <class Word, class Item = const Column>
 using Queries = Lists<Item, kMaxDqk / kQueryLists<Word>>;
@@ -75,7 +80,7 @@ using Queries = Lists<Item, kMaxDqk / kQueryLists<Word>>;
 template <class Word, class Value>
 static void write_query(Panel& panel, int row, Extent extent, const Value* from) {
   constexpr int kRows = kPanelRows / kQueryLists<Word>;
-  constexpr int kValues = sizeof(Word) / sizeof(Value);
+  constexpr int kValues = count_in<Value>(sizeof(Word));
   Column* list = Queries<Word, Column>{panel.q}[row / kRows];
   for (int word = 0; word < extent.depth / kValues; ++word, from += kValues)
     __builtin_memcpy(&list[word].rows[row % kRows * kQueryLists<Word>], from, sizeof(Word));
