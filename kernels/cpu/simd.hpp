@@ -115,6 +115,7 @@ struct Products {
   // How many to take at once. They share what is read of the tile.
   int panels;
   int parts;  // of a tile
+  // Puts a query into `q`, as `score` takes it.
   void (*write_query)(Panel& panel, int row, Extent extent, const Tile::Value* from);
   // For a tile whose rows are in place; may be null.
   void (*prepare)(Tile& tile, Extent extent);

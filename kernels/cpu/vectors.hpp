@@ -36,7 +36,8 @@ MLA_INLINE Floats part(const Column& column, int index) {
   return reinterpret_cast<const Floats*>(column.rows)[index];
 }
 
-// Lists of Columns that start kApart from each other, such as the queries of several panels.
+// Lists of Columns that start kApart from each other, such as the queries of several panels. A
+// list's items are kStride apart.
 template <class Item, int kApart, int kStride = 1>
 struct Lists {
   Item* first;
@@ -52,7 +53,8 @@ MLA_INLINE auto in_panels(Item* first) {
   return Lists<Item, sizeof(Panel) / sizeof(Column)>{first};
 }
 
-// A panel's output has its columns across the lanes. It is a list of its rows for each 16 columns.
+// A panel's output has its columns across the lanes, since it is cheaper to transpose the weights
+// than the values. It is a list of its rows for each 16 columns.
 using Output = Lists<Column, kPanelRows>;
 
 MLA_INLINE void shrink(Panel& panel, Extent extent) {
