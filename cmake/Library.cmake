@@ -18,7 +18,8 @@ function(mla_add_simd library file table)
 endfunction()
 
 function(mla_add_hopper library)
-  set(sources attention.cu prefill/attention.cu quantized/attention.cu tensor_map.cpp)
+  set(sources attention.cu narrow/attention.cu prefill/attention.cu quantized/attention.cu
+    tensor_map.cpp)
   list(TRANSFORM sources PREPEND kernels/hopper/)
   list(APPEND sources ${MLA_OPERATOR_HOPPER})
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)

@@ -73,6 +73,14 @@ TEST_P(KernelTest, SeveralQueries) {
   }
 }
 
+// A kernel may fetch its first keys before it knows all about them.
+TEST_P(KernelTest, RequestsThatEndInTheirFirstTile) {
+  const std::vector lengths{0, 2, 15, 16, 17, 18, 47, 48, 50, 63, 64, 65, 66};
+  check({.kv_lens = lengths, .heads = 4, .page_size = 16});
+  check({.kv_lens = lengths, .q_len = 3, .heads = 4, .page_size = 16, .causal = true});
+  check({.kv_lens = {16, 17, 64, 65}, .q_len = 2, .heads = 64, .causal = true}, 8);
+}
+
 TEST_P(KernelTest, RaggedQueries) {
   // Some blocks of a gang, or of a pair, have no rows of a request.
   check({.kv_lens = {70, 140, 9, 66}, .q_lens = {1, 7, 0, 3}, .heads = 40, .causal = true});

@@ -94,5 +94,21 @@ TEST_P(KernelTest, ThreadsShareAContext) {
   work(270);
 }
 
+TEST(Choice, HopperTakesNarrowBlocksForFewRowsOrShortCalls) {
+  const harness::Client client(MLA_BACKEND_AUTO);
+  if (std::string_view(usable_kernels(client, MLA_OPERATOR_ATTENTION).front()) != "hopper_narrow")
+    GTEST_SKIP() << "needs a Hopper GPU";
+  const auto chosen = [&](const Shape& shape) {
+    RandomCase host(shape);
+    return std::string(DeviceCase(client, host, nullptr).kernel());
+  };
+  const std::vector lengths(client.device().compute_units, 200);
+  EXPECT_EQ(chosen({.kv_lens = lengths, .heads = 16}), "hopper_narrow");
+  EXPECT_EQ(chosen({.kv_lens = {200}, .heads = 128}), "hopper_narrow");
+  EXPECT_EQ(chosen({.kv_lens = lengths, .heads = 64}), "hopper_wgmma");
+  EXPECT_EQ(chosen({.kv_lens = {200}, .invariant = true}), "hopper_wgmma");
+  EXPECT_EQ(chosen({.kv_lens = {2100, 2500}, .groups = {{2, 2048}}}), "hopper_wgmma");
+}
+
 }  // namespace
 }  // namespace mla::test

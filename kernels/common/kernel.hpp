@@ -50,6 +50,8 @@ struct Steps<Problem> {
   void (*attend)(const Launch&);
   void (*merge)(const Launch&);  // null if `attend` leaves nothing to merge
   bool divides_units = true;
+  // Optional. Returns why a call that does not force it should go to a later kernel, or null.
+  const char* (*defers)(const Problem&, const Device&) = nullptr;
 };
 
 struct Select;

@@ -18,6 +18,8 @@ inline constexpr int kScorerGroup = kSides;
 inline constexpr int kLoaderGroup = kScorerGroup + 1;
 inline constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
 
+inline constexpr int kScorerBarrier = 1;
+
 // What a loader tells the other roles of a tile.
 struct alignas(16) TileLabel {
   enum : uint32_t {

@@ -5,6 +5,7 @@
 
 namespace mla::hopper {
 
+Kernel narrow_kernel();
 Kernel wgmma_kernel();
 Kernel quantized_kernel();
 Kernel prefill_kernel();

@@ -6,13 +6,14 @@
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/scout.cuh"
 #include "kernels/hopper/tensor_map.hpp"
 
 namespace mla::hopper {
 
 enum class Keys { kPaged, kPagedInPairs, kListed };
 
-template <int kDqk, Keys kKeys>
+template <int kDqk, Keys kKeys, bool kIsNarrow>
 class Loader {
   static constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
 
@@ -28,7 +29,7 @@ class Loader {
     const bool is_first = open_ < 0;
     open_ = next_open_segment(open_);
     if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
-    if (is_first && has_early_queries()) {
+    if (is_first && claim_head_start()) {
       publish(kLeft, 0);
       publish(kRight, 0);
       cursor_ = cursor_.next();
@@ -43,8 +44,8 @@ class Loader {
       prefetch_to_l2(right);
       if (kHasRope || lane < kWarpRows) prefetch_to_l2(right + 2 * kCacheLineBytes);
     }
-    gather_tile(mine, present,
-                kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
+    gather_tile<kQueryRows>(mine, present,
+                            kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
   }
 
   // For the scorer, before its work. A block's first queries can usually be told from its cut, so
@@ -61,11 +62,28 @@ class Loader {
     shared_.peeked.arrive();
     if (fetches) {
       const auto [mine, present] = find_query(block);
-      gather_left(mine, present, kEvictNormal);
-      gather_right(mine, present, kEvictNormal);
+      gather_left<kQueryRows>(mine, present, kEvictNormal);
+      gather_right<kQueryRows>(mine, present, kEvictNormal);
       wait_for_chunks();
     }
+    // A narrow scorer's warps read each other's rows.
+    if constexpr (kIsNarrow) sync_warpgroup(kScorerBarrier);
     __syncwarp();
+  }
+
+  // For an accumulator, before its work. Each warp starts what load() would.
+  MLA_DEVICE void fetch_early_keys(const Schedule& s) {
+    const KeySlot slot = sure_slot(p_, s, warp_);
+    const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, 0};
+    cursor_ = cursor_.next();
+    if (elect_one()) {
+      if (box.page >= 0 && has_turn()) {
+        fetch_left(box);
+        fetch_right(box);
+      }
+      shared_.has_early_keys[warp_] = box.page >= 0;
+    }
+    shared_.peeked.arrive();
   }
 
   MLA_DEVICE RowView* views() const { return shared_.views; }
@@ -80,13 +98,9 @@ class Loader {
                        int first_key) {
     const uint32_t present = present_rows(slot);
     const bool by_tma = kKeys != Keys::kListed && maps_.usable && present == kAllPresent;
-    // The blocks of a pair take turns by warp, and each fetches for both.
-    const bool fetches = by_tma && (!kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2));
-    const int band = uniform(slot.token) / kBandRows;
-    const int page = uniform(slot.page);
-    const BoxOrigin left{kv_head * maps_.head_cols, 0, 0, band, page};
-    const BoxOrigin right{kv_head * maps_.head_cols, 0, kHalfAtoms, band, page};
-    const BoxOrigin rope{kv_head * maps_.rope_head_cols, 0, 0, band, page};
+    const bool fetches = by_tma && has_turn() && !has_early_keys_;
+    has_early_keys_ = false;
+    const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, kv_head};
 
     acquire_left(flags);
     if ((flags & TileLabel::kMasked) != 0)
@@ -96,16 +110,11 @@ class Loader {
       gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present, kEvictNormal);
       return;
     }
-    if (fetches && elect_one()) {
-      fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, left, kLeft);
-      if constexpr (kHasRope) fetch(shared_.ropes[cursor_.stage], maps_.rope, rope, kLeft);
-    }
+    if (fetches && elect_one()) fetch_left(box);
     publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
-    if (maps_.prefetches && fetches && !right_is_free() && elect_one())
-      prefetch_box(maps_.halves, right, maps_.policy);
+    if (maps_.prefetches && fetches && !right_is_free() && elect_one()) prefetch_right(box);
     acquire_right();
-    if (fetches && elect_one())
-      fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, right, kRight);
+    if (fetches && elect_one()) fetch_right(box);
     publish(kRight, kWarpBands * HalfPart::kBandBytes);
     cursor_ = cursor_.next();
   }
@@ -117,6 +126,20 @@ class Loader {
 
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
+  // Of a warp's rows, those that the scorer may take queries from.
+  static constexpr int kQueryRows = kIsNarrow ? kBandRows : kWarpRows;
+
+  // A warp's keys, for TMA.
+  struct Box {
+    int page;
+    int band;
+    int kv_head;
+  };
+
+  // The blocks of a pair take turns by warp, and each fetches for both.
+  MLA_DEVICE bool has_turn() const {
+    return !kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2);
+  }
 
   struct Query {
     SplitRow mine;
@@ -129,8 +152,11 @@ class Loader {
     return {p_.q.row(block.locate(p_, row)), __ballot_sync(kAllLanes, row < block.rows)};
   }
 
-  MLA_DEVICE bool has_early_queries() const {
+  // Returns whether the queries are there.
+  MLA_DEVICE bool claim_head_start() {
     shared_.peeked.wait(0);
+    if (kKeys != Keys::kListed && maps_.has_early_keys)
+      has_early_keys_ = __any_sync(kAllLanes, shared_.has_early_keys[warp_]);
     return __any_sync(kAllLanes, shared_.has_early_queries);
   }
 
@@ -166,32 +192,56 @@ class Loader {
     }
   }
 
+  MLA_DEVICE BoxOrigin origin(Box box, Side side) const {
+    return {box.kv_head * maps_.head_cols, 0, side * kHalfAtoms, box.band, box.page};
+  }
+
+  MLA_DEVICE void fetch_left(Box box) {
+    fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, origin(box, kLeft), kLeft);
+    if constexpr (kHasRope)
+      fetch(shared_.ropes[cursor_.stage], maps_.rope,
+            {box.kv_head * maps_.rope_head_cols, 0, 0, box.band, box.page}, kLeft);
+  }
+
+  MLA_DEVICE void fetch_right(Box box) {
+    fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, origin(box, kRight), kRight);
+  }
+
+  MLA_DEVICE void prefetch_right(Box box) const {
+    prefetch_box(maps_.halves, origin(box, kRight), maps_.policy);
+  }
+
   // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.
+  template <int kRows = kWarpRows>
   MLA_DEVICE void gather_tile(SplitRow mine, uint32_t present, uint64_t policy) {
-    gather_left(mine, present, policy);
+    gather_left<kRows>(mine, present, policy);
     publish_gathered(kLeft);
     acquire_right();
-    gather_right(mine, present, policy);
+    gather_right<kRows>(mine, present, policy);
     publish_gathered(kRight);
     cursor_ = cursor_.next();
   }
 
   // Only a row's last atom can be in a second buffer.
+  template <int kRows>
   MLA_DEVICE void gather_left(SplitRow mine, uint32_t present, uint64_t policy) const {
-    gather<kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
+    gather<kRows, kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
     if constexpr (kHasRope)
-      gather<1>(shared_.ropes[cursor_.stage], 0, mine.column(kDqk - kAtomCols), present, policy);
+      gather<kRows, 1>(shared_.ropes[cursor_.stage], 0, mine.column(kDqk - kAtomCols), present,
+                       policy);
   }
 
+  template <int kRows>
   MLA_DEVICE void gather_right(SplitRow mine, uint32_t present, uint64_t policy) const {
     constexpr int kAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
     HalfPart& right = shared_.halves[cursor_.half(kRight)];
-    gather<kAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present, policy);
+    gather<kRows, kAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present,
+                          policy);
     if constexpr (!kHasRope)
-      gather<1>(right, kAtoms, mine.column(kDqk - kAtomCols), present, policy);
+      gather<kRows, 1>(right, kAtoms, mine.column(kDqk - kAtomCols), present, policy);
   }
 
-  template <int kCount, int kAtoms>
+  template <int kRows, int kCount, int kAtoms>
   MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine, uint32_t present,
                          uint64_t policy) const {
     const int lane = unhoisted_lane_index();
@@ -199,7 +249,7 @@ class Loader {
     const uint32_t rows = shared_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
                           first_atom * kAtomBytes;
     MLA_UNROLL
-    for (int first_row = 0; first_row < kWarpRows; first_row += kWarpLanes / kRowLanes) {
+    for (int first_row = 0; first_row < kRows; first_row += kWarpLanes / kRowLanes) {
       const int row = first_row + lane / kRowLanes;
       const char* source = pointer_of_lane(mine, row) + ptrdiff_t{chunk} * kChunkBytes;
       MLA_UNROLL
@@ -220,6 +270,7 @@ class Loader {
   Shared& shared_;
   int warp_;
   int open_ = -1;
+  bool has_early_keys_ = false;
   Cursor cursor_;
 };
 

@@ -4,14 +4,16 @@
 //   loader --loaded--> scorer --scored--> that side's accumulator --freed--> loader
 // where an arrow is a barrier. The RoPE part and the label are loaded with the left side, and are
 // free once both sides are. A fourth barrier, `cued`, protects no data: with it the scorer tells an
-// accumulator when to take the tensor cores.
+// accumulator when to take the tensor cores, in blocks that are not narrow.
 //
 // Three tiles are in flight, but a left half is done with early, so five halves hold them: a tile's
 // right half reuses the left of the tile two before, and its left the right of the tile three
 // before.
 #pragma once
 
+#include "kernels/hopper/extent.hpp"
 #include "kernels/hopper/meeting.cuh"
+#include "kernels/hopper/transposed_softmax.cuh"
 
 namespace mla::hopper {
 
@@ -25,7 +27,7 @@ inline constexpr int kOpenSegments = kStages + 3;
 struct OpenSegment {
   Destination segment;
   // Published with the segment's last tile at a break, and else with the tile after.
-  float normalizers[kMmaRows];
+  alignas(8) float normalizers[kMmaRows];
   float lse2[kMmaRows];
 };
 
@@ -61,30 +63,46 @@ struct Cursor {
 
 MLA_DEVICE int next_open_segment(int index) { return index + 1 < kOpenSegments ? index + 1 : 0; }
 
+inline constexpr int kFirstSideBarrier = 4;  // of two, at which a narrow accumulator's warps meet
+
+// What the roles of narrow/ have in place of the rest of Q.
+struct NarrowRoom {
+  Part<kMaxDqk / kAtomCols, kNarrowRows> q;
+  SoftmaxTables<kNarrowRows, 2> softmax;
+  Vector<float, kGroupWarps> magnitudes[kOpenSegments][kSides];  // each warp's largest result
+  bool has_factors[kStages];
+};
+
 struct Shared {
   HalfPart halves[kHalves];
   // RoPE keys are dead once the scores are computed, so the probabilities take their place.
   RopePart ropes[kStages];
-  HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
+  union {
+    HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
+    NarrowRoom narrow;
+  };
 
   Staging stagings[kSides * kGroupWarps];
   Meeting meeting;
 
   TileLabel labels[kStages];
   uint64_t seen[kStages][kMmaRows];  // a bit for each key, with TileLabel::kMasked
-  float factors[kStages][kMmaRows];  // by which the accumulators shrink before adding the tile
+  // By which the accumulators shrink before adding the tile.
+  alignas(8) float factors[kStages][kMmaRows];
   OpenSegment segments[kOpenSegments];
-  RowView views[kMmaRows];  // the loader's own
-  bool has_early_queries;   // the scorer has fetched the first segment's
+  RowView views[kMmaRows];           // the loader's own
+  bool has_early_queries;            // the scorer has fetched the first segment's
+  bool has_early_keys[kGroupWarps];  // an accumulator has fetched a warp's part of its first tile
 
-  Barrier peeked;  // protects has_early_queries
+  Barrier peeked;  // protects those two
   Barrier loaded[kStages][kSides];
   Barrier scored[kStages];
   Barrier cued[kStages][kSides];
   Barrier freed[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
 
-  // The other block of a pair, and a cue, arrive once for each warp.
-  MLA_DEVICE void init_barriers(int cluster_blocks) {
+  // The other block of a pair, and a cue, arrive once for each warp. `early_groups` fetch ahead of
+  // the loader.
+  MLA_DEVICE void init_barriers(int cluster_blocks, int early_groups) {
     MLA_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
       scored[stage].init(kGroupThreads);
@@ -95,10 +113,24 @@ struct Shared {
         freed[stage][side].init(kGroupThreads + kGroupWarps * (cluster_blocks - 1));
       }
     }
-    peeked.init(kGroupThreads);
+    peeked.init(early_groups * kGroupThreads);
     publish_barriers();
   }
 };
+
+// The steps of Q K^T run in the order that their keys arrive: RoPE, left, right.
+template <int kDqk>
+MLA_INLINE constexpr int first_step(Side side) {
+  return (kDqk - kMaxDv + side * kHalfCols) / kMmaDepth;
+}
+
+// Calls `use` with the part of a tile that holds a step, and the step within it.
+template <int kDqk, class Use>
+MLA_DEVICE auto at_step(const Shared& shared, Cursor at, int step, Use use) {
+  if (step < first_step<kDqk>(kLeft)) return use(shared.ropes[at.stage], step);
+  const Side side = step < first_step<kDqk>(kRight) ? kLeft : kRight;
+  return use(shared.halves[at.half(side)], step - first_step<kDqk>(side));
+}
 
 static_assert(sizeof(Shared) <= kMaxSharedBytes, "the ring must fit one SM");
 static_assert(kTileKeys == kAtomCols, "a tile's probabilities must fit its RoPE part");

@@ -71,15 +71,12 @@ class Scorer {
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
   static constexpr bool kSumsRounded = std::is_same_v<T, Bf16>;
-  static constexpr int kScorerBarrier = 1;
 
   static constexpr float kSlack = 12;               // weights stay inside fp16
   static constexpr float kMostSlackened = 0x1p14F;  // above this maximum, a limit is too coarse
 
-  // The product's steps run in the order that their keys arrive: RoPE, left, right.
   static constexpr int kSteps = kDqk / kMmaDepth;
-  static constexpr int kFirstLeftStep = kHasRope ? kAtomSteps : 0;
-  static constexpr int kFirstRightStep = kFirstLeftStep + kHalfCols / kMmaDepth;
+  static constexpr int kFirstRightStep = first_step<kDqk>(kRight);
   // The first steps read Q from shared memory. Those queue up, which leaves time to check a
   // barrier.
   static constexpr int kRegisterSteps = 21;
@@ -90,15 +87,6 @@ class Scorer {
   MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int step) {
     return hopper::fragment_address(part, warp_in_group() * kWarpRows + lane_index() % kWarpRows,
                                     lane_index(), step);
-  }
-
-  // Calls `use` with the part of the current tile that holds a step, and the step within it.
-  template <class Use>
-  MLA_DEVICE auto at_step(int step, Use use) const {
-    if (step < kFirstLeftStep) return use(shared_.ropes[cursor_.stage], step);
-    return step < kFirstRightStep
-               ? use(shared_.halves[cursor_.half(kLeft)], step - kFirstLeftStep)
-               : use(shared_.halves[cursor_.half(kRight)], step - kFirstRightStep);
   }
 
   MLA_DEVICE TileLabel label(int stage) const { return shared_.labels[stage].read(); }
@@ -141,8 +129,10 @@ class Scorer {
     wait_for(kRight);
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const Fragment fragment = load_fragment(at_step(
-          step, [](const auto& part, int within) { return fragment_address(part, within); }));
+      const Fragment fragment =
+          load_fragment(at_step<kDqk>(shared_, cursor_, step, [](const auto& part, int within) {
+            return fragment_address(part, within);
+          }));
       if (step < kSharedSteps) {
         store_fragment(fragment_address(shared_.q_rest, step), fragment);
       } else {
@@ -186,7 +176,8 @@ class Scorer {
         begin_mmas();
       }
       const Descriptor keys =
-          at_step(step, [](const auto& part, int within) { return operand(part, within); });
+          at_step<kDqk>(shared_, cursor_, step,
+                        [](const auto& part, int within) { return operand(part, within); });
       if (step == 0) {
         mma_assign<T>(scores, operand(shared_.q_rest, step), keys);
       } else if (step < kSharedSteps) {

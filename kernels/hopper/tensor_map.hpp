@@ -17,8 +17,9 @@ struct CacheMaps {
   uint64_t policy;  // for L2
   int head_cols;    // from one KV head to the next
   int rope_head_cols;
-  bool prefetches;  // a tile's right half, while it waits for room
-  bool usable;      // false if TMA cannot fetch from this cache
+  bool has_early_keys;  // the first tile is fetched ahead of the walk
+  bool prefetches;      // a tile's right half, while it waits for room
+  bool usable;          // false if TMA cannot fetch from this cache
 };
 
 // Of a quantized cache. The axes are (word, token in page, KV head, page, none), and a box is one

@@ -30,6 +30,20 @@ struct alignas(kAtomRowBytes) Staging {
     return at(lane / 4, lane % 4);
   }
 
+  // The same for 16 rows of 16 columns that lie transposed. A lane gets half of row lane / 2.
+  MLA_DEVICE Chunk transposed_to_chunk(const Fragment& pairs) {
+    const int lane = lane_index();
+    const auto place = [&](int row, int half) -> Chunk& {
+      return at(row % kBandRows, row / kBandRows + 2 * half);
+    };
+    __syncwarp();
+    store_fragment_transposed(
+        shared_address(&place(lane / 16 * kBandRows + lane % kBandRows, lane / kBandRows % 2)),
+        pairs);
+    __syncwarp();
+    return place(lane / 2, lane % 2);
+  }
+
  private:
   // Neither 8 rows of a chunk nor two whole rows share a bank.
   MLA_DEVICE Chunk& at(int row, int chunk) { return chunks[chunk][row ^ (2 * chunk)]; }
@@ -318,6 +332,15 @@ MLA_DEVICE void mma_add(Accumulator<64>& d, Descriptor a, Descriptor b) {
             "{" MLA_FIRST32
             "}, %32, %33, adds, 1, 1, 0, 0;}" : MLA_OUT32("+f", d.values, 0) : "l"(a.bits()),
             "l"(b.bits()))
+}
+
+// With kTransposed it is a^T b^T, where the rows of a are its depth.
+template <class T, bool kTransposed = false>
+MLA_DEVICE void mma_add(Accumulator<16>& d, Descriptor a, Descriptor b, bool adds) {
+  MLA_WGMMA(T, "%10", "m64n16k16",
+            "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, adds, 1, 1, %11, 0;}" : MLA_OUT8(
+                "+f", d.values, 0) : "l"(a.bits()),
+            "l"(b.bits()), "r"(int{adds}), "n"(int{kTransposed}))
 }
 
 template <class T, bool kUntransposed = false>

@@ -85,6 +85,7 @@ const Kernel& Context::first_to_accept(const Question& question, std::string* de
     if (kernel.platform != device_->properties().platform || !(kernel.*question.is_served)())
       continue;
     reason = refusal(kernel, question);
+    if (reason == nullptr) reason = question.defers(kernel, question.call, *device_);
     if (reason == nullptr) return kernel;
     if (declined != nullptr) *declined += fmt::format("{}: {}\n", kernel.name, reason);
   }

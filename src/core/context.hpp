@@ -29,15 +29,16 @@ class Context {
   // Why a kernel of the table cannot run here, or "".
   const std::string& unavailable(const Kernel& kernel) const;
 
-  // The kernel named by `forced`, or else the first of its operator that accepts the call. Each
-  // that declines before it adds a line to `declined`, if that is given.
+  // The kernel named by `forced`, or else the first of its operator that accepts the call and does
+  // not defer. Each before it adds a line to `declined`, if that is given.
   template <class Call>
   const Kernel& select(const Call& call, const char* forced = nullptr,
                        std::string* declined = nullptr) const {
     const Question question{&Kernel::serves<Call>, &call,
                             [](const Kernel& kernel, const void* erased) {
                               return kernel.on<Call>().declines(*static_cast<const Call*>(erased));
-                            }};
+                            },
+                            defers<Call>};
     return forced != nullptr ? force(question, forced) : first_to_accept(question, declined);
   }
 
@@ -47,7 +48,17 @@ class Context {
     bool (Kernel::*is_served)() const;
     const void* call;
     const char* (*declines)(const Kernel&, const void* call);
+    const char* (*defers)(const Kernel&, const void* call, const Device&);
   };
+
+  template <class Call>
+  static const char* defers(const Kernel& kernel, const void* call, const Device& device) {
+    if constexpr (std::is_same_v<Call, Problem>) {
+      if (kernel.on().defers != nullptr)
+        return kernel.on().defers(*static_cast<const Problem*>(call), device);
+    }
+    return nullptr;
+  }
 
   const Kernel& first_to_accept(const Question& question, std::string* declined) const;
   const Kernel& force(const Question& question, const char* name) const;

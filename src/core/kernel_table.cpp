@@ -22,6 +22,7 @@ namespace mla {
 std::span<const Kernel> kernel_table() {
   static const std::array table{
 #if MLA_HOPPER
+      hopper::narrow_kernel(),
       hopper::wgmma_kernel(),
       hopper::quantized_kernel(),
       hopper::prefill_kernel(),

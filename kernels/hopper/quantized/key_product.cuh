@@ -12,15 +12,6 @@
 
 namespace mla::hopper::quantized {
 
-// A masked score times 0 would be NaN.
-inline constexpr float kLeastFactor = 0x1p-120F;
-
-// What a product leaves to the softmax, for each of a thread's two keys.
-struct KeyFactors {
-  float to_logit[2];  // from its scores
-  int gain_log2[2];   // that is in its logits, and so in its weights, to make up for its values
-};
-
 template <Format kFormat, int kRows>
 class KeyProduct {
  public:
@@ -30,8 +21,8 @@ class KeyProduct {
         quarter_(lane % 4),
         factors_{{scale, scale}, {}} {}
 
-  // Calls `cue` once the last wgmmas have started. Calls `meanwhile` while they run, if there are
-  // registers for that, or else after.
+  // Calls `cue` when the accumulators may start. Calls `meanwhile` while the last wgmmas run, if
+  // there are registers for that, or else after.
   template <int kAtoms, class Cue, class Meanwhile>
   MLA_DEVICE KeyFactors run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores, Cue cue,
                             Meanwhile meanwhile) {
@@ -66,7 +57,7 @@ class KeyProduct {
         }
       }
       commit_mmas();
-      if (atom == kAtoms - 1) cue();
+      if (atom == kAtoms - kAtomsAfterCue - 1) cue();
       wait_for_mmas<1>();
     }
     if constexpr (kHasSpareRegisters) meanwhile();
@@ -87,6 +78,8 @@ class KeyProduct {
   // Reads of shared memory are slow while wgmmas and copies run, so they go as far ahead as there
   // are registers for.
   static constexpr int kAtomsAhead = kMmaRows / kRows;
+  // With 64 rows and scales, P V takes longer than the softmax that it runs beside.
+  static constexpr int kAtomsAfterCue = kRows == kMmaRows && Read::kIsBlock ? 4 : 0;
   static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
 
   // One atom's worth of a thread's two keys.

@@ -13,10 +13,11 @@
 
 namespace mla::hopper::quantized {
 
-inline constexpr int kScorerBarrier = 1;
-
 template <class Formats, int kRows>
 struct Shared {
+  using Softmax =
+      TransposedSoftmax<typename Formats::First::Weight, kRows, Formats::First::kHasFloatScales>;
+
   static constexpr int kPitch = Formats::First::kPitch;
   static constexpr int kStages = kRows == kMmaRows && !Formats::kHasFp8Scores ? 3 : 4;
   // Each stage can hold another, while one is written out.
@@ -49,10 +50,8 @@ struct Shared {
   Meeting meeting;
   RowView views[kMmaRows];  // the loader's own
 
-  Chunk q_exponents;                // the largest that each warp met
-  alignas(8) float offsets[kRows];  // minus the maxima that the weights are taken against
-  float max_logits[kRows];          // if the call wants them
-  alignas(8) float by_warp[kGroupWarps][kRows];
+  Chunk q_exponents;  // the largest that each warp met
+  Softmax::Tables softmax;
 
   MLA_DEVICE void init_barriers() {
     MLA_UNROLL
@@ -82,19 +81,5 @@ struct Shared {
     }
   }
 };
-
-// A thread's accumulators have two of every 8 query rows.
-MLA_DEVICE int query_row(int lane, int index) { return lane % 4 * 2 + value_column(index); }
-
-// Reads a table's entries for those rows.
-template <int kCount>
-MLA_DEVICE void read_by_row(int lane, const float* table, float (&mine)[kCount]) {
-  MLA_UNROLL
-  for (int i = 0; i < kCount; i += 2) {
-    const float2 two = *reinterpret_cast<const float2*>(table + query_row(lane, i));
-    mine[i] = two.x;
-    mine[i + 1] = two.y;
-  }
-}
 
 }  // namespace mla::hopper::quantized

@@ -6,7 +6,7 @@
 // among them.
 #pragma once
 
-#include "kernels/hopper/wgmma.cuh"
+#include "kernels/hopper/transposed_softmax.cuh"
 
 namespace mla::hopper::quantized {
 
@@ -18,20 +18,6 @@ MLA_INLINE constexpr int pitch_of(Format format) {
   return (ceil_div(greater(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) *
          kChunkBytes;
 }
-
-// A wgmma counts keys in places: 16 of them are the rows of a warp's scores, or one step of P V.
-// The order lets both products read a tile with no bank conflict.
-struct KeyOrder {
-  bool is_natural;  // as suits keys that are read as whole fragments
-
-  // For `place` below 8.
-  MLA_DEVICE constexpr int key(int place) const {
-    return is_natural || place % 2 == 0 ? place : 8 + ((place - 1) ^ 4);
-  }
-
-  // From there to the key that is 8 places on.
-  MLA_DEVICE constexpr int step() const { return is_natural ? 8 : 1; }
-};
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
 

@@ -1,0 +1,48 @@
+// The kernel for 16-bit caches with blocks of 16 rows. Both products are transposed, so that no
+// part of a wgmma is empty.
+
+#include "kernels/hopper/kernel.cuh"
+#include "kernels/hopper/kernels.hpp"
+#include "kernels/hopper/narrow/scorer.cuh"
+#include "kernels/hopper/narrow/sums.cuh"
+
+namespace mla::hopper {
+namespace {
+
+struct NarrowRoles {
+  template <class T, int kDqk>
+  using Scorer = narrow::Scorer<T, kDqk>;
+  template <class T>
+  using Sums = narrow::Sums<T>;
+
+  static constexpr bool kIsNarrow = true;
+
+  static bool wants_early_keys(const Problem& /*p*/, const Schedule& /*s*/) { return true; }
+};
+
+const char* defers(const Problem& p, const Device& device) {
+  return choose_rows(p, device.properties().compute_units) == kNarrowRows
+             ? nullptr
+             : "blocks of more rows suit the call";
+}
+
+Tiling tiling(const Problem& p, const Device& device) {
+  return tiling_16_bit(p, device.properties().compute_units, kNarrowRows);
+}
+
+}  // namespace
+
+Kernel narrow_kernel() {
+  return {.name = "hopper_narrow",
+          .description = "as hopper_wgmma, for few heads or short calls",
+          .platform = Platform::kCuda,
+          .load = load_16_bit<NarrowRoles>,
+          .steps = Steps<Problem>{.declines = declines_16_bit,
+                                  .tiling = tiling,
+                                  .plan = hip::plan,
+                                  .attend = attend_16_bit<NarrowRoles>,
+                                  .merge = nullptr,
+                                  .defers = defers}};
+}
+
+}  // namespace mla::hopper
