@@ -71,6 +71,11 @@ TEST_P(SelectTest, AnyHeadCount) {
   check_shapes(shapes);
 }
 
+TEST_P(SelectTest, FewHeadsGetNoFp8Products) {
+  SelectCase host(in_fp8({.kv_lens = {1}, .heads = 15, .topk = 1}));
+  EXPECT_STRNE(host.needs(client()).kernel, "hopper_select");
+}
+
 TEST_P(SelectTest, CausalAndRagged) {
   for (const bool causal : {false, true}) {
     check_shapes({in_fp8({.kv_lens = {260, 3, 129}, .q_len = 6, .causal = causal, .topk = 128}),
@@ -89,12 +94,8 @@ TEST_P(SelectTest, PagesAndLayouts) {
                                           {48, Layout::kHeadMajor},
                                           {256, Layout::kPadded},
                                           {5, Layout::kMisaligned}}) {
-    shapes.push_back({.kv_lens = {270, 13},
-                      .q_len = 2,
-                      .heads = 8,
-                      .page_size = page_size,
-                      .layout = layout,
-                      .topk = 40});
+    shapes.push_back(
+        {.kv_lens = {270, 13}, .q_len = 2, .page_size = page_size, .layout = layout, .topk = 40});
     shapes.push_back(in_fp8(shapes.back()));
   }
   check_shapes(shapes);

@@ -16,6 +16,9 @@ namespace {
 constexpr int kBlocksPerSm = 4;
 constexpr int kMostRows = 4;
 constexpr int kMostHeads = 64;
+// An FP8 product keeps about 14 bits of its terms, so one that nearly cancels is coarse. Among this
+// many that does not show in a score.
+constexpr int kLeastHeads = 16;
 constexpr int kQuadLanes = 4;
 constexpr int kRowChunks = kSelectDepth / kChunkBytes;
 constexpr int kLaneChunks = kRowChunks / kQuadLanes;
@@ -193,7 +196,7 @@ Form form_for(int heads) {
 std::string load(Device& device) {
   std::string reason = load_common(device);
   if (reason.empty()) reason = hip::load_select_rows(device);
-  for (const Form form : {form_for(1), form_for(kMostHeads)}) {
+  for (const Form form : {form_for(kLeastHeads), form_for(kMostHeads)}) {
     if (reason.empty()) reason = gpu::load(device, form.kernel, kMostRows * form.row_bytes);
   }
   return reason;
@@ -203,7 +206,7 @@ const char* declines(const Select& s) {
   if (s.q.format != Format::kE4m3 || s.keys.format != Format::kFp8Of132)
     return "the queries and keys are not both FP8";
   if (s.q.coding.fnuz || s.keys.coding.fnuz) return "an encoding is FNUZ";
-  if (s.heads > kMostHeads) return "there are more than 64 heads";
+  if (s.heads < kLeastHeads || s.heads > kMostHeads) return "there are not 16 to 64 heads";
   return s.aligned ? nullptr : "a pointer or stride is not a multiple of 16 bytes";
 }
 
@@ -221,7 +224,7 @@ void run(const Select& s, Device& device, void* stream) {
 }  // namespace
 
 Kernel select_kernel() {
-  return {"hopper_select", "token selection: FP8 wgmma on sm_90; up to 64 heads", Platform::kCuda,
+  return {"hopper_select", "token selection: FP8 wgmma on sm_90; 16 to 64 heads", Platform::kCuda,
           load, Steps<Select>{declines, run}};
 }
 
