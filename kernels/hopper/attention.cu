@@ -15,12 +15,6 @@ struct WideRoles {
   using Sums = hopper::Sums<T>;
 
   static constexpr bool kIsNarrow = false;
-
-  // They hold up its many queries, which is too dear unless the block is soon done.
-  static bool wants_early_keys(const Problem& p, const Schedule& s) {
-    constexpr int kFewTiles = 6;
-    return int64_t{most_tiles(p)} * p.batch <= int64_t{kFewTiles} * s.workers;
-  }
 };
 
 Tiling tiling(const Problem& p, const Device& device) {

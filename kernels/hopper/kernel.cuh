@@ -103,12 +103,46 @@ inline const char* declines_16_bit(const Problem& p) {
   return p.is_all_16_bit() ? declines_layout(p) : "the queries or a cache are quantized";
 }
 
+// A block takes about as long over a tile with 16 rows as with 64, but writes
+// and merges them sooner. So a call that is known to leave SMs idle spreads its rows over those.
+inline int choose_rows(const Problem& p, int blocks) {
+  // Costs, in the time that writing out a row takes.
+  constexpr int kTileCost = 56;
+  constexpr int kMeetingCost = 80;
+  constexpr int kNarrowSaving = 48;
+  // One kernel takes both passes of a shared prefix, and the first has many rows.
+  if (p.invariant || p.prefix.groups > 0) return kMmaRows;
+  if (p.typical_rows() <= kNarrowRows) return kNarrowRows;
+  const int tiles = most_tiles(p);
+  int best = kMmaRows;
+  int64_t least = INT64_MAX;
+  for (int rows = kMmaRows; rows >= kNarrowRows && tiles > 0; rows /= 2) {
+    const int64_t parts = blocks / count_row_blocks(p, rows);
+    if (parts == 0) break;
+    const int written = lesser(rows, p.max_rows());
+    const int64_t cost =
+        written - (rows == kNarrowRows ? kNarrowSaving : 0) +
+        lesser(int64_t{tiles} * kTileCost,
+               ceil_div<int64_t>(tiles, parts) * kTileCost + kMeetingCost + written);
+    if (cost < least) best = rows;
+    least = lesser(least, cost);
+  }
+  return best;
+}
+
 inline Tiling tiling_16_bit(const Problem& p, int blocks, int rows) {
   // Writing out a block of many rows takes about as long as a tile.
   const int unit_cost = lesser(rows, p.max_rows()) > kMmaRows / 2 ? 2 : 1;
   // A lone block is a little faster than its share of memory.
   const int spare_blocks = p.max_rows() <= rows ? blocks / 8 : 0;
   return {rows, blocks, kMostGang, unit_cost, sizeof(hip::PartialRow), 0, spare_blocks, kMmaRows};
+}
+
+// They hold up the queries. Many rows make that too dear, unless the block is soon done.
+inline bool wants_early_keys(const Problem& p, const Schedule& s) {
+  constexpr int kFewTiles = 6;
+  return s.block_rows == kNarrowRows ||
+         int64_t{most_tiles(p)} * p.batch <= int64_t{kFewTiles} * s.workers;
 }
 
 // When TMA serves a gang of an even size, full blocks run as clusters of two, and each fetches half
@@ -131,7 +165,7 @@ void attend_16_bit(const Launch& launch) {
   // The ring is too short to hide memory's latency from a gang, which is short of tensor cores. A
   // lone block is short of bandwidth, and prefetching costs some.
   maps.prefetches = s.gang > 1;
-  maps.has_early_keys = maps.usable && has_plain_units(p, s) && Roles::wants_early_keys(p, s);
+  maps.has_early_keys = maps.usable && has_plain_units(p, s) && wants_early_keys(p, s);
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},

@@ -11,7 +11,6 @@
 // before.
 #pragma once
 
-#include "kernels/hopper/extent.hpp"
 #include "kernels/hopper/meeting.cuh"
 #include "kernels/hopper/transposed_softmax.cuh"
 
@@ -63,6 +62,7 @@ struct Cursor {
 
 MLA_DEVICE int next_open_segment(int index) { return index + 1 < kOpenSegments ? index + 1 : 0; }
 
+inline constexpr int kNarrowRows = 16;
 inline constexpr int kFirstSideBarrier = 4;  // of two, at which a narrow accumulator's warps meet
 
 // What the roles of narrow/ have in place of the rest of Q.
@@ -130,6 +130,17 @@ MLA_DEVICE auto at_step(const Shared& shared, Cursor at, int step, Use use) {
   if (step < first_step<kDqk>(kLeft)) return use(shared.ropes[at.stage], step);
   const Side side = step < first_step<kDqk>(kRight) ? kLeft : kRight;
   return use(shared.halves[at.half(side)], step - first_step<kDqk>(side));
+}
+
+template <int kDqk>
+MLA_DEVICE Descriptor key_operand(const Shared& shared, Cursor at, int step) {
+  return at_step<kDqk>(shared, at, step,
+                       [](const auto& part, int within) { return operand(part, within); });
+}
+
+// The `step`th 16 keys of a half, from a column on.
+MLA_DEVICE Descriptor value_operand(const HalfPart& half, int col, int step) {
+  return operand(half, col / kMmaDepth) + step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
 }
 
 static_assert(sizeof(Shared) <= kMaxSharedBytes, "the ring must fit one SM");

@@ -175,9 +175,7 @@ class Scorer {
         }
         begin_mmas();
       }
-      const Descriptor keys =
-          at_step<kDqk>(shared_, cursor_, step,
-                        [](const auto& part, int within) { return operand(part, within); });
+      const Descriptor keys = key_operand<kDqk>(shared_, cursor_, step);
       if (step == 0) {
         mma_assign<T>(scores, operand(shared_.q_rest, step), keys);
       } else if (step < kSharedSteps) {

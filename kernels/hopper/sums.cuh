@@ -56,8 +56,7 @@ class Sums {
       MLA_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         const Descriptor values =
-            operand(shared_.halves[at.half(side_)], panel * kPanelCols / kMmaDepth) +
-            step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
+            value_operand(shared_.halves[at.half(side_)], panel * kPanelCols, step);
         mma_add<T, true>(panels_[panel], operand(shared_.ropes[at.stage], step), values);
       }
     }

@@ -16,8 +16,6 @@ struct NarrowRoles {
   using Sums = narrow::Sums<T>;
 
   static constexpr bool kIsNarrow = true;
-
-  static bool wants_early_keys(const Problem& /*p*/, const Schedule& /*s*/) { return true; }
 };
 
 const char* defers(const Problem& p, const Device& device) {

@@ -93,9 +93,7 @@ class Scorer {
         if (is_gathered) fence_async_proxy();
         begin_mmas();
       }
-      const Descriptor keys =
-          at_step<kDqk>(shared_, cursor_, step,
-                        [](const auto& part, int within) { return operand(part, within); });
+      const Descriptor keys = key_operand<kDqk>(shared_, cursor_, step);
       mma_add<T>(scores, keys, operand(shared_.narrow.q, step), step > 0);
     }
     commit_mmas();

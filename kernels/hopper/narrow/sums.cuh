@@ -24,8 +24,8 @@ class Sums {
     for (int step = 0; step < kAtomSteps; ++step) {
       MLA_UNROLL
       for (int atom = 0; atom < kHalfAtoms; ++atom) {
-        const Descriptor values = operand(shared_.halves[at.half(side_)], atom * kAtomSteps) +
-                                  step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
+        const Descriptor values =
+            value_operand(shared_.halves[at.half(side_)], atom * kAtomCols, step);
         mma_add<T, true>(sums_[atom], values, operand(shared_.ropes[at.stage], step), true);
       }
     }

@@ -80,8 +80,8 @@ class Scorer {
     TileLabel label;
     typename Softmax::ByRow offsets;
     with_tile_format<Formats>(p_, stage.format, [&](auto format) {
-      // The accumulators get the tile before only now, so that they run beside the softmax and not
-      // in the way of this product.
+      // The accumulators get the tile before only late in this product, so that they run mostly
+      // beside the softmax.
       const auto cue = [&] { shared_.stages[tile_.before()].scored.arrive_if(progress.owes); };
       factors = multiply<format.value>(lane, scores, cue, [&] {
         label = stage.label.read();
