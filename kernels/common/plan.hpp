@@ -57,7 +57,8 @@ struct Schedule {
   Cut* cuts = nullptr;
   int first_request = 0;  // these requests are the launch's
   int end_request = 0;
-  bool is_plain = false;  // see Problem::as_plain
+  bool is_plain = false;   // see Problem::as_plain
+  bool is_simple = false;  // and as_simple
 
   // Results of units that were cut, as `slot_rows` rows in each of 2 * workers slots. Pieces have
   // a layout of their own.
@@ -95,9 +96,12 @@ struct Schedule {
   MLA_INLINE Cut last_cut() const { return {end_request, 0, 0}; }
 
   // Cut `index`, brought into range whatever the plan holds.
-  MLA_INLINE Cut cut(int index) const {
-    // Read whether it is needed or not, so that the reads of several cuts overlap.
-    const Cut stored = cuts[lesser(index, kPlanCuts - 1)];
+  // It is read whether it is needed or not, so that the reads of several cuts overlap.
+  MLA_INLINE Cut cut(int index) const { return in_range(index, *stored_cut(index)); }
+
+  MLA_INLINE const Cut* stored_cut(int index) const { return cuts + lesser(index, kPlanCuts - 1); }
+
+  MLA_INLINE Cut in_range(int index, const Cut stored) const {
     const bool is_end = index >= workers || (index > 0 && stored.request >= end_request);
     const int kept = is_end || index == 0 ? 0 : INT32_MAX;
     return {is_end ? end_request : greater(lesser(stored.request, kept), first_request),

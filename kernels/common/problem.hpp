@@ -71,6 +71,23 @@ struct Problem {
            !sources[0].selection.holds_positions && !sources[1].selection.holds_positions;
   }
 
+  // The same two for the commonest plain calls: uniform queries, and a rectangular page table or
+  // one full list for each query.
+  MLA_INLINE Problem as_simple(Listing listing) const {
+    Problem simple = as_plain(listing);
+    simple.invariant = false;
+    simple.queries.offsets = nullptr;
+    simple.sources[0].pages.offsets = nullptr;
+    simple.sources[0].selection.lengths = nullptr;
+    simple.sources[1].selection = {};
+    return simple;
+  }
+
+  bool needs_only_simple() const {
+    return needs_only_plain() && !invariant && queries.offsets == nullptr && source_count == 1 &&
+           sources[0].pages.offsets == nullptr && sources[0].selection.lengths == nullptr;
+  }
+
   MLA_INLINE int heads() const { return kv_heads.value() * queries.heads_per_kv.value(); }
 
   MLA_INLINE QueryRange queries_of(int request) const {

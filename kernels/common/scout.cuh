@@ -9,6 +9,12 @@
 
 namespace mla {
 
+// Past L1.
+MLA_DEVICE Cut fresh_cut(const Schedule& s, int index) {
+  return s.in_range(index,
+                    bit_cast<Cut>(__ldcg(reinterpret_cast<const int4*>(s.stored_cut(index)))));
+}
+
 // Of the key in a row of the tile at a cut.
 MLA_DEVICE KeySlot guess_slot(const Problem& p, const Schedule& s, const Cut& cut, int row) {
   const KeySource& source = p.sources[0];

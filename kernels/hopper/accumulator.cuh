@@ -14,15 +14,17 @@ class OutputAccumulator {
   MLA_DEVICE void run(int cluster_blocks) {
     uint32_t flags = pass_queries(cluster_blocks);
     for (int open = 0; (flags & TileLabel::kStop) == 0; open = next_open_segment(open)) {
-      Sums sums(p_, s_, shared_, side_);
+      Sums sums(p_, s_, shared_, side_, open);
       while ((flags & TileLabel::kLast) == 0) {
         flags = acquire();
         sums.add(cursor_);
         release(cluster_blocks);
       }
       // Writing out takes long, and the loader can use the queries' room meanwhile.
-      flags = (flags & TileLabel::kBreak) != 0 ? 0 : pass_queries(cluster_blocks);
-      sums.store(open);
+      const bool is_break = (flags & TileLabel::kBreak) != 0;
+      flags = is_break ? 0 : pass_queries(cluster_blocks);
+      sums.store();
+      if (is_break) acquire();  // the next piece is described with its first tile
     }
   }
 

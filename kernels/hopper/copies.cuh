@@ -29,7 +29,13 @@ MLA_DEVICE float2 load_now(const float2* source) {
   return value;
 }
 
-// For a pointer whose origin the compiler cannot see.
+// These two are for a pointer whose origin the compiler cannot see.
+template <class T>
+MLA_DEVICE T load_global(const T* source) {
+  __builtin_assume(__isGlobal(source));
+  return *source;
+}
+
 template <class T>
 MLA_DEVICE void store_global(T* destination, const T& value) {
   __builtin_assume(__isGlobal(destination));

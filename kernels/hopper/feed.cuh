@@ -69,8 +69,11 @@ MLA_DEVICE KeyRun uniform(KeyRun run) {
 // Calls loader.open for each segment, loader.load for each of its tiles, and at last loader.stop.
 // A break is a call of loader.reopen between two tiles, and every piece has at least one tile.
 // A tile's entries are read while the one before it is loaded.
-template <bool kSparse, class Loader>
-MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
+template <bool kSparse, bool kIsSimple, class Loader>
+MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
+  // A role that does not wait too relies on global memory only after it hears from this one.
+  wait_for_prior_kernel();
+  allow_next_kernel();
   const int warp = uniform(warp_in_group());
   SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
   for (;;) {
@@ -82,7 +85,9 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
       if (!kSparse && found) unmasked = segment.unmasked(known);
     };
     constexpr Listing kListing = kSparse ? Listing::kKeys : Listing::kNone;
-    if (s.is_plain) [[likely]] {
+    if constexpr (kIsSimple) {
+      step(p.as_simple(kListing));
+    } else if (s.is_plain) [[likely]] {
       step(p.as_plain(kListing));
     } else {
       __builtin_assume(p.queries.listing == kListing);
@@ -91,19 +96,21 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
     if (!__any_sync(kAllLanes, found)) break;
     __builtin_assume(found);
     if (!Loader::kNeedsEverySegment && uniform(segment.block.rows) == 0) continue;
-    const int kv_head = uniform(segment.block.kv_head);
+    const int kv_head = kIsSimple ? 0 : uniform(segment.block.kv_head);
 
     int source = 0;
     KeyRun run = uniform(segment.runs[0]);
     const auto read_entry = [&] {
-      if (kSparse && source == 0 && run.empty()) {
+      if (kSparse && !kIsSimple && source == 0 && run.empty()) {
         source = 1;
         run = uniform(segment.runs[1]);
       }
-      return p.sources[source].entry(run, run.begin + looked_up_row(warp));
+      const int key = run.begin + looked_up_row(warp);
+      if constexpr (kSparse && kIsSimple) return key < run.end ? load_global(run.list + key) : -1;
+      return p.sources[source].entry(run, key);
     };
     int entry = read_entry();
-    int breaks = p.invariant ? uniform(segment.breaks.count) : 0;
+    int breaks = !kIsSimple && p.invariant ? uniform(segment.breaks.count) : 0;
     const int break_step = uniform(segment.breaks.step);
     int break_due = uniform(segment.breaks.due);
 
@@ -118,15 +125,17 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
     }
 
     while (has_more) {
-      const KeySource& from = p.sources[run.empty() ? 0 : source];
+      const KeySource& from = p.sources[!kIsSimple && run.empty() ? 0 : source];
       const int key = run.begin;
-      const KeySlot slot = from.resolve(run, entry, key + looked_up_row(warp), p.faults);
+      const KeySlot slot = kSparse && kIsSimple
+                               ? from.pages.at_slot(entry)
+                               : from.resolve(run, entry, key + looked_up_row(warp), p.faults);
       run.begin += kTileKeys;
       entry = read_entry();
       has_more = !run.empty() || breaks > 0;
       break_due -= kTileParts;
       const bool is_break = breaks > 0 && (break_due < kTileParts || run.empty());
-      const bool masked = key < unmasked.begin || key + kTileKeys > unmasked.end;
+      const bool masked = !kSparse && (key < unmasked.begin || key + kTileKeys > unmasked.end);
       loader.load(from, slot, kv_head,
                   (is_break ? TileLabel::kBreak : 0U) |
                       (is_break || !has_more ? TileLabel::kLast : 0U) |
@@ -139,14 +148,6 @@ MLA_DEVICE void walk(const Problem& p, const Schedule& s, Loader& loader) {
     }
   }
   loader.stop();
-}
-
-template <bool kSparse, class Loader>
-MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
-  // A role that does not wait too relies on global memory only after it hears from this one.
-  wait_for_prior_kernel();
-  allow_next_kernel();
-  walk<kSparse>(p, s, loader);
 }
 
 }  // namespace mla::hopper

@@ -47,8 +47,9 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-    feed<kKeys == Keys::kListed>(p, s, Feeder(p, maps, shared));
-    shared.meeting.arrange(p, s);
+    shared.meeting.feed_and_arrange(p, s, [&](auto is_simple) __attribute__((always_inline)) {
+      feed<kKeys == Keys::kListed, is_simple.value>(p, s, Feeder(p, maps, shared));
+    });
   } else {
     if (group == kScorerGroup) {
       Feeder(p, maps, shared).fetch_early_queries(s);
@@ -57,8 +58,11 @@ __global__ __launch_bounds__(kThreads,
           .run();
       Meeting::join_as_scorer();
     } else {
-      scout(p, s, maps.policy);
-      if (has_early_keys && group == 0) Feeder(p, maps, shared).fetch_early_keys(s);
+      if (!has_early_keys) {
+        scout(p, s, maps.policy);
+      } else if (group == 0) {
+        Feeder(p, maps, shared).fetch_early_keys(s);
+      }
       grow_registers<kAccumulatorRegisters>();
       OutputAccumulator<typename Roles::template Sums<T>>(p, s, shared, group).run(kClusterBlocks);
       Meeting::join_as_accumulator();

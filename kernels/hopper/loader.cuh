@@ -48,15 +48,11 @@ class Loader {
                             kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
   }
 
-  // For the scorer, before its work. A block's first queries can usually be told from its cut, so
-  // they need not wait for the walk, nor the first keys for them. Each warp puts its rows where
-  // open() would.
+  // For the scorer, before its work, so that a block's first queries need not wait for the walk,
+  // nor the first keys for them. Each warp puts its rows where open() would.
   MLA_DEVICE void fetch_early_queries(const Schedule& s) {
-    wait_for_prior_kernel();
-    const Problem plain = p_.as_plain(kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
-    const RowBlock block = s.is_plain ? SegmentWalker(plain, s, static_cast<int>(blockIdx.y))
-                                            .peek(plain, s, static_cast<int>(blockIdx.x))
-                                      : RowBlock{};
+    const RowBlock block =
+        first_rows(p_, s, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
     const bool fetches = __any_sync(kAllLanes, block.rows > 0);
     if (warp_ == 0 && elect_one()) shared_.has_early_queries = fetches;
     shared_.peeked.arrive();
@@ -73,8 +69,19 @@ class Loader {
 
   // For an accumulator, before its work. Each warp starts what load() would.
   MLA_DEVICE void fetch_early_keys(const Schedule& s) {
-    const KeySlot slot = sure_slot(p_, s, warp_);
-    const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, 0};
+    Box box;
+    MLA_NO_UNROLL
+    for (bool is_guess = true;; is_guess = false) {
+      const KeySlot slot = first_slot(p_, s, warp_);
+      box = {uniform(slot.page), uniform(slot.token) / kBandRows, 0};
+      if (!is_guess) break;
+      if (box.page >= 0 && (s.gang == 1 || warp_ == blockIdx.x) && elect_one()) {
+        prefetch(box, kLeft);
+        if constexpr (kHasRope) prefetch_box(maps_.rope, rope_origin(box), maps_.policy);
+        prefetch(box, kRight);
+      }
+      wait_for_prior_kernel();
+    }
     cursor_ = cursor_.next();
     if (elect_one()) {
       if (box.page >= 0 && has_turn()) {
@@ -112,7 +119,7 @@ class Loader {
     }
     if (fetches && elect_one()) fetch_left(box);
     publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
-    if (maps_.prefetches && fetches && !right_is_free() && elect_one()) prefetch_right(box);
+    if (maps_.prefetches && fetches && !right_is_free() && elect_one()) prefetch(box, kRight);
     acquire_right();
     if (fetches && elect_one()) fetch_right(box);
     publish(kRight, kWarpBands * HalfPart::kBandBytes);
@@ -196,19 +203,22 @@ class Loader {
     return {box.kv_head * maps_.head_cols, 0, side * kHalfAtoms, box.band, box.page};
   }
 
+  MLA_DEVICE BoxOrigin rope_origin(Box box) const {
+    return {box.kv_head * maps_.rope_head_cols, 0, 0, box.band, box.page};
+  }
+
   MLA_DEVICE void fetch_left(Box box) {
     fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, origin(box, kLeft), kLeft);
     if constexpr (kHasRope)
-      fetch(shared_.ropes[cursor_.stage], maps_.rope,
-            {box.kv_head * maps_.rope_head_cols, 0, 0, box.band, box.page}, kLeft);
+      fetch(shared_.ropes[cursor_.stage], maps_.rope, rope_origin(box), kLeft);
   }
 
   MLA_DEVICE void fetch_right(Box box) {
     fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, origin(box, kRight), kRight);
   }
 
-  MLA_DEVICE void prefetch_right(Box box) const {
-    prefetch_box(maps_.halves, origin(box, kRight), maps_.policy);
+  MLA_DEVICE void prefetch(Box box, Side side) const {
+    prefetch_box(maps_.halves, origin(box, side), maps_.policy);
   }
 
   // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.

@@ -19,25 +19,16 @@ namespace mla::hopper {
 
 class Meeting {
  public:
-  // For the loader's warpgroup, whose first warps take a unit each.
-  MLA_DEVICE void arrange(const Problem& p, const Schedule& s) {
-    const int warp = uniform(warp_in_group());
-    if (warp == kUnits && p.invariant) {
-      list_own_units(p, s);
-      return;
+  // All that the loader's warpgroup does. `feed` is told whether the call is simple. That kind
+  // has code of its own to the end, since a short call waits for every jump.
+  MLA_DEVICE void feed_and_arrange(const Problem& p, const Schedule& s, auto feed) {
+    if (!s.is_simple) {
+      feed(std::false_type());
+      arrange(p, s);
+    } else {
+      feed(std::true_type());
+      arrange(p.as_simple(p.queries.sparse() ? Listing::kKeys : Listing::kNone), s);
     }
-    const bool signs = warp < kUnits && lane_index() == 0;
-    if (warp < kUnits) {
-      const Duty duty = find_duty(p, s, warp);
-      if (signs) {
-        duties_[warp] = duty;
-        decided_[warp].init(1);
-      }
-    }
-    sync_threads<kThreads>(kStoredBarrier);
-    if (!signs || duties_[warp].all.empty()) return;
-    verdicts_[warp] = sign_in(p, s, duties_[warp]);
-    decided_[warp].arrive_if(true);
   }
 
   // The other roles call one of these two, which even out their registers, and then merge. A scorer
@@ -133,6 +124,27 @@ class Meeting {
     // The unit's last worker has a share only if it has none of another.
     return duty_in(p, s, cut, cuts, place,
                    cuts.count + (s.cut(cuts.first + cuts.count).tile == 0 ? 1 : 0));
+  }
+
+  // The first warps take a unit each.
+  MLA_DEVICE void arrange(const Problem& p, const Schedule& s) {
+    const int warp = uniform(warp_in_group());
+    if (warp == kUnits && p.invariant) {
+      list_own_units(p, s);
+      return;
+    }
+    const bool signs = warp < kUnits && lane_index() == 0;
+    if (warp < kUnits) {
+      const Duty duty = find_duty(p, s, warp);
+      if (signs) {
+        duties_[warp] = duty;
+        decided_[warp].init(1);
+      }
+    }
+    sync_threads<kThreads>(kStoredBarrier);
+    if (!signs || duties_[warp].all.empty()) return;
+    verdicts_[warp] = sign_in(p, s, duties_[warp]);
+    decided_[warp].arrive_if(true);
   }
 
   // For a whole warp. It finds each unit while the one before is merged.

@@ -6,6 +6,15 @@
 
 namespace mla::hopper {
 
+// For one of `threads`, which share out its lines.
+MLA_DEVICE void prefetch_query(const Problem& p, RowIndex at, int thread, int threads) {
+  const char* first = p.q.latent.row(at);
+  const int bytes = p.q.split * bits_of(p.q.coding.latent) / 8;
+  MLA_NO_UNROLL
+  for (int byte = thread * kCacheLineBytes; byte < bytes; byte += threads * kCacheLineBytes)
+    prefetch_to_l2(first + byte);
+}
+
 // For the accumulators, which have nothing else to do yet.
 MLA_DEVICE void scout(const Problem& p, const Schedule& s, uint64_t policy) {
   constexpr int kWarps = kSides * kGroupWarps;
@@ -13,29 +22,55 @@ MLA_DEVICE void scout(const Problem& p, const Schedule& s, uint64_t policy) {
   mla::scout(p, s, turn, [&](const char* row, int bytes) { prefetch_bytes(row, bytes, policy); });
 }
 
-// Where a warp's keys start in its block's first tile. Absent unless it is certain that the
-// walk will find them all there. It is for a call that has_plain_units(), and much the quicker.
-MLA_DEVICE KeySlot sure_slot(const Problem& p, const Schedule& s, int warp) {
+// The same for the first queries of a sparse call. Its keys are too scattered to gain by it.
+template <int kRows>
+MLA_DEVICE void scout_queries(const Problem& p, const Schedule& s) {
+  constexpr int kRowThreads = kSides * kGroupThreads / kRows;
+  const Cut cut = fresh_cut(s, static_cast<int>(blockIdx.y));
+  const int thread = static_cast<int>(threadIdx.x);
+  const int token = s.matrix_groups.quotient(cut.group);
+  const int64_t block = int64_t{s.matrix_groups.remainder(cut.group)} * s.gang + blockIdx.x;
+  const int64_t head = block * kRows + thread / kRowThreads;
+  if (cut.request >= p.batch || token >= p.queries.q_len || p.queries.q_len > s.workers ||
+      head >= p.queries.heads_per_kv.value())
+    return;
+  prefetch_query(p, {cut.request, token, static_cast<int>(head)}, thread % kRowThreads,
+                 kRowThreads);
+}
+
+// The rows of a block's first segment, which can usually be told from its cuts. Else none.
+MLA_DEVICE RowBlock first_rows(const Problem& p, const Schedule& s, Listing listing) {
+  const auto peek = [&](const Problem& known) __attribute__((always_inline)) {
+    return SegmentWalker(known, s, static_cast<int>(blockIdx.y))
+        .peek(known, s, static_cast<int>(blockIdx.x));
+  };
   wait_for_prior_kernel();
+  if (s.is_simple) return peek(p.as_simple(listing));
+  return s.is_plain ? peek(p.as_plain(listing)) : RowBlock{};
+}
+
+// Where a warp's keys start in its block's first tile. Absent unless the walk will find them all
+// there. It is for a call that has_plain_units(), and much the quicker. Before the prior kernel has
+// finished, it is only a guess.
+MLA_DEVICE KeySlot first_slot(const Problem& p, const Schedule& s, int warp) {
   // Hidden from the compiler, since arithmetic in uniform registers is slow.
   const int worker = __shfl_sync(kAllLanes, static_cast<int>(blockIdx.y), lane_index());
-  const Cut at = s.cut(worker);
-  if (!at.before(s.cut(worker + 1)) || at.group > 0 || at.tile >= kMaxTiles) return {-1, 0};
+  const Cut at = fresh_cut(s, worker);
+  if (!at.before(fresh_cut(s, worker + 1)) || at.group > 0 || at.tile >= kMaxTiles) return {-1, 0};
 
   const PagedKeys& pages = p.sources[0].pages;
   const int key = at.tile * kTileKeys + warp * kWarpRows;
   const int index = pages.page_size.quotient(key);
   if (index >= pages.table_len) return {-1, 0};
-  const int page = pages.table[at.request * pages.table_stride + index];
-  const int64_t seen_by_all = int64_t{pages.lengths[at.request]} - (p.queries.q_len - 1);
+  const int page = __ldcg(pages.table + at.request * pages.table_stride + index);
+  const int64_t seen_by_all = int64_t{__ldcg(pages.lengths + at.request)} - (p.queries.q_len - 1);
   const bool is_sure = key + kWarpRows <= seen_by_all && page < pages.num_pages;
   return {is_sure ? page : -1, pages.page_size.remainder(key)};
 }
 
 // Whether each request is one unit of consecutive keys from its first, with rows for every block.
 inline bool has_plain_units(const Problem& p, const Schedule& s) {
-  return s.is_plain && !p.invariant && !p.queries.sparse() && p.queries.offsets == nullptr &&
-         p.sources[0].pages.offsets == nullptr && ceil_div(p.max_rows(), s.block_rows) == s.gang;
+  return s.is_simple && !p.queries.sparse() && ceil_div(p.max_rows(), s.block_rows) == s.gang;
 }
 
 }  // namespace mla::hopper

@@ -9,8 +9,8 @@ namespace mla::hopper {
 template <class T>
 class Sums {
  public:
-  MLA_DEVICE Sums(const Problem& p, const Schedule& s, Shared& shared, int side)
-      : p_(p), s_(s), shared_(shared), side_(side) {}
+  MLA_DEVICE Sums(const Problem& p, const Schedule& s, Shared& shared, int side, int index)
+      : p_(p), s_(s), shared_(shared), side_(side), index_(index) {}
 
   MLA_DEVICE void add(Cursor at) {
     rescale(at);
@@ -18,8 +18,8 @@ class Sums {
     multiply(at);
   }
 
-  MLA_DEVICE void store(int index) {
-    const OpenSegment& open = shared_.segments[index];
+  MLA_DEVICE void store() {
+    const OpenSegment& open = shared_.segments[index_];
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const bool wanted = own_row(half) < open.segment.block.rows;
@@ -110,6 +110,7 @@ class Sums {
   const Schedule& s_;
   Shared& shared_;
   int side_;
+  int index_;  // of the segment
   Panel panels_[kPanels] = {};
 };
 

@@ -80,15 +80,15 @@ class TransposedSoftmax {
   }
 
   // `words` has a bit for each key that a row sees, if the label says so.
-  MLA_DEVICE static void apply_mask(const TileLabel& label, const uint64_t* words, KeyOrder order,
-                                    int lane, Scores& scores) {
-    const int warp = unhoisted_thread_in_group() / kWarpLanes;
-    const auto present = static_cast<uint32_t>(label.present_bits() >> (warp * kWarpRows));
+  MLA_DEVICE void apply_mask(const TileLabel& label, const uint64_t* words, KeyOrder order,
+                             int lane, Scores& scores) const {
+    const auto present = static_cast<uint32_t>(label.present_bits() >> (warp_ * kWarpRows));
     const bool has_words = (label.flags & TileLabel::kMasked) != 0;
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const auto* quarters = reinterpret_cast<const uint16_t*>(&words[query_row(lane, i)]);
-      const uint32_t seen = (has_words ? present & quarters[warp] : present) >> order.key(lane / 4);
+      const uint32_t seen =
+          (has_words ? present & quarters[warp_] : present) >> order.key(lane / 4);
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
         if ((seen >> half * order.step() & 1U) == 0) scores.at(half, i) = -kInfinity;

@@ -47,6 +47,7 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
   s.cuts = static_cast<Cut*>(plan) + (p.prefix.pass == Pass::kPrefixes ? kPlanCuts : 0);
   s.end_request = p.batch;
   s.is_plain = p.needs_only_plain();
+  s.is_simple = p.needs_only_simple();
   s.slot_rows = std::min(s.group_rows.value(), p.max_rows());
   return s;
 }

@@ -15,23 +15,21 @@ class Scorer {
       : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())), uses_tma_(uses_tma) {}
 
   MLA_DEVICE void run() {
-    bool is_break = false;
-    for (int open = 0;; open = next_open_segment(open)) {
-      uint32_t flags = is_break ? 0 : wait_for_label().flags;
-      if ((flags & TileLabel::kStop) != 0) break;
+    uint32_t flags = wait_for_label().flags;
+    if (has(flags, TileLabel::kStop)) publish();
+    for (int open = 0; !has(flags, TileLabel::kStop); open = next_open_segment(open)) {
       Softmax softmax(p_, shared_.narrow.softmax, warp_);
-      if (!is_break) take_queries();
+      if (!has(flags, TileLabel::kBreak)) take_queries();
       sync_warpgroup(kScorerBarrier);
       for (bool is_first = true; !has(flags, TileLabel::kLast); is_first = false) {
         flags = take_tile(softmax, is_first);
         if (!has(flags, TileLabel::kBreak)) publish();
       }
-      is_break = has(flags, TileLabel::kBreak);
       softmax.finish(s_, shared_.segments[open], 1, [&] {
-        if (is_break) publish();
+        flags = has(flags, TileLabel::kBreak) ? TileLabel::kBreak : wait_for_label().flags;
+        if (has(flags, TileLabel::kBreak | TileLabel::kStop)) publish();
       });
     }
-    publish();
   }
 
  private:
@@ -101,7 +99,7 @@ class Scorer {
     scores.pin();
 
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
-      Softmax::apply_mask(label, shared_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
+      softmax.apply_mask(label, shared_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
     const float scale = greater(p_.scale_log2, kLeastFactor);
     softmax.weigh(lane, scores, {{scale, scale}, {}}, offsets, is_first,
                   shared_.ropes[cursor_.stage], shared_.narrow.has_factors[cursor_.stage],

@@ -11,8 +11,28 @@ namespace mla::hopper::narrow {
 template <class T>
 class Sums {
  public:
-  MLA_DEVICE Sums(const Problem& p, const Schedule& s, Shared& shared, int side)
-      : p_(p), s_(s), shared_(shared), side_(side) {}
+  // It works out where the results go now, since the whole chip may be waiting for them later.
+  MLA_DEVICE Sums(const Problem& p, const Schedule& s, Shared& shared, int side, int index)
+      : p_(p),
+        shared_(shared),
+        open_(shared.segments[index]),
+        magnitudes_(shared.narrow.magnitudes[index][side]),
+        side_(side),
+        is_partial_(__any_sync(kAllLanes, open_.segment.is_partial())) {
+    static_assert(hip::PartialRow::kGroupCols * kGroupWarps == kHalfCols,
+                  "a warp writes one weight");
+    const Destination& segment = open_.segment;
+    const int row = lane_index() / 2;
+    if (row >= segment.block.rows) return;
+    char* start = p.out.row(segment.block.locate(p, row));
+    if (is_partial_) {
+      auto& partial = *s.partial<hip::PartialRow>(segment.partial_row + row);
+      start = reinterpret_cast<char*>(partial.values);
+      if (lane_index() % 2 == 0) weight_ = &partial.weights[side * kGroupWarps + warp_in_group()];
+    }
+    chunks_ = reinterpret_cast<Chunk*>(start) + side * kHalfCols / kChunkValues +
+              warp_in_group() * 2 + lane_index() % 2;
+  }
 
   MLA_DEVICE void add(Cursor at) {
     if (__any_sync(kAllLanes, shared_.narrow.has_factors[at.stage])) [[unlikely]]
@@ -35,25 +55,21 @@ class Sums {
     for (Sum& sum : sums_) sum.pin();
   }
 
-  MLA_DEVICE void store(int index) {
-    const OpenSegment& open = shared_.segments[index];
-    const int row = lane_index() / 2;
-    const bool wanted = row < open.segment.block.rows;
-    rescale(open.normalizers);
-    if (!__any_sync(kAllLanes, open.segment.is_partial())) {
+  MLA_DEVICE void store() {
+    if (!is_partial_) {
+      rescale(open_.normalizers);
       if (p_.rounding != Rounding::kNearestEven)
         for_each_value([&](float& value, int) { value = cut_to_bf16(value, p_.rounding); });
-      store_rows<T>(p_.out.row(open.segment.block.locate(p_, row)), wanted);
+      store_rows<T>();
       return;
     }
-    const hip::PartialScale scale(largest(shared_.narrow.magnitudes[index][side_]));
-    for_each_value([&](float& value, int) { value *= scale.encode; });
-    auto& partial = *s_.partial<hip::PartialRow>(open.segment.partial_row + row);
-    static_assert(hip::PartialRow::kGroupCols * kGroupWarps == kHalfCols,
-                  "a warp writes one weight");
-    if (wanted && lane_index() % 2 == 0)
-      partial.weights[side_ * kGroupWarps + warp_in_group()] = {scale.decode, open.lse2[row]};
-    store_rows<Fp16>(reinterpret_cast<char*>(partial.values), wanted);
+    float factors[Sum::kPerRow];
+    read_by_row(unhoisted_lane_index(), open_.normalizers, factors);
+    const float lse2 = open_.lse2[lane_index() / 2];
+    const hip::PartialScale scale(largest(factors));
+    if (weight_ != nullptr) store_global(weight_, {scale.decode, lse2});
+    for_each_value([&](float& value, int row) { value = value * factors[row] * scale.encode; });
+    store_rows<Fp16>();
   }
 
  private:
@@ -74,36 +90,38 @@ class Sums {
   }
 
   // All rows are means of the same values, so one scale serves them all.
-  MLA_DEVICE float largest(Vector<float, kGroupWarps>& by_warp) const {
-    const float mine = largest_of<kHalfAtoms * kValues>(
-        [&](int i) { return fabsf(sums_[i / kValues].values[i % kValues]); });
+  MLA_DEVICE float largest(const float (&factors)[Sum::kPerRow]) {
+    const float mine = largest_of<kHalfAtoms * kValues>([&](int i) {
+      return fabsf(sums_[i / kValues].at(i % 2, i % kValues / 2) * factors[i % kValues / 2]);
+    });
     const uint32_t bits = __reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(mine, 0.0F)));
-    if (elect_one()) by_warp.at[warp_in_group()] = bit_cast<float>(bits);
+    if (elect_one()) magnitudes_.at[warp_in_group()] = bit_cast<float>(bits);
     sync_warpgroup(kFirstSideBarrier + side_);
-    const Vector<float, kGroupWarps> all = by_warp;
+    const Vector<float, kGroupWarps> all = magnitudes_;
     return largest_of<kGroupWarps>([&](int warp) { return all.at[warp]; });
   }
 
-  // `row` is the start of the one that this lane writes.
   template <class To>
-  MLA_DEVICE void store_rows(char* row, bool wanted) const {
+  MLA_DEVICE void store_rows() const {
     Staging& staging = shared_.stagings[threadIdx.x / kWarpLanes];
     Chunk chunks[kHalfAtoms];
     MLA_UNROLL
     for (int atom = 0; atom < kHalfAtoms; ++atom)
       chunks[atom] = staging.transposed_to_chunk(sums_[atom].template fragment<To>(0));
-    Chunk* first = reinterpret_cast<Chunk*>(row) + side_ * kHalfCols / kChunkValues +
-                   warp_in_group() * 2 + lane_index() % 2;
     MLA_UNROLL
     for (int atom = 0; atom < kHalfAtoms; ++atom) {
-      if (wanted) first[atom * kAtomCols / kChunkValues] = chunks[atom];
+      if (chunks_ != nullptr) store_global(chunks_ + atom * kAtomCols / kChunkValues, chunks[atom]);
     }
   }
 
   const Problem& p_;
-  const Schedule& s_;
   Shared& shared_;
+  const OpenSegment& open_;
+  Vector<float, kGroupWarps>& magnitudes_;
   int side_;
+  bool is_partial_;
+  Chunk* chunks_ = nullptr;  // this lane's first, if it has a row
+  hip::PartialRow::Weight* weight_ = nullptr;
   Sum sums_[kHalfAtoms] = {};
 };
 

@@ -17,11 +17,14 @@ class OutputAccumulator {
       : p_(p), s_(s), shared_(shared), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
 
   MLA_DEVICE void run() {
-    shared_.for_each_segment([&](const OpenSegment& open, auto at) {
+    for (RingCursor<Shared::kOpenSegments> at;; at.advance()) {
+      shared_.announced[at.index].sleep_until(at.parity);
+      const OpenSegment& open = shared_.segments[at.index];
+      if (uniform(open.segment.block.rows) == 0) return;
       for (bool is_first = true; !add_tile(is_first);) is_first = false;
       shared_.summed[at.index].wait(at.parity);
       store(open);
-    });
+    }
   }
 
  private:
@@ -41,7 +44,7 @@ class OutputAccumulator {
       stage.scored.sleep_until(tile_.parity);
       if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
         rescale(stage.factors);
-      product.run(shared_.probabilities[tile_.index], sums_, !is_first);
+      product.run(shared_.probabilities[tile_.index], stage.scales, sums_, !is_first);
     });
     const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
     stage.freed.arrive();
@@ -69,56 +72,70 @@ class OutputAccumulator {
       visit(value(i / kChunkValues, i % kChunkValues));
   }
 
-  // Calls `use` with each of this thread's rows that the block has, and its values there.
-  template <class Use>
-  MLA_DEVICE void for_each_row(int rows, Use use) {
-    const int lane = unhoisted_lane_index();
+  MLA_DEVICE Values row_values(int index, float factor) {
+    Values values;
     MLA_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if (query_row(lane, i) >= rows) break;
-      Values values;
-      MLA_UNROLL
-      for (int col = 0; col < kChunkValues; ++col) values.at[col] = value(i, col);
-      use(query_row(lane, i), values);
-    }
+    for (int col = 0; col < kChunkValues; ++col) values.at[col] = value(index, col) * factor;
+    return values;
   }
 
   MLA_DEVICE void store(const OpenSegment& open) {
-    rescale(open.normalizers);
     if (__any_sync(kAllLanes, open.segment.is_partial())) {
       store_partial(open);
       return;
     }
-    if (p_.rounding != Rounding::kNearestEven)
+    rescale(open.normalizers);
+    if (p_.rounding != Rounding::kNearestEven) [[unlikely]]
       for_each_value([&](float& value) { value = cut_to_bf16(value, p_.rounding); });
-    const RowBlock block = open.segment.block;
-    const int offset = first_value_col(atom_, unhoisted_lane_index()) * kValueBytes;
-    for_each_row(block.rows, [&](int row, const Values& values) {
-      const bool is_bf16 = Formats::First::kIsBlock || p_.format == Format::kBf16;
-      *reinterpret_cast<Chunk*>(p_.out.row(block.locate(p_, row)) + offset) =
-          is_bf16 ? rounded<Bf16>(values) : rounded<Fp16>(values);
-    });
+    if (Formats::First::kIsBlock || p_.format == Format::kBf16) {
+      store_whole<Bf16>(open.segment.block);
+    } else {
+      store_whole<Fp16>(open.segment.block);
+    }
+  }
+
+  // The lanes find a row each, and tell the others.
+  template <class T>
+  MLA_DEVICE void store_whole(const RowBlock block) {
+    const int lane = unhoisted_lane_index();
+    const int offset = first_value_col(atom_, lane) * kValueBytes;
+    const char* found = nullptr;
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (value_column(i) % kWarpLanes == 0)
+        found = p_.out.row(block.locate(p_, value_column(i) + lane));
+      char* row = const_cast<char*>(pointer_of_lane(found, query_row(lane, i)));
+      if (query_row(lane, i) < block.rows)
+        store_global(reinterpret_cast<Chunk*>(row + offset), rounded<T>(row_values(i, 1)));
+    }
   }
 
   // All rows are means of the same values, so one scale serves them all.
   MLA_DEVICE void store_partial(const OpenSegment& open) {
-    const Destination& segment = open.segment;
     using hip::PartialRow;
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
-    const float largest = largest_of<kCount * kChunkValues>(
-        [&](int i) { return fabsf(value(i / kChunkValues, i % kChunkValues)); });
+    const int lane = unhoisted_lane_index();
+    float normalizers[kCount];
+    read_by_row(lane, open.normalizers, normalizers);
+    const float largest = largest_of<kCount>([&](int i) {
+      constexpr float kLeast = 0x1p-110F;  // which keeps a normalizer times the scale finite
+      const float top = largest_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
+      return fabsf(normalizers[i]) * fmaxf(top, kLeast);
+    });
     const hip::PartialScale scale(
         bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(largest, 0.0F)))));
-    auto* partials = s_.partial<PartialRow>(segment.partial_row);
-    const int rows = segment.block.rows;
-    const int col = first_value_col(atom_, unhoisted_lane_index());
-    for_each_row(rows, [&](int row, const Values& values) {
-      *reinterpret_cast<Chunk*>(&partials[row].values[col]) =
-          rounded<Fp16>(scaled(values, scale.encode));
-    });
+    auto* partials = s_.partial<PartialRow>(open.segment.partial_row);
+    const int rows = open.segment.block.rows;
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Chunk chunk = rounded<Fp16>(row_values(i, normalizers[i] * scale.encode));
+      if (query_row(lane, i) < rows)
+        *reinterpret_cast<Chunk*>(
+            &partials[query_row(lane, i)].values[first_value_col(atom_, lane)]) = chunk;
+    }
     MLA_UNROLL
     for (int first = 0; first < kRows; first += kWarpLanes) {
-      if (const int row = first + unhoisted_lane_index(); row < rows)
+      if (const int row = first + lane; row < rows)
         partials[row].weights[atom_] = {scale.decode, open.lse2[row]};
     }
   }

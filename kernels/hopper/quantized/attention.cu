@@ -44,12 +44,13 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-    if (p.queries.sparse()) {
-      feed<true>(p, s, Loader<Formats, kRows, true>(p, codes, shared));
-    } else {
-      feed<false>(p, s, Loader<Formats, kRows, false>(p, codes, shared));
-    }
-    shared.meeting.arrange(p, s);
+    shared.meeting.feed_and_arrange(p, s, [&](auto is_simple) __attribute__((always_inline)) {
+      if (p.queries.sparse()) {
+        feed<true, is_simple.value>(p, s, Loader<Formats, kRows, true>(p, codes, shared));
+      } else {
+        feed<false, is_simple.value>(p, s, Loader<Formats, kRows, false>(p, codes, shared));
+      }
+    });
     return;
   }
   if (group == kScorerGroup) {
@@ -57,7 +58,11 @@ __global__ __launch_bounds__(kThreads,
     Scorer<Formats, kRows>(p, s, shared).run();
     Meeting::join_as_scorer();
   } else {
-    scout(p, s, codes.policy);
+    if (p.queries.sparse()) {
+      scout_queries<kRows>(p, s);
+    } else {
+      scout(p, s, codes.policy);
+    }
     grow_registers<kAccumulatorRegisters>();
     OutputAccumulator<Formats, kRows>(p, s, shared).run();
     Meeting::join_as_accumulator();

@@ -4,8 +4,9 @@
 // format. That is not the order in which a wgmma counts its depth, so Q is stored to match.
 //
 // A scale times a code need not fit fp16, so each key's sum is kept in some unit. e8m0 scales are
-// multiplied in relative to the key's largest. A float scale is the unit of its group, and the sum
-// is converted from each group to the next.
+// multiplied in relative to the key's largest. A float scale is the unit of its group. With 64 rows
+// the sum is converted from each group to the next, while the tensor cores wait. Fewer rows leave
+// the registers to sum each group apart, and add it in beside the next.
 #pragma once
 
 #include "kernels/hopper/quantized/queries.cuh"
@@ -27,6 +28,7 @@ class KeyProduct {
   MLA_DEVICE KeyFactors run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores, Cue cue,
                             Meanwhile meanwhile) {
     Codes codes[kAtoms];
+    Accumulator<kRows> apart[2];
     MLA_UNROLL
     for (int atom = 0; atom < kAtomsAhead; ++atom) codes[atom] = load(atom);
     if constexpr (Read::kScale == Code::kE8m0) find_tops();
@@ -42,23 +44,24 @@ class KeyProduct {
       for (int step = 0; step < kAtomSteps; ++step)
         fragments[step] = widen(codes[atom], atom, step);
       if (atom + kAtomsAhead < kAtoms) codes[atom + kAtomsAhead] = load(atom + kAtomsAhead);
-      if constexpr (Read::kHasFloatScales) {
-        if (atom > 0 && atom * kAtomCols % (1 << Read::kGroupLog2) == 0)
-          enter_group(atom * kAtomCols >> Read::kGroupLog2, scores);
-      }
+      const int group = atom / kGroupAtoms;
+      const bool starts_group = Read::kHasFloatScales && atom > 0 && atom % kGroupAtoms == 0;
+      if (!kSumsApart && starts_group) enter_group(group, scores);
       begin_mmas();
       MLA_UNROLL
       for (int step = 0; step < kAtomSteps; ++step) {
         if (atom == Read::kRopeAtom) {
           mma_add<Bf16>(scores, fragments[step], operand(q, (kMaxAtoms - 1) * kAtomSteps + step));
         } else {
-          mma_add<Fp16>(scores, fragments[step], operand(q, atom * kAtomSteps + step),
-                        atom + step > 0);
+          mma_add<Fp16>(kSumsApart ? apart[group % 2] : scores, fragments[step],
+                        operand(q, atom * kAtomSteps + step),
+                        step > 0 || (atom > 0 && !(kSumsApart && starts_group)));
         }
       }
       commit_mmas();
       if (atom == kAtoms - kAtomsAfterCue - 1) cue();
       wait_for_mmas<1>();
+      if (kSumsApart && starts_group && group < kGroups) add_group(group - 1, apart, scores);
     }
     if constexpr (kHasSpareRegisters) meanwhile();
     if constexpr (Read::kHasByteScales) {
@@ -68,8 +71,24 @@ class KeyProduct {
     }
     wait_for_mmas();
     scores.pin();
+    if constexpr (kSumsApart) add_group(kGroups - 1, apart, scores);
     if constexpr (!kHasSpareRegisters) meanwhile();
     return factors_;
+  }
+
+  // For float scales, in `meanwhile`. Of the four lanes that share two keys, each takes a group.
+  MLA_DEVICE void leave_scales(int warp, int lane, ValueScales& scales) const {
+    const auto relative = [&](int key) {
+      const auto* groups =
+          reinterpret_cast<const float*>(rows_ + key * Read::kPitch + Read::kScaleOffset);
+      return groups[quarter_] *
+             power_of_two(-factors_.gain_log2[key] - kUsualScaleLog2 - Read::kLossLog2);
+    };
+    const uint32_t both = Fp16::encode_pair(relative(0), relative(1));
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key)
+      scales.at[warp][quarter_][lane / 8][key][lane / 4 % 2] =
+          static_cast<uint16_t>(both >> 16 * key);
   }
 
  private:
@@ -81,6 +100,11 @@ class KeyProduct {
   // With 64 rows and scales, P V takes longer than the softmax that it runs beside.
   static constexpr int kAtomsAfterCue = kRows == kMmaRows && Read::kIsBlock ? 4 : 0;
   static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
+
+  // Of float scales.
+  static constexpr int kGroups = 4;
+  static constexpr int kGroupAtoms = kMaxDv / kGroups / kAtomCols;
+  static constexpr bool kSumsApart = Read::kHasFloatScales && kRows < kMmaRows;
 
   // One atom's worth of a thread's two keys.
   struct Codes {
@@ -173,9 +197,29 @@ class KeyProduct {
     return fragment;
   }
 
+  // Returns it as a score.
+  MLA_DEVICE float choose_gain(int key) {
+    factors_.gain_log2[key] = scales_[key].top_log2() - kUsualScaleLog2;
+    return static_cast<float>(factors_.gain_log2[key]) * fast_reciprocal(factors_.to_logit[key]);
+  }
+
+  MLA_DEVICE void add_group(int group, Accumulator<kRows> (&apart)[2], Accumulator<kRows>& scores) {
+    Accumulator<kRows>& sum = apart[group % 2];
+    sum.pin();
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      const float gain = group == 0 ? choose_gain(key) : 0;
+      MLA_UNROLL
+      for (int i = 0; i < Accumulator<kRows>::kPerRow; ++i) {
+        float& score = scores.at(key, i);
+        score = fmaf(sum.at(key, i), scales_[key].at[group], group == 0 ? gain : score);
+      }
+    }
+    scores.pin();
+  }
+
   // The group after the last is the RoPE part.
   MLA_DEVICE void enter_group(int group, Accumulator<kRows>& scores) {
-    constexpr int kGroups = kMaxDv >> Read::kGroupLog2;
     float ratios[2];
     float gains[2] = {};
     MLA_UNROLL
@@ -188,9 +232,7 @@ class KeyProduct {
       if (group < kGroups) {
         ratios[key] *= fast_reciprocal(unit_of(group));
       } else {
-        factors_.gain_log2[key] = scales_[key].top_log2() - kUsualScaleLog2;
-        gains[key] =
-            static_cast<float>(factors_.gain_log2[key]) * fast_reciprocal(factors_.to_logit[key]);
+        gains[key] = choose_gain(key);
       }
     }
     wait_for_mmas();

@@ -3,8 +3,8 @@
 // one by one. Only if some are absent do the threads copy them, which gets in the other roles' way.
 #pragma once
 
-#include "kernels/common/launch_order.hpp"
 #include "kernels/hopper/quantized/pipeline.cuh"
+#include "kernels/hopper/scout.cuh"
 #include "kernels/hopper/tensor_map.hpp"
 
 namespace mla::hopper::quantized {
@@ -21,8 +21,10 @@ class Loader {
       : p_(p), codes_(codes), shared_(shared), warp_(uniform(warp_in_group())) {}
 
   MLA_DEVICE void open(const Destination& segment, bool has_keys) {
-    prefetch_queries(segment.block);
+    if (!is_first_) prefetch_queries(segment.block);
     announce(segment, true);
+    if (is_first_) shared_.sent_queries.sleep_until(0);
+    is_first_ = false;
     if (!has_keys) load(p_.sources[0], {-1, 0}, 0, TileLabel::kLast, 0);
   }
 
@@ -80,13 +82,7 @@ class Loader {
   // The scorer reads them once it has finished the segment before.
   MLA_DEVICE void prefetch_queries(const RowBlock& block) const {
     const int row = looked_up_row(warp_);
-    if (row >= block.rows) return;
-    const char* first = p_.q.latent.row(block.locate(p_, row));
-    const int bytes = p_.q.split * bits_of(p_.q.coding.latent) / 8;
-    MLA_NO_UNROLL
-    for (int byte = lane_index() / kWarpRows * kAtomRowBytes; byte < bytes;
-         byte += 2 * kAtomRowBytes)
-      prefetch_to_l2(first + byte);
+    if (row < block.rows) prefetch_query(p_, block.locate(p_, row), lane_index() / kWarpRows, 2);
   }
 
   // Row by row. Returns the bytes that the barrier must expect.
@@ -149,6 +145,7 @@ class Loader {
   const CodeMap& codes_;
   Shared& shared_;
   int warp_;
+  bool is_first_ = true;
   RingCursor<Shared::kStages> tile_;
   RingCursor<Shared::kOpenSegments> segment_;
 };

@@ -2,16 +2,19 @@
 //
 // A tile holds 64 keys as the cache stores them. Each goes
 //   loader --loaded--> scorer --scored--> both accumulators --freed--> loader
-// where an arrow is a barrier. The label goes with `loaded`, and the probabilities and the factors
-// with `scored`. The loader writes each segment before `announced`, and sends at least one tile of
-// it. The scorer adds its normalizers before `summed`. The queries and the tables of the softmax
-// are the scorer's own.
+// where an arrow is a barrier. The label goes with `loaded`, and the probabilities, factors and
+// scales with `scored`. The loader writes each segment before `announced`, and sends at least one
+// tile of it. The scorer adds its normalizers before `summed`. The queries and the tables of the
+// softmax are the scorer's own. `sent_queries` protects no data: it holds the first keys back until
+// the first queries are on their way, since those take longer to prepare.
 #pragma once
 
 #include "kernels/hopper/meeting.cuh"
 #include "kernels/hopper/quantized/widen.cuh"
 
 namespace mla::hopper::quantized {
+
+struct NoScales {};
 
 template <class Formats, int kRows>
 struct Shared {
@@ -35,6 +38,8 @@ struct Shared {
     alignas(8) float factors[kRows];  // by which the accumulators shrink before adding the tile
     Format format;
     bool has_factors;
+    [[no_unique_address]] std::conditional_t<Formats::First::kHasFloatScales, ValueScales, NoScales>
+        scales;
     Barrier loaded;
     Barrier scored;
     Barrier freed;
@@ -47,6 +52,7 @@ struct Shared {
   OpenSegment segments[kOpenSegments];
   Barrier announced[kOpenSegments];
   Barrier summed[kOpenSegments];
+  Barrier sent_queries;
   Meeting meeting;
   RowView views[kMmaRows];  // the loader's own
 
@@ -64,21 +70,12 @@ struct Shared {
     for (Barrier& barrier : announced) barrier.init(1);
     MLA_UNROLL
     for (Barrier& barrier : summed) barrier.init(kGroupThreads);
+    sent_queries.init(kGroupThreads);
   }
 
   // For each row a bit for each key, with TileLabel::kMasked. Probabilities then take their place.
   MLA_DEVICE uint64_t* seen(int stage) {
     return reinterpret_cast<uint64_t*>(probabilities[stage].bytes);
-  }
-
-  // Calls `body` with each segment, once it is announced, and its place in the ring.
-  template <class Body>
-  MLA_DEVICE void for_each_segment(Body body) {
-    for (RingCursor<kOpenSegments> at;; at.advance()) {
-      announced[at.index].sleep_until(at.parity);
-      if (uniform(segments[at.index].segment.block.rows) == 0) return;
-      body(segments[at.index], at);
-    }
   }
 };
 

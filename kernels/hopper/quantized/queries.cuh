@@ -28,20 +28,48 @@ class QueryStore {
   using Last = std::conditional_t<Formats::First::kIsBlock, Bf16, Fp16>;
 
  public:
-  // Writes the queries times `sign` and a power of two, which it returns. Rows past the block's
-  // last are zeros. The warpgroup has met at a barrier afterwards.
-  MLA_DEVICE static float run(const Problem& p, const RowBlock& block, int warp, float sign,
-                              Shared& shared) {
+  // Starts the copies. Rows past the block's last are zeros.
+  MLA_DEVICE static void fetch(const Problem& p, const RowBlock& block, int warp, Shared& shared) {
+    const int lane = unhoisted_lane_index();
+    const int bits = bits_of(p.q.coding.latent);
+    const int chunk = lane % kRowLanes;
+    const SplitRow mine = p.q.row(block.locate(p, first_row(warp) + lane % kWarpRows));
+    const char* last = query_atom(p, mine, kMaxAtoms - 1, bits);
+    MLA_NO_UNROLL
+    for (int done = 0; done < kOwnBands * kBandRows; done += kWarpLanes / kRowLanes) {
+      const int own = done + lane / kRowLanes;
+      const int row = first_row(warp) + own;
+      const char* latent_source = pointer_of_lane(mine.latent, own) + chunk * kChunkBytes;
+      const char* last_source = pointer_of_lane(last, own) + chunk * kChunkBytes;
+      const uint32_t place = shared_address(&shared.q) + shared.q.chunk_offset(row, chunk);
+      const bool is_present = row < block.rows && chunk * kChunkBytes < kAtomCols * bits / 8;
+      MLA_UNROLL
+      for (int first = 0; first < kMaxAtoms; first += kAtomStep) {
+        const int atom = first + warp % kAtomStep;
+        const bool is_last = atom * kAtomCols >= p.d_qk - kAtomCols && atom >= kMaxAtoms - 2;
+        if (atom < kMaxAtoms)
+          copy_chunk(place + atom * kAtomBytes,
+                     is_last ? last_source : latent_source + atom * kAtomCols * bits / 8,
+                     is_present, kEvictNormal);
+      }
+    }
+  }
+
+  // Once they have landed, makes them the queries times `sign` and a power of two, which it
+  // returns. The warpgroup has met at a barrier afterwards.
+  MLA_DEVICE static float convert(const Problem& p, const RowBlock& block, int warp, float sign,
+                                  Shared& shared) {
     float power = 1;
     for (int pass = 0;; ++pass) {
       uint32_t largest = 0;
-      fetch(p, block, warp, shared);
+      wait_for_chunks();
+      __syncwarp();
       if (p.q.format == Format::kBf16) {
-        convert<Code::kBf16>(warp, sign * power, shared, largest);
+        convert_from<Code::kBf16>(warp, sign * power, shared, largest);
       } else if (std::is_same_v<Last, Fp16> && p.q.format == Format::kFp16) {
-        convert<Code::kFp16>(warp, sign * power, shared, largest);
+        convert_from<Code::kFp16>(warp, sign * power, shared, largest);
       } else {
-        convert<Code::kE4m3>(warp, sign * power, shared, largest);
+        convert_from<Code::kE4m3>(warp, sign * power, shared, largest);
       }
       const uint32_t mine = greater(largest << 17 >> 24, largest << 1 >> 24);
       if (pass == 0) shared.q_exponents.at[warp] = __reduce_max_sync(kAllLanes, mine);
@@ -57,6 +85,7 @@ class QueryStore {
       if (pass > 0 || !is_normal || (exponent >= kLeastTop && exponent <= kGreatestTop))
         return power;
       power = power_of_two(clamp(-exponent, -126, 126));
+      fetch(p, block, warp, shared);
     }
   }
 
@@ -71,29 +100,6 @@ class QueryStore {
   static constexpr int kAtomStep = ceil_div(kGroupWarps, kBands);
 
   MLA_DEVICE static int first_row(int warp) { return warp / kAtomStep * kOwnBands * kBandRows; }
-
-  MLA_DEVICE static void fetch(const Problem& p, const RowBlock& block, int warp, Shared& shared) {
-    const int lane = unhoisted_lane_index();
-    const int bits = bits_of(p.q.coding.latent);
-    const int chunk = lane % kRowLanes;
-    MLA_UNROLL
-    for (int i = 0; i < kOwnBands * kBandRows; i += kWarpLanes / kRowLanes) {
-      const int row = first_row(warp) + i + lane / kRowLanes;
-      const SplitRow source = p.q.row(block.locate(p, row));
-      const uint32_t place = shared_address(&shared.q) + shared.q.chunk_offset(row, chunk);
-      const bool is_present = row < block.rows && chunk * kChunkBytes < kAtomCols * bits / 8;
-      MLA_UNROLL
-      for (int first = 0; first < kMaxAtoms; first += kAtomStep) {
-        const int atom = first + warp % kAtomStep;
-        if (atom < kMaxAtoms)
-          copy_chunk(place + atom * kAtomBytes,
-                     query_atom(p, source, atom, bits) + chunk * kChunkBytes, is_present,
-                     kEvictNormal);
-      }
-    }
-    wait_for_chunks();
-    __syncwarp();
-  }
 
   // `factor` is a power of two or its negative.
   template <Code kCode, class To>
@@ -111,7 +117,7 @@ class QueryStore {
 
   // Raises the magnitudes of the pair `largest` to those of any bf16 values.
   template <Code kCode>
-  MLA_DEVICE static void convert(int warp, float factor, Shared& shared, uint32_t& largest) {
+  MLA_DEVICE static void convert_from(int warp, float factor, Shared& shared, uint32_t& largest) {
     constexpr int kBits = bits_of(kCode);
     constexpr int kCount = kOwnBands * kLaneChunks;
     const int lane = unhoisted_lane_index();

@@ -14,21 +14,26 @@ class Scorer {
   MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared)
       : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())) {}
 
+  // Each round takes a segment's tiles, sends for the next one's queries, and only then lets the
+  // accumulators write, since the queries would queue behind that. The first round only sends.
   MLA_DEVICE void run() {
-    shared_.for_each_segment([&](OpenSegment& open, auto at) {
+    RowBlock block{};
+    bool has_new_queries = false;
+    for (RingCursor<Shared::kOpenSegments> next;; next.advance()) {
+      const bool has_segment = __any_sync(kAllLanes, block.rows > 0);
       Softmax softmax(p_, shared_.softmax, warp_);
-      if (open.has_new_queries) {
-        take_queries(open.segment.block);
-      } else {
-        sync_warpgroup(kScorerBarrier);
+      if (has_segment) take_segment(block, has_new_queries, softmax);
+
+      shared_.announced[next.index].sleep_until(next.parity);
+      block = shared_.segments[next.index].segment.block;
+      has_new_queries = __any_sync(kAllLanes, shared_.segments[next.index].has_new_queries);
+      if constexpr (!Formats::kHasFp8Scores) {
+        if (has_new_queries) Queries::fetch(p_, block, warp_, shared_);
       }
-      for (Progress progress; !take_tile(softmax, progress);) tile_.advance();
-      tile_.advance();
-      const float unit =
-          cache_scale() *
-          power_of_two(Read::kLossLog2 + (Read::kHasFloatScales ? kUsualScaleLog2 : 0));
-      softmax.finish(s_, open, unit, [&] { shared_.summed[at.index].arrive(); });
-    });
+      shared_.sent_queries.arrive_if(!has_segment);
+      if (has_segment) finish(softmax, next.before());
+      if (__all_sync(kAllLanes, block.rows == 0)) return;
+    }
   }
 
  private:
@@ -37,6 +42,8 @@ class Scorer {
   using OpenSegment = Shared::OpenSegment;
   using Stage = Shared::Stage;
   using Scores = Accumulator<kRows>;
+
+  using Queries = QueryStore<Formats, kRows>;
 
   struct Progress {
     bool is_first = true;
@@ -47,6 +54,22 @@ class Scorer {
     return Read::kIsBlock ? 1.0F : p_.sources[0].rows.whole_scale();
   }
 
+  MLA_DEVICE void take_segment(const RowBlock& block, bool has_new_queries, Softmax& softmax) {
+    if (has_new_queries) {
+      take_queries(block);
+    } else {
+      sync_warpgroup(kScorerBarrier);
+    }
+    for (Progress progress; !take_tile(softmax, progress);) tile_.advance();
+    tile_.advance();
+  }
+
+  MLA_DEVICE void finish(Softmax& softmax, int index) {
+    const float unit = cache_scale() * power_of_two(Read::kLossLog2 +
+                                                    (Read::kHasFloatScales ? kUsualScaleLog2 : 0));
+    softmax.finish(s_, shared_.segments[index], unit, [&] { shared_.summed[index].arrive(); });
+  }
+
   // The sign of the scales goes into Q, so that the largest score is the largest logit.
   MLA_DEVICE void take_queries(const RowBlock& block) {
     const float scale = cache_scale() * p_.q.whole_scale();
@@ -54,19 +77,24 @@ class Scorer {
     if constexpr (Formats::kHasFp8Scores) {
       Fp8KeyProduct::store_queries(p_, block, warp_, signbit(scale), shared_.q);
     } else {
-      power = QueryStore<Formats, kRows>::run(p_, block, warp_, copysignf(1, scale), shared_);
+      power = Queries::convert(p_, block, warp_, copysignf(1, scale), shared_);
     }
 
     scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeastFactor);
   }
 
-  template <Format kFormat, class... Arguments>
-  MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, Arguments... arguments) const {
+  template <Format kFormat>
+  MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto cue, auto meanwhile) const {
     std::conditional_t<Formats::kHasFp8Scores, Fp8KeyProduct, KeyProduct<kFormat, kRows>> product(
         shared_.tiles[tile_.index] + warp_ * kWarpRows * Shared::kPitch, lane, scale_);
+    const auto chores = [&] {
+      if constexpr (Read::kHasFloatScales)
+        product.leave_scales(warp_, lane, shared_.stages[tile_.index].scales);
+      meanwhile();
+    };
     return packing_of(kFormat).width(p_.d_qk) == kMaxDqk
-               ? product.template run<kMaxAtoms>(shared_.q, scores, arguments...)
-               : product.template run<kMaxAtoms - 1>(shared_.q, scores, arguments...);
+               ? product.template run<kMaxAtoms>(shared_.q, scores, cue, chores)
+               : product.template run<kMaxAtoms - 1>(shared_.q, scores, cue, chores);
   }
 
   // Passes on the tile before. Returns whether this one was the segment's last.
@@ -92,7 +120,7 @@ class Scorer {
     });
     const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
-      Softmax::apply_mask(label, shared_.seen(tile_.index), key_order<Formats>(), lane, scores);
+      softmax.apply_mask(label, shared_.seen(tile_.index), key_order<Formats>(), lane, scores);
     softmax.weigh(lane, scores, factors, offsets, progress.is_first,
                   shared_.probabilities[tile_.index], stage.has_factors, stage.factors);
 

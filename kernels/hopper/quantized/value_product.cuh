@@ -39,14 +39,20 @@ class ValueProduct {
   }
 
   // Without `adds`, the product replaces the sums.
-  MLA_DEVICE void run(const Part<1, kRows>& probabilities, Accumulator<kRows> (&sums)[kSums],
-                      bool adds) {
+  MLA_DEVICE void run(const Part<1, kRows>& probabilities, const auto& scales,
+                      Accumulator<kRows> (&sums)[kSums], bool adds) {
     Pair pairs[2] = {first_pairs_[0], first_pairs_[1]};
     MLA_UNROLL
     for (auto& sum : sums) sum.pin();
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
       Pair next[2] = {};
+      if constexpr (Read::kHasFloatScales) {
+        const uint2 both =
+            *reinterpret_cast<const uint2*>(scales.at[step][col_ >> Read::kGroupLog2][lane_ % 4]);
+        pairs[0].multipliers = both.x;
+        pairs[1].multipliers = both.y;
+      }
       MLA_UNROLL
       for (int first = 0; first < kSums; first += kBatch) {
         Fragment fragments[kBatch];
@@ -83,7 +89,8 @@ class ValueProduct {
   static constexpr int kLoadingSum = Read::kHasByteScales ? kSums - 1 : 1;
 
   // If a warp's columns have one scale, its lanes work out one pair's each.
-  static constexpr bool kSharesMultipliers = Read::kIsBlock && 1 << Read::kGroupLog2 >= kAtomCols;
+  static constexpr bool kSharesMultipliers =
+      Read::kHasByteScales && 1 << Read::kGroupLog2 >= kAtomCols;
 
   // The two keys whose values share a register.
   struct Pair {
@@ -123,14 +130,6 @@ class ValueProduct {
   }
 
   MLA_DEVICE uint32_t multipliers(int key) const {
-    if constexpr (Read::kHasFloatScales) {
-      const auto relative = [&](const char* keys) {
-        const float scale =
-            reinterpret_cast<const float*>(keys + Read::kScaleOffset)[col_ >> Read::kGroupLog2];
-        return scale * power_of_two(-Read::float_scales(keys).top_log2() - Read::kLossLog2);
-      };
-      return T::encode_pair(relative(row(0, key)), relative(row(1, key)));
-    }
     const uint32_t given = times_power(
         bf16_scales(Read::scale_byte(row(0, key), col_), Read::scale_byte(row(1, key), col_)),
         kGainLog2);
@@ -156,7 +155,7 @@ class ValueProduct {
     load_rope(key, 1, pair);
     if constexpr (kSharesMultipliers) {
       pair.multipliers = __shfl_sync(kAllLanes, shared_multipliers_, index * 4 + lane_ % 4);
-    } else if constexpr (Read::kIsBlock) {
+    } else if constexpr (Read::kHasByteScales) {
       pair.multipliers = multipliers(key);
     }
     return pair;

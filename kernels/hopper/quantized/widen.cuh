@@ -65,6 +65,12 @@ struct FloatScales : Vector<float, 4> {
   }
 };
 
+// Those scales as P V takes them, in fp16. The key product leaves them for the value product.
+struct alignas(8) ValueScales {
+  // By step of P V, group of columns, lane of four, and half of the step: a pair of keys.
+  uint16_t at[kAtomSteps][4][4][2][2];
+};
+
 // How the tiles of a format are read.
 template <Format kFormat>
 struct Reading {
