@@ -156,6 +156,12 @@ struct RingCursor {
     return moved;
   }
 
+  // In the first lap, the parity is one that a new barrier has already completed.
+  MLA_DEVICE RingCursor behind(int count) const {
+    return index >= count ? RingCursor{index - count, parity}
+                          : RingCursor{index + kSize - count, parity ^ 1};
+  }
+
   MLA_DEVICE int before() const { return (index > 0 ? index : kSize) - 1; }
 };
 

@@ -47,9 +47,11 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-    shared.meeting.feed_and_arrange(p, s, [&](auto is_simple) __attribute__((always_inline)) {
-      feed<kKeys == Keys::kListed, is_simple.value>(p, s, Feeder(p, maps, shared));
-    });
+    // Pairs serve long calls, whose loop runs faster without the second walk in the kernel.
+    shared.meeting.feed_and_arrange(
+        p, s, !kPaired && s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
+          feed<kKeys == Keys::kListed, is_simple.value>(p, s, Feeder(p, maps, shared));
+        });
   } else {
     if (group == kScorerGroup) {
       Feeder(p, maps, shared).fetch_early_queries(s);

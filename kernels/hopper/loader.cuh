@@ -67,15 +67,16 @@ class Loader {
     __syncwarp();
   }
 
-  // For an accumulator, before its work. Each warp starts what load() would.
+  // For an accumulator, before its work. Each warp starts what load() would. It first sends a guess
+  // at that to L2, since the prior kernel may take a while yet.
   MLA_DEVICE void fetch_early_keys(const Schedule& s) {
-    Box box;
+    Box box{};
     MLA_NO_UNROLL
     for (bool is_guess = true;; is_guess = false) {
       const KeySlot slot = first_slot(p_, s, warp_);
       box = {uniform(slot.page), uniform(slot.token) / kBandRows, 0};
       if (!is_guess) break;
-      if (box.page >= 0 && (s.gang == 1 || warp_ == blockIdx.x) && elect_one()) {
+      if (box.page >= 0 && has_scouting_turn(s, warp_) && elect_one()) {
         prefetch(box, kLeft);
         if constexpr (kHasRope) prefetch_box(maps_.rope, rope_origin(box), maps_.policy);
         prefetch(box, kRight);

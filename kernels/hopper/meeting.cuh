@@ -19,10 +19,10 @@ namespace mla::hopper {
 
 class Meeting {
  public:
-  // All that the loader's warpgroup does. `feed` is told whether the call is simple. That kind
+  // All that the loader's warpgroup does. `feed` is told `is_simple` as a constant. Such a call
   // has code of its own to the end, since a short call waits for every jump.
-  MLA_DEVICE void feed_and_arrange(const Problem& p, const Schedule& s, auto feed) {
-    if (!s.is_simple) {
+  MLA_DEVICE void feed_and_arrange(const Problem& p, const Schedule& s, bool is_simple, auto feed) {
+    if (!is_simple) {
       feed(std::false_type());
       arrange(p, s);
     } else {

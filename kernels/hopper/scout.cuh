@@ -1,4 +1,4 @@
-// Finding a block's first keys before its walk does.
+// Finding a block's first keys and queries before its walk does.
 #pragma once
 
 #include "kernels/common/scout.cuh"
@@ -57,15 +57,15 @@ MLA_DEVICE KeySlot first_slot(const Problem& p, const Schedule& s, int warp) {
   const int worker = __shfl_sync(kAllLanes, static_cast<int>(blockIdx.y), lane_index());
   const Cut at = fresh_cut(s, worker);
   if (!at.before(fresh_cut(s, worker + 1)) || at.group > 0 || at.tile >= kMaxTiles) return {-1, 0};
+  // A causal mask hides no key that all the queries follow.
+  return guess_paged_slot(p.sources[0].pages, at.request, at.tile * kTileKeys + warp * kWarpRows,
+                          kWarpRows - 1 + p.queries.q_len - 1);
+}
 
-  const PagedKeys& pages = p.sources[0].pages;
-  const int key = at.tile * kTileKeys + warp * kWarpRows;
-  const int index = pages.page_size.quotient(key);
-  if (index >= pages.table_len) return {-1, 0};
-  const int page = __ldcg(pages.table + at.request * pages.table_stride + index);
-  const int64_t seen_by_all = int64_t{__ldcg(pages.lengths + at.request)} - (p.queries.q_len - 1);
-  const bool is_sure = key + kWarpRows <= seen_by_all && page < pages.num_pages;
-  return {is_sure ? page : -1, pages.page_size.remainder(key)};
+// The blocks of a gang want the same keys.
+MLA_DEVICE bool has_scouting_turn(const Schedule& s, int warp) {
+  const auto member = static_cast<int>(blockIdx.x);
+  return s.gang == 1 || warp == member;
 }
 
 // Whether each request is one unit of consecutive keys from its first, with rows for every block.

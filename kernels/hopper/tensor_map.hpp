@@ -28,6 +28,7 @@ struct CodeMap {
   CUtensorMap map;
   uint64_t policy;  // for L2
   bool usable;
+  bool has_early_keys;  // the first tiles go to L2 ahead of the walk
 };
 
 // The axes are (column, row, first token, head, request), and a box is 64 rows of an atom. The

@@ -175,8 +175,13 @@ MLA_DEVICE float largest_of(Value value) {
   }
 }
 
-// The same of the values' bits, which is right if the largest is positive, and negative otherwise.
-// One instruction takes the largest of three.
+// Of a magnitude in each lane. NaN is passed over.
+MLA_DEVICE float largest_in_warp(float mine) {
+  return bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(mine, 0.0F))));
+}
+
+// As largest_of, but of the bits, which is right if the largest is positive, and negative
+// otherwise. One instruction takes the largest of three.
 template <int kCount, int kFirst = 0, class Value>
 MLA_DEVICE int largest_bits(Value value) {
   constexpr int kThird = (kCount - 1) / 6 * 2 + 1;  // odd counts waste no operand

@@ -94,8 +94,8 @@ class Sums {
     const float mine = largest_of<kHalfAtoms * kValues>([&](int i) {
       return fabsf(sums_[i / kValues].at(i % 2, i % kValues / 2) * factors[i % kValues / 2]);
     });
-    const uint32_t bits = __reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(mine, 0.0F)));
-    if (elect_one()) magnitudes_.at[warp_in_group()] = bit_cast<float>(bits);
+    const float warps = largest_in_warp(mine);
+    if (elect_one()) magnitudes_.at[warp_in_group()] = warps;
     sync_warpgroup(kFirstSideBarrier + side_);
     const Vector<float, kGroupWarps> all = magnitudes_;
     return largest_of<kGroupWarps>([&](int warp) { return all.at[warp]; });

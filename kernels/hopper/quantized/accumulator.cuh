@@ -122,8 +122,7 @@ class OutputAccumulator {
       const float top = largest_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
       return fabsf(normalizers[i]) * fmaxf(top, kLeast);
     });
-    const hip::PartialScale scale(
-        bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(largest, 0.0F)))));
+    const hip::PartialScale scale(largest_in_warp(largest));
     auto* partials = s_.partial<PartialRow>(open.segment.partial_row);
     const int rows = open.segment.block.rows;
     MLA_UNROLL

@@ -28,6 +28,15 @@ static_assert((kLoaderRegisters + kScorerRegisters + kSides * kAccumulatorRegist
                   64 * 1024,
               "the roles share out the SM's whole register file");
 
+// The accumulators' eight warps cover the first two tiles.
+MLA_DEVICE void scout_boxes(const Problem& p, const Schedule& s, const CodeMap& codes) {
+  const auto warp = static_cast<int>(threadIdx.x / kWarpLanes);
+  const KeySlot slot = first_slot(p, s, warp);
+  const BoxOrigin box{0, uniform(slot.token), 0, uniform(slot.page), 0};
+  if (uniform(slot.page) >= 0 && has_scouting_turn(s, warp) && elect_one())
+    prefetch_box(codes.map, box, codes.policy);
+}
+
 template <class Formats, int kRows>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
@@ -44,13 +53,14 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kLoaderGroup) {
     shrink_registers<kLoaderRegisters>();
-    shared.meeting.feed_and_arrange(p, s, [&](auto is_simple) __attribute__((always_inline)) {
-      if (p.queries.sparse()) {
-        feed<true, is_simple.value>(p, s, Loader<Formats, kRows, true>(p, codes, shared));
-      } else {
-        feed<false, is_simple.value>(p, s, Loader<Formats, kRows, false>(p, codes, shared));
-      }
-    });
+    shared.meeting.feed_and_arrange(
+        p, s, s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
+          if (p.queries.sparse()) {
+            feed<true, is_simple.value>(p, s, Loader<Formats, kRows, true>(p, codes, shared));
+          } else {
+            feed<false, is_simple.value>(p, s, Loader<Formats, kRows, false>(p, codes, shared));
+          }
+        });
     return;
   }
   if (group == kScorerGroup) {
@@ -60,6 +70,8 @@ __global__ __launch_bounds__(kThreads,
   } else {
     if (p.queries.sparse()) {
       scout_queries<kRows>(p, s);
+    } else if (codes.has_early_keys) {
+      scout_boxes(p, s, codes);
     } else {
       scout(p, s, codes.policy);
     }
@@ -131,8 +143,8 @@ Tiling tiling(const Problem& p, const Device& device) {
   while (rows <
          lesser(p.deciding_rows(p.typical_rows()), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows))
     rows *= 2;
-  // Reading 64 queries and writing them out takes about as long as two tiles.
-  return {rows, blocks, kMostGang, rows == kMmaRows ? 2 : 1, sizeof(hip::PartialRow), 0};
+  // Reading the queries and writing them out takes about as long as two tiles.
+  return {rows, blocks, kMostGang, 2, sizeof(hip::PartialRow), 0};
 }
 
 void attend(const Launch& launch) {
@@ -144,6 +156,7 @@ void attend(const Launch& launch) {
   const Variant variant = variant_for(cache, p.q.format, s.block_rows);
   CodeMap codes = map_codes(p, pitch_of(cache));
   codes.policy = read_once ? kEvictFirst : kEvictNormal;
+  codes.has_early_keys = codes.usable && has_plain_units(p, s);
   gpu::launch(launch.device, launch.stream,
               {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s,
               codes);

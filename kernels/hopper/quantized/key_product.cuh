@@ -97,8 +97,8 @@ class KeyProduct {
   // Reads of shared memory are slow while wgmmas and copies run, so they go as far ahead as there
   // are registers for.
   static constexpr int kAtomsAhead = kMmaRows / kRows;
-  // With 64 rows and scales, P V takes longer than the softmax that it runs beside.
-  static constexpr int kAtomsAfterCue = kRows == kMmaRows && Read::kIsBlock ? 4 : 0;
+  // P V takes longer than the softmax that it runs beside, unless rows are many and have no scales.
+  static constexpr int kAtomsAfterCue = kRows < kMmaRows || Read::kIsBlock ? 4 : 0;
   static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
 
   // Of float scales.

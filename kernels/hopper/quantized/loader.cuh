@@ -13,6 +13,8 @@ template <class Formats, int kRows, bool kListed>
 class Loader {
   using Shared = quantized::Shared<Formats, kRows>;
   static constexpr int kPitch = Shared::kPitch;
+  // More would only queue, in the way of the queries and of other blocks' keys.
+  static constexpr int kTilesUnderWay = kListed && kRows == kMmaRows ? 1 : 2;
 
  public:
   static constexpr bool kNeedsEverySegment = false;
@@ -44,6 +46,8 @@ class Loader {
     const bool is_box = !kListed && codes_.usable && present == kAllPresent;
     const BoxOrigin box{0, uniform(slot.token), kv_head, uniform(slot.page), 0};
     stage.freed.sleep_until(tile_.parity ^ 1);
+    const auto oldest = tile_.behind(kTilesUnderWay);
+    shared_.stages[oldest.index].loaded.sleep_until(oldest.parity);
     int bulk_bytes = kWarpRows * kPitch;
     if (!is_box) {
       bulk_bytes =

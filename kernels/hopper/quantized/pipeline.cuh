@@ -22,7 +22,9 @@ struct Shared {
       TransposedSoftmax<typename Formats::First::Weight, kRows, Formats::First::kHasFloatScales>;
 
   static constexpr int kPitch = Formats::First::kPitch;
-  static constexpr int kStages = kRows == kMmaRows && !Formats::kHasFp8Scores ? 3 : 4;
+  // Four where they fit, but not for block formats: those mostly serve lists, which are faster so.
+  static constexpr int kStages =
+      Formats::First::kIsBlock || (kRows == kMmaRows && !Formats::kHasFp8Scores) ? 3 : 4;
   // Each stage can hold another, while one is written out.
   static constexpr int kOpenSegments = kStages + 1;
 

@@ -42,8 +42,10 @@ class Scorer {
   using OpenSegment = Shared::OpenSegment;
   using Stage = Shared::Stage;
   using Scores = Accumulator<kRows>;
-
   using Queries = QueryStore<Formats, kRows>;
+
+  // The narrowest blocks wait for memory, and need a short ring to turn quickly.
+  static constexpr bool kHoldsBack = kRows > kWarpRows || Shared::kStages > 3;
 
   struct Progress {
     bool is_first = true;
@@ -124,7 +126,7 @@ class Scorer {
     softmax.weigh(lane, scores, factors, offsets, progress.is_first,
                   shared_.probabilities[tile_.index], stage.has_factors, stage.factors);
 
-    progress = {false, !is_last && __all_sync(kAllLanes, next_is_loaded)};
+    progress = {false, kHoldsBack && !is_last && __all_sync(kAllLanes, next_is_loaded)};
     fence_async_proxy();
     stage.scored.arrive_if(!progress.owes);
     return is_last;
