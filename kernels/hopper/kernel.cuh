@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kThreads,
   constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
   constexpr int kClusterBlocks = kPaired ? 2 : 1;
   using Feeder = Loader<kDqk, kKeys, Roles::kIsNarrow>;
-  const bool has_early_keys = kKeys != Keys::kListed && maps.has_early_keys;
+  const bool has_early_keys = kKeys == Keys::kPaged && maps.has_early_keys;
 
   prefetch_parameter(p);
   if (threadIdx.x == 0) shared.init_barriers(kClusterBlocks, has_early_keys ? 2 : 1);
@@ -144,15 +144,15 @@ inline Tiling tiling_16_bit(const Problem& p, int blocks, int rows) {
   return {rows, blocks, kMostGang, unit_cost, sizeof(hip::PartialRow), 0, spare_blocks, kMmaRows};
 }
 
-// They hold up the queries. Many rows make that too dear, unless the block is soon done.
-inline bool wants_early_keys(const Problem& p, const Schedule& s) {
+// Whether every block is known to be soon done.
+inline bool is_brief(const Problem& p, const Schedule& s) {
   constexpr int kFewTiles = 6;
-  return s.block_rows == kNarrowRows ||
-         int64_t{most_tiles(p)} * p.batch <= int64_t{kFewTiles} * s.workers;
+  const int64_t tiles = most_tiles(p);
+  return tiles > 0 && tiles * p.batch <= int64_t{kFewTiles} * s.workers;
 }
 
-// When TMA serves a gang of an even size, full blocks run as clusters of two, and each fetches half
-// of every tile for both.
+// When TMA serves a gang of an even size, the full blocks of a long call run as clusters of two,
+// and each fetches half of every tile for both.
 template <class Roles>
 void attend_16_bit(const Launch& launch) {
   const Problem& p = launch.problem;
@@ -162,7 +162,7 @@ void attend_16_bit(const Launch& launch) {
   // caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
   const bool pairs =
-      maps.usable && s.gang % 2 == 0 && s.block_rows == kMmaRows &&
+      maps.usable && s.gang % 2 == 0 && s.block_rows == kMmaRows && !is_brief(p, s) &&
       (!is_first_pass || p.queries.rows({0, greater(p.queries.q_len, 1)}) > kMmaRows);
   const int cluster_blocks = pairs ? 2 : 1;
   const Keys paged = pairs ? Keys::kPagedInPairs : Keys::kPaged;
@@ -171,7 +171,9 @@ void attend_16_bit(const Launch& launch) {
   // The ring is too short to hide memory's latency from a gang, which is short of tensor cores. A
   // lone block is short of bandwidth, and prefetching costs some.
   maps.prefetches = s.gang > 1;
-  maps.has_early_keys = maps.usable && has_plain_units(p, s) && wants_early_keys(p, s);
+  // Early keys hold up the queries. Many rows make that too dear in a long call.
+  maps.has_early_keys =
+      maps.usable && has_plain_units(p, s) && (s.block_rows == kNarrowRows || is_brief(p, s));
   with_format(p.format, [&]<class T>(T) {
     gpu::launch(launch.device, launch.stream,
                 {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},

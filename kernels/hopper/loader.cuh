@@ -85,7 +85,7 @@ class Loader {
     }
     cursor_ = cursor_.next();
     if (elect_one()) {
-      if (box.page >= 0 && has_turn()) {
+      if (box.page >= 0) {
         fetch_left(box);
         fetch_right(box);
       }
@@ -111,6 +111,9 @@ class Loader {
     const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, kv_head};
 
     acquire_left(flags);
+    // A lone block is short of bandwidth. More than a tile and a half under way only take longer.
+    if (!kPaired && by_tma && !maps_.prefetches)
+      shared_.loaded[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
       shared_.seen[cursor_.stage][lane_row()] = shared_.views[lane_row()].seen(first_key);
     if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
@@ -163,7 +166,7 @@ class Loader {
   // Returns whether the queries are there.
   MLA_DEVICE bool claim_head_start() {
     shared_.peeked.wait(0);
-    if (kKeys != Keys::kListed && maps_.has_early_keys)
+    if (kKeys == Keys::kPaged && maps_.has_early_keys)
       has_early_keys_ = __any_sync(kAllLanes, shared_.has_early_keys[warp_]);
     return __any_sync(kAllLanes, shared_.has_early_queries);
   }

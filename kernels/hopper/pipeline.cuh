@@ -58,6 +58,7 @@ struct Cursor {
   }
 
   MLA_DEVICE int previous_stage() const { return stage == 0 ? kStages - 1 : stage - 1; }
+  MLA_DEVICE int previous_parity() const { return stage == 0 ? parity ^ 1 : parity; }
 };
 
 MLA_DEVICE int next_open_segment(int index) { return index + 1 < kOpenSegments ? index + 1 : 0; }
