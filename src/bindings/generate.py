@@ -36,7 +36,7 @@ def python_types(header: Header, variable: Variable) -> tuple[str, str]:
         return "int | None", "ct.c_void_p"
     if variable.base == "void":
         return "None", "None"
-    scalar = SCALARS.get(variable.base, SCALARS["int32_t"])[0]
+    scalar = SCALARS["int32_t" if variable.base in header.enums else variable.base][0]
     return "float" if variable.base == "float" else "int", f"ct.{scalar}"
 
 

@@ -1,9 +1,11 @@
-"""Reads the enums, structs and functions of libmla's C headers."""
+"""Reads the enums, structs and functions of libmla's C headers, through libclang."""
 
 import re
 from dataclasses import dataclass
 from os.path import commonprefix
 from pathlib import Path
+
+from clang.cindex import Cursor, CursorKind, Diagnostic, Index, Type, TypeKind
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,18 @@ class Variable:
     pointers: tuple[bool, ...]  # from the innermost: whether each points to const
 
     @staticmethod
-    def parse(declaration: str) -> "Variable":
-        *kind, name = re.findall(r"\w+|\*", declaration)
-        base = next(word for word in kind if word != "const")
-        levels = " ".join(kind).split("*")[:-1]
-        return Variable(name, base, tuple("const" in level for level in levels))
+    def of(cursor: Cursor, kind: Type) -> "Variable":
+        pointers: list[bool] = []
+        while kind.kind == TypeKind.POINTER:
+            kind = kind.get_pointee()
+            pointers.insert(0, kind.is_const_qualified())
+        base = kind.spelling.removeprefix("const ")
+        if not base.isidentifier() or cursor.is_bitfield():
+            raise ValueError(
+                f"{cursor.location.file}:{cursor.location.line}: {cursor.spelling} is neither of a "
+                "named type nor a pointer to one, which is all that the bindings can express"
+            )
+        return Variable(cursor.spelling, base, tuple(pointers))
 
 
 @dataclass(frozen=True)
@@ -36,31 +45,41 @@ class Function:
     parameters: list[Variable]
 
 
+def declarations(folder: Path) -> list[Cursor]:
+    """Those of a folder's headers, which include each other as <mla/NAME.h>, in order."""
+    paths = sorted(folder.resolve().glob("*.h"))
+    source = "".join(f'#include "{path}"\n' for path in paths)
+    unit = Index.create().parse("all.c", ["-std=c99", f"-I{folder}/.."], [("all.c", source)])
+    if errors := [str(each) for each in unit.diagnostics if each.severity >= Diagnostic.Error]:
+        raise ValueError("\n".join(errors))
+    return [
+        cursor
+        for cursor in unit.cursor.get_children()
+        if Path(str(cursor.location.file)).resolve() in paths
+    ]
+
+
 class Header:
     def __init__(self, folder: Path) -> None:
-        text = "".join(path.read_text() for path in sorted(folder.glob("*.h")))
-        text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
         self.enums: dict[str, Enum] = {}
-        for name, body in re.findall(
-            r"(?:typedef int32_t (\w+);\s*)?enum \{(.*?)\}", text, re.DOTALL
-        ):
-            values = {key: int(value) for key, value in re.findall(r"(\w+) = (\d+)", body)}
-            prefix = commonprefix(list(values)).rpartition("_")[0]
-            enum = Enum(name or prefix.lower(), prefix + "_", values, not name)
-            self.enums[enum.name] = enum
-        self.structs: dict[str, list[Variable]] = {
-            name: [Variable.parse(field) for field in body.split(";")[:-1]]
-            for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.DOTALL)
-        }
-        self.functions = [
-            Function(
-                Variable.parse(head),
-                [Variable.parse(each) for each in tail.split(",") if each != "void"],
-            )
-            for head, tail in re.findall(
-                r"^MLA_API ([^(]+)\((.*?)\);", text, re.DOTALL | re.MULTILINE
-            )
-        ]
+        self.structs: dict[str, list[Variable]] = {}
+        self.functions: list[Function] = []
+        typedef = ""  # an enum's type is the int32_t that is declared just before it
+        for cursor in declarations(folder):
+            if cursor.kind == CursorKind.ENUM_DECL:
+                values = {each.spelling: each.enum_value for each in cursor.get_children()}
+                prefix = commonprefix(list(values)).rpartition("_")[0]
+                enum = Enum(typedef or prefix.lower(), prefix + "_", values, not typedef)
+                self.enums[enum.name] = enum
+            elif cursor.kind == CursorKind.STRUCT_DECL and cursor.is_definition():
+                fields = cursor.type.get_fields()
+                self.structs[cursor.spelling] = [Variable.of(each, each.type) for each in fields]
+            elif cursor.kind == CursorKind.FUNCTION_DECL:
+                parameters = [Variable.of(each, each.type) for each in cursor.get_arguments()]
+                self.functions.append(Function(Variable.of(cursor, cursor.result_type), parameters))
+            is_typedef = cursor.kind == CursorKind.TYPEDEF_DECL
+            is_int = is_typedef and cursor.underlying_typedef_type.spelling == "int32_t"
+            typedef = cursor.spelling if is_int else ""
 
 
 def camel_case(name: str) -> str:
