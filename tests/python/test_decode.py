@@ -3,6 +3,8 @@
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -70,6 +72,45 @@ def test_a_plan_of_the_old_form_serves_other_lengths_and_shapes(device):
     for batch in (Batch((900, 5)), Batch((5, 900)), Batch(heads=64)):
         batch.meta, batch.splits = meta, splits
         batch.check(batch.decode())
+
+
+def test_options_that_are_tensors_are_read_at_each_call(device):
+    batch, scale, causal = Batch(), torch.tensor(0.05), torch.tensor(False)
+    for _ in range(2):
+        result = batch.decode(softmax_scale=scale, causal=causal)
+        batch.check(result, scale=scale.item(), causal=causal.item())
+        scale.mul_(2)
+        causal.logical_not_()
+
+
+def test_streams_or_threads_share_a_plan_from_its_first_call(device):
+    """One of them has other shapes, for which a plan is made again."""
+    batches = [Batch((700,) * size, q_len=1, heads=64) for size in (3, 3, 2)]
+    expected = [batch.decode()[0] for batch in batches]
+    metas = [flash_mla.get_mla_metadata()[0] for _ in range(200 if device == "cuda" else 5)]
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+    def count_wrong(batch, wanted):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            outs = [batch.decode()[0] for batch.meta in metas for _ in range(8)]
+            return sum(not torch.equal(out, wanted) for out in outs)
+
+    with ThreadPoolExecutor(len(batches)) as pool:
+        assert list(pool.map(count_wrong, batches, expected)) == [0, 0, 0]
+
+
+def test_fp8_products_are_used_only_when_named(device):
+    batch = Batch((4096,) * (100 if device == "cuda" else 1), q_len=1, heads=128)
+    batch.q, batch.cache = (x.to(torch.float8_e4m3fn) for x in (batch.q, batch.cache))
+    call = flash_mla.flash_mla_with_kvcache_fp8
+    exact, fast = call(batch.q, *batch.rest()), call(batch.q, *batch.rest(), fp8_products=True)
+    batch.lengths = batch.lengths[:1]
+    batch.q = batch.q[:1]
+    batch.check([x[:1] for x in exact])
+    batch.check([x[:1] for x in fast], limit=1e-2)
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    assert not is_hopper or not torch.equal(exact[1], fast[1])
 
 
 def test_tensors_of_the_same_layout_are_not_mistaken_for_earlier_ones(device):
@@ -165,7 +206,7 @@ def test_fp8(device, q_type, k_type, scales):
         batch.q.to(getattr(torch, q_type)),
         batch.cache.to(getattr(torch, k_type)),
     )
-    fp8_queries = {"q_scale": 3 * scale, "limit": 1e-2} if q_type == k_type else {}
+    fp8_queries = {"q_scale": 3 * scale} if q_type == k_type else {}
     for call, q in [
         (flash_mla.flash_mla_with_kvcache_fp8, [batch.q]),
         (flash_mla.flash_mla_with_kvcache_fp8_with_cat, batch.q.split(512, -1)),

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Collection, Sequence
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._abi import AppendArgs, Backend, Cache, CacheStrides, Encoding, Format, Strides
 from ._context import Context
@@ -49,6 +52,10 @@ def _shared_context(backend: Backend, index: int, cpu_threads: int) -> Context:
     return Context(backend, index, cpu_threads)
 
 
+# A forked child makes its own contexts, since it has none of its parent's threads.
+os.register_at_fork(after_in_child=_shared_context.cache_clear)
+
+
 def context_for(device: torch.device) -> Context:
     """The process's context for a device. On the CPU it has as many threads as PyTorch."""
     if device.type == "cpu":
@@ -72,6 +79,32 @@ def current_stream(device: torch.device) -> int:
     return 0 if device.type == "cpu" else _raw_stream(device.index)
 
 
+def refuse_tracing() -> None:
+    """Raises under a tracer, which would record a graph with no libmla call in it."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if torch._C._is_tracing() or (proxies and proxies.get_innermost_proxy_mode()):
+        raise NotImplementedError(
+            "libmla's calls cannot be traced by make_fx, torch.export or torch.jit.trace"
+        )
+
+
+def refuse_autograd(inputs: Mapping[str, object]) -> None:
+    """Raises if a call with these inputs would silently lose a gradient, or is being traced."""
+    refuse_tracing()
+    is_forward_mode = forward_ad._current_level >= 0
+    if not is_forward_mode and not torch.is_grad_enabled():
+        return
+    for name, x in inputs.items():
+        if isinstance(x, Tensor) and (
+            (x.requires_grad and torch.is_grad_enabled())
+            or (is_forward_mode and forward_ad.unpack_dual(x).tangent is not None)
+        ):
+            raise NotImplementedError(
+                f"{name} requires a gradient, and libmla has no backward pass; call it under "
+                f"torch.no_grad(), or detach {name}"
+            )
+
+
 def _has_plain_strides(tensor: Tensor) -> bool:
     """libmla reads a stride of 0 as packed, and has none for the last axis."""
     strides, sizes = tensor.stride(), tensor.shape
@@ -87,6 +120,7 @@ class Call:
     """
 
     def __init__(self, device: torch.device) -> None:
+        refuse_tracing()
         self.device = device
         self.context = context_for(device)
         self.stream = current_stream(device)
@@ -176,6 +210,7 @@ def cache_append(cache: Tensor, keys: Tensor, slots: Tensor, scale: Tensor | Non
 
     A slot is page * page_size + offset, and a negative one is skipped. `scale` is an FP8 cache's.
     """
+    refuse_autograd({"keys": keys, "cache": cache, "scale": scale})
     call = Call(cache.device)
     keys = call.rows("keys", keys, (None,) * 3, HALVES)
     described = call.cache("cache", cache, keys.shape[2])

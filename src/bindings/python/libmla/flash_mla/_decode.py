@@ -7,6 +7,7 @@ its descriptions by the layout of their tensors, and a later call only puts in i
 from __future__ import annotations
 
 import ctypes
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,27 +15,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._abi import EmptyLse, Mask, SecondCache, Selection, Strides
+from .._abi import EmptyLse, Mask, Products, SecondCache, Selection, Strides
 from .._struct import Struct
-from ..tensors import HALVES, Call, current_stream, strides_of
+from ..tensors import HALVES, Call, current_stream, refuse_autograd, strides_of
 from ._common import attention_args, select
-from ._plan import FlashMLASchedMeta
+from ._plan import FlashMLASchedMeta, plan_for
 
 _QUERY_TYPES = (*HALVES, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _EXTRA = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
 _MOST_KEPT = 1024
 
 Inputs = dict[str, Any]  # the tensors of a call, by name
-Options = tuple[int, float | None, bool]  # head_dim_v, softmax_scale and causal
+Options = tuple[int, float | None, bool]  # head_dim_v, softmax_scale, causal
 
 
 class _Description:
-    def __init__(self, inputs: Inputs, options: Options) -> None:
+    def __init__(self, inputs: Inputs, options: Options, fp8_products: bool) -> None:
         self._inputs = inputs
         self.call = Call(getattr(inputs["q"], "device", torch.device("cpu")))
         self._bindings: list[tuple[Struct, str, str]] = []
         self._describe_queries(*options)
         args = self._args
+        args.products = Products.FP8 if fp8_products else Products.EXACT
         self._config: tuple[object, ...] = (
             args.batch,
             args.q_len,
@@ -132,6 +134,10 @@ class _Description:
         for struct, field, name in self._bindings:
             setattr(struct, field, inputs[name].data_ptr())
 
+    def _write_plan(self, plan: Tensor) -> None:
+        self._args.plan, self._args.plan_bytes = plan.data_ptr(), plan.nbytes
+        self.call.context.get_sched_meta(self._args, current_stream(plan.device))
+
     def run(self, meta: FlashMLASchedMeta) -> tuple[Tensor, Tensor]:
         args, needs, device = self._args, self._needs, self.call.device
         out = torch.empty(self._out_shape, dtype=self._out_type, device=device)
@@ -142,17 +148,10 @@ class _Description:
         args.out, args.lse = out.data_ptr(), lse.data_ptr()
         args.workspace, args.workspace_bytes = workspace.data_ptr(), needs.workspace_bytes
 
-        # Captured graphs may hold the address of a plan, so a new one goes in the same place.
-        plan = meta.tile_scheduler_metadata
-        if plan is None or plan.device != device:
-            plan = torch.empty(needs.plan_bytes, dtype=torch.uint8, device=device)
-            meta.tile_scheduler_metadata, meta.have_initialized = plan, False
+        stream = current_stream(device)
+        plan = plan_for(meta, device, stream, self._config, needs.plan_bytes, self._write_plan)
         args.plan, args.plan_bytes = plan.data_ptr(), plan.nbytes
-        context, stream = self.call.context, current_stream(device)
-        if not meta.have_initialized or meta.config != self._config:
-            context.get_sched_meta(args, stream)
-            meta.have_initialized, meta.config = True, self._config
-        context.decode(args, stream)
+        self.call.context.decode(args, stream)
         return out, lse
 
 
@@ -164,19 +163,25 @@ class _Kept(threading.local):
 _kept = _Kept()
 
 
-def decode(inputs: Inputs, options: Options, meta: FlashMLASchedMeta) -> tuple[Tensor, Tensor]:
+def decode(
+    inputs: Inputs, options: Options, meta: FlashMLASchedMeta, fp8_products: bool = False
+) -> tuple[Tensor, Tensor]:
     if not isinstance(meta, FlashMLASchedMeta):
         kind = type(meta).__name__
         raise TypeError(f"tile_scheduler_metadata is a {kind}; get one from get_mla_metadata")
+    refuse_autograd(inputs)
+    # An option may be a tensor, which hashes by its identity and can change in place.
+    d_v, scale, causal = options
+    options = (operator.index(d_v), None if scale is None else float(scale), bool(causal))
     layouts = [
         (name, x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else (name,)
         for name, x in inputs.items()
         if x is not None
     ]
-    key, kept = (options, torch.get_num_threads(), *layouts), _kept.descriptions
+    key, kept = (options, bool(fp8_products), torch.get_num_threads(), *layouts), _kept.descriptions
     description = kept.get(key)
     if description is None:
-        description = _Description(inputs, options)
+        description = _Description(inputs, options, fp8_products)
         if len(kept) == _MOST_KEPT:
             kept.clear()
         if not description.call.holds_copies():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._abi import AttentionArgs, EmptyLse, Keys, Strides
-from ..tensors import FORMATS, HALVES, Call, strides_of
+from ..tensors import FORMATS, HALVES, Call, refuse_autograd, refuse_tracing, strides_of
 from ._common import attention_args, select
 
 
@@ -38,6 +38,7 @@ def flash_mla_sparse_fwd(
     Returns out, [tokens, heads, d_v], and the max logits and the LSE, each [tokens, heads]. For a row
     that sees no key, those are -inf and +inf.
     """
+    refuse_autograd({"q": q, "kv": kv, "attn_sink": attn_sink})
     call = Call(q.device)
     q = call.rows("q", q, (None,) * 3, HALVES)
     tokens, heads, d_qk = q.shape
@@ -148,6 +149,7 @@ def flash_attn_varlen_func(
     """
     if dropout_p != 0:
         raise ValueError(f"dropout_p is {dropout_p}; it must be 0")
+    refuse_tracing()
     apply: Any = _Varlen.apply
     out, lse = apply(q, k, v, cu_seqlens_qo, cu_seqlens_kv, softmax_scale, causal)
     return out, lse

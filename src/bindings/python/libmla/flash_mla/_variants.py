@@ -34,6 +34,7 @@ def _dense(
     meta: FlashMLASchedMeta,
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
+    fp8_products: bool = False,
 ) -> tuple[Tensor, Tensor]:
     # The library takes one scale a call.
     if len(q) > 1 and any(
@@ -43,9 +44,10 @@ def _dense(
         for request in range(len(q)):
             own = slice(request, request + 1)
             rope = None if q_rope is None else q_rope[own]
-            scales = [x if x is None or x.numel() == 1 else x[own] for x in (q_scale, k_scale)]
+            a, b = [x if x is None or x.numel() == 1 else x[own] for x in (q_scale, k_scale)]
             keys = (k_cache, block_table[own], cache_seqlens[own])
-            results.append(_dense(q[own], rope, *keys, options, FlashMLASchedMeta(), *scales))
+            plan = FlashMLASchedMeta()
+            results.append(_dense(q[own], rope, *keys, options, plan, a, b, fp8_products))
         outs, lses = zip(*results, strict=True)
         return torch.cat(outs), torch.cat(lses)
 
@@ -58,7 +60,7 @@ def _dense(
         "the scale of q": q_scale,
         "the scale of k_cache": k_scale,
     }
-    return decode(inputs, options, meta)
+    return decode(inputs, options, meta, fp8_products)
 
 
 def flash_mla_with_kvcache_q_nope_pe(
@@ -90,10 +92,13 @@ def flash_mla_with_kvcache_fp8(
     causal: bool = False,
     descale_q: Tensor | None = None,
     descale_k: Tensor | None = None,
+    *,
+    fp8_products: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """With an FP8 cache, and 16-bit or e4m3 queries.
 
     A scale applies only to what is FP8. It is one float; or [batch], which takes a call a request.
+    `fp8_products` allows faster and less accurate products of e4m3 queries and keys.
     """
     keys = (k_cache, block_table, cache_seqlens)
     return _dense(
@@ -104,6 +109,7 @@ def flash_mla_with_kvcache_fp8(
         tile_scheduler_metadata,
         descale_q,
         descale_k,
+        fp8_products,
     )
 
 
@@ -120,6 +126,8 @@ def flash_mla_with_kvcache_fp8_with_cat(
     causal: bool = False,
     descale_q: Tensor | None = None,
     descale_k: Tensor | None = None,
+    *,
+    fp8_products: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The same, with the queries in two tensors."""
     keys = (k_cache, block_table, cache_seqlens)
@@ -131,6 +139,7 @@ def flash_mla_with_kvcache_fp8_with_cat(
         tile_scheduler_metadata,
         descale_q,
         descale_k,
+        fp8_products,
     )
 
 

@@ -1,0 +1,76 @@
+"""Gradients and tracers, which libmla does not support, must never be silently ignored."""
+
+import os
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from libmla import flash_mla
+from libmla.tensors import cache_append
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from reference import ints, normal
+
+
+def decode(x):
+    keys = (x.view(1, 4, 1, 576), ints([[0]]), ints([4]))
+    meta = flash_mla.get_mla_metadata()[0]
+    return flash_mla.flash_mla_with_kvcache(x.view(1, 1, 4, 576), *keys, 512, meta)[0]
+
+
+def sparse_prefill(x):
+    return flash_mla.flash_mla_sparse_fwd(x[None], x[:, None], ints([[[0, 3]]]), 0.1)[0]
+
+
+def append(x):
+    cache = torch.zeros(1, 4, 1, 576, dtype=x.dtype)
+    cache_append(cache, x[:, None], ints([0, 1, 2, 3]))
+    return cache
+
+
+def dense_prefill(x):
+    rows, offsets = x.view(4, 9, 64), ints([0, 4])
+    return flash_mla.flash_attn_varlen_func(rows, rows, rows, offsets, offsets, 4, 4)[0]
+
+
+@pytest.mark.parametrize("call", [decode, sparse_prefill, append])
+def test_an_input_that_requires_a_gradient_raises(device, call):
+    x = normal(4, 576)
+    expected = call(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="requires a gradient"):
+        call(forward_ad.make_dual(x, x))
+    x.requires_grad_()
+    with pytest.raises(NotImplementedError, match="requires a gradient"):
+        call(x)
+    with torch.no_grad():
+        assert torch.equal(call(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("call", [decode, sparse_prefill, append, dense_prefill])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda call, x: make_fx(call)(x),
+        lambda call, x: make_fx(call, pre_dispatch=True)(x),
+        lambda call, x: make_fx(call, tracing_mode="fake")(x),
+        torch.jit.trace,
+    ],
+    ids=["make_fx", "pre_dispatch", "fake", "jit"],
+)
+def test_a_tracer_raises(device, call, trace):
+    x = normal(4, 576)
+    call(x)
+    with pytest.raises(NotImplementedError, match="cannot be traced"):
+        trace(call, x)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_forked_worker_gets_the_same_result():
+    x = normal(4, 576)
+    expected = decode(x)
+    child = os.fork()
+    if child == 0:
+        os._exit(0 if torch.equal(decode(x), expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
