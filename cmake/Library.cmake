@@ -29,7 +29,7 @@ function(mla_add_hopper library)
   # wgmma exists on sm_90a alone, which CMake 3.25 cannot spell.
   set_target_properties(${library}_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(${library}_hopper PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
 endfunction()
 
 # All but the GPU kernels. Leaves the object libraries in <name>_OBJECTS.
@@ -38,12 +38,12 @@ function(mla_add_host_objects name platform)
     src/api/attention.cpp src/api/cache.cpp src/api/context.cpp src/api/describe.cpp
     src/api/describe_cache.cpp src/api/describe_keys.cpp src/api/describe_mask.cpp
     src/api/layout.cpp src/api/memory.cpp src/api/merge.cpp src/api/status.cpp
-    src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/kernel_table.cpp
-    src/core/schedule.cpp
-    src/runtime/cpu_device.cpp src/runtime/thread_pool.cpp
+    src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/features.cpp
+    src/core/kernel_table.cpp src/core/schedule.cpp
+    src/runtime/cpu_device.cpp src/runtime/cpu_quota.cpp src/runtime/thread_pool.cpp
     kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp kernels/cpu/rows.cpp ${MLA_OPERATOR_HOST})
   if(NOT platform STREQUAL "none")
-    list(APPEND sources src/runtime/gpu_device.cpp)
+    list(APPEND sources src/runtime/gpu_binding.cpp src/runtime/gpu_device.cpp)
   endif()
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
   add_library(${name} OBJECT ${sources})

@@ -6,10 +6,10 @@ add_compile_options(-O0)
 
 # These use only the public API, so they run against the real library and the simulator's alike.
 add_library(mla_api_tests OBJECT
-  arguments_test.cpp batching_test.cpp cache_test.cpp context_test.cpp decode_test.cpp
+  activations_test.cpp arguments_test.cpp batching_test.cpp cache_test.cpp context_test.cpp decode_test.cpp
   edges_test.cpp far_test.cpp faults_test.cpp formats_test.cpp layout_test.cpp limits_test.cpp
   main.cpp masks_test.cpp merge_test.cpp plan_test.cpp prefill_test.cpp program_test.cpp
-  sparse_test.cpp tester.cpp
+  sparse_test.cpp tester.cpp values.cpp
   random/attention.cpp random/operators.cpp random/random_test.cpp random/rows.cpp
   random/shapes.cpp random/trial.cpp)
 mla_configure(mla_api_tests)
@@ -41,7 +41,12 @@ function(mla_discover_tests name program prefix filter)
 endfunction()
 
 mla_add_tests(mla_tests mla_harness mla_program
-  allowance.cpp cpp_test.cpp exhaustion_test.cpp numbers_test.cpp reference_test.cpp soak_test.cpp)
+  allowance.cpp cpp_test.cpp dispatch_test.cpp exhaustion_test.cpp numbers_test.cpp process_test.cpp
+  reference_test.cpp soak_test.cpp ${mla_SOURCE_DIR}/src/runtime/cpu_quota.cpp)
+if(MLA_PLATFORM STREQUAL "cuda")
+  target_sources(mla_tests PRIVATE cuda_context_test.cpp)
+  mla_use_platform(mla_tests cuda)
+endif()
 mla_compile_in_batches(mla_tests)
 mla_discover_tests(mla_tests mla_program "" *)
 
@@ -57,12 +62,15 @@ add_test(NAME Package.ExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
 add_test(NAME Build.FindsAmdGpus COMMAND ${CMAKE_COMMAND} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/topology
   -P ${CMAKE_CURRENT_SOURCE_DIR}/amd_gpus_test.cmake)
 
-find_program(MLA_PYTHON python3)
+find_program(MLA_PYTHON python3 NO_CACHE)
 add_test(NAME Chart.DrawsTheBenchmark COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/chart_test.py)
 add_test(NAME AmdReport.FindsTheMainLoop COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/amd_report_test.py)
 add_test(NAME Abi.KeepsItsPromises COMMAND ${MLA_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/abi/check_test.py $<TARGET_FILE:mla>)
+add_test(NAME Header.IsReadAsTheCompilerReadsIt COMMAND ${MLA_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/header_test.py)
+set(need_libclang Abi.KeepsItsPromises Header.IsReadAsTheCompilerReadsIt)
+set_tests_properties(${need_libclang} PROPERTIES SKIP_REGULAR_EXPRESSION "No module named .?.clang")
 if(NOT MLA_PYTHON)
-  set_tests_properties(Chart.DrawsTheBenchmark AmdReport.FindsTheMainLoop Abi.KeepsItsPromises PROPERTIES DISABLED ON)
+  set_tests_properties(Chart.DrawsTheBenchmark AmdReport.FindsTheMainLoop ${need_libclang} PROPERTIES DISABLED ON)
 endif()
 
 option(MLA_SANITIZE "Also test under AddressSanitizer, UBSan and ThreadSanitizer" ON)

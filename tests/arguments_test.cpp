@@ -71,6 +71,8 @@ TEST_F(Arguments, Masks) {
   EXPECT_REFUSAL("q_len is 65; it must be at most 64", (a.q_len = 65, a.tree_mask = &word));
   EXPECT_REFUSAL("batch_invariant is 2", a.batch_invariant = 2);
   EXPECT_REFUSAL("empty_lse is 2", a.empty_lse = 2);
+  EXPECT_REFUSAL("products is 2", a.products = 2);
+  EXPECT_REFUSAL("reserved is 1", a.reserved = 1);
 
   mla_partition partition{sizeof partition, 2, 2, 0, nullptr};
   const Change deal = [&](auto& a, auto&) { a.partition = &partition; };

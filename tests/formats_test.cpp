@@ -123,7 +123,8 @@ TEST_P(KernelTest, Fp8QueriesAndKeys) {
                    .heads = 40,
                    .format = MLA_FORMAT_E4M3,
                    .logit_deviation = 4,
-                   .e4m3_q = true};
+                   .e4m3_q = true,
+                   .fp8_products = true};
   std::vector<Shape> shapes(4, wide);
   shapes[0].q_len = 2;
   shapes[0].causal = true;

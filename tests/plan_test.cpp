@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "src/harness/replay.hpp"
+#include "src/harness/transfer.hpp"
 #include "tests/tester.hpp"
 
 namespace mla::test {
@@ -46,6 +47,58 @@ TEST_P(KernelTest, LayersShareAPlanAndAWorkspace) {
   })();
   check_results(first, first_host);
   check_results(second, second_host);
+}
+
+// As when an engine overlaps two micro-batches. Every request is split, and so merged.
+TEST_P(KernelTest, TwoStreamsShareAPlan) {
+  const bool is_gpu = GetParam().backend != MLA_BACKEND_CPU && !is_simulated();
+  const RandomCase drawn(
+      fitted({.kv_lens = std::vector(3, is_gpu ? 700 : 150), .heads = is_gpu ? 64 : 2}));
+  const DeviceCase planner(client(), drawn, kernel());
+  planner.plan();
+  const std::vector plan = harness::download<std::byte>(planner.plan_buffer());
+  const auto work = [&](bool redraws) {
+    const harness::Client own(GetParam().backend, 0, compute_units());
+    RandomCase host = drawn;
+    if (redraws) host.draw_queries();
+    DeviceCase device(own, host, kernel());
+    device.args.plan = planner.args.plan;
+    device.attend();
+    device.download_results(host);
+    expect_accurate(host, 4);
+    int differing = 0;
+    for (int turn = 0; turn < (is_gpu ? 500 : 1); ++turn) {
+      device.poison_results();
+      for (int layer = 0; layer < (is_gpu ? 10 : 1); ++layer) device.attend();
+      differing += device.buffer(Array::kOut).holds(host.bytes(Array::kOut)) ? 0 : 1;
+    }
+    EXPECT_EQ(differing, 0);
+    EXPECT_EQ(own.take_faults(), 0);
+  };
+  {
+    const std::jthread other(work, true);
+    work(false);
+  }
+  EXPECT_TRUE(planner.plan_buffer().holds(plan));
+}
+
+// A framework's allocator lends the same memory to other tensors between two calls, and those may
+// end anywhere.
+TEST_P(KernelTest, AWorkspaceThatWasPartlyOverwritten) {
+  if (GetParam().backend == MLA_BACKEND_CPU || is_simulated())
+    GTEST_SKIP() << "for kernels that keep counters in the workspace";
+  RandomCase host(fitted({.kv_lens = {3000, 500}}));
+  const DeviceCase device(client(), host, kernel());
+  device.plan();
+  device.attend();
+  for (size_t byte = 0; byte < sizeof(uint64_t); ++byte) {
+    std::vector bytes = harness::download<uint8_t>(device.workspace());
+    for (size_t i = byte; i < bytes.size(); i += sizeof(uint64_t)) ++bytes[i];
+    device.workspace().write(std::as_bytes(std::span(bytes)));
+    device.poison_results();
+    device.attend();
+    check_results(device, host, 0, 2);
+  }
 }
 
 // A merge takes another shape as the parts of a unit grow in number.

@@ -71,9 +71,40 @@ TEST_P(SelectTest, AnyHeadCount) {
   check_shapes(shapes);
 }
 
+TEST_P(SelectTest, Fp8ProductsWhenAskedFor) {
+  check_shapes({in_fp8({.kv_lens = {300}, .heads = 20, .topk = 50, .fp8_products = true}),
+                in_fp8({.kv_lens = {300}, .heads = 64, .topk = 50, .fp8_products = true})});
+}
+
+// Even when they are allowed, since too few heads would not average their error out.
 TEST_P(SelectTest, FewHeadsGetNoFp8Products) {
-  SelectCase host(in_fp8({.kv_lens = {1}, .heads = 15, .topk = 1}));
-  EXPECT_STRNE(host.needs(client()).kernel, "hopper_select");
+  SelectCase host(in_fp8({.kv_lens = {300}, .heads = 15, .topk = 1, .fp8_products = true}));
+  check_case(host);
+  EXPECT_LE(host.measure(kernel()).out_error, 1e-5);
+}
+
+// FP8 products would leave little of the other channels, which are all that tells keys apart.
+TEST_P(SelectTest, AChannelAtTheTopOfTheRangeInEveryQueryAndKey) {
+  SelectCase host(in_fp8({.kv_lens = {64}, .heads = 32, .topk = 9}));
+  constexpr std::byte kLargest{0x7e};
+  std::byte* page = static_cast<std::byte*>(host.cache.data) + host.args.page_table[0] * 64 * 132;
+  for (int key = 0; key < 64; ++key) page[key * 128] = kLargest;
+  for (int head = 0; head < 32; ++head) host.view<std::byte>(host.args.q)[head * 128] = kLargest;
+  check_case(host);
+}
+
+TEST_P(SelectTest, APoisonedTokenChangesNoOther) {
+  SelectCase host(in_fp8({.kv_lens = {200}, .q_len = 4, .heads = 20, .topk = 30}));
+  check_case(host);
+  const auto others = [&] {
+    const std::span scores = host.view<uint32_t>(host.args.scores).subspan(host.args.scores_stride);
+    return std::vector(scores.begin(), scores.end());
+  };
+  const std::vector healthy = others();
+  std::ranges::fill(host.view<std::byte>(host.args.q).first(20 * 128), harness::kPoison);
+  std::ranges::fill(host.view<float>(host.args.weights).first(20), INFINITY);
+  run(host);
+  EXPECT_EQ(others(), healthy);
 }
 
 TEST_P(SelectTest, CausalAndRagged) {

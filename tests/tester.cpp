@@ -75,7 +75,6 @@ void ruin_plan(const DeviceCase& device, std::mt19937_64& random) {
   const uint32_t range = std::array{1U, 2U, 5U, 40U, 1U << 31, ~0U}[random() % 6];
   const uint64_t kind = random() % 4;
   for (auto& cut : cuts) {
-    // The last word is a counter, which shows at once that this is no plan.
     if (kind > 0 || random() % 8 == 0)
       std::generate_n(cut.begin(), kind == 1 ? 4 : 3,
                       [&] { return static_cast<int32_t>(random() % range); });

@@ -24,8 +24,12 @@
  *   captured in a graph. The same call gives the same bits every time.
  * - Nothing aborts, prints or throws. A failed call leaves a message in mla_last_error(), and
  * unless the GPU runtime failed between two of its launches, its outputs untouched.
- * - Threads may share a context. Calls run on the context's device and leave the thread's current
- *   device as they found it.
+ * - Threads may share a context. Calls run on the context's device, and leave the thread's current
+ *   device, CUDA context and floating-point mode as they found them.
+ * - On CUDA a call runs in its stream's CUDA context. With the default stream, or no stream, that
+ *   is the thread's current one if it is on the context's device, and else the primary one.
+ * - A forked child may use and destroy a CPU context, whose calls then run on the calling thread
+ *   alone. With a GPU context it gets MLA_ERROR_DEVICE, and may only destroy it.
  */
 #ifndef MLA_MLA_H
 #define MLA_MLA_H
@@ -109,8 +113,10 @@ typedef struct mla_context mla_context;
 typedef struct mla_context_args {
   uint32_t struct_size;
   mla_backend backend;
-  int32_t device;      /* the runtime's device number; 0 on the CPU */
-  int32_t cpu_threads; /* threads of a CPU context; default: the cores this process may use */
+  int32_t device; /* the runtime's device number; 0 on the CPU */
+  /* Threads of a CPU context; default: the cores that the process's affinity and CPU quota allow.
+   */
+  int32_t cpu_threads;
 } mla_context_args;
 #define MLA_CONTEXT_ARGS_INIT MLA_STRUCT_INIT(mla_context_args)
 
@@ -386,6 +392,15 @@ enum {
   MLA_EMPTY_LSE_POSITIVE = 1  /* +infinity, as in FlashMLA */
 };
 
+/* How e4m3 queries are multiplied by e4m3 keys. */
+typedef int32_t mla_products;
+enum {
+  MLA_PRODUCTS_EXACT = 0, /* widened to 16 bits and summed in float32, as in every other format */
+  /* A kernel may use FP8 matrix instructions, which are faster. Hopper's keep about 14 bits of a
+   * sum, so channels that are far larger than the rest drown those out; see docs/formats.md. */
+  MLA_PRODUCTS_FP8 = 1
+};
+
 typedef int32_t mla_index_kind;
 enum {
   /* page * page_size + offset. No lengths or page table are read, and no mask applies. A flat
@@ -462,6 +477,7 @@ typedef struct mla_second_cache {
 /* One attention call: out = softmax(softmax_scale * Q K^T) V for each request of a batch.
  * Query head h reads KV head h / (heads / kv_heads). A row that sees no key gets output 0 and
  * max logit -infinity, and by default that LSE too. No output may overlap another buffer.
+ * Whatever one query holds, NaN and infinities included, reaches no other row's results.
  */
 typedef struct mla_attention_args {
   uint32_t struct_size;
@@ -474,8 +490,7 @@ typedef struct mla_attention_args {
   int64_t q_tokens;         /* with q_offsets: the tokens that q, out and lse have room for */
 
   /* BF16, FP16 or E4M3; default: a 16-bit cache's, else BF16. Whichever of q, out and the caches
-   * are 16-bit must be in the same format. E4M3 with an E4M3 cache lets a GPU use its FP8
-   * products, whose logits can be 1% off. */
+   * are 16-bit must be in the same format. */
   mla_format q_format;
   mla_mask mask;
   float softmax_scale; /* positive; default 1 / sqrt(d_qk). Pass your model's: DeepSeek's differs */
@@ -499,8 +514,8 @@ typedef struct mla_attention_args {
   float* lse; /* optional, device: [tokens, heads], ln(sum(exp(softmax_scale * q.k))) */
   mla_strides lse_strides;
 
-  /* Sizes come from the call's query. Both are 16-byte aligned. A call writes to both, so they
-   * serve one stream at a time. */
+  /* Sizes come from the call's query. Both are 16-byte aligned. mla_decode only reads the plan, so
+   * any number of streams may share one. A workspace serves one stream at a time. */
   void* plan; /* device, written by mla_get_sched_meta. If NULL, mla_decode plans for itself */
   uint64_t plan_bytes;
   void* workspace; /* device; may hold anything on entry */
@@ -544,6 +559,9 @@ typedef struct mla_attention_args {
    * on the kernel, the kind of device and the library's version. It takes more workspace. */
   int32_t batch_invariant;
   mla_empty_lse empty_lse;
+
+  mla_products products;
+  int32_t reserved; /* must be 0 */
 } mla_attention_args;
 #define MLA_ATTENTION_ARGS_INIT MLA_STRUCT_INIT(mla_attention_args)
 

@@ -49,8 +49,7 @@ typedef struct mla_select_args {
   const int32_t* q_offsets;
   int64_t q_tokens;
 
-  /* BF16, the default, or E4M3, which lets a GPU use its FP8 products on an FP8_132 cache. */
-  mla_format q_format;
+  mla_format q_format; /* BF16, the default, or E4M3 */
   mla_encoding q_encoding;
   const void* q; /* device: [tokens, heads, 128] */
   mla_strides q_strides;
@@ -88,6 +87,9 @@ typedef struct mla_select_args {
   uint64_t workspace_bytes;
 
   const char* kernel; /* optional, host: the name of a kernel to force */
+
+  mla_products products;
+  int32_t reserved; /* must be 0 */
 } mla_select_args;
 #define MLA_SELECT_ARGS_INIT MLA_STRUCT_INIT(mla_select_args)
 

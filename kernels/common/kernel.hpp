@@ -4,6 +4,7 @@
 #include <string>
 #include <variant>
 
+#include "kernels/common/features.hpp"
 #include "kernels/common/plan.hpp"
 #include "src/runtime/device.hpp"
 
@@ -24,7 +25,6 @@ struct Tiling {
 struct Launch {
   const Problem& problem;
   const Schedule& schedule;
-  char* scratch;
   Device& device;
   void* stream;
 };
@@ -34,15 +34,18 @@ template <class Call>
 struct Steps {
   using Step = void (*)(const Call&, Device&, void* stream);
 
-  // Returns why it cannot serve a call, or null.
-  const char* (*declines)(const Call&);
+  Features supports;
   Step run;
   Step finish = nullptr;  // for an operator with other kernels in its middle
+  // Optional, and asked only about calls whose features are supported. Returns why a call's shape
+  // or its combination of features is beyond the kernel, or null.
+  const char* (*limits)(const Call&) = nullptr;
 };
 
 template <>
 struct Steps<Problem> {
-  const char* (*declines)(const Problem&);
+  Features supports;
+  const char* (*limits)(const Problem&) = nullptr;
   // The largest workspace that a platform's kernels need must not shrink as the rows grow.
   Tiling (*tiling)(const Problem&, const Device&);
 
@@ -92,11 +95,6 @@ struct RowKernels {
   void (*gather)(const Gather&, Device&, void* stream);
   void (*merge)(const StateMerge&, Device&, void* stream);
 };
-
-template <class Call>
-const char* accepts_all(const Call& /*call*/) {
-  return nullptr;
-}
 
 inline std::string needs_no_loading(Device& /*device*/) { return {}; }
 

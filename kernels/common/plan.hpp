@@ -22,15 +22,11 @@ inline constexpr int kTileParts = 64;  // a fraction of a tile counts these
 // batch, so a kernel with more workers can use it too.
 inline constexpr int kPlanCuts = 1024;
 
-// No likely garbage has these bits.
-inline constexpr uint32_t kCounterAtRest = 0xa5c3d000;
-
 struct alignas(16) Cut {
   int32_t request;
   int32_t group;  // counts through KV heads, then matrices, then their row groups
   int32_t tile;
-  uint32_t counter =
-      kCounterAtRest;  // no part of the cut: blocks that merge in one launch meet here
+  int32_t padding = 0;
 
   MLA_INLINE bool same_unit(const Cut& other) const {
     return request == other.request && group == other.group;
@@ -65,6 +61,7 @@ struct Schedule {
   int slot_rows = 0;
   char* partials = nullptr;      // normalized and with their LSE, in the kernel's own form
   float* partial_max = nullptr;  // base 2; kept only if the call wants max logits
+  char* scratch = nullptr;       // Tiling::scratch_bytes for each block
 
   template <class Row>
   MLA_INLINE Row* partial(int row) const {

@@ -24,6 +24,7 @@ struct Problem {
   bool is_prefill = false;
   bool invariant = false;  // a request's bits must not depend on the batch
   bool empty_lse_is_positive = false;
+  bool allows_fp8_products = false;
 
   Queries queries;
   Mask mask;

@@ -70,8 +70,8 @@ struct Softmax {
   }
 
   // Adds one logit, already covered by raise_max, and returns its weight.
-  MLA_INLINE float add(float score, float scale = 1.0F) {
-    const float weight = fast_exp2(fmaf(score, scale, -origin()));
+  MLA_INLINE float add(float logit) {
+    const float weight = fast_exp2(logit - origin());
     sum += weight;
     return weight;
   }

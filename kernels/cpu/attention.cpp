@@ -261,8 +261,8 @@ Tiling tiling(const Problem& /*problem*/, const Device& device) {
 
 template <class Tile>
 void attend_with(const Launch& launch, const Simd& simd, const Products<Tile>& products) {
-  thread_pool(launch.device).run(launch.schedule.workers, [&](int worker) {
-    auto& buffers = *new (launch.scratch + worker * kScratchBytes) Buffers<Tile>;
+  parallel_for(launch.device, launch.schedule.workers, [&](int worker) {
+    auto& buffers = *new (launch.schedule.scratch + worker * kScratchBytes) Buffers<Tile>;
     SegmentWalker walker(launch.problem, launch.schedule, worker);
     const auto take = [&](Segment& segment) {
       while (walker.next(launch.problem, launch.schedule, 0, segment)) {
@@ -295,13 +295,15 @@ void attend(const Launch& launch) {
 
 template <std::string (*kLacks)()>
 Kernel cpu_kernel(const char* name, const char* description, void (*run)(const Launch&)) {
-  return {
-      .name = name,
-      .description = description,
-      .platform = Platform::kCpu,
-      .load = [](Device&) { return kLacks(); },
-      .steps = Steps<Problem>{
-          .declines = accepts_all, .tiling = tiling, .plan = plan, .attend = run, .merge = merge}};
+  return {.name = name,
+          .description = description,
+          .platform = Platform::kCpu,
+          .load = [](Device&) { return kLacks(); },
+          .steps = Steps<Problem>{.supports = kPortableAttention,
+                                  .tiling = tiling,
+                                  .plan = plan,
+                                  .attend = run,
+                                  .merge = merge}};
 }
 
 std::string lacks_nothing() { return {}; }

@@ -87,11 +87,11 @@ void merge(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
   if (p.invariant) {
-    thread_pool(launch.device).run(s.workers, [&](int task) { merge_pieces(p, s, task); });
+    parallel_for(launch.device, s.workers, [&](int task) { merge_pieces(p, s, task); });
     return;
   }
   if (s.workers == 1) return;
-  thread_pool(launch.device).run(s.workers, [&](int task) {
+  parallel_for(launch.device, s.workers, [&](int task) {
     for (int first = 1, end = 0; first < s.workers; first = end) {
       const Cut cut = s.cut(first);
       for (end = first + 1; cut.tile > 0 && s.cut(end).divides_unit_of(cut);) ++end;

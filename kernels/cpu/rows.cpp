@@ -31,9 +31,12 @@ void append_row(const Append& a, int index) {
 }
 
 void append(const Append& a, Device& device, void* /*stream*/) {
-  share_out(device, a.rows, kLeastRows, [&](int begin, int end) {
-    for (int row = begin; row < end; ++row) append_row(a, row);
-  });
+  share_out(
+      device, a.rows, kLeastRows,
+      [&](int begin, int end) {
+        for (int row = begin; row < end; ++row) append_row(a, row);
+      },
+      Subnormals::kKeep);
 }
 
 void gather_token(const Gather& g, KeySlot slot, int token) {
@@ -44,13 +47,16 @@ void gather_token(const Gather& g, KeySlot slot, int token) {
 }
 
 void gather(const Gather& g, Device& device, void* /*stream*/) {
-  share_out(device, g.ranges.tokens, kLeastRows, [&](int begin, int end) {
-    for (int request = 0; request < g.batch; ++request) {
-      const auto [first, count] = g.ranges.of(request, g.faults);
-      for (int token = greater(begin, first); token < lesser(end, first + count); ++token)
-        gather_token(g, g.locate(request, g.start(request), token - first), token);
-    }
-  });
+  share_out(
+      device, g.ranges.tokens, kLeastRows,
+      [&](int begin, int end) {
+        for (int request = 0; request < g.batch; ++request) {
+          const auto [first, count] = g.ranges.of(request, g.faults);
+          for (int token = greater(begin, first); token < lesser(end, first + count); ++token)
+            gather_token(g, g.locate(request, g.start(request), token - first), token);
+        }
+      },
+      Subnormals::kKeep);
 }
 
 void merge_states(const StateMerge& m, Device& device, void* /*stream*/) {

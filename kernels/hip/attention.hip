@@ -174,7 +174,7 @@ Kernel mma_kernel() {
                                       : "MFMA, WMMA or plain FMA; any shape, layout and format",
           .platform = gpu::kPlatform,
           .load = load,
-          .steps = Steps<Problem>{.declines = accepts_all,
+          .steps = Steps<Problem>{.supports = kPortableAttention,
                                   .tiling = tiling,
                                   .plan = plan,
                                   .attend = attend,

@@ -2,28 +2,37 @@
 #pragma once
 
 #include "kernels/common/merge.hpp"
-#include "kernels/hip/wave.hpp"
+#include "kernels/hip/tally.hpp"
 
 namespace mla::hip {
 
-// The cuts that divide the same unit as `cut`, which is number `index`; none if it divides none.
+// The cuts that divide the same unit as `cut`; none if it divides none.
 // Counting rather than searching takes one trip to memory, and stays in range whatever the plan.
-// For a whole wave.
-MLA_DEVICE CutRange find_cuts(const Schedule& s, const Cut& cut, int index) {
+//
+// In a plan those cuts are consecutive. If they are not, this raises a fault and finds none, for
+// all of the unit's workers alike, so that none of them waits for another. For a whole wave.
+MLA_DEVICE CutRange find_cuts(const Problem& p, const Schedule& s, const Cut& cut) {
   constexpr int kAtOnce = 5;
-  int both = 0;  // the unit's cuts, plus kPlanCuts for each of those before this one
-  for (int first = 0; first < s.workers; first += kAtOnce * kWaveLanes) {
+  int first = kPlanCuts;
+  int last = -1;
+  int count = 0;
+  for (int base = 0; base < s.workers; base += kAtOnce * kWaveLanes) {
+    LaneBits found[kAtOnce];
+    MLA_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      found[i] = lanes_where(s.cut(base + i * kWaveLanes + lane_index()).divides_unit_of(cut));
     MLA_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const int other = first + i * kWaveLanes + lane_index();
-      if (s.cut(other).divides_unit_of(cut)) both += other < index ? kPlanCuts + 1 : 1;
+      if (found[i] == 0) continue;
+      first = lesser(first, base + i * kWaveLanes + lowest_lane(found[i]));
+      last = base + i * kWaveLanes + highest_lane(found[i]);
+      count += count_bits(found[i]);
     }
   }
-  auto sum = static_cast<float>(both);
-  MLA_UNROLL
-  for (int mask = 1; mask < kWaveLanes; mask *= 2) sum += shuffle_xor(sum, mask);
-  both = static_cast<int>(sum);
-  return {index - both / kPlanCuts, cut.tile > 0 ? both % kPlanCuts : 0};
+  if (cut.tile == 0) return {};
+  if (last - first + 1 == count) return {first, count};
+  p.faults.raise(Fault::kPlan);
+  return {};
 }
 
 }  // namespace mla::hip

@@ -112,7 +112,7 @@ inline bool has_fp8_product(const Problem& p, Target target) {
     return tensor.format == Format::kE4m3 &&
            target.fp8 == (tensor.coding.fnuz ? Fp8::kFnuz : Fp8::kOcp);
   };
-  return is_native(p.q) && is_native(p.sources[0].rows);
+  return p.allows_fp8_products && is_native(p.q) && is_native(p.sources[0].rows);
 }
 
 inline Form form_for(const Problem& p, Target target) {

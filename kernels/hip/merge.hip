@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kThreads,
   // The attention kernel let this one start only once the plan and the offsets were in place.
   const int index = static_cast<int>(blockIdx.y) + 1;
   const Cut cut = s.cut(index);
-  const CutRange cuts = find_cuts(s, cut, index);
+  const CutRange cuts = find_cuts(p, s, cut);
   const SplitUnit unit = SplitUnit::of(p, s, cut, cuts);
 
   // If some blocks get no items, they are a cut's last, which keeps the busy ones on different SMs.

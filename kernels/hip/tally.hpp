@@ -25,6 +25,17 @@ MLA_DEVICE int count_bits(LaneBits bits) {
 #endif
 }
 
+// Of bits that are not all zero.
+MLA_DEVICE int lowest_lane(LaneBits bits) { return count_bits(~bits & (bits - 1)); }
+
+MLA_DEVICE int highest_lane(LaneBits bits) {
+#if MLA_GPU_CUDA
+  return 31 - __clz(static_cast<int>(bits));
+#else
+  return 63 - __builtin_clzll(bits);
+#endif
+}
+
 struct Prefix {
   int before;  // the sum over those that come earlier
   int total;

@@ -36,6 +36,9 @@ inline constexpr int kWaveLanes = 32;
 inline constexpr int kWaveLanes = 64;
 #endif
 
+// gfx90a's MFMA takes fp16 subnormals as zero.
+inline constexpr bool kFlushesFp16Subnormals = MLA_CDNA == 2;
+
 // The e4m3 that a matrix instruction multiplies.
 enum class Fp8 : int32_t { kNone, kOcp, kFnuz };
 

@@ -156,6 +156,14 @@ class TeamSums {
                    MLA_INLINE_LAMBDA { read_residues(tile.residues, col, residues); });
   }
 
+  MLA_DEVICE void scale_output(float factor) {
+    MLA_UNROLL
+    for (int i = 0; i < kStrips * kLaneLines; ++i) {
+      MLA_UNROLL
+      for (Panel& panel : panels_[i / kLaneLines]) panel.rescale(i % kLaneLines, factor);
+    }
+  }
+
   MLA_DEVICE void store(const Output& output) const {
     MLA_UNROLL
     for (int i = 0; i < kStrips * kLaneLines; ++i) {

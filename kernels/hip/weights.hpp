@@ -1,6 +1,7 @@
 // From the scores of a tile to its probabilities, for kLines rows of each lane.
 #pragma once
 
+#include "kernels/common/online_softmax.hpp"
 #include "kernels/common/segments.hpp"
 #include "kernels/hip/tile.hpp"
 
@@ -87,13 +88,12 @@ MLA_DEVICE void split_weights(const LineWeights (&weights)[kLaneLines], const Li
 }
 
 struct Logits {
-  float scale;  // of scores
-  // A row keeps an earlier maximum until a logit passes it by this, which spares most tiles a
-  // reduction and a rescale.
-  float slack;
+  float scale;    // of scores
+  float ceiling;  // of bf16 weights. At 0 a row's reference is its max logit
 
   MLA_DEVICE Logits(const Problem& p, float scale_log2)
-      : scale(scale_log2), slack(p.max_logits.data != nullptr ? 0 : 8) {}
+      : scale(scale_log2),
+        ceiling(p.max_logits.data != nullptr ? 0 : RescaleRule<Bf16>::kCeiling) {}
 };
 
 // What a row's output needs of its softmax.
@@ -118,14 +118,18 @@ class LaneSoftmax {
       tops[line] = -kInfinity;
       MLA_UNROLL
       for (const float score : scores[line]) tops[line] = fmaxf(tops[line], score);
-      passes |= rows_[line].is_passed_by(tops[line], logits);
+      passes |= rows_[line].check(tops[line], logits);
     }
     if (any_lane(passes)) [[unlikely]] {
       MLA_UNROLL
       for (int line = 0; line < kLines; ++line) {
-        const float factor = rows_[line].raise(row_max(tops[line]), logits);
+        Row& row = rows_[line];
+        const float factor = row.move_reference(tops[line], logits);
         multiplied_.rows[line].at[0] *= factor;
         rescale(line, factor);
+        if (!row.softmax.needs_centering()) continue;
+        MLA_UNROLL
+        for (float& score : scores[line]) score = row.softmax.centered(score, logits.scale);
       }
     }
     MLA_UNROLL
@@ -181,31 +185,54 @@ class LaneSoftmax {
   // For a whole wave. One that `speaks` for the row stores its statistics.
   MLA_DEVICE RowEnd finish(const Problem& p, const Schedule& s, const Destination& to, int line,
                            int row, bool speaks) const {
-    const Softmax exact{rows_[line].softmax.max, row_sum(rows_[line].softmax.sum)};
+    const Row& own = rows_[line];
+    const Softmax exact{own.softmax.reference, row_sum(own.softmax.sum)};
+    const float max_logit = Rule::kFalls ? row_max(own.max_logit) : exact.max;
     if (speaks && row < to.block.rows && Mma::group() == 0)
-      to.store_statistics(p, s, row, exact.lse2(), exact.max);
+      to.store_statistics(p, s, row, exact.lse2(), max_logit);
     // encode_weights may have lost a NaN.
     const Softmax rounded{exact.max, fmaf(exact.sum, 0, multiplied_.rows[line].at[0])};
     return {rounded.normalizer() * to.sink_factor(p, row, exact.lse2()), exact.lse2()};
   }
 
  private:
-  struct Row {
-    Softmax softmax;
-    float kept_origin = 0;
+  using Rule = RescaleRule<T, kFlushesFp16Subnormals>;
 
-    // NVIDIA GPUs are short of registers, and AMD's of issue slots.
+  struct Row {
+    OnlineSoftmax<Rule> softmax;
+    float max_logit = -kInfinity;  // with fp16; the row's is the largest of its lanes'
+    // NVIDIA GPUs are short of registers, so they derive these two in every tile. AMD GPUs are
+    // short of issue slots, and keep them.
+    float kept_origin = 0;
+    float kept_limit = -kInfinity;
+
     MLA_DEVICE float origin() const { return MLA_GPU_CUDA ? softmax.origin() : kept_origin; }
 
-    MLA_DEVICE bool is_passed_by(float score, Logits logits) const {
-      return score * logits.scale > softmax.max + logits.slack;
+    // The logit above which a bf16 row needs a new reference, or centering.
+    MLA_DEVICE float limit(Logits logits) const {
+      return is_huge(softmax.reference) ? -kInfinity : softmax.reference + logits.ceiling;
     }
 
-    // Its own scores alone decide, so that a row's bits do not depend on its neighbours.
-    MLA_DEVICE float raise(float top, Logits logits) {
-      const float factor =
-          softmax.raise_max(is_passed_by(top, logits) ? top * logits.scale : softmax.max);
+    // Takes the lane's largest score. Returns whether the row may need either.
+    MLA_DEVICE bool check(float top, Logits logits) {
+      const float own = rounded_logit(top, logits.scale);
+      if constexpr (!Rule::kFalls) return own > (MLA_GPU_CUDA ? limit(logits) : kept_limit);
+      max_logit = fmaxf(max_logit, own);
+      return Rule::is_outside({own, own}, softmax.reference, max_logit) ||
+             is_huge(softmax.reference);
+    }
+
+    // For a whole wave. A row's own scores decide, so that its bits do not depend on other rows.
+    MLA_DEVICE float move_reference(float top, Logits logits) {
+      const float own = rounded_logit(top, logits.scale);
+      if constexpr (Rule::kFalls) max_logit = row_max(max_logit);
+      const float next =
+          Rule::kFalls
+              ? Rule::next_reference({row_max(own), -row_max(-own)}, softmax.reference, max_logit)
+              : Rule::next_reference({row_max(own), 0}, softmax.reference, 0, logits.ceiling);
+      const float factor = softmax.move_reference(next);
       kept_origin = softmax.origin();
+      kept_limit = limit(logits);
       return factor;
     }
   };

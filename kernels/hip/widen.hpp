@@ -21,6 +21,22 @@ struct SplitScale {
   float residue;  // from 1 to 2
 };
 
+// The one scale of an e4m3 or e5m2 buffer, in two factors. Only `sign` is multiplied into a 16-bit
+// tile, whose range the scaled values might not fit; `magnitude` is applied to float results.
+struct WholeScale {
+  // Both are 1 for a buffer with no such scale.
+  MLA_INLINE explicit WholeScale(const CodedTensor& tensor) {
+    const float scale = tensor.coding.group_log2 == kWholeRowLog2 ? tensor.whole_scale() : 1.0F;
+    sign = sign_of(scale);
+    magnitude = scale == 0 ? 1 : fabsf(scale);
+  }
+
+  MLA_INLINE static float sign_of(float scale) { return scale == 0 ? 0 : copysignf(1, scale); }
+
+  float sign;
+  float magnitude;
+};
+
 // Of values that need no rounding. Most AMD GPUs have no conversion to bf16.
 template <class T>
 MLA_DEVICE uint32_t pack_exact(float low, float high) {

@@ -36,19 +36,41 @@ MLA_DEVICE void sync_cluster() {
 }
 
 // These two order a block's accesses to global memory, before and after, with those of any other.
-MLA_DEVICE uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
-  uint32_t before;
-  asm volatile("atom.add.acq_rel.gpu.global.u32 %0, [%1], %2;"
-               : "=r"(before)
-               : "l"(counter), "r"(amount)
+MLA_DEVICE uint64_t add_in_order(uint64_t* counter, uint64_t amount) {
+  uint64_t before;
+  asm volatile("atom.add.acq_rel.gpu.global.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(counter), "l"(amount)
                : "memory");
   return before;
 }
 
-MLA_DEVICE uint32_t load_in_order(const uint32_t* counter) {
-  uint32_t value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+MLA_DEVICE uint64_t load_in_order(const uint64_t* counter) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
   return value;
+}
+
+// These three are atomic over the GPU, and order no other address.
+MLA_DEVICE uint64_t load_relaxed(const uint64_t* counter) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+MLA_DEVICE void exchange(uint64_t* counter, uint64_t value) {
+  asm volatile("{.reg .b64 old; atom.exch.relaxed.gpu.global.b64 old, [%0], %1;}" ::"l"(counter),
+               "l"(value)
+               : "memory");
+}
+
+MLA_DEVICE bool compare_and_swap(uint64_t* counter, uint64_t expected, uint64_t value) {
+  uint64_t before;
+  asm volatile("atom.cas.relaxed.gpu.global.b64 %0, [%1], %2, %3;"
+               : "=l"(before)
+               : "l"(counter), "l"(expected), "l"(value)
+               : "memory");
+  return before == expected;
 }
 
 // Orders ordinary shared-memory accesses before those of wgmma and TMA.

@@ -93,7 +93,6 @@ auto kernel_for(int d_qk, Keys keys) {
 template <class Roles>
 std::string load_16_bit(Device& device) {
   std::string reason = load_common(device);
-  if (reason.empty()) reason = load_map_encoder();
   for_each_format([&]<class T>(T) {
     for (const int d_qk : {kMaxDqk, kMaxDv}) {
       for (const Keys keys : {Keys::kPaged, Keys::kPagedInPairs, Keys::kListed}) {
@@ -105,9 +104,7 @@ std::string load_16_bit(Device& device) {
   return reason;
 }
 
-inline const char* declines_16_bit(const Problem& p) {
-  return p.is_all_16_bit() ? declines_layout(p) : "the queries or a cache are quantized";
-}
+inline constexpr Features k16BitFeatures = kBasicAttention | kCacheAttention | k16BitKeys;
 
 // A block takes about as long over a tile with 16 rows as with 64, but writes
 // and merges them sooner. So a call that is known to leave SMs idle spreads its rows over those.
@@ -141,7 +138,8 @@ inline Tiling tiling_16_bit(const Problem& p, int blocks, int rows) {
   const int unit_cost = lesser(rows, p.max_rows()) > kMmaRows / 2 ? 2 : 1;
   // A lone block is a little faster than its share of memory.
   const int spare_blocks = p.max_rows() <= rows ? blocks / 8 : 0;
-  return {rows, blocks, kMostGang, unit_cost, sizeof(hip::PartialRow), 0, spare_blocks, kMmaRows};
+  return {rows,          blocks,       kMostGang, unit_cost, sizeof(hip::PartialRow),
+          kCounterBytes, spare_blocks, kMmaRows};
 }
 
 // Whether every block is known to be soon done.

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/hip/cuts.hpp"
+#include "kernels/hopper/counter.cuh"
 #include "kernels/hopper/feed.cuh"
 #include "kernels/hopper/merge.cuh"
 
@@ -78,10 +79,10 @@ class Meeting {
   static constexpr int kListBarrier = 3;
   static constexpr int64_t kPatienceCycles = int64_t{256} * 1024;
 
-  // A counter is kCounterAtRest plus these.
+  // The fields of a count.
   static constexpr uint32_t kSigned = 2 * kPlanCuts - 1;
   static constexpr uint32_t kAbandoned = 2 * kPlanCuts;
-  static_assert((kCounterAtRest & (kSigned | kAbandoned)) == 0, "the fields must not overlap");
+  using Counter = GlobalCounter<2 * kAbandoned>;
 
   using Shape = MergeShape<kMergeThreads>;
 
@@ -117,7 +118,7 @@ class Meeting {
   MLA_DEVICE static Duty find_duty(const Problem& p, const Schedule& s, int at_end) {
     const int index = static_cast<int>(blockIdx.y) + at_end;
     const Cut cut = s.cut(index);
-    const CutRange cuts = hip::find_cuts(s, cut, index);
+    const CutRange cuts = hip::find_cuts(p, s, cut);
     const int place = index - cuts.first + 1 - at_end;
     // A block that starts and stops in one unit signs in once.
     if (cuts.count == 0 || (at_end == 0 && place < cuts.count)) return {};
@@ -134,15 +135,18 @@ class Meeting {
       return;
     }
     const bool signs = warp < kUnits && lane_index() == 0;
+    uint64_t word = 0;
     if (warp < kUnits) {
       const Duty duty = find_duty(p, s, warp);
       if (signs) {
         duties_[warp] = duty;
         decided_[warp].init(1);
+        if (!duty.all.empty()) word = counter_of(s, duty).peek();
       }
     }
     sync_threads<kThreads>(kStoredBarrier);
     if (!signs || duties_[warp].all.empty()) return;
+    counter_of(s, duties_[warp]).replace_garbage(word);
     verdicts_[warp] = sign_in(p, s, duties_[warp]);
     decided_[warp].arrive_if(true);
   }
@@ -167,26 +171,27 @@ class Meeting {
     }
   }
 
+  // That of the block with the same rows in the unit's first worker.
+  MLA_DEVICE static Counter counter_of(const Schedule& s, const Duty& duty) {
+    return {s.scratch, (duty.cuts.first - 1) * s.gang + static_cast<int>(blockIdx.x)};
+  }
+
   MLA_DEVICE static Verdict sign_in(const Problem& p, const Schedule& s, const Duty& duty) {
-    const int index = (duty.cuts.first - 1) * s.gang + static_cast<int>(blockIdx.x);
-    uint32_t* counter = &s.cuts[index].counter;
+    const Counter counter = counter_of(s, duty);
     const auto workers = static_cast<uint32_t>(duty.cuts.count + 1);
 
-    uint32_t seen = add_in_order(counter, 1) + 1;
-    if ((seen & ~(kSigned | kAbandoned)) != kCounterAtRest || (seen & kSigned) > workers) {
-      p.faults.raise(Fault::kPlan);
-      return Verdict::kNothing;
-    }
-    if ((seen & kSigned) == workers) {
-      atomicExch(counter, kCounterAtRest);
+    uint64_t seen = counter.increment();
+    if ((seen & kSigned) >= workers) {
+      counter.reset();
+      if ((seen & kSigned) > workers) p.faults.raise(Fault::kPlan);
       return (seen & kAbandoned) != 0 ? Verdict::kAll : Verdict::kShare;
     }
     if (duty.share.empty()) return Verdict::kNothing;
     const int64_t deadline = clock64() + kPatienceCycles;
-    while (seen != kCounterAtRest && (seen & kSigned) != workers) {
-      if (clock64() > deadline && atomicCAS(counter, seen, seen | kAbandoned) == seen)
+    while (seen != 0 && (seen & kSigned) != workers) {
+      if (clock64() > deadline && counter.replace(seen, seen | kAbandoned))
         return Verdict::kNothing;
-      seen = load_in_order(counter);
+      seen = counter.read();
     }
     return Verdict::kShare;
   }

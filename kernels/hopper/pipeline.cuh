@@ -70,7 +70,8 @@ inline constexpr int kFirstSideBarrier = 4;  // of two, at which a narrow accumu
 struct NarrowRoom {
   Part<kMaxDqk / kAtomCols, kNarrowRows> q;
   SoftmaxTables<kNarrowRows, 2> softmax;
-  Vector<float, kGroupWarps> magnitudes[kOpenSegments][kSides];  // each warp's largest result
+  // Each warp's largest sum in each row of a partial result.
+  Vector<float, kGroupWarps> magnitudes[kOpenSegments][kSides][kNarrowRows];
   bool has_factors[kStages];
 };
 

@@ -12,24 +12,20 @@ inline std::string load_common(Device& device) {
                                  : "needs an sm_90 GPU, not " + architecture;
 }
 
-inline const char* declines_rows(const Problem& p) {
-  if (p.bias.exists()) return "the call has a bias";
+inline const char* rope_limits(const Problem& p) {
   const int second_split = p.source_count > 1 ? p.sources[1].rows.split : p.d_qk;
   for (const int split : {p.q.split, p.sources[0].rows.split, second_split}) {
     if (split != p.d_qk && split != p.d_qk - kAtomCols)
       return "a separate RoPE part is not 64 wide";
   }
-  return p.aligned ? nullptr : "a pointer or stride is not a multiple of 16 bytes";
+  return nullptr;
 }
 
-// For the two kernels that read caches.
-inline const char* declines_layout(const Problem& p) {
-  if (!p.has_cache()) return "the keys are in no cache";
-  if (p.queries.listing == Listing::kBlocks) return "the call has block lists";
-  if (p.d_v != kMaxDv || (p.d_qk != kMaxDqk && p.d_qk != kMaxDv)) {
+// For the kernels that read caches.
+inline const char* latent_limits(const Problem& p) {
+  if (p.d_v != kMaxDv || (p.d_qk != kMaxDqk && p.d_qk != kMaxDv))
     return "d_qk/d_v is not 576/512 or 512/512";
-  }
-  return declines_rows(p);
+  return rope_limits(p);
 }
 
 }  // namespace mla::hopper

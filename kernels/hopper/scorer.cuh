@@ -4,9 +4,8 @@
 // Most of Q stays in registers. That leaves shared memory to the ring, and spares its bandwidth: a
 // 64 x 64 wgmma with both operands there would use all of it.
 //
-// Weights are taken against an earlier maximum until some logit passes it by a slack, which spares
-// most tiles a reduction and a rescale. The largest weight is then no round 1, so with bf16 weights
-// the output is divided by their sum as they were rounded.
+// online_softmax.hpp says when a row is rescaled. The largest weight is seldom a round 1, so with
+// bf16 weights the output is divided by their sum as they were rounded.
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
@@ -43,7 +42,7 @@ class Scorer {
         wait_for_mmas();
         scores.pin();
         if ((flags & TileLabel::kMasked) != 0) apply_mask(scores);
-        raise_maxima(scores, rows, progress);
+        move_references(scores, rows, progress);
         store_probabilities(scores, rows);
         cursor_ = cursor_.next();
       }
@@ -56,12 +55,18 @@ class Scorer {
  private:
   using Scores = Accumulator<kTileKeys>;
 
+  using Rule = RescaleRule<T>;
+
   // Each lane keeps its own part of the sums until the segment ends.
   struct Row {
-    Softmax softmax;
+    OnlineSoftmax<Rule> softmax;
     float rounded_sum = 0;
-    int limit = INT32_MIN;  // the bits of the score that raises the maximum, if that is positive
-    int top = 0;            // the bits of the lane's largest score, if that is positive
+    // With bf16, scores are compared as integers, which takes fewer instructions but orders only
+    // positive ones. These are the bits of the score that passes the ceiling, and of the lane's
+    // largest score.
+    int limit = INT32_MIN;
+    int top = 0;
+    float max_logit = -kInfinity;  // with fp16; the row's is the largest of its lanes'
   };
 
   struct Progress {
@@ -71,9 +76,6 @@ class Scorer {
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
   static constexpr bool kSumsRounded = std::is_same_v<T, Bf16>;
-
-  static constexpr float kSlack = 12;               // weights stay inside fp16
-  static constexpr float kMostSlackened = 0x1p14F;  // above this maximum, a limit is too coarse
 
   static constexpr int kSteps = kDqk / kMmaDepth;
   static constexpr int kFirstRightStep = first_step<kDqk>(kRight);
@@ -199,37 +201,66 @@ class Scorer {
     }
   }
 
-  MLA_DEVICE static bool is_past_limits(Scores& scores, Row (&rows)[2]) {
+  // Of the lane's share of a row.
+  MLA_DEVICE float largest_logit(Scores& scores, int half) const {
+    return rounded_logit(largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); }),
+                         p_.scale_log2);
+  }
+
+  // Whether any row of the warp may need a new reference, or centering.
+  MLA_DEVICE bool is_past_limits(Scores& scores, Row (&rows)[2]) const {
     bool is_past = false;
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      int& top = rows[half].top;
-      top = largest_bits<Scores::kPerRow + 1>(
-          [&](int i) { return i < Scores::kPerRow ? scores.at(half, i) : bit_cast<float>(top); });
-      is_past |= top > rows[half].limit;
+      Row& row = rows[half];
+      if constexpr (Rule::kFalls) {
+        const float own = largest_logit(scores, half);
+        row.max_logit = fmaxf(row.max_logit, own);
+        is_past |= Rule::is_outside({own, own}, row.softmax.reference, row.max_logit) ||
+                   is_huge(row.softmax.reference);
+      } else {
+        row.top = largest_bits<Scores::kPerRow + 1>([&](int i) {
+          return i < Scores::kPerRow ? scores.at(half, i) : bit_cast<float>(row.top);
+        });
+        is_past |= row.top > row.limit;
+      }
     }
     return __any_sync(kAllLanes, is_past);
   }
 
-  MLA_DEVICE void raise_maxima(Scores& scores, Row (&rows)[2], const Progress& progress) {
-    const bool raises = is_past_limits(scores, rows);
+  // With bf16, makes a row's reference its maximum. Returns the factor for its sums.
+  MLA_DEVICE float raise_reference(Row& row, float tile_max) const {
+    const float reference = fmaxf(row.softmax.reference, tile_max);
+    const float factor = row.softmax.move_reference(reference);
+    row.rounded_sum *= factor;
+    const float limit = (reference + Rule::kCeiling) * fast_reciprocal(p_.scale_log2);
+    // `top` misses a negative maximum, so a call that wants max logits has those from here.
+    const bool may_lag = p_.max_logits.data != nullptr ? reference >= 0 : limit > 0;
+    row.limit = may_lag && !is_huge(reference) ? bit_cast<int>(limit) : INT32_MIN;
+    return factor;
+  }
+
+  MLA_DEVICE void move_references(Scores& scores, Row (&rows)[2], const Progress& progress) {
+    const bool moves = is_past_limits(scores, rows);
     cue(kRight, !progress.cued);
     float factors[2] = {1, 1};
-    if (raises) {
-      float tops[2];
-      MLA_UNROLL
-      for (int half = 0; half < 2; ++half)
-        tops[half] = largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); });
-      reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+    if (moves) {
+      TileLogits tiles[2];
+      summarize_rows<Rule>({largest_logit(scores, 0), largest_logit(scores, 1)}, tiles);
+      float row_maxima[2] = {rows[0].max_logit, rows[1].max_logit};
+      if constexpr (Rule::kFalls)
+        reduce_rows(row_maxima, [](float a, float b) { return fmaxf(a, b); });
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
-        Row& row = rows[half];
-        factors[half] = row.softmax.raise_max(tops[half] * p_.scale_log2);
-        if constexpr (kSumsRounded) row.rounded_sum *= factors[half];
-        const float limit = (row.softmax.max + kSlack) * fast_reciprocal(p_.scale_log2);
-        // Until `top` counts, a call that wants the maxima has them from here.
-        const bool may_lag = p_.max_logits.data != nullptr ? row.softmax.max >= 0 : limit > 0;
-        row.limit = may_lag && row.softmax.max < kMostSlackened ? bit_cast<int>(limit) : INT32_MIN;
+        auto& softmax = rows[half].softmax;
+        if constexpr (Rule::kFalls) {
+          rows[half].max_logit = row_maxima[half];
+          factors[half] = softmax.move_reference(
+              Rule::next_reference(tiles[half], softmax.reference, row_maxima[half]));
+        } else {
+          factors[half] = raise_reference(rows[half], tiles[half].max);
+        }
+        scores.center_row(half, softmax, p_.scale_log2);
       }
     }
     MLA_UNROLL
@@ -258,6 +289,13 @@ class Scorer {
     }
   }
 
+  // The largest of these over a row's lanes is its max logit, if the call wants that.
+  MLA_DEVICE float max_logit(const Row& row) const {
+    if constexpr (Rule::kFalls) return row.max_logit;
+    const float reference = row.softmax.reference;
+    return reference >= 0 ? bit_cast<float>(row.top) * p_.scale_log2 : reference;
+  }
+
   // At a break, the next tile's product passes this one on, as it does inside a segment. Otherwise
   // it goes at once, and the normalizers follow with the next queries or the stop.
   MLA_DEVICE void finish(Row (&rows)[2], OpenSegment& open, bool is_break) {
@@ -266,13 +304,13 @@ class Scorer {
     float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
     if constexpr (kSumsRounded) reduce_rows(rounded, [](float a, float b) { return a + b; });
     reduce_rows(sums, [](float a, float b) { return a + b; });
-    float tops[2] = {bit_cast<float>(rows[0].top), bit_cast<float>(rows[1].top)};
+    float tops[2] = {max_logit(rows[0]), max_logit(rows[1])};
     if (p_.max_logits.data != nullptr)
       reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
     // Lanes 0 and 1 of each four take one row each.
     const int half = lane_index() % 4;
-    const Softmax mine =
-        half == 0 ? Softmax{rows[0].softmax.max, sums[0]} : Softmax{rows[1].softmax.max, sums[1]};
+    const Softmax mine = half == 0 ? Softmax{rows[0].softmax.reference, sums[0]}
+                                   : Softmax{rows[1].softmax.reference, sums[1]};
     const float own_rounded = half == 0 ? rounded[0] : rounded[1];
     const float top = half == 0 ? tops[0] : tops[1];
     const int row = own_row(half);
@@ -282,8 +320,7 @@ class Scorer {
       open.lse2[row] = mine.lse2();
     }
     if (half < 2 && row < open.segment.block.rows)
-      open.segment.store_statistics(p_, s_, row, mine.lse2(),
-                                    mine.max >= 0 ? top * p_.scale_log2 : mine.max);
+      open.segment.store_statistics(p_, s_, row, mine.lse2(), top);
   }
 
   const Problem& p_;

@@ -11,20 +11,11 @@ namespace {
 
 using Encoder = decltype(&cuTensorMapEncodeTiled);
 
-// Looked up at run time, so that the library loads on machines with no driver.
 Encoder encoder() {
   static const Encoder found = [] {
-    constexpr const char* kName = "cuTensorMapEncodeTiled";
-    void* address = nullptr;
-#if CUDART_VERSION >= 12050
-    constexpr unsigned kIntroducedIn = 12000;
-    const cudaError_t result =
-        cudaGetDriverEntryPointByVersion(kName, &address, kIntroducedIn, cudaEnableDefault);
-#else
-    const cudaError_t result = cudaGetDriverEntryPoint(kName, &address, cudaEnableDefault);
-#endif
-    if (result != cudaSuccess) gpu::take_error(result);
-    return reinterpret_cast<Encoder>(address);
+    Encoder function = nullptr;
+    gpu::find_in_driver("cuTensorMapEncodeTiled", function);
+    return function;
   }();
   return found;
 }
@@ -68,10 +59,6 @@ bool has_whole_boxes(const Problem& p) {
 }
 
 }  // namespace
-
-std::string load_map_encoder() {
-  return encoder() != nullptr ? "" : "the driver has no cuTensorMapEncodeTiled";
-}
 
 bool can_map_rows(const Tensor& tensor) {
   constexpr int64_t kStrideLimit = int64_t{1} << 40;

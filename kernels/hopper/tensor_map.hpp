@@ -53,9 +53,6 @@ struct RowExtents {
 bool can_map_rows(const Tensor& tensor);
 RowMap map_rows(const Tensor& tensor, RowExtents extents);
 
-// Finds the driver's encoder. Returns why it is missing, or "".
-std::string load_map_encoder();
-
 CacheMaps map_cache(const Problem& problem);
 CodeMap map_codes(const Problem& problem, int pitch);
 

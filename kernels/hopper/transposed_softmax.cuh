@@ -1,8 +1,9 @@
 // The softmax of a scorer whose product is S^T = K Q^T, so that a thread has two keys of many rows.
 //
-// A query row's scores are spread over all four warps, which makes its maximum costly. So weights
-// are taken against an earlier maximum until some logit passes it by kSlack. The largest weight is
-// then no round 1, so with bf16 weights the output is divided by their sum as they were rounded.
+// A query row's scores are spread over all four warps, which makes its maximum costly. So the
+// common path only checks that no row needs a rescale (see online_softmax.hpp). The largest weight
+// is seldom a round 1, so with bf16 weights the output is divided by their sum as they were
+// rounded.
 #pragma once
 
 #include "kernels/hopper/feed.cuh"
@@ -37,26 +38,45 @@ MLA_DEVICE void read_by_row(int lane, const float* table, float (&mine)[kCount])
   }
 }
 
-// A masked score times 0 would be NaN.
-inline constexpr float kLeastFactor = 0x1p-120F;
+// Replaces a magnitude for each of a thread's query rows by the largest in the warp, cut to bf16.
+// Two rows share each shuffle.
+template <int kCount>
+MLA_DEVICE void largest_by_row(float (&magnitudes)[kCount]) {
+  MLA_UNROLL
+  for (int i = 0; i < kCount; i += 2) {
+    uint32_t both = permute_bytes(bit_cast<uint32_t>(magnitudes[i]),
+                                  bit_cast<uint32_t>(magnitudes[i + 1]), 0x7632);
+    MLA_UNROLL
+    for (int mask = 4; mask < kWarpLanes; mask *= 2)
+      both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, mask));
+    magnitudes[i] = bit_cast<float>(both << 16);
+    magnitudes[i + 1] = bit_cast<float>(both & 0xffff0000U);
+  }
+}
 
 // What a product leaves to the softmax, for each of a thread's two keys.
 struct KeyFactors {
   float to_logit[2];  // from its scores
   int gain_log2[2];   // that is in its logits, and so in its weights, to make up for its values
+
+  MLA_DEVICE float gain_as_score(int key) const {
+    return static_cast<float>(gain_log2[key]) * fast_reciprocal(to_logit[key]);
+  }
 };
 
 // What the scorer's warps tell each other.
 template <int kRows, int kSums>
 struct SoftmaxTables {
-  alignas(8) float offsets[kRows];  // minus the maxima that the weights are taken against
+  alignas(8) float offsets[kRows];  // minus the references of the weights
   float max_logits[kRows];          // if the call wants them
+  float peaks[kRows];               // the largest logits with their gains, as of the last rescale
   alignas(8) float by_warp[kSums][kGroupWarps][kRows];
 };
 
 // Of one segment. The warpgroup must meet at kScorerBarrier between making this and using it.
 template <class Weight, int kRows, bool kHasGains = false>
 class TransposedSoftmax {
+  using Rule = RescaleRule<Weight>;
   static constexpr bool kSumsRounded = std::is_same_v<Weight, Bf16>;
   static constexpr int kCount = Accumulator<kRows>::kPerRow;  // of a thread's query rows
 
@@ -70,7 +90,7 @@ class TransposedSoftmax {
       : p_(p), tables_(tables), warp_(warp) {
     if (const int row = own_row(); row < kRows) {
       tables_.offsets[row] = kNoOffset;
-      tables_.max_logits[row] = -kInfinity;
+      tables_.max_logits[row] = tables_.peaks[row] = -kInfinity;
     }
   }
 
@@ -99,20 +119,26 @@ class TransposedSoftmax {
   // Leaves a tile's weights in `probabilities`, after a barrier, and says whether the sums so far
   // must first shrink, and by how much.
   MLA_DEVICE void weigh(int lane, Scores& scores, const KeyFactors& factors, ByRow& offsets,
-                        bool is_first, const auto& probabilities, bool& has_shrinks,
+                        bool is_first, bool has_keys, const auto& probabilities, bool& has_shrinks,
                         float* shrinks) {
     if (p_.max_logits.data != nullptr) [[unlikely]]
       track_max_logits(scores, factors);
 
     Scores exponents = to_exponents(scores, factors, offsets);
-    const bool raises = any_in_warpgroup<kScorerBarrier>(largest_bits<2 * kCount>([&](int i) {
-                                                           return exponents.values[i];
-                                                         }) > __float_as_int(kSlack));
-    if (warp_ == 0 && elect_one()) has_shrinks = raises && !is_first;
-    if (raises) [[unlikely]] {
-      raise_maxima(lane, scores, factors, shrinks);
-      read_offsets(lane, offsets);
-      exponents = to_exponents(scores, factors, offsets);
+    const int largest = largest_bits<2 * kCount>([&](int i) { return exponents.values[i]; });
+    bool is_outside = largest > __float_as_int(Rule::kCeiling) || has_huge_rows_;
+    if constexpr (Rule::kFalls) is_outside |= is_under_floor(lane, exponents) && has_keys;
+    const bool moves = any_in_warpgroup<kScorerBarrier>(is_outside);
+    if (warp_ == 0 && elect_one()) has_shrinks = moves && !is_first;
+    if (moves) [[unlikely]] {
+      move_references(scores, factors, shrinks);
+      read_offsets(unhoisted_lane_index(), offsets);
+      // Rounded logits, since a row's may be huge.
+      MLA_UNROLL
+      for (int i = 0; i < 2 * kCount; ++i) {
+        exponents.at(i % 2, i / 2) =
+            rounded_logit(scores.at(i % 2, i / 2), factors.to_logit[i % 2]) + offsets[i / 2];
+      }
     }
     store_weights(lane, exponents, factors, probabilities);
   }
@@ -140,7 +166,7 @@ class TransposedSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 12;  // weights stay inside fp16
+  static constexpr int kChecked = kCount / kGroupWarps;  // see is_under_floor
   // Stands for infinity, which cannot be subtracted from itself.
   static constexpr float kNoOffset = 1e38F;
 
@@ -155,6 +181,39 @@ class TransposedSoftmax {
       exponents.at(i % 2, i / 2) =
           fmaf(scores.at(i % 2, i / 2), factors.to_logit[i % 2], offsets[i / 2]);
     return exponents;
+  }
+
+  // Whether a row that can fall has no exponent above the floor among this warp's keys. One warp's
+  // keys are enough to show that a row needs no rescale, so each warp checks a quarter of the rows.
+  MLA_DEVICE bool is_under_floor(int lane, Scores& exponents) const {
+    uint32_t settled = lowest_rows_;
+    MLA_UNROLL
+    for (int bit = 0; bit < kChecked; ++bit) {
+      float larger[kGroupWarps];
+      MLA_UNROLL
+      for (int warp = 0; warp < kGroupWarps; ++warp) {
+        const int i = warp * kChecked + bit;
+        larger[warp] = fmaxf(exponents.at(0, i), exponents.at(1, i));
+        settle(larger[warp]);  // or the choice below would index the exponents in local memory
+      }
+      const float own =
+          warp_ < 2 ? (warp_ == 0 ? larger[0] : larger[1]) : (warp_ == 2 ? larger[2] : larger[3]);
+      // NaN counts as above, since no reference would mend it.
+      if (!(own < Rule::kFloor)) settled |= 1U << bit;
+    }
+    return __reduce_or_sync(kAllLanes, settled << (lane % 4 * kChecked)) !=
+           (1U << 4 * kChecked) - 1;
+  }
+
+  // A bit for each row that this thread checks, if its reference can fall no further.
+  MLA_DEVICE uint32_t find_lowest_rows() const {
+    uint32_t lowest = 0;
+    MLA_UNROLL
+    for (int bit = 0; bit < kChecked; ++bit) {
+      const int row = query_row(unhoisted_lane_index(), warp_ * kChecked + bit);
+      if (!Rule::can_fall(-tables_.offsets[row], tables_.peaks[row])) lowest |= 1U << bit;
+    }
+    return lowest;
   }
 
   MLA_DEVICE void store_weights(int lane, Scores& exponents, const KeyFactors& factors,
@@ -208,8 +267,9 @@ class TransposedSoftmax {
   }
 
   // Of a thread's own row.
-  MLA_DEVICE float largest_shared() const {
-    return largest_of<kGroupWarps>([&](int warp) { return tables_.by_warp[0][warp][own_row()]; });
+  MLA_DEVICE TileLogits shared_logits() const {
+    const auto of = [&](int warp) { return tables_.by_warp[0][warp][own_row()]; };
+    return {largest_of<kGroupWarps>(of), fminf(fminf(of(0), of(1)), fminf(of(2), of(3)))};
   }
 
   // Folds the largest logit of each row, with or without the gains.
@@ -231,22 +291,30 @@ class TransposedSoftmax {
     share(0, lane, first, tops);
     sync_warpgroup(kScorerBarrier);
     if (const int row = own_row(); row < kRows)
-      tables_.max_logits[row] = fmaxf(tables_.max_logits[row], largest_shared());
+      tables_.max_logits[row] = fmaxf(tables_.max_logits[row], shared_logits().max);
   }
 
-  MLA_DEVICE void raise_maxima(int lane, Scores& scores, const KeyFactors& factors,
-                               float* shrinks) {
+  MLA_DEVICE void move_references(Scores& scores, const KeyFactors& factors, float* shrinks) {
     ByRow values;
-    const int first = fold_logits(unhoisted_lane_index(), scores, factors, true, values);
+    const int lane = unhoisted_lane_index();
+    const int first = fold_logits(lane, scores, factors, true, values);
     share(0, lane, first, values);
     sync_warpgroup(kScorerBarrier);
+    bool is_huge_row = false;
     if (const int row = own_row(); row < kRows) {
-      const float before = tables_.offsets[row];
-      const float after = tables_.offsets[row] = fminf(before, -largest_shared());
-      shrinks[row] = fast_exp2(after - before);
+      const TileLogits tile = shared_logits();
+      const float before = -tables_.offsets[row];
+      // Tiles that caused no rescale were under the ceiling, so this is near enough to the maximum.
+      float peak = tile.max;
+      if constexpr (Rule::kFalls) peak = tables_.peaks[row] = fmaxf(tables_.peaks[row], peak);
+      const float after = Rule::next_reference(tile, before, peak);
+      tables_.offsets[row] = -after;
+      shrinks[row] = fast_exp2(before - after);
+      is_huge_row = is_huge(after) && after > -kNoOffset;
     }
-    sync_warpgroup(kScorerBarrier);
-    read_by_row(lane, shrinks, values);
+    has_huge_rows_ = any_in_warpgroup<kScorerBarrier>(is_huge_row);
+    if constexpr (Rule::kFalls) lowest_rows_ = find_lowest_rows();
+    read_by_row(unhoisted_lane_index(), shrinks, values);
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       exact_[i] *= values[i];
@@ -264,6 +332,8 @@ class TransposedSoftmax {
   const Problem& p_;
   Tables& tables_;
   int warp_;
+  bool has_huge_rows_ = false;  // the same in every thread
+  uint32_t lowest_rows_ = 0;
   ByRow exact_{};
   ByRow rounded_{};
 };

@@ -1,6 +1,7 @@
 // Warpgroup matrix multiplies: 64 rows, 16 deep, 16-bit operands and float accumulators.
 #pragma once
 
+#include "kernels/common/online_softmax.hpp"
 #include "kernels/hopper/copies.cuh"
 #include "kernels/hopper/tile.hpp"
 
@@ -144,6 +145,14 @@ struct Accumulator {
     }
   }
 
+  // Prepares a row's scores for OnlineSoftmax::add. Only huge logits need any work.
+  MLA_DEVICE void center_row(int half, const auto& softmax, float scale) {
+    if (!softmax.needs_centering()) [[likely]]
+      return;
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; ++i) at(half, i) = softmax.centered(at(half, i), scale);
+  }
+
   // Keeps the compiler from moving uses of the values across a wgmma's issue or wait.
   MLA_DEVICE void pin() {
     MLA_UNROLL
@@ -163,6 +172,17 @@ MLA_DEVICE void reduce_rows(float (&values)[2], Combine combine) {
   }
 }
 
+// Summarizes a tile for both of a thread's rows, from the thread's largest logit in each.
+template <class Rule>
+MLA_DEVICE void summarize_rows(const float (&own_max)[2], TileLogits (&tiles)[2]) {
+  float maxima[2] = {own_max[0], own_max[1]};
+  float bulks[2] = {own_max[0], own_max[1]};
+  reduce_rows(maxima, [](float a, float b) { return fmaxf(a, b); });
+  if constexpr (Rule::kFalls) reduce_rows(bulks, [](float a, float b) { return fminf(a, b); });
+  MLA_UNROLL
+  for (int half = 0; half < 2; ++half) tiles[half] = {maxima[half], bulks[half]};
+}
+
 // The largest of value(0) to value(kCount - 1), as a tree: a warp alone waits out every step of a
 // chain.
 template <int kCount, int kFirst = 0, class Value>
@@ -173,11 +193,6 @@ MLA_DEVICE float largest_of(Value value) {
     return fmaxf(largest_of<kCount / 2, kFirst>(value),
                  largest_of<kCount / 2, kFirst + kCount / 2>(value));
   }
-}
-
-// Of a magnitude in each lane. NaN is passed over.
-MLA_DEVICE float largest_in_warp(float mine) {
-  return bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(fmaxf(mine, 0.0F))));
 }
 
 // As largest_of, but of the bits, which is right if the largest is positive, and negative

@@ -71,7 +71,7 @@ void scan_channels(const Scan& s, Device& device, void* /*stream*/) {
 
 Kernel scan_kernel() {
   return {"cpu_scan", "selective scan: threads", Platform::kCpu, needs_no_loading,
-          Steps<Scan>{accepts_all, scan_channels}};
+          Steps<Scan>{kPortableScan, scan_channels}};
 }
 
 }  // namespace mla::cpu

@@ -129,7 +129,7 @@ void run(const Scan& s, Device& device, void* stream) {
 
 Kernel scan_kernel() {
   return {"hip_scan", "selective scan: states in registers", gpu::kPlatform, load,
-          Steps<Scan>{accepts_all, run}};
+          Steps<Scan>{kPortableScan, run}};
 }
 
 }  // namespace mla::hip

@@ -75,6 +75,10 @@ struct Scan {
   }
 };
 
+inline constexpr Features kPortableScan{Feature::kUnalignedRows, Feature::kSoftplus,
+                                        Feature::kSkipConnection, Feature::kDeltaBias,
+                                        Feature::kCarriedState};
+
 namespace cpu {
 Kernel scan_kernel();
 }

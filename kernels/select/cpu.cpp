@@ -73,7 +73,7 @@ void score_rows(const Select& s, Device& device, void* /*stream*/) {
   const int64_t tasks = int64_t{s.rows} * ceil_div(longest, kSpanKeys);
   std::atomic<int64_t> next = 0;
   const auto threads = static_cast<int>(lesser<int64_t>(tasks, device.properties().compute_units));
-  thread_pool(device).run(threads, [&](int /*thread*/) {
+  parallel_for(device, threads, [&](int /*thread*/) {
     for (int64_t task = next++; task < tasks; task = next++) {
       const auto row = static_cast<int>(task % s.rows);
       const auto first = static_cast<int>(task / s.rows * kSpanKeys);
@@ -89,7 +89,7 @@ void score_rows(const Select& s, Device& device, void* /*stream*/) {
 
 Kernel select_kernel() {
   return {"cpu_select", "token selection: threads and 128-bit vectors", Platform::kCpu,
-          needs_no_loading, Steps<Select>{accepts_all, score_rows}};
+          needs_no_loading, Steps<Select>{kPortableSelect, score_rows}};
 }
 
 }  // namespace mla::cpu

@@ -1,4 +1,7 @@
-// Token selection's scores in FP8, for sm_90a. A block is one warpgroup, and several share an SM,
+// Token selection's scores of e4m3 queries and keys, for sm_90a. The codes are converted to fp16,
+// unless the caller allows FP8 products.
+//
+// A block is one warpgroup, and several share an SM,
 // so that some multiply while the others wait for memory. Each warp reads 32 keys straight into the
 // left operands of two wgmmas, whose columns are the heads of one row.
 //
@@ -13,20 +16,21 @@
 namespace mla::hopper {
 namespace {
 
-constexpr int kBlocksPerSm = 4;
 constexpr int kMostRows = 4;
 constexpr int kMostHeads = 64;
 // An FP8 product keeps about 14 bits of its terms, so one that nearly cancels is coarse. Among this
 // many that does not show in a score.
-constexpr int kLeastHeads = 16;
+constexpr int kLeastFp8Heads = 16;
 constexpr int kQuadLanes = 4;
 constexpr int kRowChunks = kSelectDepth / kChunkBytes;
 constexpr int kLaneChunks = kRowChunks / kQuadLanes;
-constexpr int kSteps = kSelectDepth / kStepBytes;
 
-template <int kHeads>
+// fp16 operands take more registers.
+MLA_INLINE constexpr int blocks_per_sm(bool is_fp8) { return is_fp8 ? 4 : 3; }
+
+template <int kHeads, bool kIsFp8>
 struct Query {
-  using Codes = Part<1, kHeads>;
+  using Codes = Part<kIsFp8 ? 1 : 2, kHeads>;
   using Products = Accumulator<kHeads>;
 
   Codes codes;
@@ -34,30 +38,41 @@ struct Query {
   Vector<float, Products::kPerRow + 4> weights[kQuadLanes];
 };
 
-// A lane reads 16 adjacent codes of a key, where wgmma expects four of every 16. So the queries'
-// words are transposed to match.
-template <int kHeads>
-MLA_DEVICE void load_query(const Select& s, const RowRun& run, int index, Query<kHeads>& query) {
+// A lane reads 16 adjacent codes of a key, where wgmma expects one word of every four. So the
+// queries' words are transposed to match.
+template <int kHeads, bool kIsFp8>
+MLA_DEVICE void load_query(const Select& s, const RowRun& run, int index,
+                           Query<kHeads, kIsFp8>& query) {
+  const int thread = unhoisted_thread_in_group();
   MLA_UNROLL
   for (int first = 0; first < kHeads; first += kGroupThreads / kRowChunks) {
-    const int head = first + static_cast<int>(threadIdx.x) / kRowChunks;
-    const int chunk = static_cast<int>(threadIdx.x) % kRowChunks;
+    const int head = first + thread / kRowChunks;
+    const int chunk = thread % kRowChunks;
     const RowIndex at = s.locate(run, index, head);
     const Chunk words =
         head < s.heads ? reinterpret_cast<const Chunk*>(s.q.latent.row(at))[chunk] : Chunk{};
+    const auto store = [&](int atom, int place, uint32_t word) {
+      char* to = query.codes.bytes + atom * kAtomBytes + query.codes.chunk_offset(head, place);
+      reinterpret_cast<uint32_t*>(to)[chunk % 4] = word;
+    };
     MLA_UNROLL
     for (int word = 0; word < 4; ++word) {
-      char* to = query.codes.bytes + Query<kHeads>::Codes::chunk_offset(head, chunk / 4 * 4 + word);
-      reinterpret_cast<uint32_t*>(to)[chunk % 4] = words.at[word];
+      if constexpr (kIsFp8) {
+        store(0, chunk / 4 * 4 + word, words.at[word]);
+      } else {
+        store(chunk / 4, 2 * word, e4m3_pair_to_fp16(words.at[word], 0));
+        store(chunk / 4, 2 * word + 1, e4m3_pair_to_fp16(words.at[word], 1));
+      }
     }
   }
-  const int head = static_cast<int>(threadIdx.x);
+  const int head = thread;
   if (head < kHeads)
     query.weights[head % 8 / 2].at[head / 8 * 2 + head % 2] = s.weight(s.locate(run, index, head));
 }
 
 // The four lanes of a quad share four keys: two rows of each wgmma. Each lane looks one of them up,
 // and writes its scores.
+template <bool kIsFp8>
 class QuadKeys {
  public:
   // Among a block's.
@@ -77,8 +92,10 @@ class QuadKeys {
         const Chunk words =
             load_chunk(row + chunk * kQuadLanes + lane_index() % kQuadLanes, policy);
         MLA_UNROLL
-        for (int word = 0; word < 4; ++word)
-          fragments_[key / 2][2 * chunk + word / 2].words[word % 2 * 2 + key % 2] = words.at[word];
+        for (int i = 0; i < kChunkWords; ++i) {
+          fragments_[key / 2][(chunk * kChunkWords + i) / 2].words[i % 2 * 2 + key % 2] =
+              kIsFp8 ? words.at[i % 4] : e4m3_pair_to_fp16(words.at[i / 2], i % 2);
+        }
       }
     }
     negatives_ = __ballot_sync(kAllLanes, scale_ < 0) >> (lane_index() / kQuadLanes * kQuadLanes);
@@ -88,26 +105,35 @@ class QuadKeys {
 
   // For the lane's own key.
   template <int kHeads>
-  MLA_DEVICE float sum(const Query<kHeads>& query) const {
-    using Products = Query<kHeads>::Products;
-    Products products[2];
+  MLA_DEVICE float sum(const Query<kHeads, kIsFp8>& query) const {
+    using Products = Accumulator<kHeads>;
+    Products products;
     const auto start = [&](int tile) {
-      products[tile].pin();
+      products.pin();
       begin_mmas();
       MLA_UNROLL
-      for (int step = 0; step < kSteps; ++step)
-        mma_add_e4m3(products[tile], fragments_[tile][step], operand(query.codes, step), step > 0);
+      for (int step = 0; step < kSteps; ++step) {
+        const Descriptor heads = operand(query.codes, step);
+        if constexpr (kIsFp8) {
+          mma_add_e4m3(products, fragments_[tile][step], heads, step > 0);
+        } else {
+          mma_add<Fp16>(products, fragments_[tile][step], heads, step > 0);
+        }
+      }
       commit_mmas();
     };
     start(0);
-    const auto weights = query.weights[lane_index() % kQuadLanes];
+    // fp16 operands leave no registers to hold the weights in.
+    using Weights = std::remove_cvref_t<decltype(query.weights[0])>;
+    const std::conditional_t<kIsFp8, Weights, const Weights&> weights =
+        query.weights[lane_index() % kQuadLanes];
     float sums[kQuadLanes];
     MLA_UNROLL
     for (int tile = 0; tile < 2; ++tile) {
       // One at a time, which leaves the registers for another block.
       if (tile == 1) start(1);
       wait_for_mmas();
-      products[tile].pin();
+      products.pin();
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
         const float sign = (negatives_ >> (2 * tile + half) & 1) != 0 ? -1.0F : 1.0F;
@@ -115,7 +141,7 @@ class QuadKeys {
         MLA_UNROLL
         for (int i = 0; i < Products::kPerRow; ++i) {
           chains[i % 2] =
-              fmaf(weights.at[i], doubled_relu(products[tile].at(half, i), sign), chains[i % 2]);
+              fmaf(weights.at[i], doubled_relu(products.at(half, i), sign), chains[i % 2]);
         }
         sums[2 * tile + half] = chains[0] + chains[1];
       }
@@ -124,6 +150,9 @@ class QuadKeys {
   }
 
  private:
+  static constexpr int kChunkWords = kIsFp8 ? 4 : 8;  // of operands, from a chunk of codes
+  static constexpr int kSteps = kLaneChunks * kChunkWords / 2;
+
   // Of two lanes, one gets the sum of their first values, and the other of their second.
   MLA_DEVICE static float fold(float first, float second, int mask) {
     const bool keeps_second = (lane_index() & mask) != 0;
@@ -136,18 +165,18 @@ class QuadKeys {
   Fragment fragments_[2][kSteps];
 };
 
-template <int kHeads>
+template <int kHeads, bool kIsFp8>
 MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int key_step,
                           uint64_t policy) {
   extern __shared__ __align__(kAtomBytes) char memory[];
-  auto* queries = reinterpret_cast<Query<kHeads>*>(memory);
+  auto* queries = reinterpret_cast<Query<kHeads, kIsFp8>*>(memory);
   const auto entry_of = [&](int key) { return s.pages.entry(run.pages, key, key < run.keys); };
   const auto slot_of = [&](int entry, int key) {
     const KeySlot slot = s.pages.resolve(entry, key, key < run.keys, s.faults);
     if (slot.present()) prefetch_to_l2(s.keys.latent.row(Select::place_of(slot)));
     return slot;
   };
-  int key = first_key + QuadKeys::own_key();
+  int key = first_key + QuadKeys<kIsFp8>::own_key();
   int entry = entry_of(key + key_step);
   KeySlot slot = slot_of(entry_of(key), key);
   __syncthreads();
@@ -160,7 +189,7 @@ MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int
   for (int first = first_key; first < run.keys; first += key_step, key += key_step) {
     const KeySlot next = slot_of(entry, key + key_step);
     entry = entry_of(key + 2 * key_step);
-    const QuadKeys keys(s, slot, policy);
+    const QuadKeys<kIsFp8> keys(s, slot, policy);
     MLA_NO_UNROLL
     for (int i = 0; i < run.count; ++i)
       s.store(run.first + i, key, slot, keys.scale(), keys.sum(queries[i]));
@@ -168,17 +197,16 @@ MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int
   }
 }
 
-template <int kHeads>
-__global__ __launch_bounds__(kGroupThreads,
-                             kBlocksPerSm) void score_kernel(const __grid_constant__ Select s,
-                                                             const hip::SelectGrid grid,
-                                                             const uint64_t policy) {
+template <int kHeads, bool kIsFp8>
+__global__ __launch_bounds__(kGroupThreads, blocks_per_sm(kIsFp8)) void score_kernel(
+    const __grid_constant__ Select s, const hip::SelectGrid grid, const uint64_t policy) {
   wait_for_prior_kernel();
   const int first_row = static_cast<int>(blockIdx.x) / grid.shares * grid.rows;
   const int first_key = static_cast<int>(blockIdx.x) % grid.shares * kGroupThreads;
   s.for_each_run(first_row, lesser(first_row + grid.rows, s.rows), first_key,
                  [&](const RowRun& run) MLA_INLINE_LAMBDA {
-                   score_run<kHeads>(s, run, first_key, grid.shares * kGroupThreads, policy);
+                   score_run<kHeads, kIsFp8>(s, run, first_key, grid.shares * kGroupThreads,
+                                             policy);
                  });
 }
 
@@ -187,36 +215,36 @@ struct Form {
   size_t row_bytes;
 };
 
+template <bool kIsFp8>
 Form form_for(int heads) {
   constexpr int kFew = kMostHeads / 2;
-  return heads <= kFew ? Form{score_kernel<kFew>, sizeof(Query<kFew>)}
-                       : Form{score_kernel<kMostHeads>, sizeof(Query<kMostHeads>)};
+  return heads <= kFew ? Form{score_kernel<kFew, kIsFp8>, sizeof(Query<kFew, kIsFp8>)}
+                       : Form{score_kernel<kMostHeads, kIsFp8>, sizeof(Query<kMostHeads, kIsFp8>)};
 }
 
 std::string load(Device& device) {
   std::string reason = load_common(device);
   if (reason.empty()) reason = hip::load_select_rows(device);
-  for (const Form form : {form_for(kLeastHeads), form_for(kMostHeads)}) {
-    if (reason.empty()) reason = gpu::load(device, form.kernel, kMostRows * form.row_bytes);
+  for (const int heads : {1, kMostHeads}) {
+    for (const Form form : {form_for<false>(heads), form_for<true>(heads)}) {
+      if (reason.empty()) reason = gpu::load(device, form.kernel, kMostRows * form.row_bytes);
+    }
   }
   return reason;
 }
 
-const char* declines(const Select& s) {
-  if (s.q.format != Format::kE4m3 || s.keys.format != Format::kFp8Of132)
-    return "the queries and keys are not both FP8";
-  if (s.q.coding.fnuz || s.keys.coding.fnuz) return "an encoding is FNUZ";
-  if (s.heads < kLeastHeads || s.heads > kMostHeads) return "there are not 16 to 64 heads";
-  return s.aligned ? nullptr : "a pointer or stride is not a multiple of 16 bytes";
+const char* limits(const Select& s) {
+  return s.heads > kMostHeads ? "there are more than 64 heads" : nullptr;
 }
 
 void run(const Select& s, Device& device, void* stream) {
   hip::describe_rows(s, device, stream);
+  const bool is_fp8 = s.allows_fp8_products && s.heads >= kLeastFp8Heads;
   const auto grid = hip::SelectGrid::of(s, kMostRows, kGroupThreads,
-                                        kBlocksPerSm * device.properties().compute_units);
+                                        blocks_per_sm(is_fp8) * device.properties().compute_units);
   // Keys that are read once should leave L2 to the scores.
   const uint64_t policy = s.queries.tokens <= s.batch * grid.rows ? kEvictFirst : kEvictNormal;
-  const Form form = form_for(s.heads);
+  const Form form = is_fp8 ? form_for<true>(s.heads) : form_for<false>(s.heads);
   gpu::launch(device, stream, {dim3(grid.blocks), kGroupThreads, grid.rows * form.row_bytes},
               form.kernel, s, grid, policy);
 }
@@ -224,8 +252,9 @@ void run(const Select& s, Device& device, void* stream) {
 }  // namespace
 
 Kernel select_kernel() {
-  return {"hopper_select", "token selection: FP8 wgmma on sm_90; 16 to 64 heads", Platform::kCuda,
-          load, Steps<Select>{declines, run}};
+  return {"hopper_select", "token selection: wgmma on sm_90; e4m3 queries and keys; up to 64 heads",
+          Platform::kCuda, load,
+          Steps<Select>{.supports = kBasicSelect, .run = run, .limits = limits}};
 }
 
 }  // namespace mla::hopper

@@ -185,7 +185,7 @@ void run(const Select& s, Device& device, void* stream) {
 
 Kernel select_kernel() {
   return {"hip_select", "token selection: bf16 matrix instructions; any heads, layout and format",
-          gpu::kPlatform, load, Steps<Select>{accepts_all, run}};
+          gpu::kPlatform, load, Steps<Select>{kPortableSelect, run}};
 }
 
 }  // namespace mla::hip

@@ -25,6 +25,7 @@ struct Select {
   int max_keys = 0;
   bool causal = false;
   bool aligned = false;  // as in Problem
+  bool allows_fp8_products = false;
   Queries queries;
   CodedTensor q;
   Tensor weights;
@@ -105,6 +106,14 @@ struct Select {
 MLA_INLINE float doubled_relu(float product, float sign) {
   return fmaf(product, sign, fabsf(product));
 }
+
+// What every selection kernel supports, and what the portable ones do besides.
+inline constexpr Features kBasicSelect{Feature::kRaggedQueries, Feature::kE4m3Queries,
+                                       Feature::kPagedCache,    Feature::kCsrOffsets,
+                                       Feature::kFp8Of132Keys,  Feature::kCausalMask};
+inline constexpr Features kPortableSelect =
+    kBasicSelect |
+    Features{Feature::kBf16Queries, Feature::kBf16Keys, Feature::kFnuz, Feature::kUnalignedRows};
 
 namespace cpu {
 Kernel select_kernel();

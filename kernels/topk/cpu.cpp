@@ -45,16 +45,19 @@ void list_row(const Topk& t, int row) {
 
 void list_rows(const Topk& t, Device& device, void* /*stream*/) {
   constexpr int kLeastScores = 4096;
-  share_out(device, t.rows, ceil_div(kLeastScores, t.len), [&](int begin, int end) {
-    for (int row = begin; row < end; ++row) list_row(t, row);
-  });
+  share_out(
+      device, t.rows, ceil_div(kLeastScores, t.len),
+      [&](int begin, int end) {
+        for (int row = begin; row < end; ++row) list_row(t, row);
+      },
+      Subnormals::kKeep);
 }
 
 }  // namespace
 
 Kernel topk_kernel() {
   return {"cpu_topk", "top-k: threads and a radix search", Platform::kCpu, needs_no_loading,
-          Steps<Topk>{accepts_all, list_rows}};
+          Steps<Topk>{kPortableTopk, list_rows}};
 }
 
 }  // namespace mla::cpu

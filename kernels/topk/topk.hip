@@ -196,7 +196,7 @@ void run(const Topk& t, Device& device, void* stream) {
 
 Kernel topk_kernel() {
   return {"hip_topk", "top-k: a radix search, with a block for each row", gpu::kPlatform, load,
-          Steps<Topk>{accepts_all, run}};
+          Steps<Topk>{kPortableTopk, run}};
 }
 
 }  // namespace mla::hip

@@ -77,6 +77,8 @@ class Threshold {
   int wanted_;
 };
 
+inline constexpr Features kPortableTopk{Feature::kRowLengths, Feature::kSlotOutput};
+
 namespace cpu {
 Kernel topk_kernel();
 }

@@ -79,7 +79,7 @@ void combine(const Vsa& v, Device& device, void* /*stream*/) {
 
 Kernel vsa_kernel() {
   return {"cpu_vsa", "video sparse attention: pooling, coarse attention and the gate, on threads",
-          Platform::kCpu, needs_no_loading, Steps<Vsa>{accepts_all, attend_coarsely, combine}};
+          Platform::kCpu, needs_no_loading, Steps<Vsa>{kPortableVsa, attend_coarsely, combine}};
 }
 
 }  // namespace mla::cpu

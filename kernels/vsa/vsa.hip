@@ -204,7 +204,7 @@ void combine(const Vsa& v, Device& device, void* stream) {
 
 Kernel vsa_kernel() {
   return {"hip_vsa", "video sparse attention: pooling, coarse attention in float32, and the gate",
-          gpu::kPlatform, load, Steps<Vsa>{accepts_all, attend_coarsely, combine}};
+          gpu::kPlatform, load, Steps<Vsa>{kPortableVsa, attend_coarsely, combine}};
 }
 
 }  // namespace mla::hip

@@ -106,6 +106,9 @@ struct Vsa {
   }
 };
 
+inline constexpr Features kPortableVsa =
+    k16BitKeys | Features{Feature::kUnalignedRows, Feature::kBlockSizes, Feature::kGate};
+
 // Their `run` is the coarse attention of a chunk, and `finish` combines the results of one.
 namespace cpu {
 Kernel vsa_kernel();

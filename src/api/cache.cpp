@@ -118,7 +118,7 @@ mla_status mla_cache_append(mla_context* context, const mla_append_args* args, v
     const Context& ctx = open(context);
     const Append append = describe(read_struct("args", args), ctx.device().faults());
     if (append.rows == 0) return;
-    const DeviceScope scope(ctx.device());
+    const DeviceScope scope(ctx.device(), stream);
     ctx.row_kernels().append(append, ctx.device(), stream);
   });
 }
@@ -128,7 +128,7 @@ mla_status mla_cache_gather(mla_context* context, const mla_gather_args* args, v
     const Context& ctx = open(context);
     const Gather gather = describe(read_struct("args", args), ctx.device().faults());
     if (gather.ranges.tokens == 0) return;
-    const DeviceScope scope(ctx.device());
+    const DeviceScope scope(ctx.device(), stream);
     ctx.row_kernels().gather(gather, ctx.device(), stream);
   });
 }

@@ -36,6 +36,7 @@ class Describer {
     p_.d_v = shape_.d_v;
     p_.is_prefill = call_ == Call::kPrefill;
     p_.invariant = require_either("batch_invariant", args_.batch_invariant, "0", "1");
+    p_.allows_fp8_products = read_products(args_);
     read_formats();
     read_queries();
     read_softmax();

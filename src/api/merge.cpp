@@ -115,7 +115,7 @@ mla_status mla_merge(mla_context* context, const mla_merge_args* args, void* str
     const Context& ctx = open(context);
     const StateMerge merge = describe(read_struct("args", args));
     if (merge.rows == 0) return;
-    const DeviceScope scope(ctx.device());
+    const DeviceScope scope(ctx.device(), stream);
     ctx.row_kernels().merge(merge, ctx.device(), stream);
   });
 }

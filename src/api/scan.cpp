@@ -89,7 +89,7 @@ mla_status mla_scan(mla_context* context, const mla_scan_args* args, void* strea
     const Context& ctx = open(context);
     const Scan scan = describe(read_struct("args", args));
     if (scan.batch == 0) return;
-    const DeviceScope scope(ctx.device());
+    const DeviceScope scope(ctx.device(), stream);
     ctx.select(scan).on<Scan>().run(scan, ctx.device(), stream);
   });
 }

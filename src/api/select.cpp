@@ -38,6 +38,7 @@ class TokenSelector {
     s_.queries = read_query_lengths(args);
     is_run = is_run && tokens() > 0;
     s_.causal = require_either("mask", args.mask, "MLA_MASK_NONE", "MLA_MASK_CAUSAL");
+    s_.allows_fp8_products = read_products(args);
     read_queries(is_run);
     read_keys(is_run);
     s_.aligned = is_aligned(s_.q) && is_aligned(s_.keys);
@@ -65,7 +66,6 @@ class TokenSelector {
 
   void run(void* stream) {
     const Kernel& scorer = context_.select(s_, args_.kernel);
-    const Kernel& lister = context_.select(lists_);
     if (tokens() == 0) return;
     require_buffer("mla_select_query", "workspace", args_.workspace, args_.workspace_bytes,
                    row_bytes());
@@ -77,8 +77,9 @@ class TokenSelector {
     auto* own_scores = reinterpret_cast<float*>(s_.lengths + chunk);
     lists_.lengths = s_.lengths;
     lists_.tables = gives_slots_ ? s_.tables : nullptr;
+    const Kernel& lister = context_.select(lists_);
 
-    const DeviceScope scope(context_.device());
+    const DeviceScope scope(context_.device(), stream);
     for (int first = 0; first < tokens(); first += chunk) {
       s_.first_token = first;
       lists_.rows = s_.rows = std::min(chunk, tokens() - first);
@@ -160,7 +161,7 @@ mla_status mla_topk(mla_context* context, const mla_topk_args* args, void* strea
     t.lengths = a.lengths;
     if (rows == 0) return;
     t.scores = require_pointer("scores", a.scores);
-    const DeviceScope scope(ctx.device());
+    const DeviceScope scope(ctx.device(), stream);
     ctx.select(t).on<Topk>().run(t, ctx.device(), stream);
   });
 }

@@ -34,14 +34,14 @@ class VideoAttention {
   void run(void* stream) {
     const Kernel& attention = context_.select(sparse_, args_.kernel);
     const Steps<Vsa>& own = context_.select(v_).on<Vsa>();
-    const Steps<Topk>& topk = context_.select(lists_).on<Topk>();
     if (!is_run_) return;
     require_buffer("mla_vsa_query", "workspace", args_.workspace, args_.workspace_bytes,
                    place(nullptr));
     place(static_cast<char*>(args_.workspace));
 
+    const Steps<Topk>& topk = context_.select(chunk_lists()).on<Topk>();
     Device& device = context_.device();
-    const DeviceScope scope(device);
+    const DeviceScope scope(device, stream);
     for (int first = 0; first < matrices(); first += chunk_matrices()) {
       v_.first_matrix = first;
       v_.matrices = std::min(chunk_matrices(), matrices() - first);

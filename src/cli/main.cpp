@@ -34,7 +34,7 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --q bf16|fp16|e4m3  --topk N
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
                      --split none|q|cache|both  --mask none|causal  --window N
-                     --shared N  --mode invariant|undeclared
+                     --shared N  --mode invariant|undeclared|fp8_products
                      --channels N  --states N
 
   --device auto|cpu|cuda[:N]|hip[:N]  where to run; auto prefers a GPU

@@ -137,7 +137,7 @@ void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
 
 void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   enum Mask : size_t { kDefault, kNone, kCausal };
-  enum Mode : size_t { kPlain, kInvariant, kUndeclared };
+  enum Mode : size_t { kPlain, kInvariant, kUndeclared, kFp8Products };
   const bool lists_blocks = op == kBlockSparse || op == kVsa;
   const int topk = fields.number(
       "topk", op == kSparseDecode || op == kSparsePrefill || op == kSelect || lists_blocks ? 1 : 0);
@@ -151,8 +151,9 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
     shape.mask = MLA_MASK_WINDOW;
     shape.window_left = window - 1;
   }
-  const size_t mode = fields.choice("mode", {"default", "invariant", "undeclared"});
+  const size_t mode = fields.choice("mode", {"default", "invariant", "undeclared", "fp8_products"});
   shape.invariant = mode == kInvariant;
+  shape.fp8_products = mode == kFp8Products;
   shape.declares_groups = mode != kUndeclared;
   const int shared = fields.number("shared", 0);
   if (shared == 0) return;

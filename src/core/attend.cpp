@@ -32,7 +32,7 @@ void plan_pass(const Context& context, const Kernel& kernel, const Problem& prob
                void* stream) {
   Schedule schedule = make_schedule(problem, tiling_of(context, kernel, problem), plan);
   schedule.end_request = std::min(problem.batch, launch_requests(problem));
-  kernel.on().plan({problem, schedule, nullptr, context.device(), stream});
+  kernel.on().plan({problem, schedule, context.device(), stream});
 }
 
 void run_pass(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
@@ -45,8 +45,9 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : workspace);
   schedule.partials = workspace + layout.partials;
   schedule.partial_max = reinterpret_cast<float*>(workspace + layout.partial_max);
+  schedule.scratch = workspace + layout.scratch;
 
-  const Launch launch{problem, schedule, workspace + layout.scratch, context.device(), stream};
+  const Launch launch{problem, schedule, context.device(), stream};
   for (int first = 0; first < problem.batch; first += step) {
     schedule.first_request = first;
     schedule.end_request = std::min(first + step, problem.batch);
@@ -67,7 +68,7 @@ size_t workspace_bytes(const Context& context, const Problem& problem) {
 
 void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
                void* stream) {
-  const DeviceScope scope(context.device());
+  const DeviceScope scope(context.device(), stream);
   if (!cascades(problem)) {
     plan_pass(context, kernel, problem, plan, stream);
     return;
@@ -81,7 +82,7 @@ void attend(const Context& context, const Kernel& kernel, const Problem& problem
   const auto address = reinterpret_cast<uintptr_t>(workspace);
   char* base =
       static_cast<char*>(workspace) + (round_up(address, WorkspaceLayout::kAlignment) - address);
-  const DeviceScope scope(context.device());
+  const DeviceScope scope(context.device(), stream);
   if (!cascades(problem)) {
     run_pass(context, kernel, problem, plan, base, stream);
     return;

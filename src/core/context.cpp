@@ -47,7 +47,7 @@ int count_devices(Platform platform) {
 
 Context::Context(Platform platform, int device, int cpu_threads)
     : device_(open_device(platform, device, cpu_threads)) {
-  const DeviceScope scope(*device_);
+  const DeviceScope scope(*device_, nullptr);
   std::string last_reason;  // of the platform's last attention kernel, which is its most general
   for (const Kernel& kernel : kernel_table()) {
     const bool is_own = kernel.platform == platform;
@@ -76,7 +76,7 @@ const std::string& Context::unavailable(const Kernel& kernel) const {
 
 const char* Context::refusal(const Kernel& kernel, const Question& question) const {
   const std::string& reason = unavailable(kernel);
-  return reason.empty() ? question.declines(kernel, question.call) : reason.c_str();
+  return reason.empty() ? question.declines(kernel, question) : reason.c_str();
 }
 
 const Kernel& Context::first_to_accept(const Question& question, std::string* declined) const {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/common/kernel.hpp"
+#include "src/core/features.hpp"
 
 namespace mla {
 
@@ -34,10 +34,7 @@ class Context {
   template <class Call>
   const Kernel& select(const Call& call, const char* forced = nullptr,
                        std::string* declined = nullptr) const {
-    const Question question{&Kernel::serves<Call>, &call,
-                            [](const Kernel& kernel, const void* erased) {
-                              return kernel.on<Call>().declines(*static_cast<const Call*>(erased));
-                            },
+    const Question question{&Kernel::serves<Call>, &call, features_of(call), declines<Call>,
                             defers<Call>};
     return forced != nullptr ? force(question, forced) : first_to_accept(question, declined);
   }
@@ -47,9 +44,19 @@ class Context {
   struct Question {
     bool (Kernel::*is_served)() const;
     const void* call;
-    const char* (*declines)(const Kernel&, const void* call);
+    Features features;
+    const char* (*declines)(const Kernel&, const Question&);
     const char* (*defers)(const Kernel&, const void* call, const Device&);
   };
+
+  template <class Call>
+  static const char* declines(const Kernel& kernel, const Question& question) {
+    const Steps<Call>& steps = kernel.on<Call>();
+    if (const char* reason = reason_for(question.features.first_outside(steps.supports)))
+      return reason;
+    return steps.limits != nullptr ? steps.limits(*static_cast<const Call*>(question.call))
+                                   : nullptr;
+  }
 
   template <class Call>
   static const char* defers(const Kernel& kernel, const void* call, const Device& device) {

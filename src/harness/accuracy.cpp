@@ -27,7 +27,8 @@ constexpr Limits kFp16Limits{6e-4, 1e-4, 1e-5};
 constexpr Limits kFp8ProductLimits{1e-2, 1e-2, 1e-2};
 
 Limits limits_of(const HostCase& results, mla_format out_format) {
-  if (results.args.q_format == MLA_FORMAT_E4M3 && results.cache.format == MLA_FORMAT_E4M3 &&
+  if (results.args.products == MLA_PRODUCTS_FP8 && results.args.q_format == MLA_FORMAT_E4M3 &&
+      results.cache.format == MLA_FORMAT_E4M3 &&
       std::string_view(results.computed_by) == "hopper_quantized")
     return kFp8ProductLimits;
   return out_format == MLA_FORMAT_BF16 ? kBf16Limits : kFp16Limits;
@@ -121,13 +122,13 @@ double relative_error(std::span<const double> got, std::span<const double> expec
 }
 
 Accuracy measure(HostCase& results, const Expected& expected, int max_rows,
-                 const std::function<bool(int)>& spared) {
+                 const std::function<bool(reference::Query)>& spared) {
   const reference::Attention call = results.reference();
   const Limits limits = limits_of(results, call.format());
   const bool has_lse = !results.bytes(Array::kLse).empty();
   const bool has_max = !results.bytes(Array::kMaxLogits).empty();
   std::vector<Row> rows = list_rows(call, max_rows);
-  if (spared) std::erase_if(rows, [&](const Row& row) { return spared(row.query.request); });
+  if (spared) std::erase_if(rows, [&](const Row& row) { return spared(row.query); });
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t index = next++; index < rows.size(); index = next++) {

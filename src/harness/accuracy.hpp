@@ -44,9 +44,9 @@ using Expected = std::function<reference::Result(reference::Query)>;
 
 // Compares the results that a case holds with `expected`, which is called from several threads.
 // A request with more than `max_rows` rows has that many compared, evenly spread, and the others
-// only checked for being finite. The requests that are `spared` are not checked.
+// only checked for being finite. The rows that are `spared` are not checked.
 Accuracy measure(HostCase& results, const Expected& expected, int max_rows = INT_MAX,
-                 const std::function<bool(int request)>& spared = {});
+                 const std::function<bool(reference::Query)>& spared = {});
 
 // The same against the float64 reference.
 Accuracy measure(HostCase& results, int max_rows = INT_MAX);

@@ -34,6 +34,7 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
   args.batch = static_cast<int>(shape.kv_lens.size());
   args.heads = shape.heads;
   args.batch_invariant = shape.invariant ? 1 : 0;
+  args.products = shape.fp8_products ? MLA_PRODUCTS_FP8 : MLA_PRODUCTS_EXACT;
   args.softmax_scale = static_cast<float>(shape.logit_deviation / std::sqrt(shape_.d_qk));
   args.out_format = shape.out_format;
 

@@ -94,6 +94,7 @@ struct Shape {
   std::vector<Group> groups = {};
   bool declares_groups = true;
   bool invariant = false;
+  bool fp8_products = false;
 
   int queries_of(size_t request) const { return q_lens.empty() ? q_len : q_lens[request]; }
 };

@@ -56,6 +56,7 @@ SelectCase::SelectCase(Shape shape) {
   args.page_table_len = given.page_table_len;
   args.page_table_stride = given.page_table_stride;
   args.mask = given.mask;
+  args.products = given.products;
   if (shape.csr) args.max_kv_len = std::max(std::ranges::max(shape.kv_lens), 1);
 
   const reference::Selector selector(args);
@@ -90,7 +91,8 @@ bool holds_exactly(std::span<const int32_t> list, std::vector<int32_t> positions
 Accuracy SelectCase::measure(std::string_view kernel, int max_rows) const {
   const reference::Selector selector(args);
   // See kFp8ProductLimits.
-  Accuracy accuracy{.out_limit = kernel == "hopper_select" ? 1e-3 : 1e-5, .has_lse = false};
+  const bool is_fp8 = kernel == "hopper_select" && args.products == MLA_PRODUCTS_FP8;
+  Accuracy accuracy{.out_limit = is_fp8 ? 1e-3 : 1e-5, .has_lse = false};
   for (int token = 0; token < selector.tokens(); token += (selector.tokens() - 1) / max_rows + 1) {
     const reference::Selector::Row row = selector.score(token);
     const std::span stored(args.scores + token * args.scores_stride, args.scores_stride);

@@ -10,7 +10,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <tuple>
 
+#include "src/runtime/cpu_quota.hpp"
 #include "src/runtime/error.hpp"
 
 namespace mla {
@@ -23,7 +25,8 @@ int usable_cores() {
   const int cores = sched_getaffinity(0, sizeof set, &set) == 0
                         ? CPU_COUNT(&set)
                         : static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(cores, 1, kMaxCpuThreads);
+  // Rounded down, since threads that outrun a quota are all stopped until its next period.
+  return std::clamp(static_cast<int>(std::min<double>(cores, cpu_quota())), 1, kMaxCpuThreads);
 }
 
 std::string processor_name() {
@@ -37,7 +40,7 @@ std::string processor_name() {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : pool_(threads) {
+  explicit CpuDevice(int threads) : pool_(std::make_unique<ThreadPool>(threads)) {
     utsname system{};
     uname(&system);
     properties_.compute_units = threads;
@@ -48,10 +51,19 @@ class CpuDevice final : public Device {
     faults_.words = fault_words_.data();
   }
 
-  ThreadPool& pool() { return pool_; }
+  // A forked child has none of the pool's threads, and its locks may be held for ever. So it leaves
+  // the pool alone.
+  ~CpuDevice() override {
+    if (is_inherited()) std::ignore = pool_.release();
+  }
 
-  int enter() override { return 0; }
-  void leave(int /*previous*/) noexcept override {}
+  void run(const Job& job) {
+    if (!is_inherited()) return pool_->run(job);
+    for (int task = 0; task < job.tasks; ++task) job.run(task);
+  }
+
+  int enter(void* /*stream*/) override { return 0; }
+  void leave(int /*token*/) noexcept override {}
 
   void* allocate(size_t bytes) override {
     void* pointer = nullptr;
@@ -72,7 +84,7 @@ class CpuDevice final : public Device {
   void synchronize(void* /*stream*/) override {}
 
  private:
-  ThreadPool pool_;
+  std::unique_ptr<ThreadPool> pool_;
   std::array<uint32_t, kFaultKinds> fault_words_{};
 };
 
@@ -82,6 +94,6 @@ std::unique_ptr<Device> open_cpu(int threads) {
   return std::make_unique<CpuDevice>(threads > 0 ? threads : usable_cores());
 }
 
-ThreadPool& thread_pool(Device& device) { return static_cast<CpuDevice&>(device).pool(); }
+void run_job(Device& device, const Job& job) { static_cast<CpuDevice&>(device).run(job); }
 
 }  // namespace mla

@@ -13,16 +13,28 @@ inline constexpr int kMaxCpuThreads = 1024;
 // Zero threads means as many as the process may use.
 std::unique_ptr<Device> open_cpu(int threads);
 
-// Of a device from open_cpu.
-ThreadPool& thread_pool(Device& device);
+// On the threads of a device from open_cpu.
+void run_job(Device& device, const Job& job);
+
+// Calls body(0) to body(tasks - 1) on the device's threads and waits for them, without allocating.
+// The body must not throw.
+template <class Body>
+void parallel_for(Device& device, int tasks, const Body& body,
+                  Subnormals subnormals = Subnormals::kFlush) {
+  run_job(device, {tasks, subnormals, &body, [](const void* erased, int task) {
+                     (*static_cast<const Body*>(erased))(task);
+                   }});
+}
 
 // Calls `body` with the two ends of each thread's share of `count` items, which has at least
 // `least`.
 template <class Body>
-void share_out(Device& device, int count, int least, Body body) {
+void share_out(Device& device, int count, int least, Body body,
+               Subnormals subnormals = Subnormals::kFlush) {
   const int share = greater(ceil_div(count, device.properties().compute_units), least);
-  thread_pool(device).run(ceil_div(count, share),
-                          [&](int task) { body(task * share, lesser((task + 1) * share, count)); });
+  parallel_for(
+      device, ceil_div(count, share),
+      [&](int task) { body(task * share, lesser((task + 1) * share, count)); }, subnormals);
 }
 
 }  // namespace mla

@@ -1,6 +1,8 @@
 // A place where kernels run: its memory, streams and fault flags.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -35,9 +37,13 @@ class Device {
   const DeviceProperties& properties() const { return properties_; }
   FaultFlags faults() const { return faults_; }
 
-  // Makes this the thread's current device, and returns what `leave` needs to undo that.
-  virtual int enter() = 0;
-  virtual void leave(int previous) noexcept = 0;
+  // Whether this process is a forked child of the one that opened the device.
+  bool is_inherited() const { return getpid() != process_; }
+
+  // Makes this the thread's current device, for work on a stream. Returns what `leave` needs to
+  // undo that.
+  virtual int enter(void* stream) = 0;
+  virtual void leave(int token) noexcept = 0;
 
   // These need the device to be current.
   virtual void* allocate(size_t bytes) = 0;
@@ -50,19 +56,22 @@ class Device {
  protected:
   DeviceProperties properties_;
   FaultFlags faults_;
+
+ private:
+  pid_t process_ = getpid();
 };
 
 // Keeps a device current for a scope.
 class DeviceScope {
  public:
-  explicit DeviceScope(Device& device) : device_(device), previous_(device.enter()) {}
+  DeviceScope(Device& device, void* stream) : device_(device), token_(device.enter(stream)) {}
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope() { device_.leave(previous_); }
+  ~DeviceScope() { device_.leave(token_); }
 
  private:
   Device& device_;
-  int previous_;
+  int token_;
 };
 
 }  // namespace mla

@@ -2,6 +2,7 @@
 #pragma once
 
 #if MLA_GPU_CUDA
+#include <cuda.h>
 #include <cuda_runtime.h>
 #define MLA_GPU_API(name) cuda##name
 #else
@@ -39,5 +40,26 @@ inline void check(Result result, const char* action) {
   throw Error(no_memory ? MLA_ERROR_OUT_OF_MEMORY : MLA_ERROR_DEVICE,
               std::string(action) + " failed: " + take_error(result));
 }
+
+#if MLA_GPU_CUDA
+// The runtime gives its errors the driver's numbers.
+inline void check(CUresult result, const char* action) {
+  check(static_cast<Result>(result), action);
+}
+
+// Sets `function` to a driver function as CUDA 12.0 declares it. The driver is not linked, so that
+// the library loads on machines with none.
+template <class Function>
+void find_in_driver(const char* name, Function& function) {
+  void* address = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault), name);
+#endif
+  if (address == nullptr) throw Error(MLA_ERROR_NO_DEVICE, std::string("the driver lacks ") + name);
+  function = reinterpret_cast<Function>(address);
+}
+#endif
 
 }  // namespace mla::gpu

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "src/runtime/gpu_api.hpp"
+#include "src/runtime/gpu_binding.hpp"
 
 namespace mla {
 namespace {
@@ -64,7 +64,7 @@ class OutsideCapture {
 
 class GpuDevice final : public Device {
  public:
-  GpuDevice(int index, bool (*overlaps_launches)()) {
+  GpuDevice(int index, bool (*overlaps_launches)()) : binding_(index) {
     Properties device{};
     check(MLA_GPU_API(GetDeviceProperties)(&device, index), "reading the device's properties");
     properties_.platform = gpu::kPlatform;
@@ -78,7 +78,7 @@ class GpuDevice final : public Device {
     properties_.name = device.name;
     properties_.architecture = architecture(device);
 
-    const DeviceScope scope(*this);
+    const DeviceScope scope(*this, nullptr);
     const OutsideCapture outside;
     properties_.overlaps_launches = overlaps_launches();
     // With unified addressing, the device reaches mapped memory by the host's pointer.
@@ -88,19 +88,18 @@ class GpuDevice final : public Device {
     std::fill_n(faults_.words, kFaultKinds, 0);
   }
 
-  ~GpuDevice() override { static_cast<void>(free_mapped(faults_.words)); }
-
-  int enter() override {
-    int previous = 0;
-    check(MLA_GPU_API(GetDevice)(&previous), "reading the current device");
-    // Also when it is current already: that binds a new thread to the device's context.
-    check(MLA_GPU_API(SetDevice)(properties_.index), "selecting the device");
-    return previous;
+  // A forked child has neither the flags nor a GPU runtime that works.
+  ~GpuDevice() override {
+    if (is_inherited()) return;
+    try {
+      const DeviceScope scope(*this, nullptr);
+      static_cast<void>(free_mapped(faults_.words));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the runtime has shut down
+    }
   }
 
-  void leave(int previous) noexcept override {
-    if (previous != properties_.index) static_cast<void>(MLA_GPU_API(SetDevice)(previous));
-  }
+  int enter(void* stream) override { return binding_.enter(stream); }
+  void leave(int token) noexcept override { binding_.leave(token); }
 
   void* allocate(size_t bytes) override {
     void* pointer = nullptr;
@@ -131,6 +130,9 @@ class GpuDevice final : public Device {
   void synchronize(void* stream) override {
     check(MLA_GPU_API(StreamSynchronize)(as_stream(stream)), "waiting for the stream");
   }
+
+ private:
+  gpu::Binding binding_;
 };
 
 // Leaves the reason in `why_none` if the runtime cannot count.

@@ -39,11 +39,17 @@ std::string load(const Device& device, void (*kernel)(Params...), size_t shared_
            take_error(result) + "); add it to " + kArchitecturesVariable;
   }
 #if MLA_GPU_CUDA
-  if (const Result result = cudaFuncSetAttribute(
-          function, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
-      result != cudaSuccess) {
+  // This covers every CUDA context of the device. cudaFuncSetAttribute would cover only this one.
+  decltype(&cuKernelSetAttribute) set_attribute = nullptr;
+  find_in_driver("cuKernelSetAttribute", set_attribute);
+  cudaKernel_t handle = nullptr;
+  check(cudaGetKernel(&handle, function), "finding a kernel");
+  if (const CUresult result =
+          set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                        static_cast<int>(shared_bytes), handle, device.properties().index);
+      result != CUDA_SUCCESS) {
     return "needs " + std::to_string(shared_bytes) + " bytes of shared memory (" +
-           take_error(result) + ")";
+           take_error(static_cast<Result>(result)) + ")";
   }
 #else
   static_cast<void>(shared_bytes);  // HIP needs no opt-in

@@ -1,6 +1,9 @@
 #include "src/runtime/thread_pool.hpp"
 
+#include <pthread.h>
+
 #include <chrono>
+#include <csignal>
 
 namespace mla {
 namespace {
@@ -20,9 +23,28 @@ void await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
   changed.wait(lock, ready);
 }
 
+// Threads inherit their creator's signal mask, so those that start in this scope never take the
+// application's signals. Faults stay unblocked, or the application's crash handlers would not run.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_SETMASK, &blocked, &saved_);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &saved_, nullptr); }
+
+ private:
+  sigset_t saved_{};
+};
+
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) : is_started_(threads) {
+  const SignalsBlocked blocked;
   try {
     for (int i = 1; i < threads; ++i) threads_.emplace_back([this, i] { serve(i); });
   } catch (...) {
@@ -76,7 +98,7 @@ void ThreadPool::drain(int thread, std::unique_lock<std::mutex>& lock) {
     const Job job = job_;
     const int task = take_task(thread);
     lock.unlock();
-    job.call(job.body, task);
+    job.run(task);
     lock.lock();
     if (++finished_ == job_.tasks) all_finished_.notify_one();
   }

@@ -6,7 +6,22 @@
 #include <thread>
 #include <vector>
 
+#include "src/runtime/float_mode.hpp"
+
 namespace mla {
+
+// Numbered tasks, which may run in any order and on any thread.
+struct Job {
+  int tasks = 0;
+  Subnormals subnormals = Subnormals::kKeep;
+  const void* body = nullptr;
+  void (*call)(const void* body, int task) = nullptr;
+
+  void run(int task) const {
+    const FloatMode mode(subnormals);
+    call(body, task);
+  }
+};
 
 class ThreadPool {
  public:
@@ -16,22 +31,10 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  // Calls body(0) to body(tasks - 1) and waits for them, without allocating. The body must not
-  // throw. Concurrent callers take turns.
-  template <class Body>
-  void run(int tasks, const Body& body) {
-    run({tasks, &body,
-         [](const void* erased, int task) { (*static_cast<const Body*>(erased))(task); }});
-  }
+  // Returns when all of the job's tasks are done. Concurrent callers take turns.
+  void run(const Job& job);
 
  private:
-  struct Job {
-    int tasks = 0;
-    const void* body = nullptr;
-    void (*call)(const void* body, int task) = nullptr;
-  };
-
-  void run(const Job& job);
   void serve(int thread);
   int take_task(int thread);
   void drain(int thread, std::unique_lock<std::mutex>& lock);

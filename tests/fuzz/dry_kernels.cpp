@@ -68,7 +68,8 @@ void plan_dry(const Launch& launch) {
 void attend_dry(const Launch& launch) {
   plan_dry(launch);
   const Problem& p = launch.problem;
-  require_in_workspace(launch.schedule.partials, launch.scratch - launch.schedule.partials);
+  require_in_workspace(launch.schedule.partials,
+                       launch.schedule.scratch - launch.schedule.partials);
   require(p.d_qk > 0 && p.d_qk <= kMaxDqk && p.d_v > 0 && p.d_v <= kMaxDv, "widths have room");
   require(p.scale_log2 > 0 && p.scale_log2 < kInfinity, "the scale is positive");
   if (p.prefix.pass != Pass::kPrefixes) {
@@ -153,8 +154,8 @@ void run_dry(const StateMerge& m, Device& /*device*/, void* /*stream*/) {
 }
 
 template <class Call>
-Kernel dry_kernel() {
-  return {"dry", "", Platform::kCpu, needs_no_loading, Steps<Call>{accepts_all, run_dry, run_dry}};
+Kernel dry_kernel(Features supports) {
+  return {"dry", "", Platform::kCpu, needs_no_loading, Steps<Call>{supports, run_dry, run_dry}};
 }
 
 }  // namespace
@@ -163,8 +164,9 @@ std::span<const Kernel> kernel_table() {
   const auto tiling = [](const Problem&, const Device&) { return Tiling{64, 132, 8, 2, 1088, 0}; };
   static const std::array table{
       Kernel{"dry", "", Platform::kCpu, needs_no_loading,
-             Steps<Problem>{accepts_all, tiling, plan_dry, attend_dry, nullptr}},
-      dry_kernel<Select>(), dry_kernel<Topk>(), dry_kernel<Vsa>(), dry_kernel<Scan>()};
+             Steps<Problem>{kPortableAttention, nullptr, tiling, plan_dry, attend_dry, nullptr}},
+      dry_kernel<Select>(kPortableSelect), dry_kernel<Topk>(kPortableTopk),
+      dry_kernel<Vsa>(kPortableVsa), dry_kernel<Scan>(kPortableScan)};
   return table;
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tests/random/shapes.hpp"
+#include "tests/values.hpp"
 
 namespace mla::test {
 namespace {
@@ -29,6 +30,7 @@ class AttentionTrial {
     if (!trial.is_hostile && shape_.keys == Keys::kPaged && !shape_.csr && host_.args.batch <= 8 &&
         trial.percent(30))
       widen_page_table(host_);
+    if (!trial.is_hostile && trial.percent(25)) poison_rows();
     ruins_plan_ = trial.is_hostile && !shape_.prefill && trial.percent(25);
     if (!ruins_plan_) trial.harm(targets());
   }
@@ -67,6 +69,24 @@ class AttentionTrial {
 
  private:
   std::span<int32_t> numbers(Array array) { return host_.view<int32_t>(array); }
+
+  // Overwrites some queries with NaN, infinities and huge values, which the other rows must not
+  // notice. A request keeps none of its rows, or enough for its error to be an average.
+  void poison_rows() {
+    const int share = trial_.pick({3, 30, 100});
+    const int kept =
+        std::min(shape_.heads, std::max((kLeastValues - 1) / shape_.d_v + 1, shape_.sinks ? 4 : 1));
+    for (int request = 0; request < host_.args.batch; ++request) {
+      const int rows = shape_.queries_of(request) * shape_.heads;
+      const bool is_lost = trial_.percent(15);
+      const int first_kept = trial_.between(0, std::max(rows - kept, 0));
+      for (int row = 0; row < rows; ++row) {
+        if (is_lost || ((row < first_kept || row >= first_kept + kept) && trial_.percent(share)))
+          poisoned_.poison(host_, {request, row / shape_.heads, row % shape_.heads},
+                           kPoisons[trial_.between(0, kPoisons.size() - 1)]);
+      }
+    }
+  }
 
   std::vector<Target> targets() {
     // A fault in a request that shares its keys may be one of the whole prefix.
@@ -128,8 +148,9 @@ class AttentionTrial {
       return known_[key] = result;
     };
     const auto measure = [&](int max_rows) {
-      return harness::measure(host_, expected, max_rows,
-                              [&](int request) { return is_harmed && sees_poison(request); });
+      return harness::measure(host_, expected, max_rows, [&](reference::Query row) {
+        return poisoned_.holds(row) || (is_harmed && sees_poison(row.request));
+      });
     };
     const int keys = std::reduce(shape_.kv_lens.begin(), shape_.kv_lens.end(), 1);
     harness::Accuracy accuracy = measure(std::max(kCheckedPairs / keys, 2));
@@ -142,6 +163,7 @@ class AttentionTrial {
   Trial& trial_;
   Shape shape_;
   RandomCase host_;
+  PoisonedRows poisoned_;
   bool ruins_plan_ = false;
   std::mutex mutex_;
   std::map<std::tuple<bool, int, int, int>, reference::Result> known_;  // which kernels share

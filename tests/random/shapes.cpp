@@ -3,9 +3,6 @@
 namespace mla::test {
 namespace {
 
-// The accuracy limits are for a request's error as a whole, which a few values can miss by chance.
-constexpr int kLeastValues = 256;
-
 int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // Most shapes suit a tuned kernel, since those have the most paths.
@@ -29,6 +26,7 @@ class ShapeDrawer {
     has_cache ? draw_cache() : draw_plain_keys();
     s_.split_q = s_.d_rope > 0 && dice_.percent(25);
     s_.e4m3_q = has_cache && dice_.percent(s_.format == MLA_FORMAT_E4M3 ? 50 : 8);
+    s_.fp8_products = s_.e4m3_q && dice_.percent(50);
     s_.prefill = dice_.percent(has_cache ? 25 : 85);
     s_.invariant = dice_.percent(20);
     s_.max_logits = dice_.percent(30);
@@ -57,6 +55,7 @@ class ShapeDrawer {
     if (!is_tuned_ && s_.format == MLA_FORMAT_FP8_132 && dice_.percent(50))
       s_.encoding = MLA_ENCODING_FNUZ;
     s_.e4m3_q = is_tuned_ || dice_.percent(50);
+    s_.fp8_products = dice_.percent(50);
     s_.heads = dice_.pick({32, 64, dice_.size(1, 128)});
     draw_pages();
     draw_queries(4 + 2 * dice_.scale);

@@ -5,6 +5,9 @@
 
 namespace mla::test {
 
+// The accuracy limits are for a request's error as a whole, which a few values can miss by chance.
+inline constexpr int kLeastValues = 256;
+
 // A cache in any format and layout, and the requests that have keys in it.
 Shape draw_cache_shape(Trial& trial);
 

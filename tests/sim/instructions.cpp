@@ -1,5 +1,7 @@
 #include "tests/sim/instructions.hpp"
 
+#include <cfloat>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -13,8 +15,11 @@ constexpr int kSize = 16;
 std::vector<float> tabulate(mla_format format) {
   const reference::Codebook& codes = reference::Codebook::of(format, encoding_of(format));
   std::vector<float> values(size_t{1} << codes.bits());
-  for (int code = 0; code < std::ssize(values); ++code)
-    values[code] = static_cast<float>(codes.value(code));
+  const float least_normal = format == MLA_FORMAT_FP16 ? 0x1p-14F : FLT_MIN;
+  for (int code = 0; code < std::ssize(values); ++code) {
+    const auto value = static_cast<float>(codes.value(code));
+    values[code] = target().flushes_subnormals && std::abs(value) < least_normal ? 0 : value;
+  }
   return values;
 }
 

@@ -30,6 +30,17 @@ TEST(Simulator, IsTheTargetThatWasAskedFor) {
   EXPECT_EQ(harness::Client(MLA_BACKEND_HIP, 0).device().architecture, asked);
 }
 
+// With one key the output is that key's value, here the largest fp16 subnormal.
+TEST(Simulator, OnlyGfx90aFlushesFp16Subnormals) {
+  if (MLA_FP16 == 0) GTEST_SKIP() << "needs the FP16 kernels";
+  constexpr uint16_t kSubnormal = 0x03ff;
+  RandomCase host({.kv_lens = {1}, .heads = 1, .format = MLA_FORMAT_FP16});
+  host.key(0, 0)[0] = kSubnormal;
+  attend_on(0, host);
+  EXPECT_EQ(host.view<uint16_t>(Array::kOut)[0],
+            sim::target().name == std::string_view("gfx90a") ? 0 : kSubnormal);
+}
+
 TEST(Simulator, AMissingBarrierGivesAWrongResult) {
   constexpr int kBlocks = 32;
   const auto lanes = static_cast<unsigned>(sim::target().lanes);
@@ -135,7 +146,8 @@ std::vector<std::pair<std::string, Shape>> forms_over(int keys) {
                                            .heads = 64,
                                            .format = MLA_FORMAT_E4M3,
                                            .encoding = sim::target().fp8,
-                                           .e4m3_q = true});
+                                           .e4m3_q = true,
+                                           .fp8_products = true});
   calls.emplace_back("dense prefill", expanded({.kv_lens = {keys}, .q_len = 128, .heads = 1}));
   for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_E4M3})
     calls.emplace_back("320/256",

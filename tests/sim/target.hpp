@@ -17,7 +17,8 @@ struct Target {
   int lanes;
   size_t lds_bytes;
   int lds_banks;
-  mla_encoding fp8;  // of its e4m3 instructions, if it has any
+  mla_encoding fp8;         // of its e4m3 instructions, if it has any
+  bool flushes_subnormals;  // of 16-bit matrix operands
 };
 
 // The one that the loaded libmla was compiled for, which says so as it loads.

@@ -60,7 +60,11 @@ class GeneralAttention {
     for (int source = 0; source < p_.source_count; ++source)
       attend(p_.sources[source], segment_.runs[source]);
     const Call& fresh = unhoisted_first_parameter(call);
-    sums_.store({fresh.p, fresh.s, segment_, {fresh.p.rounding, fresh.p.aligned, fresh.p.d_v}, 1});
+    sums_.store({fresh.p,
+                 fresh.s,
+                 segment_,
+                 {fresh.p.rounding, fresh.p.aligned, fresh.p.d_v},
+                 cache_scale_});
   }
 
   MLA_DEVICE int first_step(int slice) const {
@@ -73,6 +77,7 @@ class GeneralAttention {
     int key = uniform(run.begin);
     const int end = uniform(run.end);
     if (key >= end) return;
+    if constexpr (kQuantized) enter_cache(source.rows);
     int position = fetch_keys(source, run, key);
     while (key < end) {
       loader_.commit(p_, shared_.tile);
@@ -85,8 +90,15 @@ class GeneralAttention {
     }
   }
 
+  // Tiles lack a cache's WholeScale, so the output is accumulated in units of it.
+  MLA_DEVICE void enter_cache(const CodedTensor& keys) {
+    const float scale = WholeScale(keys).magnitude;
+    if (p_.source_count > 1) sums_.scale_output(cache_scale_ / scale);
+    cache_scale_ = scale;
+    scale_log2_ = greater(p_.scale_log2 * WholeScale(p_.q).magnitude * scale, kLeastLogitScale);
+  }
+
   MLA_DEVICE void load_queries() {
-    if constexpr (kQuantized) scale_log2_ *= SplitScale(p_.q.whole_scale()).residue;
     loader_.fetch(p_, p_.q, segment_.block.locate(p_, Loader::row()),
                   Loader::row() < segment_.block.rows, false);
     loader_.commit(p_, shared_.tile);
@@ -170,6 +182,7 @@ class GeneralAttention {
   Shared& shared_;
   Role<Shape> role_;
   float scale_log2_;
+  float cache_scale_ = 1;
   Loader loader_;
   Operand q_[kSlices][kSliceSteps] = {};
   Sums sums_;

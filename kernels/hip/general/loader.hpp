@@ -89,7 +89,9 @@ class TileLoader {
         Chunk& place = tile.rows.at[row()][index];
         const Chunk codes = load_shared(place);
         float factor = source_.is_scaled(col) ? source_.decode_scale(codes.at[kScaleWord]) : 1.0F;
-        if (source_.coding().scale == Code::kFloat) {
+        if (source_.coding().group_log2 == kWholeRowLog2) {
+          factor = WholeScale::sign_of(factor);
+        } else if (source_.coding().scale == Code::kFloat) {
           residue = SplitScale(factor).residue;
           factor = SplitScale(factor).power;
         }

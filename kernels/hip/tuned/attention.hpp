@@ -68,7 +68,8 @@ class TunedAttention {
     if constexpr (kIsFp8) {
       product_scale_ = p_.q.whole_scale() * p_.sources[0].rows.whole_scale();
     } else if constexpr (Ring::kIsCoded) {
-      logits_.scale *= SplitScale(p_.q.whole_scale()).residue * whole_residue();
+      logits_.scale =
+          greater(logits_.scale * WholeScale(p_.q).magnitude * cache_scale(), kLeastLogitScale);
     }
     MLA_NO_UNROLL
     for (int source = 0; source < p_.source_count; ++source) {
@@ -76,12 +77,12 @@ class TunedAttention {
       attend(p_.sources[source], segment_.runs[source], call.pacing);
     }
     const Call& fresh = unhoisted_first_parameter(call);
-    sums_.store({fresh.p, fresh.s, segment_, {fresh.p.rounding, true, kMainCols}, whole_residue()});
+    sums_.store({fresh.p, fresh.s, segment_, {fresh.p.rounding, true, kMainCols}, cache_scale()});
   }
 
-  // What every key lacks of its scale. A call with two caches has none.
-  MLA_DEVICE float whole_residue() const {
-    if constexpr (Ring::kIsCoded) return SplitScale(Ring::whole_scale(p_.sources[0].rows)).residue;
+  // The factor that every key in a tile lacks. Two caches are both block formats, and have none.
+  MLA_DEVICE float cache_scale() const {
+    if constexpr (Ring::kIsCoded) return WholeScale(p_.sources[0].rows).magnitude;
     return 1;
   }
 
@@ -136,13 +137,13 @@ class TunedAttention {
   }
 
   MLA_DEVICE void widen_queries() {
-    const float power = SplitScale(p_.q.whole_scale()).power;
+    const float sign = WholeScale(p_.q).sign;
     with_code(Code::kE4m3, p_.q.coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
       MLA_UNROLL
       for (int i = 0; i < kStrips * kLaneLines; ++i) {
         for_each_query_chunk(i / kLaneLines, i % kLaneLines,
                              [&](Chunk& chunk, int col) MLA_INLINE_LAMBDA {
-                               chunk = widen<T>(format, codes_at(chunk, col, 8), power);
+                               chunk = widen<T>(format, codes_at(chunk, col, 8), sign);
                              });
       }
     });

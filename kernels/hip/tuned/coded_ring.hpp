@@ -41,12 +41,7 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
                                      kTarget.fp8 == Fp8::kFnuz}
                             : keys.coding),
         last_col_(p.d_qk - kSliceCols),
-        whole_power_(SplitScale(whole_scale(keys)).power) {}
-
-  // The scale that a buffer has in place of those of groups, or else 1.
-  MLA_DEVICE static float whole_scale(const CodedTensor& keys) {
-    return keys.coding.group_log2 == kWholeRowLog2 ? keys.whole_scale() : 1.0F;
-  }
+        whole_sign_(WholeScale(keys).sign) {}
 
   MLA_DEVICE static Address locate(const Problem& p, const CodedTensor& keys, RowIndex at) {
     const SplitRow row = keys.row(at);
@@ -136,7 +131,7 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
     };
     if (coding_.group_log2 == kWholeRowLog2) {
       MLA_UNROLL
-      for (float& factor : factors) factor = whole_power_;
+      for (float& factor : factors) factor = whole_sign_;
     } else if (coding_.scale == Code::kFloat) {
       for_each_scale([&](int slice, uint32_t word, uint32_t /*byte*/) MLA_INLINE_LAMBDA {
         const SplitScale scale(bit_cast<float>(word));
@@ -190,7 +185,7 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
 
   Coding coding_;
   int last_col_;
-  float whole_power_;
+  float whole_sign_;
   Lanes lanes_;
   const Address* keys_ = nullptr;
   Waiting waiting_[kSlices][Lanes::kPasses] = {};

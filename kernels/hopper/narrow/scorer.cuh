@@ -100,8 +100,8 @@ class Scorer {
 
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
       softmax.apply_mask(label, shared_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
-    const float scale = greater(p_.scale_log2, kLeastFactor);
-    softmax.weigh(lane, scores, {{scale, scale}, {}}, offsets, is_first,
+    const float scale = greater(p_.scale_log2, kLeastLogitScale);
+    softmax.weigh(lane, scores, {{scale, scale}, {}}, offsets, is_first, label.present_bits() != 0,
                   shared_.ropes[cursor_.stage], shared_.narrow.has_factors[cursor_.stage],
                   shared_.factors[cursor_.stage]);
     return label.flags;

@@ -63,12 +63,18 @@ class Sums {
       store_rows<T>();
       return;
     }
+    share_magnitudes();
+    const auto scale_of = [&](int row) {
+      const Vector<float, kGroupWarps> all = magnitudes_[row];
+      return hip::PartialScale(largest_of<kGroupWarps>([&](int warp) { return all.at[warp]; }));
+    };
+    const int lane = unhoisted_lane_index();
+    if (const int row = lane / 2; weight_ != nullptr)
+      store_global(weight_, {scale_of(row).decode * open_.normalizers[row], open_.lse2[row]});
     float factors[Sum::kPerRow];
-    read_by_row(unhoisted_lane_index(), open_.normalizers, factors);
-    const float lse2 = open_.lse2[lane_index() / 2];
-    const hip::PartialScale scale(largest(factors));
-    if (weight_ != nullptr) store_global(weight_, {scale.decode, lse2});
-    for_each_value([&](float& value, int row) { value = value * factors[row] * scale.encode; });
+    MLA_UNROLL
+    for (int i = 0; i < Sum::kPerRow; ++i) factors[i] = scale_of(query_row(lane, i)).encode;
+    for_each_value([&](float& value, int row) { value *= factors[row]; });
     store_rows<Fp16>();
   }
 
@@ -89,16 +95,20 @@ class Sums {
     for_each_value([&](float& value, int row) { value *= factors[row]; });
   }
 
-  // All rows are means of the same values, so one scale serves them all.
-  MLA_DEVICE float largest(const float (&factors)[Sum::kPerRow]) {
-    const float mine = largest_of<kHalfAtoms * kValues>([&](int i) {
-      return fabsf(sums_[i / kValues].at(i % 2, i % kValues / 2) * factors[i % kValues / 2]);
-    });
-    const float warps = largest_in_warp(mine);
-    if (elect_one()) magnitudes_.at[warp_in_group()] = warps;
+  // Leaves each warp's largest sum of each row in shared memory, for the row's scale.
+  MLA_DEVICE void share_magnitudes() {
+    float largest[Sum::kPerRow];
+    MLA_UNROLL
+    for (int row = 0; row < Sum::kPerRow; ++row)
+      largest[row] =
+          largest_of<2 * kHalfAtoms>([&](int i) { return fabsf(sums_[i / 2].at(i % 2, row)); });
+    largest_by_row(largest);
+    const int lane = unhoisted_lane_index();
+    MLA_UNROLL
+    for (int i = 0; i < Sum::kPerRow; ++i) {
+      if (lane < 4) magnitudes_[query_row(lane, i)].at[warp_in_group()] = largest[i];
+    }
     sync_warpgroup(kFirstSideBarrier + side_);
-    const Vector<float, kGroupWarps> all = magnitudes_;
-    return largest_of<kGroupWarps>([&](int warp) { return all.at[warp]; });
   }
 
   template <class To>
@@ -117,7 +127,7 @@ class Sums {
   const Problem& p_;
   Shared& shared_;
   const OpenSegment& open_;
-  Vector<float, kGroupWarps>& magnitudes_;
+  Vector<float, kGroupWarps>* magnitudes_;  // by row
   int side_;
   bool is_partial_;
   Chunk* chunks_ = nullptr;  // this lane's first, if it has a row

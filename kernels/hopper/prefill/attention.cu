@@ -93,7 +93,6 @@ Variant variant_for(const Problem& p) {
 
 std::string load(Device& device) {
   std::string reason = load_common(device);
-  if (reason.empty()) reason = load_map_encoder();
   if (reason.empty()) reason = gpu::load(device, reset_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Widths widths : kWidths) {
@@ -106,16 +105,16 @@ std::string load(Device& device) {
   return reason;
 }
 
-const char* declines(const Problem& p) {
-  if (p.has_cache()) return "the keys are in a cache";
-  if (!p.is_prefill) return "the call is not mla_prefill";
-  if (p.mask.tree != nullptr) return "the call has a tree mask";
+constexpr Features kFeatures =
+    kBasicAttention | k16BitKeys | Features{Feature::kUncachedKeys, Feature::kBlockLists};
+
+const char* limits(const Problem& p) {
   if (variant_for(p).kernel == nullptr) return "d_qk/d_v is not 192/128, 128/128 or 64/64";
   const CodedTensor& keys = p.sources[0].rows;
   for (const Tensor& tensor : {p.q.latent, p.q.rope, keys.latent, keys.rope, p.values}) {
     if (!can_map_rows(tensor)) return "a stride is too large for TMA";
   }
-  return declines_rows(p);
+  return rope_limits(p);
 }
 
 // The scratch holds the counter of tickets.
@@ -125,7 +124,7 @@ Tiling tiling(const Problem& /*problem*/, const Device& device) {
 
 void plan(const Launch& launch) {
   gpu::launch(launch.device, launch.stream, {dim3(1), 1}, reset_kernel,
-              reinterpret_cast<int*>(launch.scratch));
+              reinterpret_cast<int*>(launch.schedule.scratch));
 }
 
 void map_both(RowMap (&maps)[2], const SplitTensor& tensor, RowExtents extents) {
@@ -155,7 +154,7 @@ JobOrder order_jobs(const Problem& p, int* tickets) {
 
 void attend(const Launch& launch) {
   const Problem& p = launch.problem;
-  const JobOrder order = order_jobs(p, reinterpret_cast<int*>(launch.scratch));
+  const JobOrder order = order_jobs(p, reinterpret_cast<int*>(launch.schedule.scratch));
   const int q_tokens = p.queries.offsets != nullptr ? p.queries.tokens : p.queries.q_len;
   RowExtents keys{p.batch, p.sources[0].pages.table_len, p.heads() / order.heads_per_kv.value(),
                   p.d_qk};
@@ -179,7 +178,8 @@ Kernel prefill_kernel() {
               "wgmma and TMA on sm_90; prefill over keys in no cache; 192/128, 128/128 or 64/64",
           .platform = Platform::kCuda,
           .load = prefill::load,
-          .steps = Steps<Problem>{.declines = prefill::declines,
+          .steps = Steps<Problem>{.supports = prefill::kFeatures,
+                                  .limits = prefill::limits,
                                   .tiling = prefill::tiling,
                                   .plan = prefill::plan,
                                   .attend = prefill::attend,

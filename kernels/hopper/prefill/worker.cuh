@@ -67,6 +67,7 @@ class Worker {
 
  private:
   using Scores = Accumulator<kTileRows>;
+  using Rule = RescaleRule<T>;
   static constexpr int kKeySteps = Shape::kDqk / kMmaDepth;
   static constexpr int kHeldSteps = Shape::kHeldCols / kMmaDepth;
   static constexpr int kValueSteps = kTileRows / kMmaDepth;
@@ -165,12 +166,24 @@ class Worker {
       MLA_UNROLL
       for (int i = 2; i < Scores::kPerRow; ++i)
         chains[i % 2] = fmaxf(chains[i % 2], scores_.at(half, i));
-      tops[half] = fmaxf(chains[0], chains[1]);
+      tops[half] = rounded_logit(fmaxf(chains[0], chains[1]), p_.scale_log2);
     }
-    reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+    TileLogits tiles[2];
+    summarize_rows<Rule>(tops, tiles);
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      factors[half] = rows_[half].raise_max(tops[half] * p_.scale_log2);
+      // The output is rescaled after every tile anyway, so a bf16 reference is the maximum.
+      float reference = max_logits_[half] = fmaxf(max_logits_[half], tiles[half].max);
+      if constexpr (Rule::kFalls)
+        reference = Rule::next_reference(tiles[half], rows_[half].reference, max_logits_[half]);
+      factors[half] = rows_[half].move_reference(reference);
+    }
+    if (rows_[0].needs_centering() || rows_[1].needs_centering()) [[unlikely]] {
+      scores_.center_row(0, rows_[0], p_.scale_log2);
+      scores_.center_row(1, rows_[1], p_.scale_log2);
+    }
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
       MLA_UNROLL
       for (int i = 0; i < Scores::kPerRow; ++i)
         scores_.at(half, i) = rows_[half].add(scores_.at(half, i), p_.scale_log2);
@@ -212,11 +225,12 @@ class Worker {
     reduce_rows(sums, [](float a, float b) { return a + b; });
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Softmax whole{rows_[half].max, sums[half]};
+      const Softmax whole{rows_[half].reference, sums[half]};
       normalizers[half] = whole.normalizer() * sink_factor(p_.sinks, job.first.head, whole.lse2());
       if (lane_column() == 0 && row(job, half) >= 0)
-        store_statistics(p_, locate(job, half), whole.lse2(), whole.max);
+        store_statistics(p_, locate(job, half), whole.lse2(), max_logits_[half]);
       rows_[half] = {};
+      max_logits_[half] = -kInfinity;
     }
     job_ = job_ + 1 < Shape::kOpenJobs ? job_ + 1 : 0;
   }
@@ -245,7 +259,8 @@ class Worker {
   int job_ = 0;
   RingCursor<Shape::kKeySlots> key_;
   RingCursor<Shape::kValueSlots> value_;
-  Softmax rows_[2];
+  OnlineSoftmax<Rule> rows_[2];
+  float max_logits_[2] = {-kInfinity, -kInfinity};
   Fragment q_[kHeldSteps];
   Fragment weights_[kValueSteps];
   Scores scores_;

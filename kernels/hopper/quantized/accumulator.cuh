@@ -110,32 +110,34 @@ class OutputAccumulator {
     }
   }
 
-  // All rows are means of the same values, so one scale serves them all.
+  // Each row has a scale of its own. It comes from the sums before they are normalized, and takes
+  // the normalizer with it.
   MLA_DEVICE void store_partial(const OpenSegment& open) {
     using hip::PartialRow;
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
     const int lane = unhoisted_lane_index();
-    float normalizers[kCount];
-    read_by_row(lane, open.normalizers, normalizers);
-    const float largest = largest_of<kCount>([&](int i) {
-      constexpr float kLeast = 0x1p-110F;  // which keeps a normalizer times the scale finite
-      const float top = largest_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
-      return fabsf(normalizers[i]) * fmaxf(top, kLeast);
-    });
-    const hip::PartialScale scale(largest_in_warp(largest));
+    float largest[kCount];
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      largest[i] = largest_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
+    largest_by_row(largest);
     auto* partials = s_.partial<PartialRow>(open.segment.partial_row);
     const int rows = open.segment.block.rows;
+    // Eight lanes share the same rows, and each writes the weights of two of them.
+    float decodes[2] = {};
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const Chunk chunk = rounded<Fp16>(row_values(i, normalizers[i] * scale.encode));
+      const hip::PartialScale scale(largest[i]);
+      const Chunk chunk = rounded<Fp16>(row_values(i, scale.encode));
       if (query_row(lane, i) < rows)
         *reinterpret_cast<Chunk*>(
             &partials[query_row(lane, i)].values[first_value_col(atom_, lane)]) = chunk;
+      if (i / 2 == lane / 4) decodes[i % 2] = scale.decode;
     }
     MLA_UNROLL
-    for (int first = 0; first < kRows; first += kWarpLanes) {
-      if (const int row = first + lane; row < rows)
-        partials[row].weights[atom_] = {scale.decode, open.lse2[row]};
+    for (int i = 0; i < 2; ++i) {
+      if (const int row = 2 * lane + i; row < rows)
+        partials[row].weights[atom_] = {decodes[i] * open.normalizers[row], open.lse2[row]};
     }
   }
 

@@ -97,10 +97,10 @@ Variant variant_for(int rows) {
   return {attention_kernel<Formats, kRows>, sizeof(Shared<Formats, kRows>)};
 }
 
-Variant variant_for(Format cache, Format queries, int rows) {
+Variant variant_for(Format cache, bool has_fp8_products, int rows) {
   const Packing packing = packing_of(cache);
   // Narrower blocks wait for memory, so they may as well keep their precision.
-  if (cache == Format::kE4m3 && queries == cache && rows == kMmaRows)
+  if (cache == Format::kE4m3 && has_fp8_products && rows == kMmaRows)
     return variant_for<AllE4m3, kMmaRows>(rows);
   if (!packing.is_block()) return variant_for<WholeScaled>(rows);
   return packing.d_qk == kMaxDqk ? variant_for<Blocks576>(rows) : variant_for<Blocks512>(rows);
@@ -108,26 +108,25 @@ Variant variant_for(Format cache, Format queries, int rows) {
 
 std::string load(Device& device) {
   std::string reason = load_common(device);
-  if (reason.empty()) reason = load_map_encoder();
   for (const Format cache : {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584}) {
     for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
-      const Variant variant = variant_for(cache, Format::kE4m3, rows);
+      const Variant variant = variant_for(cache, true, rows);
       reason = gpu::load(device, variant.kernel, variant.shared_bytes);
     }
   }
   return reason;
 }
 
-const char* declines(const Problem& p) {
+constexpr Features kFeatures =
+    kBasicAttention | kCacheAttention | kQuantizedLatentKeys | Features{Feature::kE4m3Queries};
+
+const char* limits(const Problem& p) {
   for (int index = 0; index < p.source_count; ++index) {
-    const CodedTensor& rows = p.sources[index].rows;
-    const bool is_block = packing_of(rows.format).is_block();
-    if (is_16_bit(rows.format)) return "a cache is 16-bit";
-    if (rows.coding.fnuz || p.q.coding.fnuz) return "a cache or the queries are FNUZ";
+    const bool is_block = packing_of(p.sources[index].rows.format).is_block();
     if (is_block && p.format != Format::kBf16) return "a block format with fp16";
     if (!is_block && p.source_count > 1) return "one of two caches is e4m3 or e5m2";
   }
-  return declines_layout(p);
+  return latent_limits(p);
 }
 
 // A block of 64 rows is the cheapest for each tile, but the dearest to start and to write out.
@@ -144,7 +143,7 @@ Tiling tiling(const Problem& p, const Device& device) {
          lesser(p.deciding_rows(p.typical_rows()), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows))
     rows *= 2;
   // Reading the queries and writing them out takes about as long as two tiles.
-  return {rows, blocks, kMostGang, 2, sizeof(hip::PartialRow), 0};
+  return {rows, blocks, kMostGang, 2, sizeof(hip::PartialRow), kCounterBytes};
 }
 
 void attend(const Launch& launch) {
@@ -153,7 +152,8 @@ void attend(const Launch& launch) {
   const bool read_once =
       p.typical_rows() <= s.block_rows && (!p.queries.sparse() || p.queries.tokens <= p.batch);
   const Format cache = p.sources[0].rows.format;
-  const Variant variant = variant_for(cache, p.q.format, s.block_rows);
+  const Variant variant =
+      variant_for(cache, p.allows_fp8_products && p.q.format == Format::kE4m3, s.block_rows);
   CodeMap codes = map_codes(p, pitch_of(cache));
   codes.policy = read_once ? kEvictFirst : kEvictNormal;
   codes.has_early_keys = codes.usable && has_plain_units(p, s);
@@ -170,7 +170,8 @@ Kernel quantized_kernel() {
           .description = "wgmma on sm_90; FP8 and FP4 caches; d_qk/d_v of 576/512 or 512/512",
           .platform = Platform::kCuda,
           .load = quantized::load,
-          .steps = Steps<Problem>{.declines = quantized::declines,
+          .steps = Steps<Problem>{.supports = quantized::kFeatures,
+                                  .limits = quantized::limits,
                                   .tiling = quantized::tiling,
                                   .plan = hip::plan,
                                   .attend = quantized::attend,

@@ -37,7 +37,7 @@ class Fp8KeyProduct {
   }
 
   // These two are as in KeyProduct, but the cue comes once the last keys have been read.
-  MLA_DEVICE Fp8KeyProduct(const char* rows, int lane, float scale)
+  MLA_DEVICE Fp8KeyProduct(const char* rows, int lane, float scale, bool /*adds_gains*/)
       : codes_(shared_address(rows) + lane % kWarpRows * Reading<Format::kE4m3>::kPitch +
                lane / kWarpRows * kChunkBytes),
         scale_(scale) {}

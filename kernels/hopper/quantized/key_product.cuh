@@ -16,10 +16,12 @@ namespace mla::hopper::quantized {
 template <Format kFormat, int kRows>
 class KeyProduct {
  public:
-  // `rows` are the warp's keys, and `scale` makes a logit of a plain score.
-  MLA_DEVICE KeyProduct(const char* rows, int lane, float scale)
+  // `rows` are the warp's keys, and `scale` makes a logit of a plain score. Without
+  // `adds_gains`, the caller adds the keys' gains to the scores.
+  MLA_DEVICE KeyProduct(const char* rows, int lane, float scale, bool adds_gains)
       : rows_(rows + KeyOrder{}.key(lane / 4) * Read::kPitch),
         quarter_(lane % 4),
+        adds_gains_(adds_gains),
         factors_{{scale, scale}, {}} {}
 
   // Calls `cue` when the accumulators may start. Calls `meanwhile` while the last wgmmas run, if
@@ -67,12 +69,16 @@ class KeyProduct {
     if constexpr (Read::kHasByteScales) {
       MLA_UNROLL
       for (int key = 0; key < 2; ++key)
-        factors_.to_logit[key] = greater(factors_.to_logit[key] * unit(key), kLeastFactor);
+        factors_.to_logit[key] = greater(factors_.to_logit[key] * unit(key), kLeastLogitScale);
     }
     wait_for_mmas();
     scores.pin();
     if constexpr (kSumsApart) add_group(kGroups - 1, apart, scores);
     if constexpr (!kHasSpareRegisters) meanwhile();
+    if constexpr (Read::kScale == Code::kE8m0) {
+      if (__any_sync(kAllLanes, has_faint_groups_)) [[unlikely]]
+        add_faint_groups(q, scores);
+    }
     return factors_;
   }
 
@@ -100,6 +106,8 @@ class KeyProduct {
   // P V takes longer than the softmax that it runs beside, unless rows are many and have no scales.
   static constexpr int kAtomsAfterCue = kRows < kMmaRows || Read::kIsBlock ? 4 : 0;
   static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
+
+  static constexpr int kScales = packing_of(kFormat).split >> Read::kGroupLog2;  // of a key
 
   // Of float scales.
   static constexpr int kGroups = 4;
@@ -141,19 +149,58 @@ class KeyProduct {
   }
 
   MLA_DEVICE void find_tops() {
-    constexpr int kScales = packing_of(kFormat).split >> Read::kGroupLog2;
     constexpr int kWords = ceil_div(kScales, 4);
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
       uint32_t words[kWords];
       load_words<kWords>(rows_ + key * Read::kPitch + Read::kScaleOffset, words);
-      words[kWords - 1] &= ~0U >> (8 * (4 * kWords - kScales));
+      // A byte that is no scale repeats its neighbour.
+      if constexpr (kScales % 4 == 3)
+        words[kWords - 1] = permute_bytes(words[kWords - 1], 0, 0x2210);
       // In the high byte of each half.
       uint32_t tops = 0;
+      uint32_t bottoms = ~0U;
       MLA_UNROLL
-      for (const uint32_t word : words) tops = __vimax3_u16x2(tops, word, word << 8);
-      tops_[key] =
-          greater(static_cast<int>(greater(tops >> 24, tops << 16 >> 24)), 127 + kLeastScaleLog2);
+      for (const uint32_t word : words) {
+        tops = __vimax3_u16x2(tops, word, word << 8);
+        bottoms = __vimin3_u16x2(bottoms, word, word << 8);
+      }
+      const auto top = static_cast<int>(greater(tops, tops << 16) >> 24);
+      tops_[key] = greater(top, 127 + kLeastScaleLog2);
+      has_faint_groups_ |= is_faint(static_cast<int>(lesser(bottoms, bottoms << 16) >> 24), top);
+    }
+  }
+
+  // Whether an e8m0 scale is too far under its key's largest to be multiplied in as an fp16.
+  MLA_DEVICE static bool is_faint(int scale, int top) { return scale - top + kTopScaleLog2 <= -15; }
+
+  // Adds what the wgmmas left out of the scores, with plain multiply-adds. Real keys seldom have
+  // such a group, so this is written for size.
+  MLA_DEVICE void add_faint_groups(const Part<kMaxAtoms, kRows>& q,
+                                   Accumulator<kRows>& scores) const {
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      const char* row = rows_ + key * Read::kPitch;
+      MLA_NO_UNROLL
+      for (int col = 0; col < kScales << Read::kGroupLog2; col += 2) {
+        const auto scale = static_cast<int>(Read::scale_byte(row, col));
+        if (!is_faint(scale, tops_[key])) {
+          col += (1 << Read::kGroupLog2) - 2;
+          continue;
+        }
+        const Vector<float, 2> values = scaled(
+            Minifloat::e4m3(false).decode_pair(*reinterpret_cast<const uint16_t*>(row + col)),
+            fast_exp2(static_cast<float>(scale - tops_[key] + kTopScaleLog2)));
+        // Pair i of a thread's 16 columns is that thread's word in chunk i of Q's atom.
+        const char* word = q.bytes + col / kAtomCols * kAtomBytes + col % kAtomCols / kLaneCols * 4;
+        MLA_UNROLL
+        for (int i = 0; i < Accumulator<kRows>::kPerRow; ++i) {
+          const Vector<float, 2> query =
+              PairsOf<Fp16>::decode_pair(*reinterpret_cast<const uint32_t*>(
+                  word + q.chunk_offset(query_row(quarter_, i), col % kLaneCols / 2)));
+          scores.at(key, i) += query.at[0] * values.at[0] + query.at[1] * values.at[1];
+        }
+      }
     }
   }
 
@@ -200,7 +247,7 @@ class KeyProduct {
   // Returns it as a score.
   MLA_DEVICE float choose_gain(int key) {
     factors_.gain_log2[key] = scales_[key].top_log2() - kUsualScaleLog2;
-    return static_cast<float>(factors_.gain_log2[key]) * fast_reciprocal(factors_.to_logit[key]);
+    return adds_gains_ ? factors_.gain_as_score(key) : 0;
   }
 
   MLA_DEVICE void add_group(int group, Accumulator<kRows> (&apart)[2], Accumulator<kRows>& scores) {
@@ -247,9 +294,11 @@ class KeyProduct {
 
   const char* rows_;
   int quarter_;
+  bool adds_gains_;
   KeyFactors factors_;
   FloatScales scales_[2] = {};
   int tops_[2] = {};  // of e8m0 scales
+  bool has_faint_groups_ = false;
 };
 
 }  // namespace mla::hopper::quantized

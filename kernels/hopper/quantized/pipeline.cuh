@@ -58,7 +58,10 @@ struct Shared {
   Meeting meeting;
   RowView views[kMmaRows];  // the loader's own
 
-  Chunk q_exponents;  // the largest that each warp met
+  // See QueryStore::convert. With 16 rows, two warps each find a row's exponent in half of it.
+  static constexpr int kConvertedRows = Formats::kHasFp8Scores ? 1 : kRows;
+  uint8_t q_exponents[kRows == kWarpRows ? 2 : 1][kConvertedRows];
+  alignas(8) float row_factors[kConvertedRows];
   Softmax::Tables softmax;
 
   MLA_DEVICE void init_barriers() {

@@ -55,43 +55,67 @@ class QueryStore {
     }
   }
 
-  // Once they have landed, makes them the queries times `sign` and a power of two, which it
-  // returns. The warpgroup has met at a barrier afterwards.
-  MLA_DEVICE static float convert(const Problem& p, const RowBlock& block, int warp, float sign,
-                                  Shared& shared) {
-    float power = 1;
-    for (int pass = 0;; ++pass) {
-      uint32_t largest = 0;
+  // What convert() did to the queries.
+  struct Scaling {
+    float common;          // every row was multiplied by this power of two
+    bool has_row_factors;  // and the scores of some must be multiplied by shared.row_factors
+  };
+
+  // Once the copies have landed, converts them to fp16, times `sign`. The warpgroup has met at a
+  // barrier afterwards.
+  //
+  // bf16 has more range than fp16. A row of usual magnitude fits once it is multiplied by
+  // kBf16Boost. If there is any other, a second pass gives that row a power of two of its own.
+  // Either way, no value is rounded by more than 2^-25 of its row's largest.
+  MLA_DEVICE static Scaling convert(const Problem& p, const RowBlock& block, int warp, float sign,
+                                    Shared& shared) {
+    const bool is_bf16 = p.q.format == Format::kBf16;
+    const float common = is_bf16 ? kBf16Boost : 1;
+    const int lane = unhoisted_lane_index();
+    const int own_row = first_row(warp) + lane / 4;
+    float factors[kOwnBands];
+    MLA_UNROLL
+    for (float& factor : factors) factor = sign * common;
+    for (bool is_retry = false;; is_retry = true) {
+      uint32_t largest[kOwnBands] = {};
       wait_for_chunks();
       __syncwarp();
-      if (p.q.format == Format::kBf16) {
-        convert_from<Code::kBf16>(warp, sign * power, shared, largest);
+      if (is_bf16) {
+        convert_from<Code::kBf16>(warp, factors, shared, largest);
       } else if (std::is_same_v<Last, Fp16> && p.q.format == Format::kFp16) {
-        convert_from<Code::kFp16>(warp, sign * power, shared, largest);
+        convert_from<Code::kFp16>(warp, factors, shared, largest);
       } else {
-        convert_from<Code::kE4m3>(warp, sign * power, shared, largest);
+        convert_from<Code::kE4m3>(warp, factors, shared, largest);
       }
-      const uint32_t mine = greater(largest << 17 >> 24, largest << 1 >> 24);
-      if (pass == 0) shared.q_exponents.at[warp] = __reduce_max_sync(kAllLanes, mine);
+      if (!is_retry) store_exponents(warp, largest, shared);
       fence_async_proxy();
       sync_warpgroup(kScorerBarrier);
+      if (is_retry) return {common, true};
 
-      // Usual magnitudes of bf16 fit fp16 as they are. Others take a second pass.
-      const Chunk all = shared.q_exponents;
-      const int exponent = uniform(static_cast<int>(greater(greater(all.at[0], all.at[1]),
-                                                            greater(all.at[2], all.at[3])))) -
-                           127;
-      const bool is_normal = exponent > -127 && exponent < 128;
-      if (pass > 0 || !is_normal || (exponent >= kLeastTop && exponent <= kGreatestTop))
-        return power;
-      power = power_of_two(clamp(-exponent, -126, 126));
+      bool is_usual = true;
+      MLA_UNROLL
+      for (int first = 0; first < kRows; first += kWarpLanes)
+        is_usual &= has_usual_exponent(exponent_of((first + lane) % kRows, shared));
+      if (__all_sync(kAllLanes, is_usual)) [[likely]]
+        return {common, false};
+      MLA_UNROLL
+      for (int band = 0; band < kOwnBands; ++band) {
+        const int row = own_row + band * kBandRows;
+        const int exponent = exponent_of(row, shared);
+        const int power =
+            has_usual_exponent(exponent) ? kBoostLog2 : lesser(kTopExponent - exponent, 126);
+        factors[band] = sign * power_of_two(power);
+        if (warp % kAtomStep == 0 && lane % 4 == 0)
+          shared.row_factors[row] = power_of_two(kBoostLog2 - power);
+      }
       fetch(p, block, warp, shared);
     }
   }
 
  private:
-  static constexpr int kLeastTop = -6;
-  static constexpr int kGreatestTop = 15;
+  static constexpr int kTopExponent = 15;  // of fp16
+  static constexpr int kBoostLog2 = 6;
+  static constexpr float kBf16Boost = 1 << kBoostLog2;
   static constexpr int kLaneChunks = kLaneCols / kChunkValues;
 
   // A warp has whole bands of rows, or if those are too few, every other atom of one.
@@ -100,6 +124,33 @@ class QueryStore {
   static constexpr int kAtomStep = ceil_div(kGroupWarps, kBands);
 
   MLA_DEVICE static int first_row(int warp) { return warp / kAtomStep * kOwnBands * kBandRows; }
+
+  // `largest` has a pair of bf16 magnitudes for each of the thread's rows.
+  MLA_DEVICE static void store_exponents(int warp, const uint32_t (&largest)[kOwnBands],
+                                         Shared& shared) {
+    const int lane = unhoisted_lane_index();
+    MLA_UNROLL
+    for (int band = 0; band < kOwnBands; ++band) {
+      uint32_t biased = greater(largest[band] << 17 >> 24, largest[band] << 1 >> 24);
+      MLA_UNROLL
+      for (int mask = 1; mask < 4; mask *= 2)
+        biased = greater(biased, __shfl_xor_sync(kAllLanes, biased, mask));
+      if (lane % 4 == 0)
+        shared.q_exponents[warp % kAtomStep][first_row(warp) + band * kBandRows + lane / 4] =
+            static_cast<uint8_t>(biased);
+    }
+  }
+
+  // Of a row's largest bf16 value.
+  MLA_DEVICE static int exponent_of(int row, const Shared& shared) {
+    return greater(shared.q_exponents[0][row], shared.q_exponents[kAtomStep - 1][row]) - 127;
+  }
+
+  // No factor would change a row of zeros, or mend one with an infinity.
+  MLA_DEVICE static bool has_usual_exponent(int exponent) {
+    return (exponent >= -kBoostLog2 && exponent <= kTopExponent - kBoostLog2) || exponent == -127 ||
+           exponent == 128;
+  }
 
   // `factor` is a power of two or its negative.
   template <Code kCode, class To>
@@ -115,9 +166,10 @@ class QueryStore {
     }
   }
 
-  // Raises the magnitudes of the pair `largest` to those of any bf16 values.
+  // For each of the thread's rows, raises the pair `largest` to the magnitudes of any bf16 values.
   template <Code kCode>
-  MLA_DEVICE static void convert_from(int warp, float factor, Shared& shared, uint32_t& largest) {
+  MLA_DEVICE static void convert_from(int warp, const float (&factors)[kOwnBands], Shared& shared,
+                                      uint32_t (&largest)[kOwnBands]) {
     constexpr int kBits = bits_of(kCode);
     constexpr int kCount = kOwnBands * kLaneChunks;
     const int lane = unhoisted_lane_index();
@@ -137,12 +189,14 @@ class QueryStore {
       __syncwarp();
       MLA_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        store_fragment(shared_address(first) +
-                           offset(i, lane % kBandRows, i % kLaneChunks * 4 + lane / kBandRows),
-                       bit_cast<Fragment>(converted<kCode, To>(chunks[i], factor)));
+        store_fragment(
+            shared_address(first) +
+                offset(i, lane % kBandRows, i % kLaneChunks * 4 + lane / kBandRows),
+            bit_cast<Fragment>(converted<kCode, To>(chunks[i], factors[i / kLaneChunks])));
         if constexpr (kCode == Code::kBf16) {
           MLA_UNROLL
-          for (const uint32_t pair : chunks[i].at) largest = larger_bf16_magnitudes(largest, pair);
+          for (const uint32_t pair : chunks[i].at)
+            largest[i / kLaneChunks] = larger_bf16_magnitudes(largest[i / kLaneChunks], pair);
         }
       }
     };

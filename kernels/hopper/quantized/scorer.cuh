@@ -79,16 +79,19 @@ class Scorer {
     if constexpr (Formats::kHasFp8Scores) {
       Fp8KeyProduct::store_queries(p_, block, warp_, signbit(scale), shared_.q);
     } else {
-      power = Queries::convert(p_, block, warp_, copysignf(1, scale), shared_);
+      const auto scaling = Queries::convert(p_, block, warp_, copysignf(1, scale), shared_);
+      power = scaling.common;
+      has_row_factors_ = scaling.has_row_factors;
     }
 
-    scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeastFactor);
+    scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeastLogitScale);
   }
 
   template <Format kFormat>
   MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto cue, auto meanwhile) const {
     std::conditional_t<Formats::kHasFp8Scores, Fp8KeyProduct, KeyProduct<kFormat, kRows>> product(
-        shared_.tiles[tile_.index] + warp_ * kWarpRows * Shared::kPitch, lane, scale_);
+        shared_.tiles[tile_.index] + warp_ * kWarpRows * Shared::kPitch, lane, scale_,
+        !has_row_factors_);
     const auto chores = [&] {
       if constexpr (Read::kHasFloatScales)
         product.leave_scales(warp_, lane, shared_.stages[tile_.index].scales);
@@ -97,6 +100,19 @@ class Scorer {
     return packing_of(kFormat).width(p_.d_qk) == kMaxDqk
                ? product.template run<kMaxAtoms>(shared_.q, scores, cue, chores)
                : product.template run<kMaxAtoms - 1>(shared_.q, scores, cue, chores);
+  }
+
+  // Undoes the rows' own powers of two, and then adds the gains that the key product left out.
+  MLA_DEVICE void apply_row_factors(int lane, const KeyFactors& factors, Scores& scores) const {
+    typename Softmax::ByRow by_row;
+    read_by_row(lane, shared_.row_factors, by_row);
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      const float gain = Read::kHasFloatScales ? factors.gain_as_score(key) : 0;
+      MLA_UNROLL
+      for (int i = 0; i < Scores::kPerRow; ++i)
+        scores.at(key, i) = fmaf(scores.at(key, i), by_row[i], gain);
+    }
   }
 
   // Passes on the tile before. Returns whether this one was the segment's last.
@@ -121,9 +137,11 @@ class Scorer {
       });
     });
     const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
+    if (!Formats::kHasFp8Scores && has_row_factors_) [[unlikely]]
+      apply_row_factors(lane, factors, scores);
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
       softmax.apply_mask(label, shared_.seen(tile_.index), key_order<Formats>(), lane, scores);
-    softmax.weigh(lane, scores, factors, offsets, progress.is_first,
+    softmax.weigh(lane, scores, factors, offsets, progress.is_first, label.present_bits() != 0,
                   shared_.probabilities[tile_.index], stage.has_factors, stage.factors);
 
     progress = {false, kHoldsBack && !is_last && __all_sync(kAllLanes, next_is_loaded)};
@@ -139,6 +157,7 @@ class Scorer {
   KeptLane lane_;
   RingCursor<Shared::kStages> tile_;
   float scale_ = 0;  // from a score to a logit
+  bool has_row_factors_ = false;
 };
 
 }  // namespace mla::hopper::quantized

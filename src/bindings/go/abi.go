@@ -106,6 +106,14 @@ const (
 	EmptyLsePositive EmptyLse = 1
 )
 
+// Products has the constants MLA_PRODUCTS_*.
+type Products int32
+
+const (
+	ProductsExact Products = 0
+	ProductsFp8   Products = 1
+)
+
 // IndexKind has the constants MLA_INDEX_*.
 type IndexKind int32
 
@@ -451,6 +459,8 @@ type AttentionArgs struct {
 	Prefix           *SharedPrefix
 	BatchInvariant   int32
 	EmptyLse         EmptyLse
+	Products         Products
+	reserved         int32
 }
 
 func (given *AttentionArgs) pinned(pins *runtime.Pinner) *AttentionArgs {
@@ -624,6 +634,8 @@ type SelectArgs struct {
 	Workspace       Address
 	WorkspaceBytes  uint64
 	Kernel          KernelName
+	Products        Products
+	reserved        int32
 }
 
 func (given *SelectArgs) pinned(pins *runtime.Pinner) *SelectArgs {

@@ -32,6 +32,7 @@ __all__ = [
     "MergeArgs",
     "Operator",
     "Partition",
+    "Products",
     "RopePairing",
     "Rounding",
     "ScanArgs",
@@ -118,6 +119,11 @@ class Rounding(enum.IntEnum):
 class EmptyLse(enum.IntEnum):
     NEGATIVE = 0
     POSITIVE = 1
+
+
+class Products(enum.IntEnum):
+    EXACT = 0
+    FP8 = 1
 
 
 class IndexKind(enum.IntEnum):
@@ -414,6 +420,8 @@ class AttentionArgs(Struct):
     prefix: Pointer[SharedPrefix] | None = field(default=ct.POINTER(SharedPrefix))
     batch_invariant: int = field(default=ct.c_int32)
     empty_lse: int = field(default=ct.c_int32)
+    products: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
 
 
 @struct
@@ -574,6 +582,8 @@ class SelectArgs(Struct):
     workspace: int | None = field(default=ct.c_void_p)
     workspace_bytes: int = field(default=ct.c_uint64)
     kernel: bytes | None = field(default=ct.c_char_p)
+    products: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
 
 
 @struct

@@ -67,6 +67,10 @@ pub type mla_empty_lse = i32;
 pub const MLA_EMPTY_LSE_NEGATIVE: mla_empty_lse = 0;
 pub const MLA_EMPTY_LSE_POSITIVE: mla_empty_lse = 1;
 
+pub type mla_products = i32;
+pub const MLA_PRODUCTS_EXACT: mla_products = 0;
+pub const MLA_PRODUCTS_FP8: mla_products = 1;
+
 pub type mla_index_kind = i32;
 pub const MLA_INDEX_SLOT: mla_index_kind = 0;
 pub const MLA_INDEX_POSITION: mla_index_kind = 1;
@@ -286,6 +290,8 @@ structs! {
         prefix: *const mla_shared_prefix,
         batch_invariant: i32,
         empty_lse: mla_empty_lse,
+        products: mla_products,
+        reserved: i32,
     }
     mla_call_info {
         struct_size: u32,
@@ -406,6 +412,8 @@ structs! {
         workspace: *mut c_void,
         workspace_bytes: u64,
         kernel: *const c_char,
+        products: mla_products,
+        reserved: i32,
     }
     mla_vsa_args {
         struct_size: u32,

@@ -1,0 +1,17 @@
+// The features that a validated call uses, which decide the kernels that may take it.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+
+namespace mla {
+
+Features features_of(const Problem& call);
+Features features_of(const Select& call);
+Features features_of(const Topk& call);
+Features features_of(const Vsa& call);
+Features features_of(const Scan& call);
+
+// Why a kernel that lacks a feature declines a call, such as "the call has a bias".
+const char* reason_for(Feature feature);
+
+}  // namespace mla
