@@ -157,7 +157,7 @@ def matrix_share(mix: Counter[str], target: Target) -> float:
 
 def short_name(symbol: str) -> str:
     name = run("llvm-cxxfilt-22", "--no-params", symbol)
-    name = re.sub(r"\(mla::hip::Keys\)(\d+)", lambda keys: KEYS[int(keys[1])], name)
+    name = re.sub(r"\(mla::gpu::hip::Keys\)(\d+)", lambda keys: KEYS[int(keys[1])], name)
     name = re.sub(r"\(anonymous namespace\)::|\w+::|_kernel|[>,]", "", name)
     return name.replace("<", " ").strip()
 
@@ -200,7 +200,7 @@ def main() -> None:
     arguments = parser.parse_args()
     faults = []
     with tempfile.TemporaryDirectory() as work:
-        for built in arguments.build.glob("CMakeFiles/mla_gpu.dir/kernels/*/*.hip.o"):
+        for built in arguments.build.glob("CMakeFiles/mla_gpu.dir/kernels/**/*.hip.o"):
             run("llvm-objdump-22", "--offloading", shutil.copy(built, work))
         for name in arguments.targets:
             print()

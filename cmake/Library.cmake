@@ -1,8 +1,8 @@
 # The shared and the static library. The tests make more from the same parts, for the simulator.
 
 # The portable GPU kernels: those that depend only on the size of a wave, and the others.
-set(MLA_WAVE_KERNELS kernels/hip/cache.hip kernels/hip/merge.hip kernels/hip/plan.hip
-  kernels/hip/states.hip ${MLA_OPERATOR_WAVE})
+set(MLA_WAVE_KERNELS kernels/ops/cache/cache.hip kernels/gpu/combine.hip kernels/gpu/planner.hip
+  kernels/ops/merge/merge.hip ${MLA_OPERATOR_WAVE})
 set(MLA_MATRIX_KERNELS kernels/hip/attention.hip ${MLA_OPERATOR_MATRIX})
 
 # What the static library needs besides its GPU runtime, also where a C compiler links it.
@@ -18,7 +18,7 @@ function(mla_add_simd library file table)
 endfunction()
 
 function(mla_add_hopper library)
-  set(sources attention.cu narrow/attention.cu prefill/attention.cu quantized/attention.cu
+  set(sources narrow/attention.cu prefill/attention.cu quantized/attention.cu wgmma/attention.cu
     tensor_map.cpp)
   list(TRANSFORM sources PREPEND kernels/hopper/)
   list(APPEND sources ${MLA_OPERATOR_HOPPER})
@@ -41,7 +41,8 @@ function(mla_add_host_objects name platform)
     src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/features.cpp
     src/core/kernel_table.cpp src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/cpu_quota.cpp src/runtime/thread_pool.cpp
-    kernels/cpu/attention.cpp kernels/cpu/plan_merge.cpp kernels/cpu/rows.cpp ${MLA_OPERATOR_HOST})
+    kernels/cpu/attention.cpp kernels/cpu/plan_combine.cpp 
+    kernels/ops/cache/cpu.cpp kernels/ops/merge/cpu.cpp ${MLA_OPERATOR_HOST})
   if(NOT platform STREQUAL "none")
     list(APPEND sources src/runtime/gpu_binding.cpp src/runtime/gpu_device.cpp)
   endif()

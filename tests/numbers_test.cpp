@@ -1,5 +1,5 @@
 // The kernels' conversions and division against the reference's and the processor's.
-#include "kernels/common/numbers.hpp"
+#include "kernels/common/numeric/numbers.hpp"
 
 #include <gtest/gtest.h>
 

@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "kernels/common/features.hpp"
-#include "kernels/common/plan.hpp"
+#include "kernels/common/scheduler/plan.hpp"
 #include "src/runtime/device.hpp"
 
 namespace mla {
@@ -82,18 +82,6 @@ struct Kernel {
   const Steps<Call>& on() const {
     return std::get<Steps<Call>>(steps);
   }
-};
-
-struct Append;
-struct Gather;
-struct StateMerge;
-
-// Each platform has one of these, which serves every format and layout.
-struct RowKernels {
-  std::string (*load)(Device&);
-  void (*append)(const Append&, Device&, void* stream);
-  void (*gather)(const Gather&, Device&, void* stream);
-  void (*merge)(const StateMerge&, Device&, void* stream);
 };
 
 inline std::string needs_no_loading(Device& /*device*/) { return {}; }

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <new>
 
-#include "kernels/common/coded_row.hpp"
-#include "kernels/common/walker.hpp"
+#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/common/scheduler/tile_scheduler.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/processor.hpp"
 #include "kernels/cpu/simd.hpp"

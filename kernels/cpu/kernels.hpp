@@ -14,7 +14,6 @@ Kernel avx512_kernel();
 Kernel avx2_kernel();
 #endif
 Kernel portable_kernel();
-RowKernels row_kernels();
 
 // A result before rounding.
 using FloatRow = std::array<float, kMaxDv>;

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels/common/numbers.hpp"
+#include "kernels/common/numeric/numbers.hpp"
 #include "kernels/cpu/vectors.hpp"
 
 namespace mla::cpu {

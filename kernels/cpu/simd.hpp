@@ -4,7 +4,7 @@
 // step. Both products are sums of a broadcast word times a vector.
 #pragma once
 
-#include "kernels/common/plan.hpp"
+#include "kernels/common/scheduler/plan.hpp"
 
 namespace mla::cpu {
 

@@ -2,16 +2,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/common/launch_order.hpp"
+#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/kernels.hpp"
 #include "kernels/hip/forms.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
 #if MLA_GPU_CUDA
-#include "kernels/common/scout.cuh"
+#include "kernels/gpu/prefetch.cuh"
 #endif
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 namespace {
 
 // For where a kernel can start before the prior one has finished.
@@ -181,4 +182,4 @@ Kernel mma_kernel() {
                                   .merge = merge}};
 }
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

@@ -1,9 +1,9 @@
 // What a launch of the attention kernel is given.
 #pragma once
 
-#include "kernels/common/plan.hpp"
+#include "kernels/common/scheduler/plan.hpp"
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 
 // How it is fitted to the device.
 struct Pacing {
@@ -28,4 +28,4 @@ struct Call {
   Pacing pacing;
 };
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

@@ -5,9 +5,9 @@
 
 #include "kernels/hip/general/attention.hpp"
 #include "kernels/hip/tuned/attention.hpp"
-#include "kernels/hip/tuned/pool.hpp"
+#include "kernels/hip/tuned/shared_p.hpp"
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 
 enum class Keys : int32_t {
   kLatent,    // a 16-bit cache of 576/512 or 512/512
@@ -127,4 +127,4 @@ inline Form form_for(const Problem& p, Target target) {
   return chosen;
 }
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

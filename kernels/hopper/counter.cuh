@@ -6,9 +6,9 @@
 // replace it. The last block to arrive leaves the count at zero for the next launch.
 #pragma once
 
-#include "kernels/hopper/barriers.cuh"
+#include "kernels/gpu/sm90/barriers.cuh"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 
 // Of workspace for each counter.
 inline constexpr size_t kCounterBytes = 64;
@@ -49,4 +49,4 @@ class GlobalCounter {
   uint64_t* word_;
 };
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

@@ -3,11 +3,11 @@
 
 #include "kernels/common/kernel.hpp"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 
 Kernel narrow_kernel();
 Kernel wgmma_kernel();
 Kernel quantized_kernel();
 Kernel prefill_kernel();
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

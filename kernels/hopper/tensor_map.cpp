@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "kernels/hopper/tile.hpp"
+#include "kernels/gpu/sm90/tile.hpp"
 #include "src/runtime/error.hpp"
 #include "src/runtime/gpu_api.hpp"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 namespace {
 
 using Encoder = decltype(&cuTensorMapEncodeTiled);
@@ -111,4 +111,4 @@ CacheMaps map_cache(const Problem& p) {
   return maps;
 }
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

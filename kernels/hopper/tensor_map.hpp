@@ -5,9 +5,9 @@
 
 #include <string>
 
-#include "kernels/common/problem.hpp"
+#include "kernels/common/attention/problem.hpp"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 
 // The axes are (column, row in band, atom, band in page, page), and a box is one warp's rows of a
 // part. TMA has no sixth axis, so a KV head is an offset along the first.
@@ -56,4 +56,4 @@ RowMap map_rows(const Tensor& tensor, RowExtents extents);
 CacheMaps map_cache(const Problem& problem);
 CodeMap map_codes(const Problem& problem, int pitch);
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

@@ -1,6 +1,6 @@
 // Entry points that write and read a cache.
-#include "kernels/common/append.hpp"
-#include "kernels/common/gather.hpp"
+#include "kernels/ops/cache/append.hpp"
+#include "kernels/ops/cache/gather.hpp"
 #include "src/api/boundary.hpp"
 #include "src/api/describe_cache.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <mla/mla.h>
 
-#include "kernels/common/problem.hpp"
+#include "kernels/common/attention/problem.hpp"
 
 namespace mla::api {
 

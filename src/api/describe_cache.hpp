@@ -6,8 +6,8 @@
 #include <climits>
 #include <optional>
 
-#include "kernels/common/formats.hpp"
-#include "kernels/common/paged_keys.hpp"
+#include "kernels/common/attention/paged_keys.hpp"
+#include "kernels/common/numeric/formats.hpp"
 #include "src/api/layout.hpp"
 
 namespace mla::api {

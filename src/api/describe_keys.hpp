@@ -1,7 +1,7 @@
 // Checks of keys and values that are in no cache.
 #pragma once
 
-#include "kernels/common/problem.hpp"
+#include "kernels/common/attention/problem.hpp"
 #include "src/api/describe_cache.hpp"
 
 namespace mla::api {

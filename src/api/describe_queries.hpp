@@ -1,7 +1,7 @@
 // Checks of a batch's query tokens, for every call that takes them uniform or ragged.
 #pragma once
 
-#include "kernels/common/queries.hpp"
+#include "kernels/common/attention/queries.hpp"
 #include "src/api/layout.hpp"
 
 namespace mla::api {

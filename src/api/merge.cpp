@@ -1,5 +1,6 @@
 // The entry point that merges states.
-#include "kernels/common/states.hpp"
+#include "kernels/ops/merge/merge.hpp"
+
 #include "src/api/boundary.hpp"
 #include "src/api/describe_cache.hpp"
 

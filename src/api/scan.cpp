@@ -1,5 +1,5 @@
 // The entry point of the selective scan.
-#include "kernels/scan/scan.hpp"
+#include "kernels/ops/scan/scan.hpp"
 
 #include <mla/scan.h>
 

@@ -1,9 +1,9 @@
 // Entry points for token selection and top-k.
-#include "kernels/select/select.hpp"
+#include "kernels/ops/select/select.hpp"
 
 #include <mla/select.h>
 
-#include "kernels/topk/topk.hpp"
+#include "kernels/ops/topk/topk.hpp"
 #include "src/api/describe_cache.hpp"
 #include "src/api/describe_queries.hpp"
 #include "src/api/needs.hpp"

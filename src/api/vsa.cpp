@@ -1,10 +1,10 @@
 // Entry points for Video Sparse Attention, which joins its own kernel to a top-k and an attention
 // call.
-#include "kernels/vsa/vsa.hpp"
+#include "kernels/ops/vsa/vsa.hpp"
 
 #include <mla/vsa.h>
 
-#include "kernels/topk/topk.hpp"
+#include "kernels/ops/topk/topk.hpp"
 #include "src/api/describe.hpp"
 #include "src/api/describe_cache.hpp"
 #include "src/api/needs.hpp"

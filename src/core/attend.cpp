@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/common/pieces.hpp"
+#include "kernels/common/scheduler/fixed_splits.hpp"
 #include "src/core/cascade.hpp"
 #include "src/core/kernel_table.hpp"
 

@@ -2,8 +2,8 @@
 // merge of those.
 #pragma once
 
-#include "kernels/common/problem.hpp"
-#include "kernels/common/states.hpp"
+#include "kernels/common/attention/problem.hpp"
+#include "kernels/ops/merge/merge.hpp"
 
 namespace mla {
 

@@ -6,8 +6,9 @@
 #include <cstring>
 #include <ranges>
 
-#include "kernels/cpu/kernels.hpp"
-#include "kernels/hip/kernels.hpp"
+#include "kernels/gpu/kernels.hpp"
+#include "kernels/ops/cache/cache.hpp"
+#include "kernels/ops/merge/merge.hpp"
 #include "src/core/kernel_table.hpp"
 #include "src/runtime/cpu_device.hpp"
 #include "src/runtime/error.hpp"
@@ -23,7 +24,7 @@ const char* platform_name(Platform platform) {
 
 std::unique_ptr<Device> open_device(Platform platform, int index, int cpu_threads) {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-  if (platform == kGpuPlatform) return open_gpu(index, hip::waits_for_prior_kernel);
+  if (platform == kGpuPlatform) return open_gpu(index, gpu::waits_for_prior_kernel);
 #endif
   if (platform != Platform::kCpu) {
     throw Error(MLA_ERROR_NO_DEVICE,
@@ -56,7 +57,11 @@ Context::Context(Platform platform, int device, int cpu_threads)
                                : fmt::format("needs a {} context", platform_name(kernel.platform)));
     if (is_own && kernel.serves<Problem>()) last_reason = unavailable_.back();
   }
-  if (last_reason.empty()) last_reason = row_kernels().load(*device_);
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+  for (const auto load : {gpu::load_cache_operators, gpu::load_states}) {
+    if (platform == kGpuPlatform && last_reason.empty()) last_reason = load(*device_);
+  }
+#endif
   if (!last_reason.empty()) {
     throw Error(MLA_ERROR_NO_DEVICE, fmt::format("device {} ({}) cannot be used: {}", device,
                                                  device_->properties().name, last_reason));
@@ -65,9 +70,10 @@ Context::Context(Platform platform, int device, int cpu_threads)
 
 RowKernels Context::row_kernels() const {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-  if (device_->properties().platform == kGpuPlatform) return hip::row_kernels();
+  if (device_->properties().platform == kGpuPlatform)
+    return {gpu::append, gpu::gather, gpu::merge_states};
 #endif
-  return cpu::row_kernels();
+  return {cpu::append, cpu::gather, cpu::merge_states};
 }
 
 const std::string& Context::unavailable(const Kernel& kernel) const {

@@ -17,6 +17,17 @@ inline constexpr std::optional<Platform> kGpuPlatform = MLA_GPU_CUDA  ? Platform
 
 int count_devices(Platform platform);
 
+struct Append;
+struct Gather;
+struct StateMerge;
+
+// The operators that have one kernel for each platform, and so no rows in the kernel table.
+struct RowKernels {
+  void (*append)(const Append&, Device&, void* stream);
+  void (*gather)(const Gather&, Device&, void* stream);
+  void (*merge)(const StateMerge&, Device&, void* stream);
+};
+
 // Constant once made, which is what lets threads share it.
 class Context {
  public:

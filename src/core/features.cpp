@@ -4,10 +4,10 @@
 #include <mla/select.h>
 #include <mla/vsa.h>
 
-#include "kernels/scan/scan.hpp"
-#include "kernels/select/select.hpp"
-#include "kernels/topk/topk.hpp"
-#include "kernels/vsa/vsa.hpp"
+#include "kernels/ops/scan/scan.hpp"
+#include "kernels/ops/select/select.hpp"
+#include "kernels/ops/topk/topk.hpp"
+#include "kernels/ops/vsa/vsa.hpp"
 
 namespace mla {
 namespace {

@@ -6,13 +6,13 @@
 #include "kernels/cpu/processor.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/kernels.hpp"
-#include "kernels/scan/scan.hpp"
-#include "kernels/select/select.hpp"
-#include "kernels/topk/topk.hpp"
-#include "kernels/vsa/vsa.hpp"
+#include "kernels/ops/scan/scan.hpp"
+#include "kernels/ops/select/select.hpp"
+#include "kernels/ops/topk/topk.hpp"
+#include "kernels/ops/vsa/vsa.hpp"
 
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-#define MLA_ON_EACH_PLATFORM(kernel) hip::kernel(), cpu::kernel()
+#define MLA_ON_EACH_PLATFORM(kernel) gpu::kernel(), cpu::kernel()
 #else
 #define MLA_ON_EACH_PLATFORM(kernel) cpu::kernel()
 #endif
@@ -22,13 +22,13 @@ namespace mla {
 std::span<const Kernel> kernel_table() {
   static const std::array table{
 #if MLA_HOPPER
-      hopper::narrow_kernel(),
-      hopper::wgmma_kernel(),
-      hopper::quantized_kernel(),
-      hopper::prefill_kernel(),
+      gpu::hopper::narrow_kernel(),
+      gpu::hopper::wgmma_kernel(),
+      gpu::hopper::quantized_kernel(),
+      gpu::hopper::prefill_kernel(),
 #endif
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-      hip::mma_kernel(),
+      gpu::hip::mma_kernel(),
 #endif
 #ifdef __x86_64__
       cpu::amx_kernel(),
@@ -39,7 +39,7 @@ std::span<const Kernel> kernel_table() {
       cpu::portable_kernel(),
 
 #if MLA_SELECT && MLA_HOPPER
-      hopper::select_kernel(),
+      gpu::hopper::select_kernel(),
 #endif
 #if MLA_SELECT
       MLA_ON_EACH_PLATFORM(select_kernel),

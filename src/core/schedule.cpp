@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/common/pieces.hpp"
+#include "kernels/common/scheduler/fixed_splits.hpp"
 
 namespace mla {
 namespace {

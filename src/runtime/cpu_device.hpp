@@ -1,6 +1,7 @@
 // The host as a device.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "src/runtime/device.hpp"
@@ -31,10 +32,10 @@ void parallel_for(Device& device, int tasks, const Body& body,
 template <class Body>
 void share_out(Device& device, int count, int least, Body body,
                Subnormals subnormals = Subnormals::kFlush) {
-  const int share = greater(ceil_div(count, device.properties().compute_units), least);
+  const int share = std::max((count - 1) / device.properties().compute_units + 1, least);
   parallel_for(
-      device, ceil_div(count, share),
-      [&](int task) { body(task * share, lesser((task + 1) * share, count)); }, subnormals);
+      device, (count + share - 1) / share,
+      [&](int task) { body(task * share, std::min((task + 1) * share, count)); }, subnormals);
 }
 
 }  // namespace mla

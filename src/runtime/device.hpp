@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <string>
 
-#include "kernels/common/faults.hpp"
+#include "src/runtime/faults.hpp"
 
 namespace mla {
 

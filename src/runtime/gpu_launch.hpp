@@ -12,11 +12,11 @@ struct Grid {
   int cluster = 1;  // consecutive blocks along x; Hopper only
 };
 
-// A grid of any number of blocks, which HIP limits along one axis. hip::spread_index() numbers
+// A grid of any number of blocks, which HIP limits along one axis. spread_index() numbers
 // them, and the last few may be too many.
 inline dim3 spread(int blocks) {
-  const int rows = ceil_div(blocks, 1 << 20);
-  return {static_cast<unsigned>(ceil_div(blocks, rows)), static_cast<unsigned>(rows)};
+  const int rows = (blocks - 1) / (1 << 20) + 1;
+  return {static_cast<unsigned>((blocks + rows - 1) / rows), static_cast<unsigned>(rows)};
 }
 
 // A kernel's address as the runtimes take it, which still knows its parameters.
@@ -88,7 +88,7 @@ void launch([[maybe_unused]] const Device& device, void* stream, const Grid& gri
   check(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
 #else
 #ifdef __HIPCC__
-  const size_t dynamic_bytes = 0;  // see hip::shared_memory
+  const size_t dynamic_bytes = 0;  // see shared_memory()
 #else
   const size_t dynamic_bytes = grid.shared_bytes;
 #endif

@@ -2,14 +2,12 @@
 // out the furthest addresses, so that UBSan sees any overflow.
 #include <array>
 
-#include "kernels/common/append.hpp"
-#include "kernels/common/gather.hpp"
-#include "kernels/common/states.hpp"
-#include "kernels/cpu/kernels.hpp"
-#include "kernels/scan/scan.hpp"
-#include "kernels/select/select.hpp"
-#include "kernels/topk/topk.hpp"
-#include "kernels/vsa/vsa.hpp"
+#include "kernels/ops/cache/cache.hpp"
+#include "kernels/ops/merge/merge.hpp"
+#include "kernels/ops/scan/scan.hpp"
+#include "kernels/ops/select/select.hpp"
+#include "kernels/ops/topk/topk.hpp"
+#include "kernels/ops/vsa/vsa.hpp"
 #include "src/api/checks.hpp"
 #include "src/core/kernel_table.hpp"
 #include "tests/fuzz/fuzz.hpp"
@@ -170,6 +168,10 @@ std::span<const Kernel> kernel_table() {
   return table;
 }
 
-RowKernels cpu::row_kernels() { return {needs_no_loading, run_dry, run_dry, run_dry}; }
+void cpu::append(const Append& a, Device& device, void* stream) { run_dry(a, device, stream); }
+void cpu::gather(const Gather& g, Device& device, void* stream) { run_dry(g, device, stream); }
+void cpu::merge_states(const StateMerge& m, Device& device, void* stream) {
+  run_dry(m, device, stream);
+}
 
 }  // namespace mla

@@ -6,8 +6,8 @@
 #include <iostream>
 #include <set>
 
+#include "kernels/gpu/target.hpp"
 #include "kernels/hip/call.hpp"
-#include "kernels/hip/target.hpp"
 #include "tests/tester.hpp"
 
 namespace mla::test {
@@ -199,12 +199,12 @@ TEST(SimulatedDevices, OneWithNoCodeIsNamedWithTheFlagThatAddsIt) {
 }
 
 TEST(Chiplets, AreCountedFromTheCus) {
-  EXPECT_EQ(hip::Target::named("gfx942").chiplets(304), 8);
-  EXPECT_EQ(hip::Target::named("gfx942").chiplets(228), 6);
-  EXPECT_EQ(hip::Target::named("gfx942").chiplets(80), 4);
-  EXPECT_EQ(hip::Target::named("gfx942").chiplets(38), 1);
-  EXPECT_EQ(hip::Target::named("gfx950").chiplets(256), 8);
-  EXPECT_EQ(hip::Target::named("gfx90a").chiplets(110), 1);
+  EXPECT_EQ(gpu::Target::named("gfx942").chiplets(304), 8);
+  EXPECT_EQ(gpu::Target::named("gfx942").chiplets(228), 6);
+  EXPECT_EQ(gpu::Target::named("gfx942").chiplets(80), 4);
+  EXPECT_EQ(gpu::Target::named("gfx942").chiplets(38), 1);
+  EXPECT_EQ(gpu::Target::named("gfx950").chiplets(256), 8);
+  EXPECT_EQ(gpu::Target::named("gfx90a").chiplets(110), 1);
 }
 
 TEST(Chiplets, EachHasARunOfTheRanks) {
@@ -213,7 +213,7 @@ TEST(Chiplets, EachHasARunOfTheRanks) {
     int rank = 0;
     for (int chiplet = 0; chiplet < kChiplets; ++chiplet) {
       for (int block = chiplet; block < blocks; block += kChiplets)
-        EXPECT_EQ(hip::Pacing{kChiplets}.rank(block, blocks), rank++);
+        EXPECT_EQ(gpu::hip::Pacing{kChiplets}.rank(block, blocks), rank++);
     }
   }
 }

@@ -8,11 +8,11 @@
 // a factor of each scale (see Residues), which is then applied to scores and probabilities.
 #pragma once
 
-#include "kernels/hip/general/loader.hpp"
-#include "kernels/hip/shared_walk.hpp"
-#include "kernels/hip/team.hpp"
+#include "kernels/hip/general/producer.hpp"
+#include "kernels/hip/scheduler.hpp"
+#include "kernels/hip/wave_group.hpp"
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 
 template <class T, class Shape, bool kQuantized>
 class GeneralAttention {
@@ -188,4 +188,4 @@ class GeneralAttention {
   Sums sums_;
 };
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

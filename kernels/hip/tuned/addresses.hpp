@@ -1,10 +1,10 @@
 // Where the next keys are. Each thread looks one key up, which serves several tiles.
 #pragma once
 
-#include "kernels/common/segments.hpp"
+#include "kernels/common/scheduler/split.hpp"
 #include "kernels/hip/tile.hpp"
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 
 // Eight threads fetch a row, in slices that are each a cache line.
 inline constexpr int kRowThreads = 8;
@@ -105,4 +105,4 @@ class AddressBook {
   int entry_ = 0;
 };
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

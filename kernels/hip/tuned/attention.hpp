@@ -6,11 +6,11 @@
 // views and the addresses of the next keys. Each of those is written between two barriers.
 #pragma once
 
-#include "kernels/hip/shared_walk.hpp"
-#include "kernels/hip/team.hpp"
-#include "kernels/hip/tuned/coded_ring.hpp"
+#include "kernels/hip/scheduler.hpp"
+#include "kernels/hip/tuned/quantized_producer.hpp"
+#include "kernels/hip/wave_group.hpp"
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 
 template <class T, class Shape, class Ring, class Sums>
 class TunedAttention {
@@ -363,4 +363,4 @@ class TunedAttention {
   Operand q_[kStrips][kSteps] = {};
 };
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

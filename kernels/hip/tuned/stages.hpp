@@ -1,10 +1,10 @@
 // How a ring's tiles take turns in shared memory.
 #pragma once
 
+#include "kernels/gpu/wave.hpp"
 #include "kernels/hip/call.hpp"
-#include "kernels/hip/wave.hpp"
 
-namespace mla::hip {
+namespace mla::gpu::hip {
 
 // For tiles that wait in registers until the ring's store(). With two stages, that need not wait
 // for the waves that still read the tile before.
@@ -88,4 +88,4 @@ class CopiedStages {
 };
 #endif
 
-}  // namespace mla::hip
+}  // namespace mla::gpu::hip

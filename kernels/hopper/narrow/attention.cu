@@ -1,12 +1,12 @@
 // The kernel for 16-bit caches with blocks of 16 rows. Both products are transposed, so that no
 // part of a wgmma is empty.
 
-#include "kernels/hopper/kernel.cuh"
 #include "kernels/hopper/kernels.hpp"
-#include "kernels/hopper/narrow/scorer.cuh"
-#include "kernels/hopper/narrow/sums.cuh"
+#include "kernels/hopper/narrow/pv_product.cuh"
+#include "kernels/hopper/narrow/qk_consumer.cuh"
+#include "kernels/hopper/wgmma/kernel.cuh"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 namespace {
 
 struct NarrowRoles {
@@ -38,10 +38,10 @@ Kernel narrow_kernel() {
           .steps = Steps<Problem>{.supports = k16BitFeatures,
                                   .limits = latent_limits,
                                   .tiling = tiling,
-                                  .plan = hip::plan,
+                                  .plan = gpu::plan,
                                   .attend = attend_16_bit<NarrowRoles>,
                                   .merge = nullptr,
                                   .defers = defers}};
 }
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

@@ -3,14 +3,14 @@
 // through tiles of its own. A third warpgroup holds the loaders. pipeline.cuh has the barriers.
 //
 // A job is never divided, so there is no merge, and a request's bits do not depend on the batch.
-#include "kernels/common/launch_order.hpp"
+#include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/hopper/kernels.hpp"
-#include "kernels/hopper/prefill/loader.cuh"
-#include "kernels/hopper/prefill/worker.cuh"
-#include "kernels/hopper/requirements.hpp"
+#include "kernels/hopper/limits.hpp"
+#include "kernels/hopper/prefill/consumer.cuh"
+#include "kernels/hopper/prefill/producer.cuh"
 #include "src/runtime/gpu_launch.hpp"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 namespace prefill {
 namespace {
 
@@ -92,7 +92,7 @@ Variant variant_for(const Problem& p) {
 }
 
 std::string load(Device& device) {
-  std::string reason = load_common(device);
+  std::string reason = load_sm90(device);
   if (reason.empty()) reason = gpu::load(device, reset_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Widths widths : kWidths) {
@@ -187,4 +187,4 @@ Kernel prefill_kernel() {
                                   .divides_units = false}};
 }
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

@@ -5,11 +5,11 @@
 // barrier. A label goes with its slot of the first ring, and a job with its queries.
 #pragma once
 
-#include "kernels/common/problem.hpp"
+#include "kernels/common/attention/problem.hpp"
+#include "kernels/gpu/sm90/wgmma.cuh"
 #include "kernels/hopper/tensor_map.hpp"
-#include "kernels/hopper/wgmma.cuh"
 
-namespace mla::hopper::prefill {
+namespace mla::gpu::hopper::prefill {
 
 inline constexpr int kWorkGroups = 2;
 inline constexpr int kThreads = (kWorkGroups + 1) * kGroupThreads;
@@ -112,4 +112,4 @@ struct Shape {
   static_assert(kTeams * sizeof(Team) <= kMaxSharedBytes, "the rings must fit one SM");
 };
 
-}  // namespace mla::hopper::prefill
+}  // namespace mla::gpu::hopper::prefill

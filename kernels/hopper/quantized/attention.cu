@@ -7,16 +7,16 @@
 // addresses, the scorer owns Q and the softmax, and two accumulators own half of O each.
 // pipeline.cuh has the barriers.
 
-#include "kernels/hopper/extent.hpp"
+#include "kernels/hopper/heuristics.hpp"
 #include "kernels/hopper/kernels.hpp"
-#include "kernels/hopper/quantized/accumulator.cuh"
-#include "kernels/hopper/quantized/loader.cuh"
-#include "kernels/hopper/quantized/scorer.cuh"
-#include "kernels/hopper/requirements.hpp"
-#include "kernels/hopper/scout.cuh"
+#include "kernels/hopper/limits.hpp"
+#include "kernels/hopper/prefetch.cuh"
+#include "kernels/hopper/quantized/producer.cuh"
+#include "kernels/hopper/quantized/pv_consumer.cuh"
+#include "kernels/hopper/quantized/qk_consumer.cuh"
 #include "src/runtime/gpu_launch.hpp"
 
-namespace mla::hopper {
+namespace mla::gpu::hopper {
 namespace quantized {
 namespace {
 
@@ -107,7 +107,7 @@ Variant variant_for(Format cache, bool has_fp8_products, int rows) {
 }
 
 std::string load(Device& device) {
-  std::string reason = load_common(device);
+  std::string reason = load_sm90(device);
   for (const Format cache : {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584}) {
     for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
       const Variant variant = variant_for(cache, true, rows);
@@ -143,7 +143,7 @@ Tiling tiling(const Problem& p, const Device& device) {
          lesser(p.deciding_rows(p.typical_rows()), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows))
     rows *= 2;
   // Reading the queries and writing them out takes about as long as two tiles.
-  return {rows, blocks, kMostGang, 2, sizeof(hip::PartialRow), kCounterBytes};
+  return {rows, blocks, kMostGang, 2, sizeof(PartialRow), kCounterBytes};
 }
 
 void attend(const Launch& launch) {
@@ -173,9 +173,9 @@ Kernel quantized_kernel() {
           .steps = Steps<Problem>{.supports = quantized::kFeatures,
                                   .limits = quantized::limits,
                                   .tiling = quantized::tiling,
-                                  .plan = hip::plan,
+                                  .plan = gpu::plan,
                                   .attend = quantized::attend,
                                   .merge = nullptr}};
 }
 
-}  // namespace mla::hopper
+}  // namespace mla::gpu::hopper

@@ -9,10 +9,10 @@
 // the first queries are on their way, since those take longer to prepare.
 #pragma once
 
-#include "kernels/hopper/meeting.cuh"
-#include "kernels/hopper/quantized/widen.cuh"
+#include "kernels/hopper/fused_combine.cuh"
+#include "kernels/hopper/quantized/dequantize.cuh"
 
-namespace mla::hopper::quantized {
+namespace mla::gpu::hopper::quantized {
 
 struct NoScales {};
 
@@ -84,4 +84,4 @@ struct Shared {
   }
 };
 
-}  // namespace mla::hopper::quantized
+}  // namespace mla::gpu::hopper::quantized

@@ -7,10 +7,10 @@
 // would be too few at a time, and end up behind the accumulators' stores.
 #pragma once
 
-#include "kernels/common/coded_row.hpp"
+#include "kernels/common/numeric/quantized_row.hpp"
 #include "kernels/hopper/quantized/pipeline.cuh"
 
-namespace mla::hopper::quantized {
+namespace mla::gpu::hopper::quantized {
 
 // Of every atom, a thread takes this many adjacent columns.
 inline constexpr int kLaneCols = kAtomCols / 4;
@@ -207,4 +207,4 @@ class QueryStore {
   }
 };
 
-}  // namespace mla::hopper::quantized
+}  // namespace mla::gpu::hopper::quantized

@@ -1,0 +1,33 @@
+// An additive bias on the logits.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/common/numeric/formats.hpp"
+#include "src/runtime/faults.hpp"
+
+namespace mla {
+
+struct Bias {
+  Tensor values;
+  Code code = Code::kFloat;
+  int q_len = 0;   // kMaxKeys if one row serves all queries
+  int kv_len = 0;  // 0 if the call has no bias
+
+  MLA_INLINE bool exists() const { return kv_len > 0; }
+
+  // A logit in base 2 with its bias. `at` and `key` count from the request's first query and key.
+  MLA_INLINE float add_to(float logit2, RowIndex at, int key, FaultFlags faults) const {
+    if (at.token >= q_len || key >= kv_len) {
+      faults.raise(Fault::kExtent);
+      return logit2;
+    }
+    const float bias = read_plain(values.row(at), key, code);
+    if (bias == -kInfinity) return bias;
+    // Frameworks hide keys with the lowest float, which must not overflow.
+    const float sum = logit2 + bias * kLog2e;
+    return sum < -FLT_MAX ? -FLT_MAX : sum;
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,77 @@
+// Where keys come from: a cache, and either a request's pages in order or a query's list of
+// indices. Kernels see both as a run of entries, each of which resolves to a slot or to nothing.
+#pragma once
+
+#include "kernels/common/attention/mask.hpp"
+#include "kernels/common/numeric/formats.hpp"
+
+namespace mla {
+
+inline constexpr int kSources = 2;
+inline constexpr int kMaxTopk = 1 << 28;
+
+// The lists of a sparse call.
+struct Selection {
+  Tensor indices;
+  const int32_t* lengths = nullptr;  // null if every list is full
+  int topk = 0;
+  int request_lengths = 0;  // the steps in `lengths` from one request, and one token, to the next
+  int token_lengths = 0;
+  bool holds_positions = false;  // rather than slots
+
+  MLA_INLINE const int32_t* list(int request, int token) const {
+    return reinterpret_cast<const int32_t*>(indices.row({request, token, 0}));
+  }
+
+  MLA_INLINE int length(int request, int token, FaultFlags faults) const {
+    if (lengths == nullptr) return topk;
+    const int given = lengths[request * request_lengths + token * token_lengths];
+    if (given < 0 || given > topk) faults.raise(Fault::kKvLength);
+    return clamp(given, 0, topk);
+  }
+};
+
+// Entries `begin` to `end` of a list, or if there is none, those positions of a request.
+struct KeyRun {
+  const int32_t* list;
+  const int32_t* pages;
+  int begin;  // of a tile
+  int end;
+  Span wanted;  // other positions are absent, and not looked up
+  int first;    // the position of the request's first key, which lists count from
+
+  MLA_INLINE bool empty() const { return begin >= end; }
+  MLA_INLINE bool wants(int position) const {
+    return position >= wanted.begin && position < wanted.end;
+  }
+};
+
+struct KeySource {
+  CodedTensor rows;
+  PagedKeys pages;
+  Selection selection;
+
+  // Two steps, as in PagedKeys. Keys from the run's end on are absent.
+  MLA_INLINE int entry(const KeyRun& run, int key) const {
+    if (run.list == nullptr) return pages.entry(run.pages, key, is_in_order(run, key));
+    return key < run.end ? run.list[key] : -1;
+  }
+
+  MLA_INLINE KeySlot resolve(const KeyRun& run, int entry, int key, FaultFlags faults) const {
+    if (run.list == nullptr) return pages.resolve(entry, key, is_in_order(run, key), faults);
+    if (!selection.holds_positions) return pages.at_slot(entry);
+    const int position = static_cast<int>(lesser<uint32_t>(entry, kMaxKeys) + run.first);
+    return pages.locate(run.pages, position, run.wants(position), faults);
+  }
+
+  MLA_INLINE KeySlot locate(const KeyRun& run, int key, FaultFlags faults) const {
+    return resolve(run, entry(run, key), key, faults);
+  }
+
+ private:
+  MLA_INLINE static bool is_in_order(const KeyRun& run, int key) {
+    return key >= run.wanted.begin && key < run.end;
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,129 @@
+// The key source of dense attention: positions go through a page table. Every value that is read
+// from device memory is checked here, so that kernels can trust what they get.
+#pragma once
+
+#include "kernels/common/numeric/tensors.hpp"
+#include "src/runtime/faults.hpp"
+
+namespace mla {
+
+// Positions and the tile arithmetic on them stay well inside an int.
+inline constexpr int kMaxKeys = 1 << 30;
+
+// A request's keys. Positions count through its row of the page table.
+struct KeyRange {
+  const int32_t* pages;
+  int length;  // as the caller gave it, which is what masks align to
+  int first;
+  int end;  // of the part that can be read
+};
+
+struct KeySlot {
+  int page;  // negative if the key is absent
+  int token;
+
+  MLA_INLINE bool present() const { return page >= 0; }
+};
+
+// Keys in no cache have no table, and its length, stride and offsets count rows instead. A page is
+// then the rows of one request, or if the arrays are flat, all of them.
+struct PagedKeys {
+  const int32_t* lengths = nullptr;  // null if every request has all of its rows
+  const int32_t* starts = nullptr;
+  const int32_t* table = nullptr;
+  const int32_t* offsets = nullptr;  // CSR; null when rectangular
+  int64_t table_stride = 0;
+  int table_len = 0;
+  int num_pages = 0;
+  Divisor page_size;
+  bool has_table = true;
+
+  MLA_INLINE KeyRange of(int request, FaultFlags faults) const {
+    const int start = starts != nullptr ? starts[request] : 0;
+    const int length = lengths != nullptr ? lengths[request] : 0;
+    const KeyRange whole = room(request, faults);
+    if (start < 0 || start > whole.length) {
+      if (whole.length >= 0) faults.raise(Fault::kKvStart);
+      return {table, 0, 0, 0};
+    }
+
+    return narrow(whole, start, lengths != nullptr ? length : whole.length - start, faults);
+  }
+
+  // The first `length` keys of a request's room.
+  MLA_INLINE KeyRange of(int request, int length, FaultFlags faults) const {
+    return narrow(room(request, faults), 0, length, faults);
+  }
+
+  // About as many keys as of() would find, without the table. A wild length counts for little.
+  MLA_INLINE int estimate_length(int request) const {
+    if (lengths == nullptr && offsets == nullptr) return page_size.value();
+    const int64_t length =
+        lengths != nullptr ? lengths[request] : int64_t{offsets[request + 1]} - offsets[request];
+    const int64_t most = int64_t{has_table ? table_len : 1} * page_size.value();
+    return static_cast<int>(
+        clamp<int64_t>(length, 0, most == 0 || most > kMaxKeys ? kMaxKeys : most));
+  }
+
+  // A lookup has two steps so that a kernel can do other work while the entry is on its way.
+  // It must lie inside a KeyRange if it is `wanted`, and is absent otherwise.
+  MLA_INLINE int entry(const int32_t* pages, int position, bool wanted) const {
+    if (!wanted) return -1;
+    const int index = page_size.quotient(position);
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): with no pages, nothing is wanted
+    return has_table ? pages[index] : index;
+  }
+
+  MLA_INLINE KeySlot resolve(int page, int position, bool wanted, FaultFlags faults) const {
+    if (page < 0 || page >= num_pages) {
+      if (wanted) faults.raise(Fault::kPageId);
+      return {-1, 0};
+    }
+    return {page, page_size.remainder(position)};
+  }
+
+  MLA_INLINE KeySlot locate(const int32_t* pages, int position, bool wanted,
+                            FaultFlags faults) const {
+    return resolve(entry(pages, position, wanted), position, wanted, faults);
+  }
+
+  // Slot page * page_size + token, which is absent if the cache has no such slot.
+  MLA_INLINE KeySlot at_slot(int slot) const {
+    const int page = page_size.quotient(slot);
+    if (slot < 0 || page >= num_pages) return {-1, 0};
+    return {page, slot - page * page_size.value()};
+  }
+
+ private:
+  // All the positions that a request may use. The length is negative if a fault left it none.
+  MLA_INLINE KeyRange room(int request, FaultFlags faults) const {
+    int64_t first = request * table_stride;
+    int count = table_len;
+    if (offsets != nullptr) {
+      const int begin = offsets[request];
+      const int end = offsets[request + 1];
+      if (begin < 0 || end < begin || end > table_len) {
+        faults.raise(has_table ? Fault::kPageOffsets : Fault::kKvStart);
+        return {table, -1, 0, 0};
+      }
+      first = begin;
+      count = end - begin;
+    }
+    if (!has_table)
+      return {nullptr, count, static_cast<int>(first), static_cast<int>(first) + count};
+    const auto capacity =
+        static_cast<int>(lesser<int64_t>(int64_t{count} * page_size.value(), kMaxKeys));
+    return {table + first, capacity, 0, capacity};
+  }
+
+  MLA_INLINE static KeyRange narrow(const KeyRange& whole, int start, int length,
+                                    FaultFlags faults) {
+    if (whole.length < 0) return {whole.pages, 0, 0, 0};
+    const int most = whole.length - start;
+    if (length < 0 || length > most) faults.raise(Fault::kKvLength);
+    const int first = whole.first + start;
+    return {whole.pages, greater(length, 0), first, first + clamp(length, 0, most)};
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,43 @@
+// Groups of requests that start with the same keys. Such a call takes two passes. In the first,
+// each group stands as one request, with all its queries and the shared keys. The second has the
+// rest.
+#pragma once
+
+#include "src/runtime/faults.hpp"
+
+namespace mla {
+
+enum class Pass : int32_t { kOnly, kPrefixes, kRest };
+
+struct SharedPrefix {
+  const int32_t* offsets = nullptr;
+  const int32_t* lengths = nullptr;
+  int groups = 0;  // 0 if the call has none, or does not use it
+  int requests = 0;
+  Pass pass = Pass::kOnly;
+
+  // For an `index` up to `groups`. The groups cover the batch, whatever the offsets hold.
+  MLA_INLINE int first_request(int index, FaultFlags faults) const {
+    const int given = offsets[index];
+    const int first = clamp(given, index == groups ? requests : 0, index == 0 ? 0 : requests);
+    if (first != given) faults.raise(Fault::kPrefix);
+    return first;
+  }
+
+  MLA_INLINE int length(int group, FaultFlags faults) const {
+    const int given = lengths[group];
+    if (given < 0) faults.raise(Fault::kPrefix);
+    return greater(given, 0);
+  }
+
+  MLA_INLINE int group_of(int request) const {
+    int low = 0;
+    for (int high = groups; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (offsets[middle] <= request ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+}  // namespace mla

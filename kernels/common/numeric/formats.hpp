@@ -1,0 +1,109 @@
+// The cache formats, as data. A row in any of them is a latent part, a RoPE part and scales, so
+// code that follows a Packing serves them all.
+#pragma once
+
+#include "kernels/common/numeric/minifloat.hpp"
+#include "kernels/common/numeric/tensors.hpp"
+
+namespace mla {
+
+// How one number is stored.
+enum class Code : int32_t { kNone, kBf16, kFp16, kE4m3, kE5m2, kE2m1, kE8m0, kFloat };
+
+MLA_INLINE constexpr int bits_of(Code code) {
+  if (code == Code::kBf16 || code == Code::kFp16) return 16;
+  if (code == Code::kFloat) return 32;
+  return code == Code::kE2m1 ? 4 : 8;
+}
+
+// A number in one of the codes that need no scale.
+MLA_INLINE float read_plain(const char* row, int index, Code code) {
+  if (code == Code::kFloat) return reinterpret_cast<const float*>(row)[index];
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[index];
+  return code == Code::kBf16 ? Bf16::decode(bits) : Fp16::decode(bits);
+}
+
+// What reading or writing a row needs to know. Scales apply to the values narrower than 16 bits.
+struct Coding {
+  Code latent = Code::kBf16;
+  Code rope = Code::kBf16;
+  Code scale = Code::kNone;
+  int group_log2 = 0;  // of the values that share a scale
+  bool fnuz = false;
+
+  MLA_INLINE constexpr Minifloat minifloat(Code code) const {
+    if (code == Code::kE4m3) return Minifloat::e4m3(fnuz);
+    return code == Code::kE5m2 ? Minifloat::e5m2() : Minifloat::e2m1();
+  }
+};
+
+// The group of a scale that covers a whole buffer.
+inline constexpr int kWholeRowLog2 = 10;
+static_assert(kMaxDqk <= 1 << kWholeRowLog2, "no row has a second such group");
+
+struct Packing {
+  Coding coding;
+
+  // Block formats only. Offsets are bytes from the start of a row.
+  int d_qk = 0;
+  int split = 0;
+  int token_bytes = 0;
+  int rope_offset = 0;
+  int scale_offset = 0;
+  int trailing_bytes = 0;  // if not 0, each token has this many for scales after the page's rows
+
+  MLA_INLINE constexpr bool is_block() const { return d_qk != 0; }
+  // A call's d_qk, as a constant where it is one.
+  MLA_INLINE constexpr int width(int given) const { return is_block() ? d_qk : given; }
+  MLA_INLINE constexpr int row_bytes() const { return token_bytes - trailing_bytes; }
+};
+
+MLA_INLINE constexpr Packing packing_of(Format format) {
+  constexpr Code kE4m3 = Code::kE4m3;
+  switch (format) {
+    case Format::kBf16:
+      return {{Code::kBf16, Code::kBf16}};
+    case Format::kFp16:
+      return {{Code::kFp16, Code::kFp16}};
+    case Format::kE4m3:
+      return {{kE4m3, kE4m3, Code::kFloat, kWholeRowLog2}};
+    case Format::kE5m2:
+      return {{Code::kE5m2, Code::kE5m2, Code::kFloat, kWholeRowLog2}};
+    case Format::kFp8Of656:
+      return {{kE4m3, Code::kBf16, Code::kFloat, 7}, 576, 512, 656, 528, 512};
+    case Format::kFp8Of584:
+      return {{kE4m3, Code::kBf16, Code::kE8m0, 6}, 512, 448, 584, 448, 0, 8};
+    case Format::kFp8Of528:
+      return {{kE4m3, kE4m3, Code::kE8m0, 5}, 512, 512, 528, 0, 512};
+    case Format::kFp4Of288:
+      return {{Code::kE2m1, Code::kE2m1, kE4m3, 4}, 512, 512, 288, 0, 256};
+    case Format::kFp8Of132:
+      return {{kE4m3, kE4m3, Code::kFloat, 7}, 128, 128, 132, 0, 0, 4};
+  }
+  return {};
+}
+
+MLA_INLINE constexpr bool is_16_bit(Format format) {
+  return format == Format::kBf16 || format == Format::kFp16;
+}
+
+// Queries or keys in any format. A scale for the whole buffer has strides of 0, and no data if it
+// is 1.
+struct CodedTensor : SplitTensor {
+  Tensor scales;
+  Coding coding;
+  Format format = Format::kBf16;
+
+  // For a tensor that is known to be 16-bit. Saying so spares a kernel the code for anything else.
+  MLA_INLINE Coding coding_of_16_bits() const {
+    const Code code = format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
+    return {code, code};
+  }
+
+  // In the formats that have no groups.
+  MLA_INLINE float whole_scale() const {
+    return scales.data != nullptr ? *reinterpret_cast<const float*>(scales.data) : 1.0F;
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,181 @@
+// Reading and writing a row in any format, eight values at a time.
+#pragma once
+
+#include "kernels/common/numeric/formats.hpp"
+
+namespace mla {
+
+using Values = Vector<float, kChunkValues>;
+
+// The codes of eight values, of `bits` each, fill the first bits / 4 words of a Chunk.
+MLA_INLINE Chunk load_codes(const char* aligned, int bits) {
+  if (bits == 16) return *reinterpret_cast<const Chunk*>(aligned);
+  if (bits == 4) return {*reinterpret_cast<const uint32_t*>(aligned)};
+  const auto two = *reinterpret_cast<const Vector<uint32_t, 2>*>(aligned);
+  return {two.at[0], two.at[1]};
+}
+
+// A 16-bit format, with the members that Minifloat has for pairs.
+template <class T>
+struct PairsOf : T {
+  int bits = 16;
+  MLA_INLINE static Vector<float, 2> decode_pair(uint32_t codes) {
+    return {T::decode(static_cast<uint16_t>(codes)), T::decode(static_cast<uint16_t>(codes >> 16))};
+  }
+};
+
+// Calls `body` with a code's format. Choosing once for a chunk leaves constants in each branch.
+template <class Body>
+MLA_INLINE auto with_code(Code code, bool fnuz, Body body) {
+  if (code == Code::kBf16) return body(PairsOf<Bf16>());
+  if (code == Code::kFp16) return body(PairsOf<Fp16>());
+  if (code == Code::kE5m2) return body(Minifloat::e5m2());
+  if (code == Code::kE2m1) return body(Minifloat::e2m1());
+  if (fnuz) return body(Minifloat::e4m3(true));
+  return body(Minifloat::e4m3(false));
+}
+
+MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
+  return with_code(code, coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+    Values values;
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; i += 2) {
+      const Vector<float, 2> two =
+          format.decode_pair(codes.at[i * format.bits / 32] >> (i * format.bits % 32));
+      values.at[i] = two.at[0];
+      values.at[i + 1] = two.at[1];
+    }
+    return values;
+  });
+}
+
+MLA_INLINE Chunk encode(const Values& values, Code code, const Coding& coding) {
+  return with_code(code, coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+    Chunk codes{};
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; i += 2)
+      codes.at[i * format.bits / 32] |= format.encode_pair(values.at[i], values.at[i + 1])
+                                        << (i * format.bits % 32);
+    return codes;
+  });
+}
+
+template <int kCount>
+MLA_INLINE Vector<float, kCount> scaled(Vector<float, kCount> values, float factor) {
+  MLA_UNROLL
+  for (float& value : values.at) value *= factor;
+  return values;
+}
+
+template <class T, int kCount>
+MLA_INLINE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& values) {
+  Vector<uint32_t, kCount / 2> pairs;
+  MLA_UNROLL
+  for (int i = 0; i < kCount; i += 2)
+    pairs.at[i / 2] = T::encode_pair(values.at[i], values.at[i + 1]);
+  return pairs;
+}
+
+class CodedRow {
+ public:
+  CodedRow() = default;
+
+  // A kernel that knows the format when it is compiled passes that coding.
+  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Coding& coding)
+      : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), coding_(coding) {}
+
+  // The same for a whole Packing, whose offsets are then constants too.
+  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Packing& packing)
+      : CodedRow(tensor, at, packing.coding) {
+    coding_.fnuz = tensor.coding.fnuz;
+    if (!packing.is_block()) return;
+    parts_ = {parts_.latent, parts_.latent + packing.rope_offset, packing.split};
+    if (packing.trailing_bytes == 0) scales_ = parts_.latent + packing.scale_offset;
+  }
+
+  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at)
+      : CodedRow(tensor, at, tensor.coding) {}
+
+  // For copying 16-bit codes as they are.
+  MLA_INLINE explicit CodedRow(char* whole) : parts_{whole, whole, kMaxDqk} {}
+
+  MLA_INLINE const Coding& coding() const { return coding_; }
+  MLA_INLINE Code code(int col) const { return col < parts_.split ? coding_.latent : coding_.rope; }
+  MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }
+  MLA_INLINE char* column(int col) const { return parts_.column(col, bits_of(code(col))); }
+
+  // The codes from `col`, a multiple of 8, in a row of `width` values. Those past its end are 0.
+  MLA_INLINE Chunk load(int col, int width, bool aligned) const {
+    const int bits = bits_of(code(col));
+    if (aligned) return load_codes(column(col), bits);
+    Chunk codes{};
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i >= width) break;
+      const auto* at = reinterpret_cast<const uint8_t*>(column(col + i));
+      if (bits == 16) {
+        codes.at[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(at)} << (i % 2 * 16);
+      } else if (bits == 8) {
+        codes.at[i / 4] |= uint32_t{*at} << (i % 4 * 8);
+      } else if (i % 2 == 0) {
+        codes.at[0] |= uint32_t{*at} << (i * 4);
+      }
+    }
+    return codes;
+  }
+
+  MLA_INLINE void store(int col, int width, bool aligned, const Chunk& codes) const {
+    const int bits = bits_of(code(col));
+    if (aligned) {
+      if (bits == 16) *reinterpret_cast<Chunk*>(column(col)) = codes;
+      if (bits == 8)
+        *reinterpret_cast<Vector<uint32_t, 2>*>(column(col)) = {codes.at[0], codes.at[1]};
+      if (bits == 4) *reinterpret_cast<uint32_t*>(column(col)) = codes.at[0];
+      return;
+    }
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i >= width) break;
+      auto* at = reinterpret_cast<uint8_t*>(column(col + i));
+      if (bits == 16) {
+        *reinterpret_cast<uint16_t*>(at) = static_cast<uint16_t>(codes.at[i / 2] >> (i % 2 * 16));
+      } else if (bits == 8) {
+        *at = static_cast<uint8_t>(codes.at[i / 4] >> (i % 4 * 8));
+      } else if (i % 2 == 0) {
+        *at = static_cast<uint8_t>(codes.at[0] >> (i * 4));
+      }
+    }
+  }
+
+  // A scale is read in two steps, so that a kernel can do other work while it is on its way.
+  MLA_INLINE uint32_t load_scale(int col) const {
+    const int group = col >> coding_.group_log2;
+    if (coding_.scale != Code::kFloat) return reinterpret_cast<const uint8_t*>(scales_)[group];
+    return bit_cast<uint32_t>(scales_ != nullptr ? reinterpret_cast<const float*>(scales_)[group]
+                                                 : 1.0F);
+  }
+
+  MLA_INLINE float decode_scale(uint32_t code) const {
+    if (coding_.scale == Code::kFloat) return bit_cast<float>(code);
+    if (coding_.scale == Code::kE8m0) return E8m0::decode(code);
+    return decode({code}, Code::kE4m3, coding_).at[0];
+  }
+
+  MLA_INLINE float scale(int col) const { return decode_scale(load_scale(col)); }
+
+  MLA_INLINE void store_scale(int col, uint32_t code) const {
+    const int group = col >> coding_.group_log2;
+    if (coding_.scale == Code::kFloat) {
+      reinterpret_cast<float*>(scales_)[group] = bit_cast<float>(code);
+    } else {
+      reinterpret_cast<uint8_t*>(scales_)[group] = static_cast<uint8_t>(code);
+    }
+  }
+
+ private:
+  SplitRow parts_;
+  char* scales_ = nullptr;
+  Coding coding_;
+};
+
+}  // namespace mla

@@ -1,0 +1,54 @@
+// Views of the caller's buffers. All strides are in bytes.
+#pragma once
+
+#include "kernels/common/numeric/numbers.hpp"
+
+namespace mla {
+
+// The widest load and store, and the values that it moves.
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunkValues = kChunkBytes / kValueBytes;
+
+// The widest key and value that kernels make room for.
+inline constexpr int kMaxDqk = 576;
+inline constexpr int kMaxDv = 512;
+
+struct RowIndex {
+  int outer;  // the request for queries and results, the page for keys
+  int token;
+  int head;
+};
+
+struct Tensor {
+  char* data = nullptr;
+  int64_t outer_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  MLA_INLINE char* row(RowIndex at) const {
+    return data + (at.outer * outer_stride + at.token * token_stride + at.head * head_stride);
+  }
+};
+
+// A query or key, whose values from `split` on may lie in a second buffer.
+struct SplitRow {
+  char* latent = nullptr;
+  char* rope = nullptr;
+  int split = 0;
+
+  // `bits` is the size of a value in the part that holds `col`.
+  MLA_INLINE char* column(int col, int bits = kValueBytes * 8) const {
+    return col < split ? latent + static_cast<uint32_t>(col * bits) / 8
+                       : rope + static_cast<uint32_t>((col - split) * bits) / 8;
+  }
+};
+
+struct SplitTensor {
+  Tensor latent;
+  Tensor rope;    // all zero when joined
+  int split = 0;  // d_qk when joined
+
+  MLA_INLINE SplitRow row(RowIndex at) const { return {latent.row(at), rope.row(at), split}; }
+};
+
+}  // namespace mla

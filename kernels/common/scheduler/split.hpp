@@ -1,0 +1,152 @@
+// What a block does at a time, and where its results go.
+//
+// A segment is the part of one unit that falls to one worker. A whole unit is written straight to
+// the output. Otherwise worker w writes slot 2w if it continues a unit and slot 2w + 1 if it starts
+// one that it does not finish, and a merge combines the slots afterwards.
+#pragma once
+
+#include "kernels/common/attention/softmax.hpp"
+#include "kernels/common/scheduler/plan.hpp"
+
+namespace mla {
+
+MLA_INLINE int continuing_slot(int worker) { return 2 * worker; }
+MLA_INLINE int starting_slot(int worker) { return 2 * worker + 1; }
+
+// Takes a row's LSE and max logit in base 2.
+MLA_INLINE void store_statistics(const Problem& p, RowIndex at, float lse2, float max2) {
+  if (p.lse.data != nullptr)
+    *reinterpret_cast<float*>(p.lse.row(at)) = reported_lse(lse2 * kLn2, p.empty_lse_is_positive);
+  if (p.max_logits.data != nullptr) *reinterpret_cast<float*>(p.max_logits.row(at)) = max2 * kLn2;
+}
+
+// Consecutive rows of one matrix of queries.
+struct RowBlock {
+  int request;
+  int first_token;
+  int kv_head;
+  int first_row;
+  int rows;  // may be 0
+
+  MLA_INLINE static RowBlock of_unit(const Problem& p, const Schedule& s, int request, int group,
+                                     QueryRange queries) {
+    const int row_groups = s.row_groups(p, queries);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a request with this group has some
+    const int kv_head = group < row_groups ? 0 : group / row_groups;
+    const int turn = group - kv_head * row_groups;
+    // From both ends in turn, since a causal mask makes later rows dearer.
+    int row_group = turn % 2 == 0 ? turn / 2 : row_groups - 1 - turn / 2;
+    int skipped = 0;
+    if (p.queries.listing != Listing::kNone) {
+      const int matrix = s.matrix_groups.quotient(turn);
+      skipped = p.queries.sparse() ? s.query_in_turn(matrix, queries.count) : matrix * kBlockTokens;
+      row_group = s.matrix_groups.remainder(turn);
+    }
+    const int tokens = lesser(p.queries.matrix_tokens(queries), queries.count - skipped);
+    const int first_row = row_group * s.group_rows.value();
+    return {request, queries.first_token + skipped, kv_head, first_row,
+            clamp(tokens * p.queries.heads_per_kv.value() - first_row, 0, s.group_rows.value())};
+  }
+
+  // What falls to one block of a gang.
+  MLA_INLINE RowBlock share(const Schedule& s, int member) const {
+    const int skipped = lesser(member * s.block_rows, rows);
+    return {request, first_token, kv_head, first_row + skipped,
+            lesser(rows - skipped, s.block_rows)};
+  }
+
+  // Of its first row among the request's, which count through KV heads, tokens and then heads.
+  MLA_INLINE int place(const Problem& p, QueryRange queries) const {
+    const int tokens = kv_head * queries.count + first_token - queries.first_token;
+    return tokens * p.queries.heads_per_kv.value() + first_row;
+  }
+
+  // Rows past the last count as the last.
+  MLA_INLINE int token(const Problem& p, int row) const {
+    return first_token + p.queries.heads_per_kv.quotient(first_row + lesser(row, rows - 1));
+  }
+
+  MLA_INLINE RowIndex locate(const Problem& p, int row) const {
+    return p.queries.locate(request, first_token, kv_head, first_row + row);
+  }
+};
+
+// The rows that one block has of a segment, and where their results go.
+struct Destination {
+  RowBlock block;
+  int partial_row;  // where row 0 goes in the slots; negative if the unit is whole
+  int piece_rows;   // by which a break moves that
+
+  MLA_INLINE Destination after_break() const {
+    return {block, partial_row + piece_rows, piece_rows};
+  }
+  MLA_INLINE bool is_partial() const { return partial_row >= 0; }
+
+  // The LSE of a partial result goes with its values instead.
+  MLA_INLINE void store_statistics(const Problem& p, const Schedule& s, int row, float lse2,
+                                   float max2) const {
+    if (!is_partial()) {
+      mla::store_statistics(p, block.locate(p, row), lse2, max2);
+      return;
+    }
+    if (p.max_logits.data != nullptr) s.partial_max[partial_row + row] = max2;
+  }
+
+  // The merge applies the sinks to a unit that was cut. Rows past the block's last have no head.
+  MLA_INLINE float sink_factor(const Problem& p, int row, float lse2) const {
+    if (p.sinks == nullptr || is_partial() || row >= block.rows) return 1.0F;
+    return mla::sink_factor(p.sinks, block.locate(p, row).head, lse2);
+  }
+};
+
+// Where a segment that spans several pieces starts its sums afresh.
+struct Breaks {
+  int count;
+  int step;  // from one to the next, in kTileParts
+  int due;   // the same to the first, which comes after the last whole tile of that
+};
+
+// One block's share of a segment.
+struct Segment : Destination {
+  KeyRun runs[kSources];  // the same for the whole gang
+  Visibility visibility;
+  Breaks breaks;
+
+  // Not runs[source], which would keep a segment out of registers.
+  MLA_INLINE KeyRun run(int source) const { return source == 0 ? runs[0] : runs[1]; }
+
+  MLA_INLINE bool has_keys() const { return !runs[0].empty() || !runs[1].empty(); }
+
+  // The lists of a sparse call hold no hidden key, so there a row sees every entry.
+  MLA_INLINE RowView view(const Problem& p, int row) const {
+    return p.queries.sparse() ? RowView{{0, kMaxKeys}, 0}
+                              : visibility.view(p.mask, block.token(p, row));
+  }
+
+  // Of a dense call: where every row sees all keys that are present.
+  MLA_INLINE Span unmasked(const Problem& p) const {
+    if (!p.mask.hides_any()) return {0, INT32_MAX};
+    const int begin = visibility.begin(p.mask, block.token(p, block.rows));
+    const int end = visibility.unbroken_end(p.mask, block.token(p, 0));
+    return {begin > runs[0].wanted.begin ? begin : 0, end < runs[0].end ? end : INT32_MAX};
+  }
+
+  // The keys of a run from `key` to the end of their tile, as a run that starts with them. For a
+  // block list these are positions, and there may be none.
+  MLA_INLINE KeyRun from(const Problem& p, KeyRun run, int key) const {
+    run.begin = key;
+    if (p.queries.listing != Listing::kBlocks || run.empty()) return run;
+    const Span keys = p.blocks.positions(block.request, run.list[key / kBlockTokens], run.first,
+                                         run.wanted, p.faults);
+    return {nullptr, run.pages, keys.begin + key % kBlockTokens, keys.end, run.wanted, run.first};
+  }
+
+  // A logit in base 2, with the bias of a row and a position.
+  MLA_INLINE float add_bias(const Problem& p, float logit2, int row, int position) const {
+    RowIndex at = block.locate(p, lesser(row, block.rows - 1));
+    at.token -= visibility.first_token;
+    return p.bias.add_to(logit2, at, position - visibility.keys.begin, p.faults);
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,83 @@
+// Counting over the lanes of a wave and the threads of a block.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/gpu/wave.hpp"
+
+namespace mla::gpu {
+
+using LaneBits = std::conditional_t<kWaveLanes == 64, uint64_t, uint32_t>;
+
+MLA_DEVICE LaneBits lanes_where(bool condition) {
+#if MLA_GPU_CUDA
+  return __ballot_sync(0xffffffffU, condition ? 1 : 0);
+#else
+  return static_cast<LaneBits>(__builtin_amdgcn_ballot_w64(condition));
+#endif
+}
+
+MLA_DEVICE int count_bits(LaneBits bits) {
+#if MLA_GPU_CUDA
+  return __popc(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
+// Of bits that are not all zero.
+MLA_DEVICE int lowest_lane(LaneBits bits) { return count_bits(~bits & (bits - 1)); }
+
+MLA_DEVICE int highest_lane(LaneBits bits) {
+#if MLA_GPU_CUDA
+  return 31 - __clz(static_cast<int>(bits));
+#else
+  return 63 - __builtin_clzll(bits);
+#endif
+}
+
+struct Prefix {
+  int before;  // the sum over those that come earlier
+  int total;
+};
+
+MLA_DEVICE Prefix sum_lanes(int value) {
+  Prefix sum{0, value};
+  MLA_UNROLL
+  for (int mask = 1; mask < kWaveLanes; mask *= 2) {
+    const int other = bit_cast<int>(shuffle_xor(bit_cast<float>(sum.total), mask));
+    sum.before += (lane_index() & mask) != 0 ? other : 0;
+    sum.total += other;
+  }
+  return sum;
+}
+
+// In shared memory. Each sum has a barrier in it, and needs another before the next sum.
+template <int kThreads>
+class Tally {
+ public:
+  MLA_DEVICE Prefix sum(int value) {
+    const Prefix lanes = sum_lanes(value);
+    const int wave = thread_index() / kWaveLanes;
+    if (lane_index() == 0) waves_[wave] = lanes.total;
+    __syncthreads();
+    const int own = lane_index() < kWaves ? waves_[lane_index()] : 0;
+    return {total(lane_index() < wave ? own : 0) + lanes.before, total(own)};
+  }
+
+ private:
+  static constexpr int kWaves = kThreads / kWaveLanes;
+  static_assert(kWaves <= kWaveLanes, "a lane reads one wave's sum");
+
+  MLA_DEVICE static int total(int value) {
+#if MLA_GPU_CUDA
+    return __reduce_add_sync(0xffffffffU, value);
+#else
+    return sum_lanes(value).total;
+#endif
+  }
+
+  int waves_[kWaves];
+};
+
+}  // namespace mla::gpu

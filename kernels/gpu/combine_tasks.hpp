@@ -1,0 +1,185 @@
+// How waves combine the partial results of a unit.
+//
+// The output is counted in items of 16 columns. A wave takes several at once. If it has few items
+// and they have many parts, its lanes form layers, which share out the parts and meet by shuffles.
+// The bits of a result depend on the layers, and on nothing else about who computes it.
+#pragma once
+
+#include "kernels/common/numeric/store.hpp"
+#include "kernels/common/scheduler/combine.hpp"
+#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/partials.hpp"
+#include "kernels/gpu/wave.hpp"
+
+namespace mla::gpu {
+
+// An item is a chunk from each half of a group of columns, which spreads the cost of their weight.
+inline constexpr int kItemChunks = 2;
+inline constexpr int kItemStride = PartialRow::kGroupCols / kItemChunks;
+inline constexpr int kGroupItems = kItemStride / kChunkValues;
+
+MLA_INLINE constexpr int items_in_row(int d_v) {
+  return ceil_div(d_v, PartialRow::kGroupCols) * kGroupItems;
+}
+
+// With more, no two lanes would read the same sector.
+inline constexpr int kMostLayers = kWaveLanes / 2;
+
+// Some waves' share of a merge.
+struct Items {
+  Span span;
+  int layers_log2;
+};
+
+// As many layers as keep `threads` busy, with at least two parts for each.
+MLA_INLINE int layers_log2_for(int parts, int items, int threads) {
+  int log2 = 0;
+  while (2 << log2 < parts && items << (log2 + 1) <= threads && 2 << log2 <= kMostLayers) ++log2;
+  return log2;
+}
+
+// The same where the batch must have no say: a lane reads all its parts at once, if it can.
+MLA_INLINE int invariant_layers_log2(int parts, int fan_in) {
+  int log2 = 0;
+  while (fan_in << log2 < parts && 2 << log2 <= kMostLayers) ++log2;
+  return log2;
+}
+
+MLA_DEVICE unsigned first_col_of(unsigned item_in_row) {
+  return item_in_row / kGroupItems * PartialRow::kGroupCols +
+         item_in_row % kGroupItems * kChunkValues;
+}
+
+// One part of an item, as it was stored. One that was not read counts for nothing.
+struct StoredPart {
+  Chunk chunks[kItemChunks] = {};
+  PartialRow::Weight weight{0, -kInfinity};
+
+  MLA_DEVICE void read(const PartialRow& row, unsigned col) {
+    MLA_UNROLL
+    for (unsigned chunk = 0; chunk < kItemChunks; ++chunk)
+      chunks[chunk] =
+          load_last_time(reinterpret_cast<const Chunk*>(&row.values[col + chunk * kItemStride]));
+    weight = row.weights[col / PartialRow::kGroupCols];
+  }
+};
+
+template <int kCount>
+MLA_DEVICE float top_lse2(const StoredPart (&parts)[kCount]) {
+  float top = -kInfinity;
+  MLA_UNROLL
+  for (const StoredPart& part : parts) top = fmaxf(top, part.weight.lse2);
+  return top;
+}
+
+class ItemSum {
+ public:
+  MLA_DEVICE void add(const StoredPart& part, float weight) {
+    const float factor = weight * part.weight.scale;
+    for_each_value([&](float& value, int chunk, int col) {
+      const auto code = static_cast<uint16_t>(part.chunks[chunk].at[col / 2] >> (col % 2 * 16));
+      value = fmaf(factor, Fp16::decode(code), value);
+    });
+  }
+
+  MLA_DEVICE void scale(float factor) {
+    for_each_value([&](float& value, int, int) { value *= factor; });
+  }
+
+  MLA_DEVICE void add_lane(int mask) {
+    for_each_value([&](float& value, int, int) { value += shuffle_xor(value, mask); });
+  }
+
+  MLA_DEVICE void store(const Problem& p, char* row, int col) const {
+    MLA_UNROLL
+    for (int chunk = 0; chunk < kItemChunks; ++chunk) {
+      const int first = col + chunk * kItemStride;
+      if (first >= p.d_v) break;
+      if (MLA_FP16 && p.format == Format::kFp16) {
+        store_output<Fp16>(p, row, first, out_[chunk]);
+      } else {
+        store_output<Bf16>(p, row, first, out_[chunk]);
+      }
+    }
+  }
+
+ private:
+  template <class Visit>
+  MLA_DEVICE void for_each_value(Visit visit) {
+    MLA_UNROLL
+    for (int i = 0; i < kItemChunks * kChunkValues; ++i)
+      visit(out_[i / kChunkValues].at[i % kChunkValues], i / kChunkValues, i % kChunkValues);
+  }
+
+  Values out_[kItemChunks] = {};
+};
+
+// Where a merged row goes.
+struct OutputRow {
+  char* out;
+  int head;
+
+  MLA_DEVICE OutputRow(const Problem& p, RowIndex at) : out(p.out.row(at)), head(at.head) {}
+
+  MLA_DEVICE float normalizer(const Problem& p, Softmax softmax) const {
+    return softmax.normalizer() * sink_factor(p.sinks, head, softmax.lse2());
+  }
+};
+
+// Does the part of wave `wave` of `waves`. A lane has kFanIn parts on their way at a time.
+//
+// A wave waits for the attention kernel as late as it can, and not at all if it has no items.
+template <int kFanIn, class Split>
+MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& split,
+                            Divisor row_items, Items items, int wave, int waves) {
+  const int layers = 1 << items.layers_log2;
+  const int width = kWaveLanes >> items.layers_log2;
+  MLA_NO_UNROLL
+  for (int first = items.span.begin + wave * width; first < items.span.end;
+       first += waves * width) {
+    const int lane = unhoisted_lane_index();
+    const int item = first + (lane & (width - 1));
+    const int row = row_items.quotient(item);
+    const unsigned col = first_col_of(row_items.remainder(item));
+    const int end = item < items.span.end ? split.parts() : 0;
+    const OutputRow output(p, split.locate(p, row));
+    ItemSum sum;
+    Softmax softmax;
+    MLA_NO_UNROLL
+    for (int round = 0; round < split.parts(); round += kFanIn * layers) {
+      const int part = round + (lane << items.layers_log2) / kWaveLanes;
+      StoredPart parts[kFanIn];
+      int stored[kFanIn];
+      MLA_UNROLL
+      for (int i = 0; i < kFanIn; ++i)
+        stored[i] = split.partial_row(s, lesser(part + i * layers, split.parts()), row);
+      wait_for_prior_kernel();
+      MLA_UNROLL
+      for (int i = 0; i < kFanIn; ++i) {
+        if (part + i * layers < end) parts[i].read(*s.partial<PartialRow>(stored[i]), col);
+      }
+      sum.scale(softmax.raise_max(top_lse2(parts)));
+      MLA_UNROLL
+      for (int i = 0; i < kFanIn; ++i) {
+        if (round + i * layers >= split.parts()) break;
+        sum.add(parts[i], softmax.add(parts[i].weight.lse2));
+      }
+    }
+
+    float top = softmax.max;
+    MLA_NO_UNROLL
+    for (int mask = width; mask < kWaveLanes; mask *= 2) top = fmaxf(top, shuffle_xor(top, mask));
+    if (layers > 1) sum.scale(softmax.raise_max(top));
+    MLA_NO_UNROLL
+    for (int mask = width; mask < kWaveLanes; mask *= 2) {
+      softmax.sum += shuffle_xor(softmax.sum, mask);
+      sum.add_lane(mask);
+    }
+    if (lane >= width || item >= items.span.end) continue;
+    sum.scale(output.normalizer(p, softmax));
+    sum.store(p, output.out, static_cast<int>(col));
+    if (col == 0) store_merged_statistics(p, s, split, row, softmax.lse2());
+  }
+}
+
+}  // namespace mla::gpu

@@ -1,0 +1,109 @@
+// From the codes of a quantized row to 16-bit values, exactly.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/gpu/wave.hpp"
+
+namespace mla::gpu {
+
+// A code times a float scale does not fit 16 bits, and rounding it would spoil the LSE. A code
+// times a power of two does.
+struct SplitScale {
+  MLA_INLINE explicit SplitScale(float scale)
+      : power(bit_cast<float>(bit_cast<uint32_t>(scale) & ~kFraction)),
+        residue(
+            bit_cast<float>((bit_cast<uint32_t>(scale) & kFraction) | bit_cast<uint32_t>(1.0F))) {}
+
+  static constexpr uint32_t kFraction = (1U << 23) - 1;
+  float power;    // with the sign
+  float residue;  // from 1 to 2
+};
+
+// The one scale of an e4m3 or e5m2 buffer, in two factors. Only `sign` is multiplied into a 16-bit
+// tile, whose range the scaled values might not fit; `magnitude` is applied to float results.
+struct WholeScale {
+  // Both are 1 for a buffer with no such scale.
+  MLA_INLINE explicit WholeScale(const CodedTensor& tensor) {
+    const float scale = tensor.coding.group_log2 == kWholeRowLog2 ? tensor.whole_scale() : 1.0F;
+    sign = sign_of(scale);
+    magnitude = scale == 0 ? 1 : fabsf(scale);
+  }
+
+  MLA_INLINE static float sign_of(float scale) { return scale == 0 ? 0 : copysignf(1, scale); }
+
+  float sign;
+  float magnitude;
+};
+
+// Of values that need no rounding. Most AMD GPUs have no conversion to bf16.
+template <class T>
+MLA_DEVICE uint32_t pack_exact(float low, float high) {
+  if constexpr (MLA_GPU_CUDA || !std::is_same_v<T, Bf16>) return T::encode_pair(low, high);
+  return zip_halves(bit_cast<uint32_t>(low), bit_cast<uint32_t>(high), true);
+}
+
+#if MLA_CDNA >= 3 || MLA_RDNA >= 4
+// Four OCP codes as the FNUZ codes of half their values: -0 becomes 0, and NaN takes its place.
+MLA_DEVICE uint32_t as_halved_fnuz(uint32_t codes) {
+  constexpr uint32_t kSigns = 0x80808080U;
+  const uint32_t raised = (codes & ~kSigns) + 0x01010101U;
+  const uint32_t nans = raised & kSigns;
+  const uint32_t magnitudes = raised - 0x01010101U + (nans >> 7);
+  return magnitudes | (codes & kSigns & (raised + 0x7e7e7e7eU));
+}
+
+template <class T>
+MLA_DEVICE Chunk widen_native_e4m3(uint32_t first, uint32_t second, float factor) {
+  Chunk values;
+  MLA_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const auto codes = static_cast<int>(i == 0 ? first : second);
+    const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(codes, false) * factor;
+    const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true) * factor;
+    values.at[2 * i] = pack_exact<T>(low[0], low[1]);
+    values.at[2 * i + 1] = pack_exact<T>(high[0], high[1]);
+  }
+  return values;
+}
+#endif
+
+// Eight codes, as load_codes gives them, times a factor that leaves them exact. `format` is one
+// that with_code passes.
+template <class T, class CodeFormat>
+MLA_DEVICE Chunk widen(CodeFormat format, const Chunk& codes, float factor) {
+#if MLA_CDNA >= 3 || MLA_RDNA >= 4
+  if constexpr (std::is_same_v<CodeFormat, Minifloat>) {
+    constexpr bool kIsFnuz = MLA_CDNA == 3;
+    if (format.bias == Minifloat::e4m3(kIsFnuz).bias)
+      return widen_native_e4m3<T>(codes.at[0], codes.at[1], factor);
+    if (format.bias == Minifloat::e4m3(false).bias)
+      return widen_native_e4m3<T>(as_halved_fnuz(codes.at[0]), as_halved_fnuz(codes.at[1]),
+                                  2 * factor);
+  }
+#endif
+  Chunk values;
+  MLA_UNROLL
+  for (int i = 0; i < kChunkValues; i += 2) {
+    const auto two = format.decode_pair(codes.at[i * format.bits / 32] >> (i * format.bits % 32));
+    values.at[i / 2] = pack_exact<T>(two.at[0] * factor, two.at[1] * factor);
+  }
+  return values;
+}
+
+// The eight codes from `col`, of the aligned chunk of a row that holds them.
+MLA_DEVICE Chunk codes_at(const Chunk& chunk, int col, int bits) {
+  if (bits == 16) return chunk;
+  const bool is_upper = (col * bits & 64) != 0;
+  // By value: a choice between addresses would move the chunk to scratch memory.
+  const auto choose = [](bool is_second, uint32_t a, uint32_t b) { return is_second ? b : a; };
+  const uint32_t first = choose(is_upper, chunk.at[0], chunk.at[2]);
+  const uint32_t second = choose(is_upper, chunk.at[1], chunk.at[3]);
+  return {(col * bits & 32) != 0 ? second : first, second};
+}
+
+// Where that chunk is.
+MLA_DEVICE int chunk_offset(int col, int bits) { return col * bits >> 7 << 4; }
+
+}  // namespace mla::gpu

@@ -1,0 +1,214 @@
+// A wgmma accumulator in registers: its layout, reductions over its rows, and writing it out.
+#pragma once
+
+#include "kernels/common/attention/online_softmax.hpp"
+#include "kernels/gpu/sm90/ptx.cuh"
+#include "kernels/gpu/sm90/tile.hpp"
+
+namespace mla::gpu::hopper {
+
+inline constexpr int kMmaRows = 64;
+inline constexpr int kMmaDepth = 16;
+
+MLA_DEVICE int accumulator_row(int half) {
+  return warp_in_group() * 16 + half * 8 + lane_index() / 4;
+}
+
+// The column of a row's value i is the sum of these two.
+MLA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
+MLA_INLINE constexpr int value_column(int i) { return i / 2 * 8 + i % 2; }
+
+// A warp's room to turn 8 rows of 32 columns from an accumulator's order into that of memory.
+struct alignas(kAtomRowBytes) Staging {
+  Chunk chunks[4][kBandRows];
+
+  // A lane gives two of every 8 columns, and gets 8 adjacent ones of the same row.
+  MLA_DEVICE Chunk to_chunk(const Fragment& pairs) {
+    const int lane = lane_index();
+    __syncwarp();
+    store_fragment(shared_address(&at(lane % kBandRows, lane / kBandRows)), pairs);
+    __syncwarp();
+    return at(lane / 4, lane % 4);
+  }
+
+  // The same for 16 rows of 16 columns that lie transposed. A lane gets half of row lane / 2.
+  MLA_DEVICE Chunk transposed_to_chunk(const Fragment& pairs) {
+    const int lane = lane_index();
+    const auto place = [&](int row, int half) -> Chunk& {
+      return at(row % kBandRows, row / kBandRows + 2 * half);
+    };
+    __syncwarp();
+    store_fragment_transposed(
+        shared_address(&place(lane / 16 * kBandRows + lane % kBandRows, lane / kBandRows % 2)),
+        pairs);
+    __syncwarp();
+    return place(lane / 2, lane % 2);
+  }
+
+ private:
+  // Neither 8 rows of a chunk nor two whole rows share a bank.
+  MLA_DEVICE Chunk& at(int row, int chunk) { return chunks[chunk][row ^ (2 * chunk)]; }
+};
+
+// A thread's share of a 64 x kCols accumulator: in each of its two rows, two of every 8 columns.
+template <int kCols>
+struct Accumulator {
+  static constexpr int kPerRow = kCols / 4;
+
+  float values[2 * kPerRow];
+
+  MLA_DEVICE float& at(int half, int i) { return values[i / 2 * 4 + half * 2 + i % 2]; }
+
+  // These loops count, since one over pointers can keep two adjacent accumulators out of registers.
+  MLA_DEVICE void clear() {
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kPerRow; ++i) values[i] = 0;
+  }
+
+  // Masks a row's `index`th 64 columns, by a bit for each.
+  MLA_DEVICE void hide(int half, int index, uint64_t seen) {
+    constexpr int kCount = kAtomCols / 4;
+    seen >>= lane_column();
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if ((seen >> value_column(i) & 1) == 0) at(half, index * kCount + i) = -kInfinity;
+    }
+  }
+
+  // The `step`th 16 columns, rounded to be the left operand of another product.
+  template <class T>
+  MLA_DEVICE Fragment fragment(int step) const {
+    Fragment rounded;
+    MLA_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      const int first = (step * 4 + word) * 2;
+      rounded.words[word] = T::encode_pair(values[first], values[first + 1]);
+    }
+    return rounded;
+  }
+
+  // Writes a row times `factor`. Neighbouring lanes swap pairs of values, so that four lanes write
+  // a whole 32-byte sector.
+  template <class T>
+  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted) {
+    const bool odd = lane_index() % 2 != 0;
+    char* first = row + ptrdiff_t{(odd ? value_column(2) - 2 : 0) + lane_column()} * kValueBytes;
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; i += 4) {
+      const uint32_t left = T::encode_pair(at(half, i) * factor, at(half, i + 1) * factor);
+      const uint32_t right = T::encode_pair(at(half, i + 2) * factor, at(half, i + 3) * factor);
+      const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      if (wanted) {
+        *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =
+            odd ? uint2{swapped, right} : uint2{left, swapped};
+      }
+    }
+  }
+
+  // The same in half the instructions, where there is shared memory to spare.
+  template <class T>
+  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted, Staging& staging) {
+    Chunk chunks[kPerRow / kChunkValues];
+    MLA_UNROLL
+    for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
+      Fragment pairs;
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        const int i = chunk * kChunkValues + 2 * word;
+        pairs.words[word] = T::encode_pair(at(half, i) * factor, at(half, i + 1) * factor);
+      }
+      chunks[chunk] = staging.to_chunk(pairs);
+    }
+    MLA_UNROLL
+    for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
+      if (wanted) reinterpret_cast<Chunk*>(row)[chunk * 4 + lane_index() % 4] = chunks[chunk];
+    }
+  }
+
+  // The same for a result, with the rounding that the caller chose.
+  template <class T>
+  MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, bool wanted,
+                               auto&... staging) {
+    if (rounding != Rounding::kNearestEven) {
+      MLA_UNROLL
+      for (int i = 0; i < kPerRow; ++i) at(half, i) = cut_to_bf16(at(half, i) * factor, rounding);
+      factor = 1;
+    }
+    store_row<T>(half, factor, row, wanted, staging...);
+  }
+
+  MLA_DEVICE void scale_rows(const float (&factors)[2]) {
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; ++i) {
+      at(0, i) *= factors[0];
+      at(1, i) *= factors[1];
+    }
+  }
+
+  // Prepares a row's scores for OnlineSoftmax::add. Only huge logits need any work.
+  MLA_DEVICE void center_row(int half, const auto& softmax, float scale) {
+    if (!softmax.needs_centering()) [[likely]]
+      return;
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; ++i) at(half, i) = softmax.centered(at(half, i), scale);
+  }
+
+  // Keeps the compiler from moving uses of the values across a wgmma's issue or wait.
+  MLA_DEVICE void pin() {
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kPerRow; ++i) asm volatile("" : "+f"(values[i])::"memory");
+  }
+};
+
+// Over the four lanes that share a row, for both of a thread's rows at once.
+template <class Combine>
+MLA_DEVICE void reduce_rows(float (&values)[2], Combine combine) {
+  MLA_UNROLL
+  for (int mask = 1; mask < 4; mask *= 2) {
+    const float others[2] = {__shfl_xor_sync(kAllLanes, values[0], mask),
+                             __shfl_xor_sync(kAllLanes, values[1], mask)};
+    values[0] = combine(values[0], others[0]);
+    values[1] = combine(values[1], others[1]);
+  }
+}
+
+// Summarizes a tile for both of a thread's rows, from the thread's largest logit in each.
+template <class Rule>
+MLA_DEVICE void summarize_rows(const float (&own_max)[2], TileLogits (&tiles)[2]) {
+  float maxima[2] = {own_max[0], own_max[1]};
+  float bulks[2] = {own_max[0], own_max[1]};
+  reduce_rows(maxima, [](float a, float b) { return fmaxf(a, b); });
+  if constexpr (Rule::kFalls) reduce_rows(bulks, [](float a, float b) { return fminf(a, b); });
+  MLA_UNROLL
+  for (int half = 0; half < 2; ++half) tiles[half] = {maxima[half], bulks[half]};
+}
+
+// The largest of value(0) to value(kCount - 1), as a tree: a warp alone waits out every step of a
+// chain.
+template <int kCount, int kFirst = 0, class Value>
+MLA_DEVICE float largest_of(Value value) {
+  if constexpr (kCount == 1) {
+    return value(kFirst);
+  } else {
+    return fmaxf(largest_of<kCount / 2, kFirst>(value),
+                 largest_of<kCount / 2, kFirst + kCount / 2>(value));
+  }
+}
+
+// As largest_of, but of the bits, which is right if the largest is positive, and negative
+// otherwise. One instruction takes the largest of three.
+template <int kCount, int kFirst = 0, class Value>
+MLA_DEVICE int largest_bits(Value value) {
+  constexpr int kThird = (kCount - 1) / 6 * 2 + 1;  // odd counts waste no operand
+  if constexpr (kCount == 1) {
+    return bit_cast<int>(value(kFirst));
+  } else if constexpr (kCount == 2) {
+    return greater(largest_bits<1, kFirst>(value), largest_bits<1, kFirst + 1>(value));
+  } else {
+    return __vimax3_s32(largest_bits<kThird, kFirst>(value),
+                        largest_bits<kThird, kFirst + kThird>(value),
+                        largest_bits<kCount - 2 * kThird, kFirst + 2 * kThird>(value));
+  }
+}
+
+}  // namespace mla::gpu::hopper

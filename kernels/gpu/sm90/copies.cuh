@@ -1,0 +1,122 @@
+// Named wrappers for Hopper's loads, asynchronous copies and prefetches.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/gpu/sm90/barriers.cuh"
+
+namespace mla::gpu::hopper {
+
+// Into registers, and past L1.
+MLA_DEVICE Chunk load_chunk(const Chunk* source, uint64_t policy) {
+  Chunk chunk;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(chunk.at[0]), "=r"(chunk.at[1]), "=r"(chunk.at[2]), "=r"(chunk.at[3])
+               : "l"(source), "l"(policy));
+  return chunk;
+}
+
+// Plain loads, which the compiler must not put off.
+MLA_DEVICE float load_now(const float* source) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(source));
+  return value;
+}
+
+MLA_DEVICE float2 load_now(const float2* source) {
+  float2 value;
+  asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "l"(source));
+  return value;
+}
+
+// These two are for a pointer whose origin the compiler cannot see.
+template <class T>
+MLA_DEVICE T load_global(const T* source) {
+  __builtin_assume(__isGlobal(source));
+  return *source;
+}
+
+template <class T>
+MLA_DEVICE void store_global(T* destination, const T& value) {
+  __builtin_assume(__isGlobal(destination));
+  *destination = value;
+}
+
+// Starts copying 16 bytes to shared memory, or zeros without reading `source`.
+MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present,
+                           uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+      "l"(source), "r"(present ? 16 : 0), "l"(policy)
+      : "memory");
+}
+
+// Returns once this thread's chunks have landed.
+MLA_DEVICE void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+MLA_DEVICE void copy_half_chunk(uint32_t destination, const void* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? 8 : 0)
+               : "memory");
+}
+
+// Starts copying a multiple of 16 bytes, which the barrier must expect.
+MLA_DEVICE void copy_bytes(uint32_t destination, const void* source, int bytes, Barrier& barrier,
+                           uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+// Starts bringing a multiple of 16 bytes into L2.
+MLA_DEVICE void prefetch_bytes(const void* source, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+               "r"(bytes), "l"(policy));
+}
+
+// L2 policies, as createpolicy encodes them for a whole access.
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
+inline constexpr uint64_t kEvictFirst = 0x12f0000000000000;
+
+// Where a box starts in a tensor map (see tensor_map.hpp).
+struct BoxOrigin {
+  int at[5];
+};
+
+MLA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
+                         Barrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]),
+      "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+// The same, but only as far as L2.
+MLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin box, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::
+          "l"(&map),
+      "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "l"(policy));
+}
+
+// As copy_box, into both blocks of a cluster of two.
+MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
+                                 Barrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
+          destination),
+      "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]),
+      "r"(barrier.address()), "h"(uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
+}  // namespace mla::gpu::hopper

@@ -1,0 +1,156 @@
+// Named wrappers for Hopper's warp and register instructions.
+// Shared memory is addressed by 32-bit offsets, as the instructions take it.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/common/numeric/minifloat.hpp"
+
+namespace mla::gpu::hopper {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * kWarpLanes;
+inline constexpr uint32_t kAllLanes = 0xffffffffU;
+inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
+
+MLA_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+MLA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+
+// The same, but what follows from it is computed afresh rather than kept in registers over a loop.
+MLA_DEVICE int unhoisted_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpLanes);
+  return lane;
+}
+
+MLA_DEVICE int unhoisted_thread_in_group() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % kGroupThreads);
+}
+
+// A lane's index for a warp's inner loop, where asking the hardware each time would be too slow.
+class KeptLane {
+ public:
+  MLA_DEVICE KeptLane() : lane_(__shfl_sync(kAllLanes, lane_index(), lane_index())) {}
+
+  MLA_DEVICE int get() {
+    asm volatile("" : "+r"(lane_));
+    __builtin_assume(lane_ >= 0 && lane_ < kWarpLanes);
+    return lane_;
+  }
+
+ private:
+  int lane_;
+};
+
+// Has values computed by now, which the compiler would otherwise put off until their use.
+template <class T, class... Others>
+MLA_DEVICE void settle(T& value, Others&... others) {
+  if constexpr (std::is_pointer_v<T>) {  // NOLINT(bugprone-branch-clone): the asm differs
+    asm volatile("" : "+l"(value));
+  } else if constexpr (std::is_same_v<T, float>) {
+    asm volatile("" : "+f"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  if constexpr (sizeof...(others) > 0) settle(others...);
+}
+
+MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }
+
+// Lane 0's value. The compiler then knows that the warp agrees on it, and keeps it, and whatever
+// follows from it, in uniform registers.
+MLA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+MLA_DEVICE int warpgroup_index() { return uniform(static_cast<int>(threadIdx.x / kGroupThreads)); }
+
+// True in one lane. A TMA copy under any other condition is compiled as a loop over the lanes.
+MLA_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+MLA_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MLA_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A warp's 16x16 piece of a wgmma's A operand.
+struct Fragment {
+  uint32_t words[4];
+};
+
+// Lane l names row l % 16, columns 8 * (l / 16) on.
+MLA_DEVICE Fragment load_fragment(uint32_t address) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
+               : "r"(address)
+               : "memory");
+  return f;
+}
+
+MLA_DEVICE void store_fragment(uint32_t address, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
+               : "memory");
+}
+
+// Each 8 x 8 quarter is stored transposed.
+MLA_DEVICE void store_fragment_transposed(uint32_t address, const Fragment& f) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
+      : "memory");
+}
+
+// Each nibble of `selector` picks one of the eight bytes; with 8 added, that byte's sign, repeated.
+MLA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// Arithmetic on two 16-bit values at once. Subnormals are kept.
+template <class T>
+MLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): the asm differs
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  }
+  return product;
+}
+
+// The signs of the result mean nothing, and NaN is passed over.
+MLA_DEVICE uint32_t larger_bf16_magnitudes(uint32_t a, uint32_t b) {
+  uint32_t larger;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  return larger;
+}
+
+// Of the low or the high two bytes of a word.
+MLA_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t codes, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  return e4m3_to_fp16(halves[half]);
+}
+
+MLA_DEVICE uint32_t e5m2_pair_to_fp16(uint32_t codes, int half) {
+  return permute_bytes(codes, 0, half == 0 ? 0x1404 : 0x3424);
+}
+
+}  // namespace mla::gpu::hopper

@@ -1,0 +1,78 @@
+// What the kernels need to know of the GPU that they are compiled for.
+//
+// A HIP build compiles them once for each architecture and once for the host, which therefore looks
+// a device's Target up by its name.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#if defined(__gfx950__)
+#define MLA_CDNA 4
+#elif defined(__gfx942__)
+#define MLA_CDNA 3
+#elif defined(__gfx90a__)
+#define MLA_CDNA 2
+#else
+#define MLA_CDNA 0
+#endif
+
+// Only those whose WMMA is known. Other members of their families have other register layouts.
+#if defined(__gfx1200__) || defined(__gfx1201__)
+#define MLA_RDNA 4
+#elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || \
+    defined(__gfx1103__) || defined(__gfx1150__) || defined(__gfx1151__)
+#define MLA_RDNA 3
+#else
+#define MLA_RDNA 0
+#endif
+
+namespace mla::gpu {
+
+#if MLA_GPU_CUDA || defined(__GFX10__) || defined(__GFX11__) || defined(__GFX12__) || \
+    defined(__GFX13__)
+inline constexpr int kWaveLanes = 32;
+#else
+inline constexpr int kWaveLanes = 64;
+#endif
+
+// gfx90a's MFMA takes fp16 subnormals as zero.
+inline constexpr bool kFlushesFp16Subnormals = MLA_CDNA == 2;
+
+// The e4m3 that a matrix instruction multiplies.
+enum class Fp8 : int32_t { kNone, kOcp, kFnuz };
+
+struct Target {
+  int shared_bytes;       // that a block may take; on NVIDIA, the least of any GPU
+  int most_rows;          // whose latent queries and outputs fit a block's registers
+  int most_widened_rows;  // the same, with room to widen keys
+  Fp8 fp8 = Fp8::kNone;
+  int chiplet_units = 0;  // the most CUs behind one L2; 0 if that is all of them
+
+  static constexpr Target of_cdna(int generation) {
+    constexpr int kKib = 1024;
+    if (MLA_GPU_CUDA) return {99 * kKib, 64, 32};
+    if (generation == 4) return {160 * kKib, 64, 64, Fp8::kOcp, 32};
+    if (generation == 3) return {64 * kKib, 64, 64, Fp8::kFnuz, 38};
+    return generation == 2 ? Target{64 * kKib, 64, 64} : Target{64 * kKib, 32, 16};
+  }
+
+  static constexpr Target named(std::string_view architecture) {
+    if (architecture == "gfx950") return of_cdna(4);
+    if (architecture == "gfx942") return of_cdna(3);
+    return of_cdna(architecture == "gfx90a" ? 2 : 0);
+  }
+
+  // Chiplets are alike, but some products use fewer of their CUs.
+  constexpr int chiplets(int compute_units) const {
+    if (chiplet_units == 0) return 1;
+    int count = 1;
+    while (count * chiplet_units < compute_units || compute_units % count != 0) ++count;
+    return count;
+  }
+};
+
+// Not for host code.
+inline constexpr Target kTarget = Target::of_cdna(MLA_CDNA);
+
+}  // namespace mla::gpu

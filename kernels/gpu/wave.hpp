@@ -1,0 +1,220 @@
+// The few wave and block operations that HIP and CUDA spell differently.
+#pragma once
+
+#include "kernels/common/numeric/math.hpp"
+#include "kernels/gpu/target.hpp"
+#include "src/runtime/gpu_api.hpp"
+
+#if MLA_GPU_CUDA
+#define MLA_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
+#else
+#define MLA_DYNAMIC_SHARED(type, name) HIP_DYNAMIC_SHARED(type, name)
+#endif
+
+namespace mla::gpu {
+
+inline constexpr int kQuadValues = 4;
+using Quad = Vector<float, kQuadValues>;
+
+MLA_DEVICE int thread_index() {
+  const unsigned thread = threadIdx.x;
+#ifdef __CUDA_ARCH__
+  __builtin_assume(thread < 1024);  // or nvcc divides it as if it could be negative
+#endif
+  return static_cast<int>(thread);
+}
+MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
+
+// Of a block in a grid from gpu::spread().
+MLA_DEVICE int spread_index() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
+
+// The same, but what follows from it is computed afresh rather than kept in registers over a loop.
+MLA_DEVICE int unhoisted_lane_index() {
+  int lane = lane_index();
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(lane));
+#elif defined(__CUDA_ARCH__)
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+#endif
+  return lane & (kWaveLanes - 1);
+}
+
+MLA_DEVICE int unhoisted_thread_index() {
+  int thread = thread_index();
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(thread));
+#elif defined(__CUDA_ARCH__)
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+#endif
+  return thread & 1023;
+}
+
+// The same for a kernel's first parameter, whose fields would fill an AMD GPU's scalar registers.
+template <class Parameter>
+MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Parameter& parameter) {
+#ifdef __HIP_DEVICE_COMPILE__
+  auto* first = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(first));
+  return *(const Parameter*)first;  // only a C cast changes the address space
+#else
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it lasts as long as the kernel
+  return parameter;
+#endif
+}
+
+// A value that is the same in every lane, now known to the compiler to be.
+MLA_DEVICE int uniform(int value) {
+#if MLA_GPU_CUDA
+  return __shfl_sync(0xffffffffU, value, 0);
+#else
+  return __builtin_amdgcn_readfirstlane(value);
+#endif
+}
+
+MLA_DEVICE int wave_index() { return uniform(thread_index() / kWaveLanes); }
+
+MLA_DEVICE bool any_lane(bool condition) {
+#if MLA_GPU_CUDA
+  return __any_sync(0xffffffffU, condition ? 1 : 0) != 0;
+#else
+  return __builtin_amdgcn_ballot_w64(condition) != 0;
+#endif
+}
+
+// AMD's compiler moves no instruction across this. It would otherwise start every read at once.
+MLA_DEVICE void keep_order() {
+#ifdef __HIP_DEVICE_COMPILE__
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// Uses items of shared memory in order. On CDNA it reads kBatch of them during the kBatch before:
+// the compiler would rather save the registers and wait for every read, which a SIMD with one wave
+// cannot hide.
+template <int kCount, int kBatch, class Read, class Use>
+MLA_DEVICE void read_ahead(Read read, Use use) {
+  decltype(read(0)) items[kCount];
+  MLA_UNROLL
+  for (int first = -kBatch; first < kCount; first += greater(kBatch, 1)) {
+#if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__)
+    constexpr int kOnlyLds = 0xc07f;
+    if (kBatch > 0 && first >= 0) __builtin_amdgcn_s_waitcnt(kOnlyLds);
+#endif
+    MLA_UNROLL
+    for (int i = first + kBatch; i < lesser(first + kBatch + greater(kBatch, 1), kCount); ++i)
+      items[i] = read(i);
+    keep_order();
+    MLA_UNROLL
+    for (int i = greater(first, 0); i < lesser(first + greater(kBatch, 1), kCount); ++i)
+      use(i, items[i]);
+    if (first + kBatch < kCount) keep_order();
+  }
+}
+
+// A barrier for the `index`th `kThreads` threads of a block. AMD GPUs have one only for all.
+template <int kThreads>
+MLA_DEVICE void sync_among([[maybe_unused]] int index) {
+#if MLA_GPU_CUDA
+  asm volatile("bar.sync %0, %1;" ::"r"(index + 1), "n"(kThreads) : "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
+#if MLA_GPU_CUDA
+  return __shfl_xor_sync(0xffffffffU, value, lane_mask);
+#else
+  return bit_cast<float>(
+      __builtin_amdgcn_ds_bpermute((lane_index() ^ lane_mask) * 4, bit_cast<int>(value)));
+#endif
+}
+
+#if MLA_GPU_CUDA
+// Data that is not needed again should be the first to leave L2.
+MLA_DEVICE uint64_t l2_policy(bool is_last_read) {
+  uint64_t first = 0;
+  uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_last_read ? first : normal;
+}
+#endif
+
+MLA_DEVICE Chunk load_last_time(const Chunk* from) {
+#ifdef __CUDA_ARCH__
+  Chunk chunk;
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(chunk.at[0]), "=r"(chunk.at[1]), "=r"(chunk.at[2]), "=r"(chunk.at[3])
+               : "l"(from), "l"(l2_policy(true))
+               : "memory");
+  return chunk;
+#else
+  return *from;
+#endif
+}
+
+// Through a pointer whose origin the compiler cannot see. A flat load would hold up those of LDS.
+template <int kWords>
+MLA_DEVICE void load_global(Vector<uint32_t, kWords>& to, const char* from) {
+#ifdef __HIP_DEVICE_COMPILE__
+  using Words = uint32_t __attribute__((ext_vector_type(kWords)));
+  const Words words = *(const __attribute__((address_space(1))) Words*)from;
+  // Word by word: clang keeps an array that is only ever copied whole in scratch memory.
+  MLA_UNROLL
+  for (int word = 0; word < kWords; ++word) to.at[word] = words[word];
+#else
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(from));
+#endif
+  to = *reinterpret_cast<const Vector<uint32_t, kWords>*>(from);
+#endif
+}
+
+// One wait for all of a wave's loads, where the compiler would spend an instruction on each.
+MLA_DEVICE void wait_for_loads() {
+#if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__)
+  constexpr int kOnlyVectorMemory = 0x0f70;
+  __builtin_amdgcn_s_waitcnt(kOnlyVectorMemory);
+#endif
+}
+
+// The low or the high halves of two words, side by side.
+MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
+#if MLA_GPU_CUDA
+  return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+#else
+  return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+#endif
+}
+
+// A kernel has one Layout. It is static on AMD GPUs, whose compiler plans registers by its size.
+template <class Layout>
+MLA_DEVICE Layout& shared_memory() {
+#ifdef __HIPCC__
+  __shared__ Chunk memory[ceil_div(sizeof(Layout), sizeof(Chunk))];
+#else
+  MLA_DYNAMIC_SHARED(Chunk, memory)  // NOLINT: the platform's macro declares it
+#endif
+  return *reinterpret_cast<Layout*>(memory);
+}
+
+// One instruction each, whose bank conflicts the wave simulator counts.
+template <class Value>
+MLA_DEVICE Value load_shared(const Value& from, [[maybe_unused]] int line = __builtin_LINE()) {
+#ifdef MLA_SIMULATED
+  sim::note_lds_instruction(&from, sizeof from, false, line);
+#endif
+  return from;
+}
+
+template <class Value>
+MLA_DEVICE void store_shared(Value& to, const Value& value,
+                             [[maybe_unused]] int line = __builtin_LINE()) {
+#ifdef MLA_SIMULATED
+  sim::note_lds_instruction(&to, sizeof to, true, line);
+#endif
+  to = value;
+}
+
+}  // namespace mla::gpu

@@ -1,0 +1,124 @@
+// 64 columns of 16 rows of O, from the sums in a wave's registers to memory.
+#pragma once
+
+#include "kernels/common/numeric/store.hpp"
+#include "kernels/gpu/partials.hpp"
+#include "kernels/hip/softmax.hpp"
+
+namespace mla::gpu::hip {
+
+class Panel {
+ public:
+  template <class T>
+  MLA_DEVICE void add(const Operand& weights, const PanelValues& values) {
+    MLA_UNROLL
+    for (int t = 0; t < kPanelSums; ++t) Mma::add<T>(sums_[t], weights, values.operand(t));
+  }
+
+  MLA_DEVICE void rescale(int line, float factor) {
+    MLA_UNROLL
+    for (Sum& sum : sums_) sum.rows[line] = scaled(sum.rows[line], factor);
+  }
+
+  // A lane's part of one row, in runs of four adjacent columns.
+  struct Row {
+    Quad quads[kLaneCols];
+    int first_col;
+    int group;  // the lane's
+
+    MLA_DEVICE int col(int index) const {
+      if constexpr (MLA_GPU_CUDA)
+        return first_col + index * kMmaSize + group % 2 * 8 + group / 2 * kQuadValues;
+      return first_col + kQuadValues * Mma::col(index, group);
+    }
+
+    template <class T>
+    MLA_DEVICE void store_whole(RowForm form, float normalizer, char* out) const {
+      MLA_UNROLL
+      for (int i = 0; i < kLaneCols; ++i) {
+        if (col(i) < form.d_v) store_output<T>(form, out, col(i), scaled(quads[i], normalizer));
+      }
+    }
+
+    // For a whole wave.
+    MLA_DEVICE void store_partial(int d_v, RowEnd end, bool wanted, PartialRow& partial) const {
+      static_assert(kPanelCols == PartialRow::kGroupCols, "a panel has one scale");
+      // Columns past d_v hold RoPE sums, which must not set the scale.
+      float largest = 0;
+      MLA_UNROLL
+      for (int i = 0; i < kLaneCols * kQuadValues; ++i) {
+        if (col(i / kQuadValues) + i % kQuadValues < d_v)
+          largest = fmaxf(largest, fabsf(quads[i / kQuadValues].at[i % kQuadValues]));
+      }
+      const PartialScale scale(row_max(largest));
+      if (!wanted) return;
+      if (group == 0)
+        partial.weights[first_col / kPanelCols] = {scale.decode * end.normalizer, end.lse2};
+      MLA_UNROLL
+      for (int i = 0; i < kLaneCols; ++i) {
+        *reinterpret_cast<Vector<uint32_t, 2>*>(&partial.values[col(i)]) =
+            rounded<Fp16>(scaled(quads[i], scale.encode));
+      }
+    }
+  };
+
+  // For a whole wave. PanelValues says which column is where.
+  MLA_DEVICE Row row(int line, int first_col) const {
+    Row row{{}, first_col, Mma::group(unhoisted_lane_index())};
+    MLA_UNROLL
+    for (int i = 0; i < kLaneCols; ++i) {
+      if constexpr (MLA_GPU_CUDA) {
+        // Neighbouring lanes trade two columns.
+        const bool is_odd = row.group % 2 != 0;
+        const auto& own = sums_[i].rows[line].at;
+        MLA_UNROLL
+        for (int j = 0; j < 2; ++j) {
+          const float traded = shuffle_xor(is_odd ? own[j] : own[2 + j], 1);
+          row.quads[i].at[j] = is_odd ? traded : own[j];
+          row.quads[i].at[2 + j] = is_odd ? own[2 + j] : traded;
+        }
+      } else {
+        MLA_UNROLL
+        for (int t = 0; t < kPanelSums; ++t) row.quads[i].at[t] = sums_[t].rows[line].at[i];
+      }
+    }
+    return row;
+  }
+
+ private:
+  Sum sums_[kPanelSums] = {};
+};
+
+// Where a segment's results go.
+struct Output {
+  const Problem& p;
+  const Schedule& s;
+  const Destination& to;
+  RowForm form;
+  float factor;  // that all values lacked
+
+  // One line of a wave's panels, which start `step` columns apart.
+  template <class T, int kPanels>
+  MLA_DEVICE void store(const Panel (&panels)[kPanels], int line, int row, RowEnd end, int col,
+                        int step) const {
+    const bool wanted = row < to.block.rows;
+    end.normalizer *= factor;
+    if (to.is_partial()) {
+      auto* partial = s.partial<PartialRow>(to.partial_row + (wanted ? row : 0));
+      MLA_UNROLL
+      for (int i = 0; i < kPanels; ++i) {
+        keep_order();
+        panels[i].row(line, col + i * step).store_partial(form.d_v, end, wanted, *partial);
+      }
+      return;
+    }
+    char* out = p.out.row(to.block.locate(p, wanted ? row : 0));
+    MLA_UNROLL
+    for (int i = 0; i < kPanels; ++i) {
+      const Panel::Row values = panels[i].row(line, col + i * step);
+      if (wanted) values.store_whole<T>(form, end.normalizer, out);
+    }
+  }
+};
+
+}  // namespace mla::gpu::hip

@@ -1,0 +1,42 @@
+// A block's walk through its segments. One thread does it in shared memory, where it takes up no
+// registers, between two barriers.
+#pragma once
+
+#include "kernels/common/scheduler/tile_scheduler.hpp"
+#include "kernels/gpu/wave.hpp"
+#include "kernels/hip/call.hpp"
+
+namespace mla::gpu::hip {
+
+struct SharedWalk {
+  SegmentWalker walker;
+  Segment segment;  // of no rows: the block has no more work
+  Span unmasked;
+
+  template <bool kMayListBlocks, class Body>
+  MLA_DEVICE void for_each_segment(const Call& call, int worker, int member, Body body) {
+    if (thread_index() == 0) walker = SegmentWalker(call.p, call.s, worker);
+    for (;;) {
+      const Call& fresh = unhoisted_first_parameter(call);
+      if (!kMayListBlocks && fresh.p.queries.listing == Listing::kBlocks) __builtin_unreachable();
+      if (thread_index() == 0) advance(fresh.p, fresh.s, member);
+      __syncthreads();
+      if (uniform(segment.block.rows) == 0) return;
+      body();
+      __syncthreads();
+    }
+  }
+
+ private:
+  MLA_DEVICE void advance(const Problem& p, const Schedule& s, int member) {
+    segment.block.rows = 0;
+    while (segment.block.rows == 0) {
+      if (walker.next(p, s, member, segment)) continue;
+      segment.block.rows = 0;
+      return;
+    }
+    unmasked = p.queries.listing != Listing::kNone ? Span{0, INT32_MAX} : segment.unmasked(p);
+  }
+};
+
+}  // namespace mla::gpu::hip

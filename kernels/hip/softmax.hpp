@@ -1,0 +1,264 @@
+// From the scores of a tile to its probabilities, for kLines rows of each lane.
+#pragma once
+
+#include "kernels/common/attention/online_softmax.hpp"
+#include "kernels/common/scheduler/split.hpp"
+#include "kernels/hip/tile.hpp"
+
+namespace mla::gpu::hip {
+
+using Scores = Sum[kScoreSums];
+using LineWeights = float[kLaneKeys];
+
+MLA_DEVICE float& score_at(Scores& scores, int line, int key) {
+  return scores[key / kLaneCols].rows[line].at[key % kLaneCols];
+}
+
+template <int kLines, class Visit>
+MLA_DEVICE void for_each_key(Visit visit) {
+  MLA_UNROLL
+  for (int i = 0; i < kLines * kLaneKeys; ++i) visit(i / kLaneKeys, i % kLaneKeys);
+}
+
+// `floors` is 0 for each key of a tile that is present, and -infinity for the rest.
+template <int kLines = kLaneLines>
+MLA_DEVICE void start_scores(Scores& scores, const float* floors) {
+  const auto* aligned = static_cast<const float*>(__builtin_assume_aligned(floors, kChunkBytes));
+  for_each_key<kLines>([&](int line, int key) MLA_INLINE_LAMBDA {
+    score_at(scores, line, key) = aligned[key_of(key)];
+  });
+}
+
+// scores += terms * factor(key)
+template <class Factor>
+MLA_DEVICE void add_scaled(Scores& scores, Scores& terms, Factor factor) {
+  for_each_key<kLaneLines>([&](int line, int key) MLA_INLINE_LAMBDA {
+    score_at(scores, line, key) += score_at(terms, line, key) * factor(key_of(key));
+  });
+}
+
+MLA_DEVICE void hide_unseen(LineWeights& scores, const RowView& view, int first_key) {
+  const auto seen = static_cast<uint32_t>(view.seen(first_key)) >> key_of(0);
+  MLA_UNROLL
+  for (int i = 0; i < kLaneKeys; ++i) {
+    if ((seen >> (key_of(i) - key_of(0)) & 1U) == 0) scores[i] = -kInfinity;
+  }
+}
+
+// Most AMD GPUs have no conversion to bf16. A weight needs no care for ties, or for NaN, which
+// shows in the sum.
+template <class T>
+MLA_DEVICE uint32_t encode_weights(float low, float high) {
+  if constexpr (MLA_GPU_CUDA || !std::is_same_v<T, Bf16>) return T::encode_pair(low, high);
+#if MLA_CDNA >= 4 && defined(__HIP_DEVICE_COMPILE__)
+  using Floats = float __attribute__((vector_size(8)));
+  using Pair = __bf16 __attribute__((vector_size(4)));
+  return bit_cast<uint32_t>(__builtin_convertvector(Floats{low, high}, Pair));
+#else
+  constexpr uint32_t kHalf = 0x8000;
+  return zip_halves(bit_cast<uint32_t>(low) + kHalf, bit_cast<uint32_t>(high) + kHalf, true);
+#endif
+}
+
+// Of the two keys from `key`.
+MLA_DEVICE uint32_t& pair_at(Operand& operand, int line, int key) {
+  return operand.lines[line][key / kChunkValues].at[key % kChunkValues / 2];
+}
+
+// Of the lane's keys, at a column.
+MLA_DEVICE void read_residues(const Residues& all, int col, LineWeights& residues) {
+  MLA_UNROLL
+  for (int key = 0; key < kLaneKeys; ++key) residues[key] = all.at[col / kResidueCols][key_of(key)];
+}
+
+// Weights times their keys' residues. No one sum can stand for all the ways that these round, so
+// they take two operands, which is as good as exact.
+template <class T>
+MLA_DEVICE void split_weights(const LineWeights (&weights)[kLaneLines], const LineWeights& residues,
+                              Operand (&terms)[2]) {
+  for_each_key<kLaneLines>([&](int line, int key) MLA_INLINE_LAMBDA {
+    if (key % 2 != 0) return;
+    const float low = weights[line][key] * residues[key];
+    const float high = weights[line][key + 1] * residues[key + 1];
+    const uint32_t pair = encode_weights<T>(low, high);
+    pair_at(terms[0], line, key) = pair;
+    pair_at(terms[1], line, key) = encode_weights<T>(low - T::decode(static_cast<uint16_t>(pair)),
+                                                     high - T::decode(pair >> 16));
+  });
+}
+
+struct Logits {
+  float scale;    // of scores
+  float ceiling;  // of bf16 weights. At 0 a row's reference is its max logit
+
+  MLA_DEVICE Logits(const Problem& p, float scale_log2)
+      : scale(scale_log2),
+        ceiling(p.max_logits.data != nullptr ? 0 : RescaleRule<Bf16>::kCeiling) {}
+};
+
+// What a row's output needs of its softmax.
+struct alignas(8) RowEnd {
+  float normalizer;
+  float lse2;
+};
+
+template <class T, int kLines>
+class LaneSoftmax {
+ public:
+  using Weights = LineWeights[kLines];
+
+  // Turns masked scores into probabilities. If any row needs it, calls `rescale` with each line and
+  // the factor for its earlier sums.
+  template <class Rescale>
+  MLA_DEVICE void weigh(Weights& scores, Logits logits, Rescale rescale) {
+    float tops[kLines];
+    bool passes = false;
+    MLA_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      tops[line] = -kInfinity;
+      MLA_UNROLL
+      for (const float score : scores[line]) tops[line] = fmaxf(tops[line], score);
+      passes |= rows_[line].check(tops[line], logits);
+    }
+    if (any_lane(passes)) [[unlikely]] {
+      MLA_UNROLL
+      for (int line = 0; line < kLines; ++line) {
+        Row& row = rows_[line];
+        const float factor = row.move_reference(tops[line], logits);
+        multiplied_.rows[line].at[0] *= factor;
+        rescale(line, factor);
+        if (!row.softmax.needs_centering()) continue;
+        MLA_UNROLL
+        for (float& score : scores[line]) score = row.softmax.centered(score, logits.scale);
+      }
+    }
+    MLA_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      Two sum{};
+      MLA_UNROLL
+      for (int key = 0; key < kLaneKeys; key += 2) {
+        const Two logit =
+            shifted({scores[line][key], scores[line][key + 1]}, logits.scale, rows_[line].origin());
+        scores[line][key] = fast_exp2(logit[0]);
+        scores[line][key + 1] = fast_exp2(logit[1]);
+        const Two weights{scores[line][key], scores[line][key + 1]};
+        sum = key == 0 ? weights : sum + weights;
+      }
+      rows_[line].softmax.sum += sum[0] + sum[1];
+    }
+  }
+
+  // A row's largest weight is seldom a round 1, so O is normalized by the sum of the rounded
+  // weights, which is their product with ones.
+  MLA_DEVICE Operand to_operand(const Weights& weights) {
+    Operand operand;
+    Operand ones;
+    for_each_key<kLaneLines>([&](int line, int key) MLA_INLINE_LAMBDA {
+      if (key % 2 != 0) return;
+      const LineWeights& own = weights[line % kLines];
+      pair_at(operand, line, key) = encode_weights<T>(own[key], own[key + 1]);
+      pair_at(ones, line, key) = std::is_same_v<T, Bf16> ? 0x3f803f80 : 0x3c003c00;
+    });
+    if constexpr (MLA_GPU_CUDA) {
+      // The sums that do not count then take no registers between tiles.
+      Sum counted = {};
+      MLA_UNROLL
+      for (int line = 0; line < kLines; ++line)
+        counted.rows[line].at[0] = multiplied_.rows[line].at[0];
+      multiplied_ = counted;
+    }
+    Mma::add<T>(multiplied_, operand, ones);
+    return operand;
+  }
+
+  // In place of that, for weights that go to split_weights().
+  MLA_DEVICE void count_exactly(const Weights& weights) {
+    MLA_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      float sum = 0;
+      MLA_UNROLL
+      for (const float weight : weights[line]) sum += weight;
+      multiplied_.rows[line].at[0] += row_sum(sum);
+    }
+  }
+
+  // For a whole wave. One that `speaks` for the row stores its statistics.
+  MLA_DEVICE RowEnd finish(const Problem& p, const Schedule& s, const Destination& to, int line,
+                           int row, bool speaks) const {
+    const Row& own = rows_[line];
+    const Softmax exact{own.softmax.reference, row_sum(own.softmax.sum)};
+    const float max_logit = Rule::kFalls ? row_max(own.max_logit) : exact.max;
+    if (speaks && row < to.block.rows && Mma::group() == 0)
+      to.store_statistics(p, s, row, exact.lse2(), max_logit);
+    // encode_weights may have lost a NaN.
+    const Softmax rounded{exact.max, fmaf(exact.sum, 0, multiplied_.rows[line].at[0])};
+    return {rounded.normalizer() * to.sink_factor(p, row, exact.lse2()), exact.lse2()};
+  }
+
+ private:
+  using Rule = RescaleRule<T, kFlushesFp16Subnormals>;
+
+  struct Row {
+    OnlineSoftmax<Rule> softmax;
+    float max_logit = -kInfinity;  // with fp16; the row's is the largest of its lanes'
+    // NVIDIA GPUs are short of registers, so they derive these two in every tile. AMD GPUs are
+    // short of issue slots, and keep them.
+    float kept_origin = 0;
+    float kept_limit = -kInfinity;
+
+    MLA_DEVICE float origin() const { return MLA_GPU_CUDA ? softmax.origin() : kept_origin; }
+
+    // The logit above which a bf16 row needs a new reference, or centering.
+    MLA_DEVICE float limit(Logits logits) const {
+      return is_huge(softmax.reference) ? -kInfinity : softmax.reference + logits.ceiling;
+    }
+
+    // Takes the lane's largest score. Returns whether the row may need either.
+    MLA_DEVICE bool check(float top, Logits logits) {
+      const float own = rounded_logit(top, logits.scale);
+      if constexpr (!Rule::kFalls) return own > (MLA_GPU_CUDA ? limit(logits) : kept_limit);
+      max_logit = fmaxf(max_logit, own);
+      return Rule::is_outside({own, own}, softmax.reference, max_logit) ||
+             is_huge(softmax.reference);
+    }
+
+    // For a whole wave. A row's own scores decide, so that its bits do not depend on other rows.
+    MLA_DEVICE float move_reference(float top, Logits logits) {
+      const float own = rounded_logit(top, logits.scale);
+      if constexpr (Rule::kFalls) max_logit = row_max(max_logit);
+      const float next =
+          Rule::kFalls
+              ? Rule::next_reference({row_max(own), -row_max(-own)}, softmax.reference, max_logit)
+              : Rule::next_reference({row_max(own), 0}, softmax.reference, 0, logits.ceiling);
+      const float factor = softmax.move_reference(next);
+      kept_origin = softmax.origin();
+      kept_limit = limit(logits);
+      return factor;
+    }
+  };
+
+  // CDNA has instructions for two floats.
+#ifdef __HIP_DEVICE_COMPILE__
+  using Two = float __attribute__((ext_vector_type(2)));
+
+  MLA_DEVICE static Two shifted(Two scores, float scale, float origin) {
+    return scores * scale - origin;  // HIP contracts this
+  }
+#else
+  struct Two {
+    float at[2];
+
+    MLA_DEVICE float operator[](int i) const { return at[i]; }
+    MLA_DEVICE Two operator+(Two other) const { return {at[0] + other[0], at[1] + other[1]}; }
+  };
+
+  MLA_DEVICE static Two shifted(Two scores, float scale, float origin) {
+    return {fmaf(scores[0], scale, -origin), fmaf(scores[1], scale, -origin)};
+  }
+#endif
+
+  Row rows_[kLines];
+  Sum multiplied_ = {};  // only its first column counts
+};
+
+}  // namespace mla::gpu::hip

@@ -1,0 +1,194 @@
+// Brings quantized latent keys into shared memory. Their codes wait in registers, and are widened
+// on the way out.
+//
+// A thread takes 16 codes of each 128 columns, and 8 of a row's last slice, which may be RoPE. It
+// loads the aligned chunk that holds them, so that fetching is the same for every format.
+#pragma once
+
+#include "kernels/gpu/dequantize.hpp"
+#include "kernels/hip/tuned/plain_producer.hpp"
+
+namespace mla::gpu::hip {
+
+// For Q K^T in FP8: the codes as they are, and the values widened.
+struct Fp8Tile {
+  TileRows<kMaxDv / kChunkValues> rows;
+  TileRows<kMaxDqk / kChunkBytes> codes;
+
+  MLA_DEVICE const auto& keys() const { return codes; }
+};
+
+template <class Multiplied>
+using CodedTile = std::conditional_t<std::is_same_v<Multiplied, E4m3>, Fp8Tile, ScaledTile>;
+
+template <class T, class Multiplied, int kThreads, int kStages>
+class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
+  static constexpr bool kKeepsCodes = std::is_same_v<Multiplied, E4m3>;
+  using Lanes = Fetcher<kThreads>;
+
+ public:
+  using Widths = LatentWidths;
+  using Stage = CodedTile<Multiplied>;
+  using Product = Multiplied;
+  using Address = KeyAddress<kKeepsCodes ? 2 : 3>;
+  static constexpr bool kIsCoded = true;
+  static constexpr int kSlices = kMaxDv / kResidueCols + 1;
+
+  MLA_DEVICE CodedRing(const Problem& p, const CodedTensor& keys, Stage (&stages)[kStages],
+                       const Pacing& pacing)
+      : RegisterStages<Stage, kStages>(stages, pacing),
+        coding_(kKeepsCodes ? Coding{Code::kE4m3, Code::kE4m3, Code::kFloat, kWholeRowLog2,
+                                     kTarget.fp8 == Fp8::kFnuz}
+                            : keys.coding),
+        last_col_(p.d_qk - kSliceCols),
+        whole_sign_(WholeScale(keys).sign) {}
+
+  MLA_DEVICE static Address locate(const Problem& p, const CodedTensor& keys, RowIndex at) {
+    const SplitRow row = keys.row(at);
+    const int last_col = p.d_qk - kSliceCols;
+    Address address{{row.latent, row.column(last_col, bits_of(keys.coding.latent))}};
+    if constexpr (!kKeepsCodes) {
+      address.at[Address::kThird] =
+          keys.coding.group_log2 == kWholeRowLog2 ? zero_row() : keys.scales.row(at);
+    }
+    return address;
+  }
+
+  MLA_DEVICE void aim(const Address* keys) {
+    keys_ = keys;
+    lanes_ = {unhoisted_thread_index()};
+  }
+
+  MLA_DEVICE void fetch(int slice) {
+    MLA_UNROLL
+    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
+      const Address& key = keys_[lanes_.row(pass)];
+      Waiting& waiting = waiting_[slice][pass];
+      const int col = first_col(slice);
+      load_global(
+          waiting.codes,
+          slice == kLastSlice
+              ? key.at[Address::kLast] + chunk_offset(col - last_col_, bits_of(coding_.rope))
+              : key.at[Address::kFirst] + chunk_offset(col, bits_of(coding_.latent)));
+      if constexpr (!kKeepsCodes)
+        load_global(waiting.scales, key.at[Address::kThird] + (scale_offset(col) & ~3));
+    }
+  }
+
+  MLA_DEVICE void store() {
+    Stage& tile = this->replace();
+    lanes_ = {unhoisted_thread_index()};
+    MLA_UNROLL
+    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
+      float factors[kSlices];
+      find_factors(tile, pass, factors);
+      with_code(coding_.latent, coding_.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+        if constexpr (std::is_same_v<decltype(format), Minifloat>) {
+          MLA_UNROLL
+          for (int slice = 0; slice < kLastSlice; ++slice)
+            store_main(tile, format, slice, pass, factors[slice]);
+        }
+      });
+      with_code(coding_.rope, coding_.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+        store_last(tile, format, pass, format.bits == 16 ? 1.0F : factors[kLastSlice]);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kLastSlice = kSlices - 1;
+  static constexpr int kOwnCols = kResidueCols / kRowThreads;
+
+  struct Waiting {
+    Chunk codes;
+    Vector<uint32_t, 1> scales;
+  };
+
+  MLA_DEVICE int own_col(int slice) const {
+    return slice * kResidueCols + lanes_.place() * kOwnCols;
+  }
+
+  // A thread whose own columns are in the last slice repeats a neighbour's, and drops them.
+  MLA_DEVICE int first_col(int slice) const {
+    if (slice == kLastSlice) return last_col_ + lanes_.place() * kChunkValues;
+    return slice == kLastSlice - 1 ? lesser(own_col(slice), last_col_ - kOwnCols) : own_col(slice);
+  }
+
+  MLA_DEVICE int scale_offset(int col) const {
+    return (col >> coding_.group_log2) * (bits_of(coding_.scale) / 8);
+  }
+
+  // Of each slice, the part of its scale that goes into the tile. Stores the rest.
+  MLA_DEVICE void find_factors(Stage& tile, int pass, float (&factors)[kSlices]) const {
+    float residue = 1;  // of the group that this thread speaks for
+    const auto for_each_scale = [&](auto decode) MLA_INLINE_LAMBDA {
+      MLA_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const uint32_t word = waiting_[slice][pass].scales.at[0];
+        factors[slice] =
+            decode(slice, word, word >> (scale_offset(first_col(slice)) & 3) * 8 & 0xffU);
+      }
+    };
+    if (coding_.group_log2 == kWholeRowLog2) {
+      MLA_UNROLL
+      for (float& factor : factors) factor = whole_sign_;
+    } else if (coding_.scale == Code::kFloat) {
+      for_each_scale([&](int slice, uint32_t word, uint32_t /*byte*/) MLA_INLINE_LAMBDA {
+        const SplitScale scale(bit_cast<float>(word));
+        if (slice == lanes_.place()) residue = scale.residue;
+        return scale.power;
+      });
+    } else if (coding_.scale == Code::kE8m0) {
+      for_each_scale([](int, uint32_t, uint32_t byte)
+                         MLA_INLINE_LAMBDA { return E8m0::decode(byte); });
+    } else {
+      for_each_scale([&](int, uint32_t, uint32_t byte)
+                         MLA_INLINE_LAMBDA { return Minifloat::e4m3(coding_.fnuz).decode(byte); });
+    }
+    if constexpr (!kKeepsCodes) {
+      if (lanes_.place() < kLastSlice) tile.residues.at[lanes_.place()][lanes_.row(pass)] = residue;
+    }
+  }
+
+  MLA_DEVICE void store_main(Stage& tile, Minifloat format, int slice, int pass,
+                             float factor) const {
+    if (slice == kLastSlice - 1 && own_col(slice) >= last_col_) return;
+    keep_order();
+    const Chunk& codes = waiting_[slice][pass].codes;
+    if constexpr (kKeepsCodes)
+      store_shared(tile.codes.at[lanes_.row(pass)][own_col(slice) / kChunkBytes], codes);
+    MLA_UNROLL
+    for (int turn = 0; turn < 2; ++turn) {
+      // Half of a row's threads start with their second chunk, so that no two share a bank.
+      const int col = own_col(slice) + (turn ^ lanes_.place() / (kRowThreads / 2)) * kChunkValues;
+      store_shared(tile.rows.at[lanes_.row(pass)][col / kChunkValues],
+                   widen<T>(format, codes_at(codes, col, format.bits), factor));
+    }
+  }
+
+  template <class CodeFormat>
+  MLA_DEVICE void store_last(Stage& tile, CodeFormat format, int pass, float factor) const {
+    const int col = first_col(kLastSlice);
+    const Chunk& codes = waiting_[kLastSlice][pass].codes;
+    if constexpr (kKeepsCodes) {
+      if (lanes_.place() % 2 == 0)
+        store_shared(tile.codes.at[lanes_.row(pass)][col / kChunkBytes], codes);
+      if (last_col_ >= kMaxDv) return;
+    }
+    Chunk& place = tile.rows.at[lanes_.row(pass)][col / kChunkValues];
+    if constexpr (std::is_base_of_v<T, CodeFormat>) {
+      store_shared(place, codes);
+    } else {
+      store_shared(place, widen<T>(format, codes_at(codes, col, format.bits), factor));
+    }
+  }
+
+  Coding coding_;
+  int last_col_;
+  float whole_sign_;
+  Lanes lanes_;
+  const Address* keys_ = nullptr;
+  Waiting waiting_[kSlices][Lanes::kPasses] = {};
+};
+
+}  // namespace mla::gpu::hip

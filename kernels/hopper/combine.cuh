@@ -1,0 +1,282 @@
+// How the warps of a Hopper block combine the partial results of a unit.
+//
+// The whole chip waits for this, and its code runs once, from cold caches. So a lane works out
+// every address before the parts are ready, reads all its parts at once, and then has few
+// instructions left.
+//
+// The output is counted in chunks. If parts are few, a lane takes several chunks of a row. If they
+// are many, lanes form layers, which share out the parts and meet by shuffles. The bits of a result
+// depend on that shape, and on nothing else about who computes it.
+#pragma once
+
+#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/common/scheduler/combine.hpp"
+#include "kernels/gpu/partials.hpp"
+#include "kernels/gpu/sm90/copies.cuh"
+#include "kernels/gpu/wave.hpp"
+
+namespace mla::gpu::hopper {
+
+inline constexpr int kRowChunks = kMaxDv / kChunkValues;
+inline constexpr int kGroupChunks = PartialRow::kGroupCols / kChunkValues;
+
+// Where a lane's results go. It stores what store_output and store_statistics would, but those read
+// the call and branch on it, which here is done while the parts are awaited.
+class MergedRow {
+ public:
+  MLA_DEVICE MergedRow(const Problem& p, RowIndex at, int chunk, bool stores)
+      : out_(stores ? reinterpret_cast<Chunk*>(p.out.row(at)) + chunk : nullptr),
+        lse_(stores && chunk == 0 && p.lse.data != nullptr ? reinterpret_cast<float*>(p.lse.row(at))
+                                                           : nullptr),
+        sink2_(p.sinks != nullptr ? p.sinks[at.head] * kLog2e : -kInfinity),
+        empty_lse_(reported_lse(-kInfinity, p.empty_lse_is_positive)),
+        format_(static_cast<int>(p.format)),
+        rounding_(static_cast<int>(p.rounding)) {
+    settle(out_, lse_, sink2_, empty_lse_, format_, rounding_);
+  }
+
+  // Each sum goes kStep chunks after the one before.
+  template <int kStep, int kCount>
+  MLA_DEVICE void store(Values (&values)[kCount], Softmax softmax) const {
+    const float lse2 = softmax.max + fast_log2(softmax.sum);
+    const bool is_empty = softmax.sum == 0;
+    if (lse_ != nullptr) store_global(lse_, is_empty ? empty_lse_ : lse2 * kLn2);
+    const float factor =
+        is_empty ? 0 : fast_reciprocal(softmax.sum * (1 + fast_exp2(sink2_ - lse2)));
+    MLA_UNROLL
+    for (Values& chunk : values) chunk = scaled(chunk, factor);
+    if (rounding_ != static_cast<int>(Rounding::kNearestEven)) [[unlikely]] {
+      MLA_UNROLL
+      for (int i = 0; i < kCount * kChunkValues; ++i) {
+        float& value = values[i / kChunkValues].at[i % kChunkValues];
+        value = cut_to_bf16(value, static_cast<Rounding>(rounding_));
+      }
+    }
+    if (out_ == nullptr) return;
+    const auto store_as = [&]<class T>(T) {
+      MLA_UNROLL
+      for (int i = 0; i < kCount; ++i) store_global(out_ + i * kStep, rounded<T>(values[i]));
+    };
+    if (MLA_FP16 && format_ == static_cast<int>(Format::kFp16)) {
+      store_as(Fp16());
+    } else {
+      store_as(Bf16());
+    }
+  }
+
+ private:
+  Chunk* out_;
+  float* lse_;
+  float sink2_;
+  float empty_lse_;
+  int format_;
+  int rounding_;
+};
+
+// A lane's kChunks of one part. One that was not read counts for nothing.
+template <int kChunks>
+class StoredChunks {
+ public:
+  static constexpr int kStep = kRowChunks / kChunks;
+
+  // `weights` is the distance from the first chunk to its own.
+  MLA_DEVICE void read(const char* first, int weights) {
+    const auto* groups = reinterpret_cast<const float2*>(first + weights);
+    MLA_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      chunks_[i] = load_last_time(reinterpret_cast<const Chunk*>(first) + i * kStep);
+      if (i == 0) {
+        const float2 weight = load_now(groups);
+        scales_[0] = weight.x;
+        lse2_ = weight.y;
+      } else {
+        scales_[i] = load_now(&groups[i * kStep / kGroupChunks].x);
+      }
+    }
+  }
+
+  MLA_DEVICE float lse2() const { return lse2_; }
+
+  MLA_DEVICE void add_to(Values (&sums)[kChunks], float weight) const {
+    MLA_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      const Values values = decode(chunks_[i], Code::kFp16, {});
+      MLA_UNROLL
+      for (int col = 0; col < kChunkValues; ++col)
+        sums[i].at[col] = fmaf(weight * scales_[i], values.at[col], sums[i].at[col]);
+    }
+  }
+
+ private:
+  Chunk chunks_[kChunks] = {};
+  float scales_[kChunks] = {};
+  float lse2_ = -kInfinity;
+};
+
+// The parts that a lane reads at once: those from `first` on, one in every 2^layers_log2.
+template <int kChunks, int kParts>
+class LaneParts {
+ public:
+  MLA_DEVICE LaneParts(const Schedule& s, const SplitUnit& unit, int row, int chunk, int first,
+                       int layers_log2, bool reads) {
+    const auto address = [&](int part) {
+      return reinterpret_cast<const char*>(s.partial<PartialRow>(unit.partial_row(s, part, row))) +
+             ptrdiff_t{chunk} * kChunkBytes;
+    };
+    const int layers = 1 << layers_log2;
+    first_ = address(first);
+    second_ = address(first + layers);
+    stride_ = static_cast<int>(address(2) - address(1)) * layers;
+    weights_ = (kRowChunks - chunk) * kChunkBytes + chunk / kGroupChunks * int{sizeof(float2)};
+    count_ = reads ? (unit.parts() - first + layers - 1) >> layers_log2 : 0;
+    most_ = (unit.parts() - (first & -layers) + layers - 1) >> layers_log2;
+    settle(first_, second_, stride_, weights_, count_);
+  }
+
+  // Returns the largest LSE.
+  MLA_DEVICE float read() {
+    for_each([&](int i) {
+      if (i < count_)
+        parts_[i].read(i == 0 ? first_ : second_ + int64_t{i - 1} * stride_, weights_);
+    });
+    float top = -kInfinity;
+    MLA_UNROLL
+    for (const auto& part : parts_) top = fmaxf(top, part.lse2());
+    return top;
+  }
+
+  MLA_DEVICE void add_to(Values (&sums)[kChunks], Softmax& softmax) const {
+    for_each([&](int i) { parts_[i].add_to(sums, softmax.add(parts_[i].lse2())); });
+  }
+
+ private:
+  // Calls `use` with each part that some lane has, and maybe a few more.
+  template <class Use>
+  MLA_DEVICE void for_each(Use use) const {
+    constexpr int kBetweenExits = kChunks == 1 ? 3 : 1;
+    MLA_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      if (i >= 2 && i % kBetweenExits == 0 && i >= most_) break;
+      use(i);
+    }
+  }
+
+  const char* first_;
+  const char* second_;  // the later ones are evenly spaced
+  int stride_;
+  int weights_;
+  int count_;
+  int most_;
+  StoredChunks<kChunks> parts_[kParts];
+};
+
+// For the first kThreads of a block.
+template <int kThreads>
+class MergeShape {
+ public:
+  MergeShape() = default;
+
+  // For a block that has about `chunks` to do. With `is_invariant` they have no say.
+  MLA_DEVICE MergeShape(int parts, int chunks, bool is_invariant)
+      : lane_chunks_(1), layers_log2_(0) {
+    while (2 * lane_chunks_ * greater(parts, 2) <= kSlots &&
+           (is_invariant || lane_chunks_ * kThreads < chunks))
+      lane_chunks_ *= 2;
+    if (lane_chunks_ > 1) return;
+    // Idle lanes pay for their shuffles if they save the others three parts.
+    const auto wants_layer = [&] {
+      const bool has_room = !is_invariant && chunks << (layers_log2_ + 1) <= kThreads;
+      return (has_room ? 6 : kMostParts) << layers_log2_ < parts;
+    };
+    while (layers_log2_ < kMostLayersLog2 && wants_layer()) ++layers_log2_;
+  }
+
+  // A block's share must be a multiple of this.
+  MLA_DEVICE int grain() const { return lane_chunks_ > 1 ? kRowChunks : 2; }
+
+  // Calls `ready` before it reads any part, and gives up if that is false.
+  template <class Ready>
+  MLA_DEVICE void merge(const Problem& p, const Schedule& s, const SplitUnit& unit, Span chunks,
+                        Ready ready) const {
+    dispatch<1>(p, s, unit, chunks, ready);
+    if (p.max_logits.data == nullptr) [[likely]]
+      return;
+    // A row's goes with its first chunk.
+    const int row = ceil_div(chunks.begin, kRowChunks) + static_cast<int>(threadIdx.x);
+    if (ready() && row * kRowChunks < chunks.end)
+      *reinterpret_cast<float*>(p.max_logits.row(unit.locate(p, row))) =
+          merged_max2(s, unit, row) * kLn2;
+  }
+
+ private:
+  static constexpr int kSlots = 16;          // the chunks that a lane reads at once
+  static constexpr int kMostParts = 17;      // with one chunk each; 132 parts then fit eight layers
+  static constexpr int kMostLayersLog2 = 4;  // with more, no two lanes would read the same sector
+
+  template <int kChunks, class Ready>
+  MLA_DEVICE void dispatch(const Problem& p, const Schedule& s, const SplitUnit& unit, Span chunks,
+                           Ready ready) const {
+    if constexpr (kChunks < kSlots / 2) {
+      if (lane_chunks_ > kChunks) return dispatch<2 * kChunks>(p, s, unit, chunks, ready);
+    }
+    run<kChunks>(p, s, unit, {chunks.begin / kChunks, chunks.end / kChunks},
+                 kChunks == 1 ? layers_log2_ : 0, ready);
+  }
+
+  // A task is kChunks of a row.
+  template <int kChunks, class Ready>
+  MLA_DEVICE static void run(const Problem& p, const Schedule& s, const SplitUnit unit, Span tasks,
+                             int layers_log2, Ready ready) {
+    constexpr int kParts = kChunks == 1 ? kMostParts : kSlots / kChunks;
+    constexpr int kRowTasks = StoredChunks<kChunks>::kStep;
+    const int width = kWarpLanes >> layers_log2;
+    const int warp = uniform(static_cast<int>(threadIdx.x / kWarpLanes));
+    const int begin = tasks.begin + warp * width;
+    // An idle warp goes through the motions at once, which fetches the code for the others.
+    const bool rehearses = warp == kThreads / kWarpLanes - 1 && begin >= tasks.end;
+    MLA_NO_UNROLL
+    for (int first = rehearses ? tasks.end - 1 : begin; first < tasks.end;
+         first += kThreads >> layers_log2) {
+      const int lane = unhoisted_lane_index();
+      const auto task = static_cast<unsigned>(lesser(first + (lane & (width - 1)), tasks.end - 1));
+      const auto row = static_cast<int>(task / kRowTasks);
+      const auto chunk = static_cast<int>(task % kRowTasks);
+      const bool stores = !rehearses && lane < width && first + lane < tasks.end;
+      const MergedRow output(p, unit.locate(p, row), chunk, stores);
+      Values sums[kChunks] = {};
+      Softmax softmax;
+      int done = 0;
+      do {
+        LaneParts<kChunks, kParts> parts(s, unit, row, chunk,
+                                         done + (lane << layers_log2) / kWarpLanes, layers_log2,
+                                         !rehearses);
+        if (!rehearses && !ready()) return;
+        float top = parts.read();
+        across_layers(width,
+                      [&](int mask) { top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, mask)); });
+        const float factor = softmax.raise_max(top);
+        if constexpr (kChunks == 1) sums[0] = scaled(sums[0], factor);
+        parts.add_to(sums, softmax);
+        done += kParts << layers_log2;
+      } while (kChunks == 1 && done < unit.parts());
+
+      across_layers(width, [&](int mask) {
+        softmax.sum += __shfl_xor_sync(kAllLanes, softmax.sum, mask);
+        MLA_UNROLL
+        for (float& value : sums[0].at) value += __shfl_xor_sync(kAllLanes, value, mask);
+      });
+      output.store<kRowTasks>(sums, softmax);
+    }
+  }
+
+  template <class Step>
+  MLA_DEVICE static void across_layers(int width, Step step) {
+    MLA_NO_UNROLL
+    for (int mask = width; mask < kWarpLanes; mask *= 2) step(mask);
+  }
+
+  int lane_chunks_;
+  int layers_log2_;
+};
+
+}  // namespace mla::gpu::hopper

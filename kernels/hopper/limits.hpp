@@ -1,0 +1,25 @@
+// The shapes that the Hopper kernels accept. Each function returns why it declines a call, or null.
+#pragma once
+
+#include "kernels/gpu/kernels.hpp"
+#include "kernels/gpu/sm90/tile.hpp"
+
+namespace mla::gpu::hopper {
+
+inline const char* rope_limits(const Problem& p) {
+  const int second_split = p.source_count > 1 ? p.sources[1].rows.split : p.d_qk;
+  for (const int split : {p.q.split, p.sources[0].rows.split, second_split}) {
+    if (split != p.d_qk && split != p.d_qk - kAtomCols)
+      return "a separate RoPE part is not 64 wide";
+  }
+  return nullptr;
+}
+
+// For the kernels that read caches.
+inline const char* latent_limits(const Problem& p) {
+  if (p.d_v != kMaxDv || (p.d_qk != kMaxDqk && p.d_qk != kMaxDv))
+    return "d_qk/d_v is not 576/512 or 512/512";
+  return rope_limits(p);
+}
+
+}  // namespace mla::gpu::hopper

@@ -1,0 +1,118 @@
+// The scorer role for a block of 16 rows: S^T = K Q^T, with both operands in shared memory.
+//
+// It passes each tile on at once, and cues nobody: its products are too short to be in the way of
+// the accumulators'.
+#pragma once
+
+#include "kernels/hopper/wgmma/pipeline.cuh"
+
+namespace mla::gpu::hopper::narrow {
+
+template <class T, int kDqk>
+class Scorer {
+ public:
+  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma)
+      : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())), uses_tma_(uses_tma) {}
+
+  MLA_DEVICE void run() {
+    uint32_t flags = wait_for_label().flags;
+    if (has(flags, TileLabel::kStop)) publish();
+    for (int open = 0; !has(flags, TileLabel::kStop); open = next_open_segment(open)) {
+      Softmax softmax(p_, shared_.narrow.softmax, warp_);
+      if (!has(flags, TileLabel::kBreak)) take_queries();
+      sync_warpgroup(kScorerBarrier);
+      for (bool is_first = true; !has(flags, TileLabel::kLast); is_first = false) {
+        flags = take_tile(softmax, is_first);
+        if (!has(flags, TileLabel::kBreak)) publish();
+      }
+      softmax.finish(s_, shared_.segments[open], 1, [&] {
+        flags = has(flags, TileLabel::kBreak) ? TileLabel::kBreak : wait_for_label().flags;
+        if (has(flags, TileLabel::kBreak | TileLabel::kStop)) publish();
+      });
+    }
+  }
+
+ private:
+  using Softmax = TransposedSoftmax<T, kNarrowRows>;
+
+  MLA_DEVICE static bool has(uint32_t flags, uint32_t flag) {
+    return __any_sync(kAllLanes, (flags & flag) != 0);
+  }
+
+  MLA_DEVICE void wait_for(Side side) { shared_.loaded[cursor_.stage][side].wait(cursor_.parity); }
+
+  MLA_DEVICE TileLabel wait_for_label() {
+    wait_for(kLeft);
+    return shared_.labels[cursor_.stage].read();
+  }
+
+  MLA_DEVICE void publish() {
+    fence_async_proxy();
+    shared_.scored[cursor_.stage].arrive();
+    cursor_ = cursor_.next();
+  }
+
+  // Two warps share each band of rows, which lies where the loader's warp of that number put it.
+  MLA_DEVICE void take_queries() {
+    wait_for(kRight);
+    const int band = warp_ / 2;
+    const int offset = unhoisted_thread_in_group() % (2 * kWarpLanes) * kChunkBytes;
+    auto& q = shared_.narrow.q;
+    Chunk chunks[kDqk / kAtomCols];
+    MLA_UNROLL
+    for (int atom = 0; atom < kDqk / kAtomCols; ++atom) {
+      chunks[atom] =
+          at_step<kDqk>(shared_, cursor_, atom * kAtomSteps, [&](const auto& part, int step) {
+            return *reinterpret_cast<const Chunk*>(part.bytes +
+                                                   band * kWarpBands * part.kBandBytes +
+                                                   step / kAtomSteps * kAtomBytes + offset);
+          });
+    }
+    MLA_UNROLL
+    for (int atom = 0; atom < kDqk / kAtomCols; ++atom)
+      *reinterpret_cast<Chunk*>(q.bytes + band * q.kBandBytes + atom * kAtomBytes + offset) =
+          chunks[atom];
+    publish();
+  }
+
+  // Returns its flags.
+  MLA_DEVICE uint32_t take_tile(Softmax& softmax, bool is_first) {
+    const int lane = unhoisted_lane_index();
+    typename Softmax::ByRow offsets;
+    softmax.read_offsets(lane, offsets);
+    const TileLabel label = wait_for_label();
+    // Gathered rows are ordinary writes.
+    const bool is_gathered = !uses_tma_ || __any_sync(kAllLanes, !label.all_present());
+    typename Softmax::Scores scores;
+    MLA_UNROLL
+    for (int step = 0; step < kDqk / kMmaDepth; ++step) {
+      if (step == first_step<kDqk>(kRight)) wait_for(kRight);
+      if (step == 0 || step == first_step<kDqk>(kRight)) {
+        if (is_gathered) fence_async_proxy();
+        begin_mmas();
+      }
+      const Descriptor keys = key_operand<kDqk>(shared_, cursor_, step);
+      mma_add<T>(scores, keys, operand(shared_.narrow.q, step), step > 0);
+    }
+    commit_mmas();
+    wait_for_mmas();
+    scores.pin();
+
+    if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
+      softmax.apply_mask(label, shared_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
+    const float scale = greater(p_.scale_log2, kLeastLogitScale);
+    softmax.weigh(lane, scores, {{scale, scale}, {}}, offsets, is_first, label.present_bits() != 0,
+                  shared_.ropes[cursor_.stage], shared_.narrow.has_factors[cursor_.stage],
+                  shared_.factors[cursor_.stage]);
+    return label.flags;
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  Shared& shared_;
+  int warp_;
+  bool uses_tma_;
+  Cursor cursor_;
+};
+
+}  // namespace mla::gpu::hopper::narrow

@@ -1,0 +1,73 @@
+// The order of a call's jobs. Teams draw tickets from a counter, so none idles while work is left.
+//
+// Requests come in order. Within one, heads come in sections whose keys fit L2 together, and within
+// a section the last queries come first, since a causal mask makes theirs the longest jobs.
+#pragma once
+
+#include "kernels/hopper/prefill/pipeline.cuh"
+
+namespace mla::gpu::hopper::prefill {
+
+struct JobOrder {
+  int* tickets;  // drawn so far, beyond each team's first
+  Divisor heads;
+  Divisor heads_per_kv;
+  int section_heads;
+};
+
+// For a whole warp, with tickets that only grow.
+template <int kJobRows>
+class JobFinder {
+ public:
+  // Returns false if there is no such job. Leaves the visibility to the caller.
+  MLA_DEVICE bool find(const Problem& p, const JobOrder& order, int ticket, Job& job,
+                       QueryRange& queries) {
+    if (!advance_to(p, order.heads.quotient(ticket))) return false;
+    queries = p.queries.of(request_, p.faults);
+    const int blocks = greater(ceil_div(queries.count, kJobRows), 1);
+    const int within = ticket - blocks_before_ * order.heads.value();
+    const int first_head = within / blocks / order.section_heads * order.section_heads;
+    const int heads = lesser(order.section_heads, order.heads.value() - first_head);
+    const int turn = within - first_head * blocks;
+    const int skipped = (blocks - 1 - turn / heads) * kJobRows;
+    job.first = {request_, queries.first_token + skipped, first_head + turn % heads};
+    job.rows = lesser(queries.count - skipped, kJobRows);
+    return true;
+  }
+
+ private:
+  // Finds the request that has the batch's `block`th block of queries. Each lane looks at one.
+  MLA_DEVICE bool advance_to(const Problem& p, int block) {
+    if (p.queries.offsets == nullptr) {
+      const int blocks = ceil_div(p.queries.q_len, kJobRows);
+      request_ = block / blocks;
+      blocks_before_ = request_ * blocks;
+      return request_ < p.batch;
+    }
+    const int lane = lane_index();
+    for (; request_ < p.batch; request_ += kWarpLanes) {
+      const bool exists = request_ + lane < p.batch;
+      const int own =
+          exists ? ceil_div(p.queries.of(request_ + lane, p.faults).count, kJobRows) : 0;
+      int through = own;
+      MLA_UNROLL
+      for (int step = 1; step < kWarpLanes; step *= 2) {
+        const int earlier = __shfl_up_sync(kAllLanes, through, step);
+        if (lane >= step) through += earlier;
+      }
+      const bool is_before = blocks_before_ + through <= block;
+      const int before = __popc(__ballot_sync(kAllLanes, is_before));
+      blocks_before_ += __reduce_add_sync(kAllLanes, is_before ? own : 0);
+      if (before < kWarpLanes) {
+        request_ += before;
+        return true;
+      }
+    }
+    return false;
+  }
+
+  int request_ = 0;
+  int blocks_before_ = 0;
+};
+
+}  // namespace mla::gpu::hopper::prefill

@@ -1,0 +1,153 @@
+// The walk of a loader warpgroup through its block's segments and their key tiles. This is all that
+// the Hopper kernels know of where keys come from.
+//
+// Each warp owns 16 rows of every tile and needs nothing from the other three.
+#pragma once
+
+#include "kernels/common/scheduler/tile_scheduler.hpp"
+#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/sm90/wgmma.cuh"
+
+namespace mla::gpu::hopper {
+
+static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
+              "a role's warps cover a tile");
+
+// The warpgroups of a block, after an accumulator for each side.
+inline constexpr int kScorerGroup = kSides;
+inline constexpr int kLoaderGroup = kScorerGroup + 1;
+inline constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
+
+inline constexpr int kScorerBarrier = 1;
+
+// What a loader tells the other roles of a tile.
+struct alignas(16) TileLabel {
+  enum : uint32_t {
+    kLast = 1,    // of its segment; on queries, the segment has no keys
+    kMasked = 2,  // some row does not see a key that is present; the stage says which
+    kStop = 4,    // no tile: the block has no more work
+    kBreak = 8,   // with kLast: the next tile goes on with the same queries
+  };
+
+  uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
+  uint32_t flags;
+
+  // As one load.
+  MLA_DEVICE TileLabel read() const {
+    return bit_cast<TileLabel>(*reinterpret_cast<const uint4*>(this));
+  }
+
+  MLA_DEVICE uint64_t present_bits() const { return bit_cast<uint64_t>(present); }
+  MLA_DEVICE bool all_present() const { return present_bits() == ~uint64_t{0}; }
+};
+
+// The tile row that this lane looks up. The upper half of the warp repeats the lower.
+MLA_DEVICE int looked_up_row(int warp) {
+  return warp * kWarpRows + unhoisted_lane_index() % kWarpRows;
+}
+
+inline constexpr uint32_t kAllPresent = (1U << kWarpRows) - 1;
+
+MLA_DEVICE uint32_t present_rows(KeySlot slot) {
+  return __ballot_sync(kAllLanes, slot.present()) & kAllPresent;
+}
+
+// This many lanes copy one row, 128 bytes at a time.
+inline constexpr int kRowLanes = kAtomRowBytes / kChunkBytes;
+
+MLA_DEVICE const char* pointer_of_lane(const char* mine, int lane) {
+  return bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(mine), lane));
+}
+
+// The same run, known to the compiler to be the same in every lane.
+MLA_DEVICE KeyRun uniform(KeyRun run) {
+  run.begin = uniform(run.begin);
+  run.end = uniform(run.end);
+  return run;
+}
+
+// Calls loader.open for each segment, loader.load for each of its tiles, and at last loader.stop.
+// A break is a call of loader.reopen between two tiles, and every piece has at least one tile.
+// A tile's entries are read while the one before it is loaded.
+template <bool kSparse, bool kIsSimple, class Loader>
+MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
+  // A role that does not wait too relies on global memory only after it hears from this one.
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const int warp = uniform(warp_in_group());
+  SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
+  for (;;) {
+    Segment segment{};
+    bool found = false;
+    Span unmasked{0, INT32_MAX};
+    const auto step = [&](const Problem& known) __attribute__((always_inline)) {
+      found = walker.next(known, s, static_cast<int>(blockIdx.x), segment, true);
+      if (!kSparse && found) unmasked = segment.unmasked(known);
+    };
+    constexpr Listing kListing = kSparse ? Listing::kKeys : Listing::kNone;
+    if constexpr (kIsSimple) {
+      step(p.as_simple(kListing));
+    } else if (s.is_plain) [[likely]] {
+      step(p.as_plain(kListing));
+    } else {
+      __builtin_assume(p.queries.listing == kListing);
+      step(p);
+    }
+    if (!__any_sync(kAllLanes, found)) break;
+    __builtin_assume(found);
+    if (!Loader::kNeedsEverySegment && uniform(segment.block.rows) == 0) continue;
+    const int kv_head = kIsSimple ? 0 : uniform(segment.block.kv_head);
+
+    int source = 0;
+    KeyRun run = uniform(segment.runs[0]);
+    const auto read_entry = [&] {
+      if (kSparse && !kIsSimple && source == 0 && run.empty()) {
+        source = 1;
+        run = uniform(segment.runs[1]);
+      }
+      const int key = run.begin + looked_up_row(warp);
+      if constexpr (kSparse && kIsSimple) return key < run.end ? load_global(run.list + key) : -1;
+      return p.sources[source].entry(run, key);
+    };
+    int entry = read_entry();
+    int breaks = !kIsSimple && p.invariant ? uniform(segment.breaks.count) : 0;
+    const int break_step = uniform(segment.breaks.step);
+    int break_due = uniform(segment.breaks.due);
+
+    bool has_more = !run.empty() || breaks > 0;
+    loader.open(segment, has_more);
+    // In shared memory, since a loader has no registers to spare.
+    if (unmasked.begin > 0 || unmasked.end < INT32_MAX) {
+      __syncwarp();
+      const RowView view = segment.view(p, looked_up_row(warp));
+      if (lane_index() < kWarpRows) loader.views()[looked_up_row(warp)] = view;
+      __syncwarp();
+    }
+
+    while (has_more) {
+      const KeySource& from = p.sources[!kIsSimple && run.empty() ? 0 : source];
+      const int key = run.begin;
+      const KeySlot slot = kSparse && kIsSimple
+                               ? from.pages.at_slot(entry)
+                               : from.resolve(run, entry, key + looked_up_row(warp), p.faults);
+      run.begin += kTileKeys;
+      entry = read_entry();
+      has_more = !run.empty() || breaks > 0;
+      break_due -= kTileParts;
+      const bool is_break = breaks > 0 && (break_due < kTileParts || run.empty());
+      const bool masked = !kSparse && (key < unmasked.begin || key + kTileKeys > unmasked.end);
+      loader.load(from, slot, kv_head,
+                  (is_break ? TileLabel::kBreak : 0U) |
+                      (is_break || !has_more ? TileLabel::kLast : 0U) |
+                      (masked ? TileLabel::kMasked : 0U),
+                  key);
+      if (!is_break) continue;
+      loader.reopen();
+      --breaks;
+      break_due += break_step;
+    }
+  }
+  loader.stop();
+}
+
+}  // namespace mla::gpu::hopper

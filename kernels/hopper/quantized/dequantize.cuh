@@ -1,0 +1,172 @@
+// From cache bytes to wgmma operands, two values at a time.
+//
+// Both products are in fp16 where they can be, which one instruction converts to, and which keeps a
+// NaN code NaN. Scales stay out of the operands then, or go in relative to the key's largest.
+// Values with byte scales take those whole, and so need the range of bf16, like the RoPE values
+// among them.
+#pragma once
+
+#include "kernels/hopper/swap_ab_softmax.cuh"
+
+namespace mla::gpu::hopper::quantized {
+
+inline constexpr int kMaxAtoms = kMaxDqk / kAtomCols;
+inline constexpr int kFp8Atoms = ceil_div(kMaxAtoms, 2);  // the room that as many 8-bit codes take
+
+// From one key of a tile to the next. An odd number of chunks starts eight rows in eight banks.
+MLA_INLINE constexpr int pitch_of(Format format) {
+  return (ceil_div(greater(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) *
+         kChunkBytes;
+}
+
+inline constexpr uint32_t kBothHalves = 0x00010001U;
+
+MLA_DEVICE uint32_t times_power(uint32_t bf16_pair, int exponent) {
+  return multiply_pairs<Bf16>(bf16_pair, ((exponent + 127U) << 7) * kBothHalves);
+}
+
+// Picks the same byte of two words, and extends their signs.
+MLA_DEVICE constexpr uint32_t select_byte(int byte) { return 0xc480U + byte * 0x1111U; }
+
+// Widens the codes in the high bits of two bytes with no conversion, by moving their fields to
+// their places in a 16-bit number. Its larger bias makes it the value over 2^loss_log2.
+struct Widener {
+  uint32_t multiplier;  // a shift
+  uint32_t mask;
+  int loss_log2;
+
+  template <class T>
+  MLA_DEVICE static constexpr Widener of(Minifloat from) {
+    constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
+    const int lowest = (kIsBf16 ? 7 : 10) - from.mantissa_bits;
+    return {1U << (lowest - (8 - from.bits)),
+            (0x8000U | (from.sign_bit() - 1) << lowest) * kBothHalves,
+            (kIsBf16 ? 127 : 15) - from.bias};
+  }
+
+  MLA_DEVICE uint32_t operator()(uint32_t first, uint32_t second, uint32_t selector) const {
+    return permute_bytes(first, second, selector) * multiplier & mask;
+  }
+};
+
+// 448 times this much still fits fp16.
+inline constexpr int kTopScaleLog2 = 7;
+inline constexpr int kLeastScaleLog2 = -60;
+
+// Of values up to about 2. Gains count from this, since one far from 0 costs its logit some bits.
+inline constexpr int kUsualScaleLog2 = -8;
+
+// A key's float scales. Its values are taken over 2^top_log2(), and its weights times that, over
+// the usual scale.
+struct FloatScales : Vector<float, 4> {
+  MLA_DEVICE int top_log2() const {
+    const float top = largest_of<4>([&](int i) { return fabsf(at[i]); });
+    return greater(static_cast<int>(bit_cast<uint32_t>(top) >> 23) - 127, kLeastScaleLog2);
+  }
+};
+
+// Those scales as P V takes them, in fp16. The key product leaves them for the value product.
+struct alignas(8) ValueScales {
+  // By step of P V, group of columns, lane of four, and half of the step: a pair of keys.
+  uint16_t at[kAtomSteps][4][4][2][2];
+};
+
+// How the tiles of a format are read.
+template <Format kFormat>
+struct Reading {
+  static constexpr Code kCode = packing_of(kFormat).coding.latent;
+  static constexpr bool kIsBlock = packing_of(kFormat).is_block();
+  static constexpr Code kScale = kIsBlock ? packing_of(kFormat).coding.scale : Code::kNone;
+  static constexpr int kGroupLog2 = packing_of(kFormat).coding.group_log2;
+  static constexpr int kPitch = pitch_of(kFormat);
+  // Scales that the cache keeps apart follow the row in a tile.
+  static constexpr int kScaleOffset = packing_of(kFormat).trailing_bytes != 0
+                                          ? packing_of(kFormat).row_bytes()
+                                          : packing_of(kFormat).scale_offset;
+  static constexpr int kRopeOffset = packing_of(kFormat).rope_offset;
+  // The atom that is bf16, or one that no row has.
+  static constexpr int kRopeAtom =
+      kRopeOffset != 0 ? packing_of(kFormat).split / kAtomCols : kMaxAtoms;
+  static constexpr int kAtomCodeBytes = kAtomCols * bits_of(kCode) / 8;
+
+  static constexpr bool kHasFloatScales = kScale == Code::kFloat;
+  static constexpr bool kHasByteScales = kIsBlock && !kHasFloatScales;
+
+  // The type of P V. Its values are over 2^kLossLog2, which in bf16 is exact from 2^-60 to 2^60.
+  using Weight = std::conditional_t<kHasByteScales, Bf16, Fp16>;
+  static constexpr int kLossLog2 = kHasByteScales    ? -kLeastScaleLog2
+                                   : kHasFloatScales ? 1 - kTopScaleLog2
+                                                     : 0;
+
+  // Of the low or the high two bytes of a word.
+  MLA_DEVICE static uint32_t to_fp16(uint32_t codes, int half) {
+    return kCode == Code::kE5m2 ? e5m2_pair_to_fp16(codes, half) : e4m3_pair_to_fp16(codes, half);
+  }
+
+  MLA_DEVICE static uint32_t scale_byte(const char* row, int col) {
+    return reinterpret_cast<const uint8_t*>(row)[kScaleOffset + (col >> kGroupLog2)];
+  }
+
+  MLA_DEVICE static FloatScales float_scales(const char* row) {
+    return *reinterpret_cast<const FloatScales*>(row + kScaleOffset);
+  }
+};
+
+// What a loader copies of each key.
+struct Layout {
+  int bytes;  // of the row in its first buffer
+  bool has_trailing_scales;
+};
+
+template <class Formats>
+MLA_DEVICE constexpr KeyOrder key_order() {
+  return {Formats::kHasFp8Scores};
+}
+
+// Only a second cache can make a tile's format differ from the first cache's.
+template <class Formats, class Body>
+MLA_DEVICE void with_tile_format(const Problem& p, const Format& labelled, Body body) {
+  const bool may_differ = Formats::First::kHasByteScales && p.source_count > 1;
+  Formats::with_format(may_differ ? static_cast<Format>(uniform(static_cast<int>(labelled)))
+                                  : p.sources[0].rows.format,
+                       body);
+}
+
+// The formats that one kernel serves. A call's two caches must be in the same family.
+template <Format kFirst, Format... kOthers>
+struct Family {
+  using First = Reading<kFirst>;
+  static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a ring has one pitch");
+  static constexpr bool kHasFp8Scores = false;
+
+  MLA_DEVICE static Layout layout(const CodedTensor& rows) {
+    constexpr Packing kPacking = packing_of(kFirst);
+    const Layout first{kPacking.is_block() ? kPacking.row_bytes() : rows.split,
+                       kPacking.trailing_bytes != 0};
+    if constexpr (sizeof...(kOthers) > 0)
+      return rows.format == kFirst ? first : Family<kOthers...>::layout(rows);
+    return first;
+  }
+
+  template <class Body>
+  MLA_DEVICE static void with_format([[maybe_unused]] Format format, Body body) {
+    if constexpr (sizeof...(kOthers) > 0) {
+      if (format != kFirst) {
+        Family<kOthers...>::with_format(format, body);
+        return;
+      }
+    }
+    body(std::integral_constant<Format, kFirst>());
+  }
+};
+
+// e4m3 queries and keys, which are multiplied as they are.
+struct AllE4m3 : Family<Format::kE4m3> {
+  static constexpr bool kHasFp8Scores = true;
+};
+
+using WholeScaled = Family<Format::kE4m3, Format::kE5m2>;
+using Blocks576 = Family<Format::kFp8Of656>;
+using Blocks512 = Family<Format::kFp8Of584, Format::kFp8Of528, Format::kFp4Of288>;
+
+}  // namespace mla::gpu::hopper::quantized

@@ -1,0 +1,151 @@
+// The accumulator role: half of the output's columns, and writing them out.
+#pragma once
+
+#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/gpu/partials.hpp"
+#include "kernels/hopper/quantized/pipeline.cuh"
+#include "kernels/hopper/quantized/pv_product.cuh"
+
+namespace mla::gpu::hopper::quantized {
+
+template <class Formats, int kRows>
+class OutputAccumulator {
+  using Shared = quantized::Shared<Formats, kRows>;
+
+ public:
+  MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared& shared)
+      : p_(p), s_(s), shared_(shared), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
+
+  MLA_DEVICE void run() {
+    for (RingCursor<Shared::kOpenSegments> at;; at.advance()) {
+      shared_.announced[at.index].sleep_until(at.parity);
+      const OpenSegment& open = shared_.segments[at.index];
+      if (uniform(open.segment.block.rows) == 0) return;
+      for (bool is_first = true; !add_tile(is_first);) is_first = false;
+      shared_.summed[at.index].wait(at.parity);
+      store(open);
+    }
+  }
+
+ private:
+  using OpenSegment = Shared::OpenSegment;
+  using Sum = Accumulator<kRows>;
+  static constexpr int kCount = Sum::kPerRow;  // of a thread's query rows
+
+  // Returns whether it was the segment's last.
+  MLA_DEVICE bool add_tile(bool is_first) {
+    auto& stage = shared_.stages[tile_.index];
+    const int lane = unhoisted_lane_index();
+    stage.loaded.sleep_until(tile_.parity);
+    const uint32_t flags = stage.label.flags;
+    with_tile_format<Formats>(p_, stage.format, [&](auto format) {
+      ValueProduct<format.value, kRows> product(shared_.tiles[tile_.index], key_order<Formats>(),
+                                                atom_, lane);
+      stage.scored.sleep_until(tile_.parity);
+      if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
+        rescale(stage.factors);
+      product.run(shared_.probabilities[tile_.index], stage.scales, sums_, !is_first);
+    });
+    const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
+    stage.freed.arrive();
+    tile_.advance();
+    return is_last;
+  }
+
+  MLA_DEVICE void rescale(const float* table) {
+    float factors[kCount];
+    read_by_row(unhoisted_lane_index(), table, factors);
+    MLA_UNROLL
+    for (int i = 0; i < kCount * kChunkValues; ++i)
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the first tile's wgmmas set them
+      value(i / kChunkValues, i % kChunkValues) *= factors[i / kChunkValues];
+  }
+
+  MLA_DEVICE float& value(int index, int col) {
+    return sums_[pair_of_sum(col / 2)].at(col % 2, index);
+  }
+
+  template <class Visit>
+  MLA_DEVICE void for_each_value(Visit visit) {
+    MLA_UNROLL
+    for (int i = 0; i < kCount * kChunkValues; ++i)
+      visit(value(i / kChunkValues, i % kChunkValues));
+  }
+
+  MLA_DEVICE Values row_values(int index, float factor) {
+    Values values;
+    MLA_UNROLL
+    for (int col = 0; col < kChunkValues; ++col) values.at[col] = value(index, col) * factor;
+    return values;
+  }
+
+  MLA_DEVICE void store(const OpenSegment& open) {
+    if (__any_sync(kAllLanes, open.segment.is_partial())) {
+      store_partial(open);
+      return;
+    }
+    rescale(open.normalizers);
+    if (p_.rounding != Rounding::kNearestEven) [[unlikely]]
+      for_each_value([&](float& value) { value = cut_to_bf16(value, p_.rounding); });
+    if (Formats::First::kIsBlock || p_.format == Format::kBf16) {
+      store_whole<Bf16>(open.segment.block);
+    } else {
+      store_whole<Fp16>(open.segment.block);
+    }
+  }
+
+  // The lanes find a row each, and tell the others.
+  template <class T>
+  MLA_DEVICE void store_whole(const RowBlock block) {
+    const int lane = unhoisted_lane_index();
+    const int offset = first_value_col(atom_, lane) * kValueBytes;
+    const char* found = nullptr;
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (value_column(i) % kWarpLanes == 0)
+        found = p_.out.row(block.locate(p_, value_column(i) + lane));
+      char* row = const_cast<char*>(pointer_of_lane(found, query_row(lane, i)));
+      if (query_row(lane, i) < block.rows)
+        store_global(reinterpret_cast<Chunk*>(row + offset), rounded<T>(row_values(i, 1)));
+    }
+  }
+
+  // Each row has a scale of its own. It comes from the sums before they are normalized, and takes
+  // the normalizer with it.
+  MLA_DEVICE void store_partial(const OpenSegment& open) {
+    static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
+    const int lane = unhoisted_lane_index();
+    float largest[kCount];
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      largest[i] = largest_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
+    largest_by_row(largest);
+    auto* partials = s_.partial<PartialRow>(open.segment.partial_row);
+    const int rows = open.segment.block.rows;
+    // Eight lanes share the same rows, and each writes the weights of two of them.
+    float decodes[2] = {};
+    MLA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const PartialScale scale(largest[i]);
+      const Chunk chunk = rounded<Fp16>(row_values(i, scale.encode));
+      if (query_row(lane, i) < rows)
+        *reinterpret_cast<Chunk*>(
+            &partials[query_row(lane, i)].values[first_value_col(atom_, lane)]) = chunk;
+      if (i / 2 == lane / 4) decodes[i % 2] = scale.decode;
+    }
+    MLA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (const int row = 2 * lane + i; row < rows)
+        partials[row].weights[atom_] = {decodes[i] * open.normalizers[row], open.lse2[row]};
+    }
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  Shared& shared_;
+  int atom_;
+  RingCursor<Shared::kStages> tile_;
+  Sum sums_[kSums];
+};
+
+}  // namespace mla::gpu::hopper::quantized

@@ -1,0 +1,163 @@
+// The scorer role: the scores, the mask and the softmax. It leaves each tile's probabilities in the
+// stage, and writes the LSE.
+#pragma once
+
+#include "kernels/hopper/quantized/qk_product_fp8.cuh"
+
+namespace mla::gpu::hopper::quantized {
+
+template <class Formats, int kRows>
+class Scorer {
+  using Shared = quantized::Shared<Formats, kRows>;
+
+ public:
+  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared)
+      : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())) {}
+
+  // Each round takes a segment's tiles, sends for the next one's queries, and only then lets the
+  // accumulators write, since the queries would queue behind that. The first round only sends.
+  MLA_DEVICE void run() {
+    RowBlock block{};
+    bool has_new_queries = false;
+    for (RingCursor<Shared::kOpenSegments> next;; next.advance()) {
+      const bool has_segment = __any_sync(kAllLanes, block.rows > 0);
+      Softmax softmax(p_, shared_.softmax, warp_);
+      if (has_segment) take_segment(block, has_new_queries, softmax);
+
+      shared_.announced[next.index].sleep_until(next.parity);
+      block = shared_.segments[next.index].segment.block;
+      has_new_queries = __any_sync(kAllLanes, shared_.segments[next.index].has_new_queries);
+      if constexpr (!Formats::kHasFp8Scores) {
+        if (has_new_queries) Queries::fetch(p_, block, warp_, shared_);
+      }
+      shared_.sent_queries.arrive_if(!has_segment);
+      if (has_segment) finish(softmax, next.before());
+      if (__all_sync(kAllLanes, block.rows == 0)) return;
+    }
+  }
+
+ private:
+  using Read = Formats::First;
+  using Softmax = Shared::Softmax;
+  using OpenSegment = Shared::OpenSegment;
+  using Stage = Shared::Stage;
+  using Scores = Accumulator<kRows>;
+  using Queries = QueryStore<Formats, kRows>;
+
+  // The narrowest blocks wait for memory, and need a short ring to turn quickly.
+  static constexpr bool kHoldsBack = kRows > kWarpRows || Shared::kStages > 3;
+
+  struct Progress {
+    bool is_first = true;
+    bool owes = false;  // the tile before is yet to be passed on, and this one is loaded
+  };
+
+  MLA_DEVICE float cache_scale() const {
+    return Read::kIsBlock ? 1.0F : p_.sources[0].rows.whole_scale();
+  }
+
+  MLA_DEVICE void take_segment(const RowBlock& block, bool has_new_queries, Softmax& softmax) {
+    if (has_new_queries) {
+      take_queries(block);
+    } else {
+      sync_warpgroup(kScorerBarrier);
+    }
+    for (Progress progress; !take_tile(softmax, progress);) tile_.advance();
+    tile_.advance();
+  }
+
+  MLA_DEVICE void finish(Softmax& softmax, int index) {
+    const float unit = cache_scale() * power_of_two(Read::kLossLog2 +
+                                                    (Read::kHasFloatScales ? kUsualScaleLog2 : 0));
+    softmax.finish(s_, shared_.segments[index], unit, [&] { shared_.summed[index].arrive(); });
+  }
+
+  // The sign of the scales goes into Q, so that the largest score is the largest logit.
+  MLA_DEVICE void take_queries(const RowBlock& block) {
+    const float scale = cache_scale() * p_.q.whole_scale();
+    float power = 1;
+    if constexpr (Formats::kHasFp8Scores) {
+      Fp8KeyProduct::store_queries(p_, block, warp_, signbit(scale), shared_.q);
+    } else {
+      const auto scaling = Queries::convert(p_, block, warp_, copysignf(1, scale), shared_);
+      power = scaling.common;
+      has_row_factors_ = scaling.has_row_factors;
+    }
+
+    scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeastLogitScale);
+  }
+
+  template <Format kFormat>
+  MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto cue, auto meanwhile) const {
+    std::conditional_t<Formats::kHasFp8Scores, Fp8KeyProduct, KeyProduct<kFormat, kRows>> product(
+        shared_.tiles[tile_.index] + warp_ * kWarpRows * Shared::kPitch, lane, scale_,
+        !has_row_factors_);
+    const auto chores = [&] {
+      if constexpr (Read::kHasFloatScales)
+        product.leave_scales(warp_, lane, shared_.stages[tile_.index].scales);
+      meanwhile();
+    };
+    return packing_of(kFormat).width(p_.d_qk) == kMaxDqk
+               ? product.template run<kMaxAtoms>(shared_.q, scores, cue, chores)
+               : product.template run<kMaxAtoms - 1>(shared_.q, scores, cue, chores);
+  }
+
+  // Undoes the rows' own powers of two, and then adds the gains that the key product left out.
+  MLA_DEVICE void apply_row_factors(int lane, const KeyFactors& factors, Scores& scores) const {
+    typename Softmax::ByRow by_row;
+    read_by_row(lane, shared_.row_factors, by_row);
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      const float gain = Read::kHasFloatScales ? factors.gain_as_score(key) : 0;
+      MLA_UNROLL
+      for (int i = 0; i < Scores::kPerRow; ++i)
+        scores.at(key, i) = fmaf(scores.at(key, i), by_row[i], gain);
+    }
+  }
+
+  // Passes on the tile before. Returns whether this one was the segment's last.
+  MLA_DEVICE bool take_tile(Softmax& softmax, Progress& progress) {
+    Stage& stage = shared_.stages[tile_.index];
+    const int lane = lane_.get();
+    if (!progress.owes) stage.loaded.sleep_until(tile_.parity);
+    bool next_is_loaded = false;
+    Scores scores;
+    KeyFactors factors;
+    TileLabel label;
+    typename Softmax::ByRow offsets;
+    with_tile_format<Formats>(p_, stage.format, [&](auto format) {
+      // The accumulators get the tile before only late in this product, so that they run mostly
+      // beside the softmax.
+      const auto cue = [&] { shared_.stages[tile_.before()].scored.arrive_if(progress.owes); };
+      factors = multiply<format.value>(lane, scores, cue, [&] {
+        label = stage.label.read();
+        softmax.read_offsets(lane, offsets);
+        const auto next = tile_.next();
+        next_is_loaded = shared_.stages[next.index].loaded.completed(next.parity);
+      });
+    });
+    const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
+    if (!Formats::kHasFp8Scores && has_row_factors_) [[unlikely]]
+      apply_row_factors(lane, factors, scores);
+    if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
+      softmax.apply_mask(label, shared_.seen(tile_.index), key_order<Formats>(), lane, scores);
+    softmax.weigh(lane, scores, factors, offsets, progress.is_first, label.present_bits() != 0,
+                  shared_.probabilities[tile_.index], stage.has_factors, stage.factors);
+
+    progress = {false, kHoldsBack && !is_last && __all_sync(kAllLanes, next_is_loaded)};
+    fence_async_proxy();
+    stage.scored.arrive_if(!progress.owes);
+    return is_last;
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  Shared& shared_;
+  int warp_;
+  KeptLane lane_;
+  RingCursor<Shared::kStages> tile_;
+  float scale_ = 0;  // from a score to a logit
+  bool has_row_factors_ = false;
+};
+
+}  // namespace mla::gpu::hopper::quantized

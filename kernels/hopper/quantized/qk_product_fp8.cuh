@@ -1,0 +1,83 @@
+// S^T = K Q^T for one tile, where both are e4m3 and go to the tensor cores as they are.
+#pragma once
+
+#include "kernels/hopper/quantized/qk_product.cuh"
+
+namespace mla::gpu::hopper::quantized {
+
+class Fp8KeyProduct {
+ public:
+  using Queries = Part<kFp8Atoms, kMmaRows>;
+
+  // Rows past the block's last are zeros. The warpgroup has met at a barrier afterwards.
+  MLA_DEVICE static void store_queries(const Problem& p, const RowBlock& block, int warp,
+                                       bool negates, Queries& q) {
+    const int lane = unhoisted_lane_index();
+    const auto row_of = [&](int i) {
+      return warp * kWarpRows + i / kMaxAtoms * kBandRows + lane / 4;
+    };
+    Chunk chunks[kWarpBands * kMaxAtoms] = {};
+    MLA_UNROLL
+    for (int i = 0; i < kWarpBands * kMaxAtoms; ++i) {
+      const char* codes = query_atom(p, p.q.row(block.locate(p, row_of(i))), i % kMaxAtoms, 8);
+      if (row_of(i) < block.rows) chunks[i] = reinterpret_cast<const Chunk*>(codes)[lane % 4];
+    }
+    MLA_UNROLL
+    for (int i = 0; i < kWarpBands * kMaxAtoms; ++i) {
+      MLA_UNROLL
+      for (uint32_t& word : chunks[i].at) word ^= negates ? 0x80808080U : 0;
+      // Two atoms of codes fill the room of one of 16-bit values.
+      const int atom = i % kMaxAtoms;
+      const uint32_t offset =
+          Queries::chunk_offset(row_of(i), atom % 2 * 4 + lane % 4) + atom / 2 * kAtomBytes;
+      *reinterpret_cast<Chunk*>(q.bytes + offset) = chunks[i];
+    }
+    fence_async_proxy();
+    sync_warpgroup(kScorerBarrier);
+  }
+
+  // These two are as in KeyProduct, but the cue comes once the last keys have been read.
+  MLA_DEVICE Fp8KeyProduct(const char* rows, int lane, float scale, bool /*adds_gains*/)
+      : codes_(shared_address(rows) + lane % kWarpRows * Reading<Format::kE4m3>::kPitch +
+               lane / kWarpRows * kChunkBytes),
+        scale_(scale) {}
+
+  template <int kAtoms, class Cue, class Meanwhile>
+  MLA_DEVICE KeyFactors run(const Queries& q, Accumulator<kMmaRows>& scores, Cue cue,
+                            Meanwhile meanwhile) const {
+    Fragment fragments[kAtoms * kSteps];
+    const auto load = [&](int atom) {
+      MLA_UNROLL
+      for (int step = atom * kSteps; step < (atom + 1) * kSteps; ++step)
+        fragments[step] = load_fragment(codes_ + step * kStepBytes);
+    };
+    MLA_UNROLL
+    for (int atom = 0; atom < kAtomsAhead; ++atom) load(atom);
+    MLA_UNROLL
+    for (int atom = 0; atom < kAtoms; ++atom) {
+      begin_mmas();
+      MLA_UNROLL
+      for (int step = atom * kSteps; step < (atom + 1) * kSteps; ++step)
+        mma_add_e4m3(scores, fragments[step], operand(q, step), step > 0);
+      commit_mmas();
+      if (atom == kAtoms - kAtomsAhead) cue();
+      if (atom + kAtomsAhead >= kAtoms) continue;
+      wait_for_mmas<kPending>();
+      load(atom + kAtomsAhead);
+    }
+    meanwhile();
+    wait_for_mmas();
+    scores.pin();
+    return {{scale_, scale_}, {}};
+  }
+
+ private:
+  static constexpr int kSteps = kAtomCols / kStepBytes;  // of an atom
+  static constexpr int kAtomsAhead = 3;
+  static constexpr int kPending = 1;
+
+  uint32_t codes_;
+  float scale_;
+};
+
+}  // namespace mla::gpu::hopper::quantized

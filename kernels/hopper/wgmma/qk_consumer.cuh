@@ -1,0 +1,334 @@
+// The scorer role: S = Q K^T, the mask and the running softmax. It leaves each tile's
+// probabilities and rescaling factors in the stage, and writes the LSE.
+//
+// Most of Q stays in registers. That leaves shared memory to the ring, and spares its bandwidth: a
+// 64 x 64 wgmma with both operands there would use all of it.
+//
+// online_softmax.hpp says when a row is rescaled. The largest weight is seldom a round 1, so with
+// bf16 weights the output is divided by their sum as they were rounded.
+#pragma once
+
+#include "kernels/hopper/wgmma/pipeline.cuh"
+
+namespace mla::gpu::hopper {
+
+template <class T, int kDqk>
+class Scorer {
+ public:
+  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma)
+      : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma) {}
+
+  MLA_DEVICE void run() {
+    uint32_t flags = 0;
+    for (int open = 0;; open = next_open_segment(open)) {
+      if ((flags & TileLabel::kBreak) != 0) {
+        flags = 0;
+      } else {
+        wait_for(kLeft);
+        flags = label(cursor_.stage).flags;
+        if ((flags & TileLabel::kStop) != 0) break;
+        take_queries();
+        cursor_ = cursor_.next();
+      }
+
+      Row rows[2];
+      Progress progress;
+      while ((flags & TileLabel::kLast) == 0) {
+        Scores scores;
+        start_product(scores, progress);
+        // Reads of shared memory are slow while wgmmas run, so these go ahead of the wait.
+        flags = mask_flags();
+        progress.ready = is_ready(cursor_.next());
+        wait_for_mmas();
+        scores.pin();
+        if ((flags & TileLabel::kMasked) != 0) apply_mask(scores);
+        move_references(scores, rows, progress);
+        store_probabilities(scores, rows);
+        cursor_ = cursor_.next();
+      }
+      finish(rows, shared_.segments[open], (flags & TileLabel::kBreak) != 0);
+    }
+    cursor_ = cursor_.next();
+    hand_over();
+  }
+
+ private:
+  using Scores = Accumulator<kTileKeys>;
+
+  using Rule = RescaleRule<T>;
+
+  // Each lane keeps its own part of the sums until the segment ends.
+  struct Row {
+    OnlineSoftmax<Rule> softmax;
+    float rounded_sum = 0;
+    // With bf16, scores are compared as integers, which takes fewer instructions but orders only
+    // positive ones. These are the bits of the score that passes the ceiling, and of the lane's
+    // largest score.
+    int limit = INT32_MIN;
+    int top = 0;
+    float max_logit = -kInfinity;  // with fp16; the row's is the largest of its lanes'
+  };
+
+  struct Progress {
+    bool ready = false;  // the tile's product can start with no wait and no fence
+    bool cued = false;   // both accumulators were cued early for the tile before
+  };
+
+  static constexpr bool kHasRope = kDqk > kMaxDv;
+  static constexpr bool kSumsRounded = std::is_same_v<T, Bf16>;
+
+  static constexpr int kSteps = kDqk / kMmaDepth;
+  static constexpr int kFirstRightStep = first_step<kDqk>(kRight);
+  // The first steps read Q from shared memory. Those queue up, which leaves time to check a
+  // barrier.
+  static constexpr int kRegisterSteps = 21;
+  static constexpr int kSharedSteps = kSteps - kRegisterSteps;
+  static_assert(kSharedSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
+
+  template <int kAtoms>
+  MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int step) {
+    return hopper::fragment_address(part, warp_in_group() * kWarpRows + lane_index() % kWarpRows,
+                                    lane_index(), step);
+  }
+
+  MLA_DEVICE TileLabel label(int stage) const { return shared_.labels[stage].read(); }
+
+  MLA_DEVICE void wait_for(Side side) { shared_.loaded[cursor_.stage][side].wait(cursor_.parity); }
+
+  // The tile's flags, with kMasked also if a key is absent.
+  MLA_DEVICE uint32_t mask_flags() const {
+    const TileLabel tile = label(cursor_.stage);
+    return tile.flags | (tile.all_present() ? 0U : TileLabel::kMasked);
+  }
+
+  MLA_DEVICE bool has_loaded(Cursor at, Side side) const {
+    return shared_.loaded[at.stage][side].completed_for_warp(at.parity);
+  }
+
+  MLA_DEVICE bool is_ready(Cursor at) const {
+    return uses_tma_ && has_loaded(at, kLeft) && label(at.stage).all_present();
+  }
+
+  // These pass on the previous tile.
+  MLA_DEVICE void publish() {
+    fence_async_proxy();
+    shared_.scored[cursor_.previous_stage()].arrive();
+  }
+
+  // The left accumulator is cued to multiply a tile once the next tile's product is all issued. The
+  // right one is cued during the softmax, when the tensor cores would otherwise be idle.
+  MLA_DEVICE void cue(Side side, bool condition) {
+    shared_.cued[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
+  }
+
+  MLA_DEVICE void hand_over() {
+    publish();
+    cue(kLeft, true);
+    cue(kRight, true);
+  }
+
+  MLA_DEVICE void take_queries() {
+    wait_for(kRight);
+    MLA_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const Fragment fragment =
+          load_fragment(at_step<kDqk>(shared_, cursor_, step, [](const auto& part, int within) {
+            return fragment_address(part, within);
+          }));
+      if (step < kSharedSteps) {
+        store_fragment(fragment_address(shared_.q_rest, step), fragment);
+      } else {
+        q_[step - kSharedSteps] = fragment;
+      }
+    }
+    fence_async_proxy();
+    sync_warpgroup(kScorerBarrier);
+  }
+
+  // If memory is what we wait for, the previous tile should be on its way back meanwhile.
+  MLA_DEVICE void wait_with_cues(Side side, Progress& progress) {
+    if (has_loaded(cursor_, side)) return;
+    cue(kLeft, !progress.cued);
+    cue(kRight, !progress.cued);
+    progress.cued = true;
+    wait_for(side);
+  }
+
+  MLA_DEVICE void start_product(Scores& scores, Progress& progress) {
+    publish();
+    progress.cued = false;
+    bool gathered = false;
+    if (!progress.ready) {
+      wait_with_cues(kLeft, progress);
+      // Gathered rows are ordinary writes. The fence is too slow to take for every tile.
+      gathered = !uses_tma_ || !label(cursor_.stage).all_present();
+      if (gathered) fence_async_proxy();
+    }
+    begin_mmas();
+
+    bool right_is_ready = false;
+    MLA_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      if (step == kSharedSteps) right_is_ready = has_loaded(cursor_, kRight) && !gathered;
+      if (step == kFirstRightStep) {
+        if (!right_is_ready) {
+          wait_with_cues(kRight, progress);
+          if (gathered) fence_async_proxy();
+        }
+        begin_mmas();
+      }
+      const Descriptor keys = key_operand<kDqk>(shared_, cursor_, step);
+      if (step == 0) {
+        mma_assign<T>(scores, operand(shared_.q_rest, step), keys);
+      } else if (step < kSharedSteps) {
+        mma_add<T>(scores, operand(shared_.q_rest, step), keys);
+      } else {
+        mma_add<T>(scores, q_[step - kSharedSteps], keys);
+      }
+    }
+    commit_mmas();
+    cue(kLeft, !progress.cued);
+  }
+
+  MLA_DEVICE void apply_mask(Scores& scores) const {
+    const TileLabel tile = label(cursor_.stage);
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      uint64_t seen = tile.present_bits();
+      if ((tile.flags & TileLabel::kMasked) != 0)
+        seen &= shared_.seen[cursor_.stage][own_row(half)];
+      scores.hide(half, 0, seen);
+    }
+  }
+
+  // Of the lane's share of a row.
+  MLA_DEVICE float largest_logit(Scores& scores, int half) const {
+    return rounded_logit(largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); }),
+                         p_.scale_log2);
+  }
+
+  // Whether any row of the warp may need a new reference, or centering.
+  MLA_DEVICE bool is_past_limits(Scores& scores, Row (&rows)[2]) const {
+    bool is_past = false;
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Row& row = rows[half];
+      if constexpr (Rule::kFalls) {
+        const float own = largest_logit(scores, half);
+        row.max_logit = fmaxf(row.max_logit, own);
+        is_past |= Rule::is_outside({own, own}, row.softmax.reference, row.max_logit) ||
+                   is_huge(row.softmax.reference);
+      } else {
+        row.top = largest_bits<Scores::kPerRow + 1>([&](int i) {
+          return i < Scores::kPerRow ? scores.at(half, i) : bit_cast<float>(row.top);
+        });
+        is_past |= row.top > row.limit;
+      }
+    }
+    return __any_sync(kAllLanes, is_past);
+  }
+
+  // With bf16, makes a row's reference its maximum. Returns the factor for its sums.
+  MLA_DEVICE float raise_reference(Row& row, float tile_max) const {
+    const float reference = fmaxf(row.softmax.reference, tile_max);
+    const float factor = row.softmax.move_reference(reference);
+    row.rounded_sum *= factor;
+    const float limit = (reference + Rule::kCeiling) * fast_reciprocal(p_.scale_log2);
+    // `top` misses a negative maximum, so a call that wants max logits has those from here.
+    const bool may_lag = p_.max_logits.data != nullptr ? reference >= 0 : limit > 0;
+    row.limit = may_lag && !is_huge(reference) ? bit_cast<int>(limit) : INT32_MIN;
+    return factor;
+  }
+
+  MLA_DEVICE void move_references(Scores& scores, Row (&rows)[2], const Progress& progress) {
+    const bool moves = is_past_limits(scores, rows);
+    cue(kRight, !progress.cued);
+    float factors[2] = {1, 1};
+    if (moves) {
+      TileLogits tiles[2];
+      summarize_rows<Rule>({largest_logit(scores, 0), largest_logit(scores, 1)}, tiles);
+      float row_maxima[2] = {rows[0].max_logit, rows[1].max_logit};
+      if constexpr (Rule::kFalls)
+        reduce_rows(row_maxima, [](float a, float b) { return fmaxf(a, b); });
+      MLA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        auto& softmax = rows[half].softmax;
+        if constexpr (Rule::kFalls) {
+          rows[half].max_logit = row_maxima[half];
+          factors[half] = softmax.move_reference(
+              Rule::next_reference(tiles[half], softmax.reference, row_maxima[half]));
+        } else {
+          factors[half] = raise_reference(rows[half], tiles[half].max);
+        }
+        scores.center_row(half, softmax, p_.scale_log2);
+      }
+    }
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (lane_column() == 0) shared_.factors[cursor_.stage][own_row(half)] = factors[half];
+    }
+  }
+
+  MLA_DEVICE void store_probabilities(Scores& scores, Row (&rows)[2]) {
+    // Another warp's product may still be reading the RoPE keys that these replace.
+    if constexpr (kHasRope) sync_warpgroup(kScorerBarrier);
+    MLA_UNROLL
+    for (int step = 0; step < kAtomSteps; ++step) {
+      Fragment weights;
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        Row& row = rows[word % 2];
+        const int i = step * 4 + word / 2 * 2;
+        const float low = row.softmax.add(scores.at(word % 2, i), p_.scale_log2);
+        const float high = row.softmax.add(scores.at(word % 2, i + 1), p_.scale_log2);
+        const uint32_t pair = weights.words[word] = T::encode_pair(low, high);
+        if constexpr (kSumsRounded)
+          row.rounded_sum += T::decode(static_cast<uint16_t>(pair)) + T::decode(pair >> 16);
+      }
+      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step), weights);
+    }
+  }
+
+  // The largest of these over a row's lanes is its max logit, if the call wants that.
+  MLA_DEVICE float max_logit(const Row& row) const {
+    if constexpr (Rule::kFalls) return row.max_logit;
+    const float reference = row.softmax.reference;
+    return reference >= 0 ? bit_cast<float>(row.top) * p_.scale_log2 : reference;
+  }
+
+  // At a break, the next tile's product passes this one on, as it does inside a segment. Otherwise
+  // it goes at once, and the normalizers follow with the next queries or the stop.
+  MLA_DEVICE void finish(Row (&rows)[2], OpenSegment& open, bool is_break) {
+    if (!is_break) hand_over();
+    float sums[2] = {rows[0].softmax.sum, rows[1].softmax.sum};
+    float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
+    if constexpr (kSumsRounded) reduce_rows(rounded, [](float a, float b) { return a + b; });
+    reduce_rows(sums, [](float a, float b) { return a + b; });
+    float tops[2] = {max_logit(rows[0]), max_logit(rows[1])};
+    if (p_.max_logits.data != nullptr)
+      reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+    // Lanes 0 and 1 of each four take one row each.
+    const int half = lane_index() % 4;
+    const Softmax mine = half == 0 ? Softmax{rows[0].softmax.reference, sums[0]}
+                                   : Softmax{rows[1].softmax.reference, sums[1]};
+    const float own_rounded = half == 0 ? rounded[0] : rounded[1];
+    const float top = half == 0 ? tops[0] : tops[1];
+    const int row = own_row(half);
+    if (half < 2) {
+      open.normalizers[row] = Softmax{0, kSumsRounded ? own_rounded : mine.sum}.normalizer() *
+                              open.segment.sink_factor(p_, row, mine.lse2());
+      open.lse2[row] = mine.lse2();
+    }
+    if (half < 2 && row < open.segment.block.rows)
+      open.segment.store_statistics(p_, s_, row, mine.lse2(), top);
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  Shared& shared_;
+  bool uses_tma_;
+  Cursor cursor_;
+  Fragment q_[kRegisterSteps];
+};
+
+}  // namespace mla::gpu::hopper

@@ -1,0 +1,128 @@
+// One validated mla_cache_append, and its arithmetic. Each back end only shares out the chunks and
+// finds the largest magnitude in each group of them.
+#pragma once
+
+#include "kernels/common/attention/paged_keys.hpp"
+#include "kernels/common/numeric/quantize.hpp"
+
+namespace mla {
+
+struct Rotation {
+  const int32_t* positions = nullptr;  // null if there is none
+  const float* cos_sin = nullptr;
+  int max_positions = 0;
+  int pairs = 0;
+  bool interleaved = false;
+};
+
+struct Append {
+  int rows = 0;  // tokens * KV heads
+  Divisor kv_heads;
+  int d_qk = 0;
+  bool aligned = false;  // as in Problem
+  const int32_t* slots = nullptr;
+  CodedTensor keys;
+  CodedTensor cache;
+  PagedKeys pages;
+  Rotation rotation;
+  FaultFlags faults;
+};
+
+// The way of one row from the keys to the cache.
+class AppendedRow {
+ public:
+  // Rows from a.rows on are skipped. `packing` is the cache's.
+  MLA_INLINE AppendedRow(const Append& a, int row, const Packing& packing, bool aligned)
+      : a_(a), packing_(packing), aligned_(aligned), width_(packing.width(a.d_qk)) {
+    const int token = a.kv_heads.quotient(lesser(row, a.rows - 1));
+    head_ = a.kv_heads.remainder(row);
+    source_ = CodedRow(a.keys, {0, token, head_}, a.keys.coding_of_16_bits());
+    packing_.coding.fnuz = a.cache.coding.fnuz;
+    slot_ = row < a.rows ? a.slots[token] : -1;
+    position_ = a.rotation.positions != nullptr ? a.rotation.positions[token] : 0;
+    if (!packing.is_block()) whole_scale_ = a.cache.whole_scale();
+  }
+
+  // Finds the row's place, and returns whether it has one. Loads need not wait for this.
+  MLA_INLINE bool aim() {
+    const KeySlot slot = a_.pages.at_slot(slot_);
+    if (slot_ >= 0 && !slot.present()) a_.faults.raise(Fault::kSlot);
+    wanted_ = slot.present();
+    target_ = CodedRow(a_.cache, {greater(slot.page, 0), slot.token, head_}, packing_);
+    if (a_.rotation.positions == nullptr || !wanted_) return wanted_;
+    wanted_ = position_ >= 0 && position_ < a_.rotation.max_positions;
+    if (wanted_) {
+      angles_ = a_.rotation.cos_sin + int64_t{position_} * 2 * a_.rotation.pairs;
+    } else {
+      a_.faults.raise(Fault::kPosition);
+    }
+    return wanted_;
+  }
+
+  // The chunks that share a scale of their own, or 1.
+  MLA_INLINE int group_chunks() const {
+    return packing_.is_block() ? (1 << packing_.coding.group_log2) / kChunkValues : 1;
+  }
+
+  MLA_INLINE Chunk load(int col) const {
+    return col < width_ ? source_.load(col, width_, aligned_) : Chunk{};
+  }
+
+  MLA_INLINE Values values(int col, const Chunk& codes) const {
+    Values values = decode(codes, source_.code(col), source_.coding());
+    const int first = width_ - 2 * a_.rotation.pairs;
+    if (angles_ == nullptr || col + kChunkValues <= first) return values;
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i >= first && col + i < width_) values.at[i] = turn(values.at[i], col + i - first);
+    }
+    return values;
+  }
+
+  // `largest` is largest_magnitude over the chunk's group.
+  MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
+    if (!wanted_ || col >= width_) return;
+    const Coding& coding = packing_.coding;
+    if (!target_.is_scaled(col)) {
+      if (packing_.trailing_bytes != 0 && col == packing_.split)
+        target_.store_scale(col, 0);  // the unused byte
+      target_.store(col, width_, aligned_, encode(values, coding.rope, coding));
+      return;
+    }
+    float scale = whole_scale_;
+    if (packing_.is_block()) {
+      const uint32_t code = choose_scale(coding, largest);
+      if (col % (1 << coding.group_log2) == 0) target_.store_scale(col, code);
+      scale = target_.decode_scale(code);
+    }
+    target_.store(col, width_, aligned_, quantize(packing_, values, scale));
+  }
+
+ private:
+  // Value `index` of the RoPE part.
+  MLA_INLINE float turn(float value, int index) const {
+    const int pairs = a_.rotation.pairs;
+    const bool is_second = a_.rotation.interleaved ? index % 2 != 0 : index >= pairs;
+    const int apart = a_.rotation.interleaved ? 1 : pairs;
+    const int angle = a_.rotation.interleaved ? index / 2 : index - (is_second ? pairs : 0);
+    const int other_col = width_ - 2 * pairs + index + (is_second ? -apart : apart);
+    const uint16_t bits = *reinterpret_cast<const uint16_t*>(source_.column(other_col));
+    const float other = source_.code(0) == Code::kFp16 ? Fp16::decode(bits) : Bf16::decode(bits);
+    return fmaf(value, angles_[angle], (is_second ? other : -other) * angles_[pairs + angle]);
+  }
+
+  const Append& a_;
+  Packing packing_;
+  bool aligned_;
+  int width_;
+  int head_;
+  int slot_;
+  int position_;
+  float whole_scale_ = 1;
+  bool wanted_ = false;
+  CodedRow source_;
+  CodedRow target_;
+  const float* angles_ = nullptr;
+};
+
+}  // namespace mla

@@ -1,0 +1,70 @@
+// One validated mla_cache_gather, and its arithmetic. Each back end only shares out the chunks.
+#pragma once
+
+#include "kernels/common/attention/paged_keys.hpp"
+#include "kernels/common/attention/queries.hpp"
+#include "kernels/common/numeric/quantized_row.hpp"
+
+namespace mla {
+
+struct Gather {
+  int batch = 0;
+  int d_qk = 0;
+  bool aligned = false;  // as in Problem
+  Divisor kv_heads;
+  Queries ranges;  // of the output's tokens
+  const int32_t* starts = nullptr;
+  CodedTensor cache;
+  PagedKeys pages;
+  CodedTensor out;
+  FaultFlags faults;
+
+  MLA_INLINE int start(int request) const { return starts != nullptr ? starts[request] : 0; }
+
+  // The `index`th key that a request wants.
+  MLA_INLINE KeySlot locate(int request, int start, int index) const {
+    const int end = start < 0 ? -1 : lesser(start, kMaxKeys) + lesser(index, kMaxKeys - 2) + 1;
+    const KeyRange keys = pages.of(request, end, faults);
+    const int position = greater(end - 1, 0);
+    return pages.locate(keys.pages, position, position < keys.end, faults);
+  }
+};
+
+// The way of one row from the cache to the output.
+class GatheredRow {
+ public:
+  struct Loaded {
+    Chunk codes;
+    uint32_t scale;
+  };
+
+  // `packing` is the cache's.
+  MLA_INLINE GatheredRow(const Gather& g, KeySlot slot, int token, int head, const Packing& packing,
+                         bool aligned)
+      : width_(packing.width(g.d_qk)), aligned_(aligned), present_(slot.present()) {
+    source_ = CodedRow(g.cache, {greater(slot.page, 0), slot.token, head}, packing);
+    target_ = CodedRow(g.out, {0, token, head}, g.out.coding_of_16_bits());
+  }
+
+  MLA_INLINE Loaded load(int col) const {
+    if (!present_ || col >= width_) return {};
+    return {source_.load(col, width_, aligned_),
+            source_.is_scaled(col) ? source_.load_scale(col) : 0};
+  }
+
+  MLA_INLINE void store(int col, const Loaded& loaded) const {
+    if (col >= width_) return;
+    Values values = decode(loaded.codes, source_.code(col), source_.coding());
+    if (source_.is_scaled(col)) values = scaled(values, source_.decode_scale(loaded.scale));
+    target_.store(col, width_, aligned_, encode(values, target_.code(col), target_.coding()));
+  }
+
+ private:
+  int width_;
+  bool aligned_;
+  bool present_;
+  CodedRow source_;
+  CodedRow target_;
+};
+
+}  // namespace mla

@@ -1,0 +1,159 @@
+// One validated mla_merge, and its work on eight columns of a row.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/common/attention/softmax.hpp"
+#include "kernels/common/numeric/store.hpp"
+#include "src/runtime/device.hpp"
+
+namespace mla {
+
+inline constexpr int kMaxInputs = 32;
+
+// `count` states, a step of bytes apart.
+struct States {
+  Tensor out;
+  Tensor lse;
+  int64_t out_step = 0;
+  int64_t lse_step = 0;
+  int count = 1;
+  Code code = Code::kBf16;
+};
+
+struct StateMerge {
+  int rows = 0;
+  int d_v = 0;
+  Divisor heads;
+  Divisor q_len;
+  Divisor row_chunks;
+  bool aligned = false;  // every row is whole, aligned chunks
+  bool empty_lse_is_positive = false;
+  Rounding rounding = Rounding::kNearestEven;
+  const float* sinks = nullptr;
+  States result;  // its lse.data is null if not wanted
+
+  // For a call with a shared prefix, whose one input also has max logits, laid out as its LSE is.
+  // Tokens that no request owns are left as they are.
+  const int32_t* owned_from = nullptr;
+  const int32_t* owned_to = nullptr;
+  const char* input_max = nullptr;
+  Tensor max_logits;
+  // Each state is already scaled by the sinks, as if it were the only one. Where it is, it then
+  // passes with no second rounding.
+  bool states_have_sinks = false;
+
+  int input_count = 0;
+  States inputs[kMaxInputs];
+};
+
+// A row is read whole before any of it is written, so that the result can replace a state.
+class MergedRow {
+ public:
+  MLA_INLINE MergedRow(const StateMerge& m, int row) : m_(m) {
+    const int token = m.heads.quotient(row);
+    at_ = {m.q_len.quotient(token), m.q_len.remainder(token), m.heads.remainder(row)};
+    exists_ = row < m.rows &&
+              (m.owned_from == nullptr || (token >= *m.owned_from && token < *m.owned_to));
+  }
+
+  MLA_INLINE bool exists() const { return exists_; }
+
+  // Merges and writes the columns from `col`. They depend on no other column.
+  MLA_INLINE void merge(int col) {
+    top_ = -kInfinity;
+    sum_ = 0;
+    Values out{};
+    for (int input = 0; input < m_.input_count; ++input) {
+      const States& states = m_.inputs[input];
+      for (int64_t index = 0; index < states.count; ++index) {
+        const float lse =
+            *reinterpret_cast<const float*>(states.lse.row(at_) + index * states.lse_step);
+        add(lse, load(states.out.row(at_) + index * states.out_step, states.code, col), out);
+      }
+    }
+    const float factor =
+        (sum_ == 0 ? 0.0F : 1.0F / sum_) * sink_factor(m_.sinks, at_.head, lse() * kLog2e);
+    store(col, scaled(out, factor));
+  }
+
+  // Once all of the row's columns are merged.
+  MLA_INLINE void store_statistics() const {
+    if (m_.result.lse.data != nullptr)
+      *reinterpret_cast<float*>(m_.result.lse.row(at_)) =
+          reported_lse(lse(), m_.empty_lse_is_positive);
+    if (m_.max_logits.data == nullptr) return;
+    const States& states = m_.inputs[0];
+    const char* first = m_.input_max + (states.lse.row(at_) - states.lse.data);
+    float top = -kInfinity;
+    for (int64_t index = 0; index < states.count; ++index)
+      top = fmaxf(top, *reinterpret_cast<const float*>(first + index * states.lse_step));
+    *reinterpret_cast<float*>(m_.max_logits.row(at_)) = top;
+  }
+
+ private:
+  MLA_INLINE float lse() const { return sum_ == 0 ? -kInfinity : top_ + fast_log2(sum_) * kLn2; }
+
+  MLA_INLINE void add(float lse, const Values& values, Values& out) {
+    if (fabsf(lse) == kInfinity) return;
+    const float top = fmaxf(top_, lse);
+    const float kept = fast_exp2((top_ - top) * kLog2e);
+    const float weight = fast_exp2((lse - top) * kLog2e);
+    top_ = top;
+    sum_ = sum_ * kept + weight;
+    float factor = weight;
+    if (m_.states_have_sinks) {
+      const float left = sink_factor(m_.sinks, at_.head, lse * kLog2e);
+      factor = left < FLT_MIN ? 0.0F : weight / left;
+    }
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) out.at[i] = out.at[i] * kept + factor * values.at[i];
+  }
+
+  MLA_INLINE Values load(const char* row, Code code, int col) const {
+    if (m_.aligned && code == Code::kFloat)
+      return *reinterpret_cast<const Values*>(row + col * sizeof(float));
+    if (m_.aligned) {
+      const Chunk codes = load_codes(row + ptrdiff_t{col} * kValueBytes, 16);
+      return code == Code::kBf16 ? decode(codes, Code::kBf16, {}) : decode(codes, Code::kFp16, {});
+    }
+    Values values{};
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (col + i < m_.d_v) values.at[i] = read_plain(row, col + i, code);
+    }
+    return values;
+  }
+
+  MLA_INLINE void store(int col, Values values) const {
+    char* row = m_.result.out.row(at_);
+    if (m_.result.code == Code::kFloat) {
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) {
+        if (col + i < m_.d_v) reinterpret_cast<float*>(row)[col + i] = values.at[i];
+      }
+    } else if (m_.result.code == Code::kBf16) {
+      store_output<Bf16>(m_, row, col, values);
+    } else {
+      store_output<Fp16>(m_, row, col, values);
+    }
+  }
+
+  const StateMerge& m_;
+  RowIndex at_;
+  bool exists_;
+  float top_ = 0;
+  float sum_ = 0;
+};
+
+namespace cpu {
+void merge_states(const StateMerge& m, Device& device, void* stream);
+}
+
+namespace gpu {
+// Returns why the device cannot run merge_states(), or "".
+std::string load_states(Device& device);
+void merge_states(const StateMerge& m, Device& device, void* stream);
+}  // namespace gpu
+
+}  // namespace mla

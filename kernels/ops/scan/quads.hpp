@@ -1,0 +1,78 @@
+// Reading and writing four consecutive steps of a row, in any of a scan's formats.
+#pragma once
+
+#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/gpu/wave.hpp"
+
+namespace mla::gpu {
+
+// Those of several rows, so that the format is chosen once for all. Only the first `count` steps
+// are read, and the rest are 0.
+template <int kRows>
+MLA_DEVICE void load_quads(Chunk (&codes)[kRows], const char* const (&rows)[kRows], int step,
+                           int count, Code code, bool aligned) {
+  const auto load_as = [&]<class Unit>(Unit) MLA_INLINE_LAMBDA {
+    constexpr int kWordUnits = sizeof(Unit) == sizeof(uint16_t) ? 2 : 1;
+    const auto first = [&](int row) { return reinterpret_cast<const Unit*>(rows[row]) + step; };
+    if (aligned && count >= kQuadValues) {
+      MLA_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        codes[row] = load_codes(reinterpret_cast<const char*>(first(row)), 16 / kWordUnits);
+      return;
+    }
+    MLA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      codes[row] = {};
+      MLA_UNROLL
+      for (int i = 0; i < kQuadValues; ++i)
+        codes[row].at[i / kWordUnits] |= (i < count ? uint32_t{first(row)[i]} : 0)
+                                         << (i % kWordUnits * 16);
+    }
+  };
+  code == Code::kFloat ? load_as(uint32_t{}) : load_as(uint16_t{});
+}
+
+template <int kRows>
+MLA_DEVICE void decode_quads(Quad (&values)[kRows], const Chunk (&codes)[kRows], Code code) {
+  const auto decode_all = [&](auto decode_one) MLA_INLINE_LAMBDA {
+    MLA_UNROLL
+    for (int i = 0; i < kRows * kQuadValues; ++i)
+      values[i / kQuadValues].at[i % kQuadValues] =
+          decode_one(codes[i / kQuadValues], i % kQuadValues);
+  };
+  if (code == Code::kFloat) {
+    decode_all([](const Chunk& chunk, int i) { return bit_cast<float>(chunk.at[i]); });
+  } else if (code == Code::kBf16) {
+    decode_all([](const Chunk& chunk, int i) {
+      return PairsOf<Bf16>::decode_pair(chunk.at[i / 2]).at[i % 2];
+    });
+  } else {
+    decode_all([](const Chunk& chunk, int i) {
+      return PairsOf<Fp16>::decode_pair(chunk.at[i / 2]).at[i % 2];
+    });
+  }
+}
+
+// Only the first `count` are written.
+MLA_DEVICE void store_quad(char* row, int step, int count, Code code, bool aligned,
+                           const Quad values) {
+  const bool is_whole = aligned && count >= kQuadValues;
+  if (code == Code::kFloat) {
+    float* first = reinterpret_cast<float*>(row) + step;
+    if (is_whole) *reinterpret_cast<Quad*>(first) = values;
+    MLA_UNROLL
+    for (int i = 0; i < kQuadValues; ++i) {
+      if (!is_whole && i < count) first[i] = values.at[i];
+    }
+    return;
+  }
+  uint16_t* first = reinterpret_cast<uint16_t*>(row) + step;
+  const auto pairs = code == Code::kBf16 ? rounded<Bf16>(values) : rounded<Fp16>(values);
+  if (is_whole) *reinterpret_cast<Vector<uint32_t, 2>*>(first) = pairs;
+  MLA_UNROLL
+  for (int i = 0; i < kQuadValues; ++i) {
+    if (!is_whole && i < count) first[i] = static_cast<uint16_t>(pairs.at[i / 2] >> (i % 2 * 16));
+  }
+}
+
+}  // namespace mla::gpu

@@ -1,0 +1,135 @@
+// The selective scan on a GPU. A block takes some channels of one group; states.hpp says how its
+// threads share them, and tiled.hpp how they go through many steps.
+//
+// A single step needs no tiles, and so few registers that many blocks can wait for their states at
+// once. Its shared memory holds each lane's part of the output, and its barrier follows their
+// writing.
+#include <algorithm>
+#include <array>
+
+#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/ops/scan/tiled.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::gpu {
+namespace {
+
+template <class States>
+class SingleStep {
+ public:
+  using One = Vector<float, 1>;
+  using Shared = One[kScanThreads];
+
+  MLA_DEVICE SingleStep(const Scan& s, ScanShare share) : s_(s), share_(share) {}
+
+  MLA_DEVICE void run() const {
+    States states(s_, share_);
+    const int channel = share_.channel(States::row());
+    const auto load = [&](const Tensor& tensor, int group, int row) {
+      return tensor.row({share_.request, group, row});
+    };
+    const char* rows[2 + 2 * States::kOwn] = {
+        load(s_.u, 0, channel), load(s_.delta, 0, s_.delta_channels.quotient(channel))};
+    MLA_UNROLL
+    for (int i = 0; i < 2 * States::kOwn; ++i)
+      rows[2 + i] =
+          load(i % 2 == 0 ? s_.b : s_.c, share_.group, lesser(States::state(i / 2), s_.states - 1));
+    const float bias = s_.bias(channel);
+    const float skip = s_.skip(channel);
+    Chunk codes[2 + 2 * States::kOwn];
+    Quad values[2 + 2 * States::kOwn];
+    load_quads(codes, rows, 0, 1, s_.code, false);
+    decode_quads(values, codes, s_.code);
+
+    const One u{values[0].at[0]};
+    const float dt = s_.time_steps(One{values[1].at[0]}, bias).at[0];
+    One part{};
+    MLA_UNROLL
+    for (int i = 0; i < States::kOwn; ++i) {
+      const bool exists = States::state(i) < s_.states;
+      states.advance(i, dt, u.at[0] * dt, exists ? values[2 + 2 * i].at[0] : 0,
+                     exists ? values[3 + 2 * i].at[0] : 0, part.at[0]);
+    }
+    auto& parts = shared_memory<Shared>();
+    parts[thread_index()] = part;
+    __syncthreads();
+    states.store();
+    if (States::state(0) != 0 || States::row() >= share_.channels) return;
+    const One out = States::output(
+        u, skip, [&](int lane) { return parts[States::thread_of(States::row(), lane)]; });
+    store_quad(s_.out.row({share_.request, 0, channel}), 0, 1, s_.out_code, false, {out.at[0]});
+  }
+
+ private:
+  const Scan& s_;
+  ScanShare share_;
+};
+
+// How the blocks are dealt.
+struct Dealing {
+  Divisor group_blocks;
+  Divisor groups;
+};
+
+// NVIDIA's compiler would otherwise take all the registers there are.
+template <class States>
+constexpr int kBlocksPerUnit = MLA_GPU_CUDA && States::kOwn <= 4 ? 4 : 1;
+
+template <class States, template <class> class Way>
+__global__ __launch_bounds__(kScanThreads, kBlocksPerUnit<States>) void steps_kernel(
+    const MLA_GRID_CONSTANT Scan s, const Dealing dealing) {
+  const int of_all = dealing.group_blocks.quotient(spread_index());
+  const int group = dealing.groups.remainder(of_all);
+  const int skipped = dealing.group_blocks.remainder(spread_index()) * States::kChannels;
+  const ScanShare share{dealing.groups.quotient(of_all), group,
+                        group * s.group_channels.value() + skipped,
+                        lesser(s.group_channels.value() - skipped, int{States::kChannels})};
+  wait_for_prior_kernel();
+  if (share.request < s.batch) Way<States>(s, share).run();
+}
+
+struct Form {
+  void (*kernel)(Scan, Dealing);
+  size_t shared_bytes;
+  int states;
+  int channels;
+};
+
+template <template <class> class Way, int kOwn, int kLanes>
+Form form_of() {
+  using States = ScanStates<kOwn, kLanes>;
+  return {steps_kernel<States, Way>, sizeof(typename Way<States>::Shared), States::kStates,
+          States::kChannels};
+}
+
+// The choice among them depends on the states alone, as the bits must.
+template <template <class> class Way>
+std::array<Form, 6> forms() {
+  return {form_of<Way, 1, 4>(), form_of<Way, 4, 4>(),  form_of<Way, 8, 4>(),
+          form_of<Way, 8, 8>(), form_of<Way, 16, 8>(), form_of<Way, 16, 16>()};
+}
+
+std::string load(Device& device) {
+  const std::string reason = gpu::load_all(device, forms<TiledScan>());
+  return reason.empty() ? gpu::load_all(device, forms<SingleStep>()) : reason;
+}
+
+void run(const Scan& s, Device& device, void* stream) {
+  const std::array all = s.steps == 1 ? forms<SingleStep>() : forms<TiledScan>();
+  const Form form =
+      *std::ranges::find_if(all, [&](const Form& each) { return each.states >= s.states; });
+  const Dealing dealing{Divisor(ceil_div(s.group_channels.value(), form.channels)),
+                        Divisor(s.group_channels.quotient(s.channels))};
+  const int blocks = s.batch * dealing.groups.value() * dealing.group_blocks.value();
+  gpu::launch(device, stream, {gpu::spread(blocks), kScanThreads, form.shared_bytes}, form.kernel,
+              s, dealing);
+}
+
+}  // namespace
+
+Kernel scan_kernel() {
+  return {"hip_scan", "selective scan: states in registers", gpu::kPlatform, load,
+          Steps<Scan>{kPortableScan, run}};
+}
+
+}  // namespace mla::gpu

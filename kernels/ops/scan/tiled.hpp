@@ -1,0 +1,156 @@
+// A block's scan of some channels of one group through all their steps, a tile at a time. Besides
+// keeping their states, the threads move the tiles, four steps of a row each, and fetch one ahead.
+//
+// Shared memory holds a tile's dt, dt * u, b and c, and each lane's part of the output. One barrier
+// follows the writing of the first four, and the other that of the parts.
+#pragma once
+
+#include "kernels/ops/scan/quads.hpp"
+#include "kernels/ops/scan/states.hpp"
+
+namespace mla::gpu {
+
+template <class States>
+class TiledScan {
+ public:
+  // In a row of a tile. More states have fewer, so that what is fetched fits the registers.
+  static constexpr int kQuads = States::kStates <= 32 ? 8 : States::kStates <= 128 ? 4 : 2;
+  static constexpr int kTileSteps = kQuads * kQuadValues;
+
+  // The padding keeps neighbouring rows in different banks.
+  using Row = Quad[kQuads + 1];
+
+  struct Shared {
+    Row dt[States::kChannels];
+    Row input[States::kChannels];
+    Row b[States::kStates];
+    Row c[States::kStates];
+    Row parts[kScanThreads];
+  };
+
+  MLA_DEVICE TiledScan(const Scan& s, ScanShare share) : s_(s), share_(share), states_(s, share) {
+    MLA_UNROLL
+    for (int i = 0; i < kChannelMoves; ++i) {
+      const int channel = share.channel(moved_row(i));
+      biases_[i] = s.bias(channel);
+      skips_[i] = s.skip(channel);
+      rows_[kU + i] = s.u.row({share.request, 0, channel});
+      rows_[kDelta + i] = s.delta.row({share.request, 0, s.delta_channels.quotient(channel)});
+    }
+    MLA_UNROLL
+    for (int i = 0; i < kStateMoves; ++i) {
+      const RowIndex at{share.request, share.group, lesser(moved_row(i), s.states - 1)};
+      rows_[kB + i] = s.b.row(at);
+      rows_[kC + i] = s.c.row(at);
+      if (moved_row(i) < States::kStates)
+        shared().b[moved_row(i)][moved_quad()] = shared().c[moved_row(i)][moved_quad()] = Quad{};
+    }
+  }
+
+  MLA_DEVICE void run() {
+    fetch(0);
+    MLA_NO_UNROLL
+    for (int first = 0; first < s_.steps; first += kTileSteps) {
+      Quad u[kChannelMoves];
+      stage(u);
+      __syncthreads();
+      const int count = lesser(s_.steps - first, int{kTileSteps});
+      if (count < s_.steps - first) fetch(first + kTileSteps);
+      if (count == kTileSteps) {
+        MLA_UNROLL_TWICE
+        for (int quad = 0; quad < kQuads; ++quad) advance(quad, kQuadValues);
+      } else {
+        MLA_NO_UNROLL
+        for (int step = 0; step < count; step += kQuadValues)
+          advance(step / kQuadValues, count - step);
+      }
+      __syncthreads();
+      store(first, u);
+    }
+    states_.store();
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kScanThreads / kQuads;
+  static constexpr int kChannelMoves = ceil_div(States::kChannels, kRowsAtOnce);
+  static constexpr int kStateMoves = ceil_div(States::kStates, kRowsAtOnce);
+
+  // Where each array starts among a thread's moves.
+  static constexpr int kU = 0;
+  static constexpr int kDelta = kU + kChannelMoves;
+  static constexpr int kB = kDelta + kChannelMoves;
+  static constexpr int kC = kB + kStateMoves;
+  static constexpr int kMoves = kC + kStateMoves;
+
+  MLA_DEVICE static Shared& shared() { return shared_memory<Shared>(); }
+  MLA_DEVICE static int moved_row(int index) {
+    return index * kRowsAtOnce + thread_index() / kQuads;
+  }
+  MLA_DEVICE static int moved_quad() { return thread_index() % kQuads; }
+
+  MLA_DEVICE void fetch(int first) {
+    const int step = first + moved_quad() * kQuadValues;
+    load_quads(codes_, rows_, step, s_.steps - step, s_.code, s_.aligned);
+  }
+
+  MLA_DEVICE void stage(Quad (&u)[kChannelMoves]) const {
+    Quad values[kMoves];
+    decode_quads(values, codes_, s_.code);
+    MLA_UNROLL
+    for (int i = 0; i < kChannelMoves; ++i) {
+      if (moved_row(i) >= States::kChannels) continue;
+      const Quad dt = s_.time_steps(values[kDelta + i], biases_[i]);
+      Quad input = u[i] = values[kU + i];
+      MLA_UNROLL
+      for (int j = 0; j < kQuadValues; ++j) input.at[j] *= dt.at[j];
+      shared().dt[moved_row(i)][moved_quad()] = dt;
+      shared().input[moved_row(i)][moved_quad()] = input;
+    }
+    MLA_UNROLL
+    for (int i = 0; i < kStateMoves; ++i) {
+      if (moved_row(i) >= s_.states) continue;
+      shared().b[moved_row(i)][moved_quad()] = values[kB + i];
+      shared().c[moved_row(i)][moved_quad()] = values[kC + i];
+    }
+  }
+
+  // By the first `count` steps of a quad.
+  MLA_DEVICE void advance(int quad, int count) {
+    const Quad dt = shared().dt[States::row()][quad];
+    const Quad input = shared().input[States::row()][quad];
+    Quad part{};
+    MLA_UNROLL
+    for (int i = 0; i < States::kOwn; ++i) {
+      const Quad b = shared().b[States::state(i)][quad];
+      const Quad c = shared().c[States::state(i)][quad];
+      MLA_UNROLL
+      for (int j = 0; j < kQuadValues; ++j) {
+        if (j < count) states_.advance(i, dt.at[j], input.at[j], b.at[j], c.at[j], part.at[j]);
+      }
+    }
+    shared().parts[thread_index()][quad] = part;
+  }
+
+  MLA_DEVICE void store(int first, const Quad (&u)[kChannelMoves]) const {
+    const int step = first + moved_quad() * kQuadValues;
+    MLA_UNROLL
+    for (int i = 0; i < kChannelMoves; ++i) {
+      if (moved_row(i) >= share_.channels) continue;
+      const Quad out = States::output(u[i], skips_[i], [&](int lane) {
+        return shared().parts[States::thread_of(moved_row(i), lane)][moved_quad()];
+      });
+      store_quad(s_.out.row({share_.request, 0, share_.channel(moved_row(i))}), step,
+                 s_.steps - step, s_.out_code, s_.aligned, out);
+    }
+  }
+
+  const Scan& s_;
+  ScanShare share_;
+  States states_;
+  float biases_[kChannelMoves];
+  float skips_[kChannelMoves];
+  const char* rows_[kMoves];
+  Chunk codes_[kMoves];
+};
+
+}  // namespace mla::gpu

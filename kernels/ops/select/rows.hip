@@ -1,0 +1,42 @@
+// What the GPU kernels of token selection share: describing the rows, and dealing them to blocks.
+#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/wave.hpp"
+#include "kernels/ops/select/select.hpp"
+#include "src/runtime/gpu_launch.hpp"
+
+namespace mla::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ __launch_bounds__(kThreads) void select_rows_kernel(const Select s, const int checked) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const int index = static_cast<int>(blockIdx.x) * kThreads + thread_index();
+  if (index < s.rows) s.describe_row(index);
+  if (index < checked) s.queries.of(index, s.faults);
+}
+
+}  // namespace
+
+std::string load_select_rows(Device& device) { return gpu::load(device, select_rows_kernel); }
+
+void describe_rows(const Select& s, Device& device, void* stream) {
+  // No row may lead to a request whose offsets are bad.
+  const int checked = s.first_token == 0 && s.queries.offsets != nullptr ? s.batch : 0;
+  gpu::launch(device, stream, {dim3(ceil_div(greater(s.rows, checked), kThreads)), kThreads},
+              select_rows_kernel, s, checked);
+}
+
+// Lengths are on the device. With several times the blocks that run at once, the GPU's own dealing
+// evens them out.
+SelectGrid SelectGrid::of(const Select& s, int most_rows, int span_keys, int resident_blocks) {
+  constexpr int kRounds = 4;
+  const int rows = lesser(ceil_div(s.queries.tokens, s.batch), most_rows);
+  const int groups = ceil_div(s.rows, rows);
+  const int shares =
+      lesser(ceil_div(kRounds * resident_blocks, groups), ceil_div(s.max_keys, span_keys));
+  return {rows, shares, groups * shares};
+}
+
+}  // namespace mla::gpu

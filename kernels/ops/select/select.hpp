@@ -1,0 +1,143 @@
+// The scoring of one validated mla_select. It goes a chunk of tokens at a time, each of which is a
+// row of scores.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+#include "kernels/common/numeric/quantized_row.hpp"
+
+namespace mla {
+
+inline constexpr int kSelectDepth = packing_of(Format::kFp8Of132).d_qk;
+inline constexpr int kMaxSelectHeads = 128;
+
+// Consecutive rows of one request. The last sees the most keys.
+struct RowRun {
+  int first;
+  int count;
+  int request;
+  int keys;
+  const int32_t* pages;
+};
+
+struct Select {
+  int batch = 0;
+  int heads = 0;
+  int max_keys = 0;
+  bool causal = false;
+  bool aligned = false;  // as in Problem
+  bool allows_fp8_products = false;
+  Queries queries;
+  CodedTensor q;
+  Tensor weights;
+  CodedTensor keys;
+  PagedKeys pages;
+  FaultFlags faults;
+
+  int first_token = 0;
+  int rows = 0;
+  float* scores = nullptr;
+  int64_t scores_stride = 0;
+
+  // What describe_row() writes for each row.
+  const int32_t** tables = nullptr;
+  int32_t* requests = nullptr;
+  int32_t* lengths = nullptr;
+
+  MLA_INLINE void describe_row(int row) const {
+    const int request = queries.owner_of(first_token + row, batch);
+    requests[row] = request;
+    lengths[row] = 0;
+    if (request < 0) return;
+    const QueryRange range = queries.of(request, faults);
+    const KeyRange own = pages.of(request, faults);
+    const int later = causal ? range.first_token + range.count - 1 - token(row, request) : 0;
+    const int seen = clamp(own.length - later, 0, own.end);
+    if (seen > max_keys) faults.raise(Fault::kKvLength);
+    lengths[row] = lesser(seen, max_keys);
+    tables[row] = own.pages;
+  }
+
+  // Calls `body` for each run of these rows that sees any key from `least` on.
+  template <class Body>
+  MLA_INLINE void for_each_run(int first, int end, int least, Body body) const {
+    MLA_NO_UNROLL
+    for (int last = first; last < end; ++last) {
+      if (last + 1 < end && requests[last + 1] == requests[last]) continue;
+      if (lengths[last] > least)
+        body(RowRun{first, last + 1 - first, requests[last], lengths[last], tables[last]});
+      first = last + 1;
+    }
+  }
+
+  MLA_INLINE RowIndex locate(const RowRun& run, int index, int head) const {
+    return {run.request, token(run.first + index, run.request), head};
+  }
+
+  MLA_INLINE float weight(RowIndex at) const {
+    return at.head < heads ? *reinterpret_cast<const float*>(weights.row(at)) : 0.0F;
+  }
+
+  // An absent key reads as the cache's first.
+  MLA_INLINE static RowIndex place_of(KeySlot slot) {
+    return {greater(slot.page, 0), slot.token, 0};
+  }
+
+  MLA_INLINE float scale_of(KeySlot slot) const {
+    return keys.scales.data != nullptr
+               ? *reinterpret_cast<const float*>(keys.scales.row(place_of(slot)))
+               : 1.0F;
+  }
+
+  // `sum` is that of weight * doubled_relu over the heads.
+  MLA_INLINE void store(int row, int key, KeySlot slot, float scale, float sum) const {
+    if (key < lengths[row])
+      scores[row * scores_stride + key] = slot.present() ? 0.5F * fabsf(scale) * sum : -kInfinity;
+  }
+
+ private:
+  // As the tensors count it.
+  MLA_INLINE int token(int row, int request) const {
+    return first_token + row - request * queries.q_len;
+  }
+};
+
+// Twice max(sign * product, 0), where `sign` is that of the key's scale. It keeps a NaN, and takes
+// one instruction.
+MLA_INLINE float doubled_relu(float product, float sign) {
+  return fmaf(product, sign, fabsf(product));
+}
+
+// What every selection kernel supports, and what the portable ones do besides.
+inline constexpr Features kBasicSelect{Feature::kRaggedQueries, Feature::kE4m3Queries,
+                                       Feature::kPagedCache,    Feature::kCsrOffsets,
+                                       Feature::kFp8Of132Keys,  Feature::kCausalMask};
+inline constexpr Features kPortableSelect =
+    kBasicSelect |
+    Features{Feature::kBf16Queries, Feature::kBf16Keys, Feature::kFnuz, Feature::kUnalignedRows};
+
+namespace cpu {
+Kernel select_kernel();
+}
+
+namespace gpu {
+Kernel select_kernel();
+
+// For every GPU kernel: the step before its own, which describes the rows.
+std::string load_select_rows(Device& device);
+void describe_rows(const Select& s, Device& device, void* stream);
+
+// A block takes `rows` rows, and of their keys every `shares`th span.
+struct SelectGrid {
+  static SelectGrid of(const Select& s, int most_rows, int span_keys, int resident_blocks);
+
+  int rows;
+  int shares;
+  int blocks;
+};
+}  // namespace gpu
+
+namespace gpu::hopper {
+Kernel select_kernel();
+}
+
+}  // namespace mla

@@ -1,0 +1,90 @@
+// One validated top-k, and the radix search that every back end does for it.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+
+namespace mla {
+
+struct Topk {
+  int rows = 0;
+  int len = 0;
+  int k = 0;
+  const float* scores = nullptr;
+  int64_t scores_stride = 0;
+  const int32_t* lengths = nullptr;  // null if every row is full
+  int32_t* indices = nullptr;
+  int64_t indices_stride = 0;
+  int32_t* counts = nullptr;  // null if not wanted
+  // Each row's pages, which turn its positions into slots; or null.
+  const int32_t* const* tables = nullptr;
+  Divisor page_size;
+  FaultFlags faults;
+
+  MLA_INLINE int length(int row) const {
+    if (lengths == nullptr) return len;
+    const int given = lengths[row];
+    if (given < 0 || given > len) faults.raise(Fault::kKvLength);
+    return clamp(given, 0, len);
+  }
+
+  MLA_INLINE int slot(int row, int position) const {
+    return tables[row][page_size.quotient(position)] * page_size.value() +
+           page_size.remainder(position);
+  }
+};
+
+// Scores compare as their ranks do. Those of NaN and -infinity are outside any Threshold.
+MLA_INLINE uint32_t rank_of(float score) {
+  const auto bits = bit_cast<int32_t>(score + 0.0F);  // which makes -0 into +0
+  return static_cast<uint32_t>(bits) ^ (static_cast<uint32_t>(bits >> 31) | 0x80000000U);
+}
+
+// All ranks above its range are chosen, and the first `wanted` of those within it. A search counts
+// the latter by digit, and narrows the range to one digit, until the choice is right.
+template <int kDigitBits>
+class Threshold {
+ public:
+  static constexpr int kDigits = 1 << kDigitBits;
+
+  MLA_INLINE explicit Threshold(int k) : wanted_(k) {}
+
+  MLA_INLINE int wanted() const { return wanted_; }
+  MLA_INLINE bool holds(uint32_t rank) const { return rank - low_ <= span_; }
+  MLA_INLINE bool is_below(uint32_t rank) const {
+    return rank - (low_ + span_ + 1) < kHighest - (low_ + span_);
+  }
+  MLA_INLINE int digit(uint32_t rank) const { return static_cast<int>((rank - low_) >> shift_); }
+
+  // Whether a range of `count` ranks still needs narrowing.
+  MLA_INLINE bool is_unsettled(int count) const { return count > wanted_ && span_ > 0; }
+
+  // `above` counts the ranks with higher digits.
+  MLA_INLINE void narrow(int digit, int above) {
+    const uint32_t skipped = static_cast<uint32_t>(digit) << shift_;
+    low_ += skipped;
+    span_ = lesser(span_ - skipped, (1U << shift_) - 1);
+    shift_ = greater(shift_ - kDigitBits, 0);
+    wanted_ -= above;
+  }
+
+ private:
+  static constexpr uint32_t kLowest = 0x00800000U;   // of the least finite score
+  static constexpr uint32_t kHighest = 0xff800000U;  // of +infinity
+
+  uint32_t low_ = kLowest;
+  uint32_t span_ = kHighest - kLowest;
+  int shift_ = 32 - kDigitBits;
+  int wanted_;
+};
+
+inline constexpr Features kPortableTopk{Feature::kRowLengths, Feature::kSlotOutput};
+
+namespace cpu {
+Kernel topk_kernel();
+}
+
+namespace gpu {
+Kernel topk_kernel();
+}
+
+}  // namespace mla

@@ -1,0 +1,121 @@
+// What one validated mla_vsa does around its top-k and its block-sparse attention, and the
+// arithmetic of pooling and combining. A matrix is one head of one request.
+#pragma once
+
+#include "kernels/common/kernel.hpp"
+#include "kernels/common/numeric/quantized_row.hpp"
+
+namespace mla {
+
+inline constexpr int kMaxVsaWidth = 128;
+
+// Both products of the coarse attention have a depth that is padded to this.
+inline constexpr int kVsaDepthStep = 16;
+
+// The blocks of queries, or of keys.
+struct VsaBlocks {
+  int tokens = 0;
+  int count = 0;
+  const int32_t* sizes = nullptr;  // null if every block is full
+  int64_t sizes_stride = 0;
+
+  // The tokens that a block has room for, and the valid ones.
+  MLA_INLINE int room(int block) const {
+    return clamp(tokens - block * kBlockTokens, 0, kBlockTokens);
+  }
+
+  MLA_INLINE int size(int request, int block, FaultFlags faults) const {
+    if (sizes == nullptr || block >= count) return room(block);
+    const int given = sizes[request * sizes_stride + block];
+    if (given < 0 || given > kBlockTokens) faults.raise(Fault::kKvLength);
+    return clamp(given, 0, room(block));
+  }
+};
+
+struct Vsa {
+  enum Input : int { kQ, kK, kV, kInputs };
+
+  int batch = 0;
+  Divisor heads;
+  int d = 0;
+  Format format = Format::kBf16;
+  bool aligned = false;  // as in Problem
+  float scale_log2 = 0;
+  VsaBlocks queries;
+  VsaBlocks keys;
+  Tensor inputs[kInputs];
+  Tensor gate;  // data is null if it is 1
+  Tensor out;
+  float* coarse = nullptr;  // [all matrices, blocks of queries, width()]
+  FaultFlags faults;
+
+  // The coarse attention takes a chunk of matrices at a time. Its arrays are padded with zeros.
+  int first_matrix = 0;
+  int matrices = 0;
+  float* means[kInputs] = {};  // [matrices, blocks, width()], but V's are transposed
+  float* logits = nullptr;     // [matrices, blocks of queries, padded_keys()], in base 2
+
+  MLA_INLINE int width() const { return round_up(d, kVsaDepthStep); }
+  MLA_INLINE int padded_keys() const { return round_up(keys.count, kVsaDepthStep); }
+
+  // These count matrices from the chunk's first.
+  MLA_INLINE int size(const VsaBlocks& blocks, int matrix, int block) const {
+    return blocks.size(heads.quotient(first_matrix + matrix), block, faults);
+  }
+
+  MLA_INLINE float& mean(int input, int matrix, int block, int col) const {
+    const int64_t blocks = input == kQ ? queries.count : padded_keys();
+    return means[input][matrix * blocks * width() +
+                        (input == kV ? col * blocks + block : int64_t{block} * width() + col)];
+  }
+
+  MLA_INLINE float* logit_row(int matrix, int block) const {
+    return logits + (int64_t{matrix} * queries.count + block) * padded_keys();
+  }
+
+  MLA_INLINE float* coarse_row(int matrix, int block) const {
+    return coarse + (int64_t{first_matrix + matrix} * queries.count + block) * width();
+  }
+
+  // Eight values of a row, or zeros if it is not `wanted`.
+  MLA_INLINE Chunk load(const Tensor& tensor, int matrix, int token, int col, bool wanted) const {
+    return wanted && col < d ? row(tensor, matrix, token).load(col, d, aligned) : Chunk{};
+  }
+
+  MLA_INLINE Values widen(const Chunk& codes) const { return decode(codes, code(), {}); }
+
+  // Adds the coarse result to eight values of the sparse one.
+  MLA_INLINE void store(int matrix, int token, int col, bool is_valid, const Chunk& sparse,
+                        const Chunk& gates, const Values& coarse_values) const {
+    Values values = widen(sparse);
+    const Values factors = widen(gates);
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      const float factor = gate.data != nullptr ? factors.at[i] : 1.0F;
+      values.at[i] = is_valid ? fmaf(coarse_values.at[i], factor, values.at[i]) : 0.0F;
+    }
+    row(out, matrix, token).store(col, d, aligned, encode(values, code(), {}));
+  }
+
+ private:
+  MLA_INLINE Code code() const { return format == Format::kFp16 ? Code::kFp16 : Code::kBf16; }
+
+  MLA_INLINE CodedRow row(const Tensor& tensor, int matrix, int token) const {
+    const int whole = first_matrix + matrix;
+    return CodedRow(tensor.row({heads.quotient(whole), token, heads.remainder(whole)}));
+  }
+};
+
+inline constexpr Features kPortableVsa =
+    k16BitKeys | Features{Feature::kUnalignedRows, Feature::kBlockSizes, Feature::kGate};
+
+// Their `run` is the coarse attention of a chunk, and `finish` combines the results of one.
+namespace cpu {
+Kernel vsa_kernel();
+}
+
+namespace gpu {
+Kernel vsa_kernel();
+}
+
+}  // namespace mla
