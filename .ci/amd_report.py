@@ -48,7 +48,7 @@ TARGETS = {
 }
 
 # In the order of hip::Keys.
-KEYS = ["latent", "coded", "fp8", "expanded", "any 16-bit", "any"]
+KEYS = ["latent", "quantized", "fp8", "expanded", "any 16-bit", "any"]
 WIDEST = "attention Bf16 latent 64"
 
 # By prefix; the first that matches counts.

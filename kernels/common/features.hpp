@@ -41,7 +41,7 @@ enum class Feature : int {
   kFp4Of288Keys,
   kFp8Of132Keys,
   kFnuz,
-  kSplitRope,
+  kSeparateRope,
   kUnalignedRows,
 
   // Which of them a query sees, and its logits.
@@ -107,7 +107,7 @@ class Features {
 inline constexpr Features kBasicAttention{
     Feature::kPrefill,     Feature::kRaggedQueries,    Feature::kBf16Queries,
     Feature::kFp16Queries, Feature::kCsrOffsets,       Feature::kKvStarts,
-    Feature::kKvHeads,     Feature::kSplitRope,        Feature::kCausalMask,
+    Feature::kKvHeads,     Feature::kSeparateRope,     Feature::kCausalMask,
     Feature::kWindowMask,  Feature::kTopLeftMask,      Feature::kPartition,
     Feature::kSinks,       Feature::kFp16Output,       Feature::kOtherRounding,
     Feature::kMaxLogits,   Feature::kPositiveEmptyLse, Feature::kBatchInvariance,

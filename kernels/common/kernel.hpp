@@ -12,14 +12,14 @@ namespace mla {
 
 // The shape of a kernel's launch, from which the core derives a Schedule.
 struct Tiling {
-  int block_rows;        // query rows that a block takes at once
-  int blocks;            // blocks that the chip runs at once; at most kPlanCuts
-  int max_gang;          // the most blocks worth pointing at the same keys
-  int unit_cost;         // see Schedule; at least 1
-  size_t partial_bytes;  // of one row of a partial result
-  size_t scratch_bytes;  // of workspace for each block, a multiple of 64
+  int block_rows;             // query rows that a block takes at once
+  int blocks;                 // blocks that the chip runs at once; at most kPlanBoundaries
+  int max_blocks_per_worker;  // the most blocks worth pointing at the same keys
+  int work_item_cost;         // see Schedule; at least 1
+  size_t partial_bytes;       // of one row of a partial result
+  size_t scratch_bytes;       // of workspace for each block, a multiple of 64
   int spare_blocks = 0;  // that can idle at no cost, since the others use all of memory's speed
-  int most_rows = 0;     // in a block, if other lengths or layouts would make that more
+  int max_rows = 0;      // in a block, if other lengths or layouts would make that more
 };
 
 struct Launch {
@@ -51,8 +51,8 @@ struct Steps<Problem> {
 
   void (*plan)(const Launch&);
   void (*attend)(const Launch&);
-  void (*merge)(const Launch&);  // null if `attend` leaves nothing to merge
-  bool divides_units = true;
+  void (*combine)(const Launch&);  // null if `attend` leaves nothing to merge
+  bool splits_kv = true;
   // Optional. Returns why a call that does not force it should go to a later kernel, or null.
   const char* (*defers)(const Problem&, const Device&) = nullptr;
 };

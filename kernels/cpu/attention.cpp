@@ -16,13 +16,13 @@
 namespace mla::cpu {
 namespace {
 
-constexpr int kPanels = 8;
+constexpr int kQueryTiles = 8;
 
 template <class Tile>
 struct Buffers {
-  Panel panels[kPanels];
+  QueryTile q_tiles[kQueryTiles];
   Tile tile;
-  RowView views[kPanels * kPanelRows];
+  RowView views[kQueryTiles * kQueryTileRows];
 };
 
 // Of a tile.
@@ -34,47 +34,47 @@ struct Part {
 };
 
 template <class Tile>
-class SegmentAttention {
+class SplitAttention {
   static constexpr int kParts = Tile::kKeys / kTileKeys;
   using Value = Tile::Value;
-  static constexpr bool kHasPairs = std::is_same_v<Tile, PairTile>;
-  static constexpr int kWordValues = kHasPairs ? 2 : 1;
+  static constexpr bool kIsBf16Tile = std::is_same_v<Tile, Bf16Tile>;
+  static constexpr int kWordValues = kIsBf16Tile ? 2 : 1;
 
  public:
-  SegmentAttention(const Launch& launch, const Simd& simd, const Products<Tile>& products,
-                   const Segment& segment, Buffers<Tile>& buffers)
+  SplitAttention(const Launch& launch, const Simd& simd, const Products<Tile>& products,
+                 const Split& split, Buffers<Tile>& buffers)
       : p_(launch.problem),
         s_(launch.schedule),
         simd_(simd),
         products_(products),
-        segment_(segment),
+        split_(split),
         buffers_(buffers),
-        panels_(ceil_div(segment.block.rows, kPanelRows)),
+        q_tiles_(ceil_div(split.block.rows, kQueryTileRows)),
         extent_{0, round_up(p_.d_qk, kProductStep), p_.has_cache() ? 0 : kSeparateCols,
                 round_up(p_.d_v, kProductStep)} {}
 
   // `next` is the segment that the thread takes after this one, if any.
-  void run(const Segment* next) {
-    for (int panel = 0; panel < panels_; ++panel) start(panel);
+  void run(const Split* next) {
+    for (int q_tile = 0; q_tile < q_tiles_; ++q_tile) start(q_tile);
     for (int source = 0; source < kSources; ++source) {
-      const KeyRun& run = segment_.runs[source];
+      const KeyRun& run = split_.runs[source];
       for (int key = run.begin; key < run.end;) {
         key = load_tile(p_.sources[source], run, key);
         if (key < run.end || next == nullptr) {
-          aim_ahead(p_.sources[source], run, key);
+          plan_prefetch(p_.sources[source], run, key);
         } else {
-          aim_ahead(p_.sources[0], next->runs[0], next->runs[0].begin);
+          plan_prefetch(p_.sources[0], next->runs[0], next->runs[0].begin);
         }
-        for (int first = 0; first < panels_; first += products_.panels)
-          attend(first, lesser(products_.panels, panels_ - first));
+        for (int first = 0; first < q_tiles_; first += products_.q_tiles)
+          attend(first, min(products_.q_tiles, q_tiles_ - first));
       }
     }
-    for (int row = 0; row < segment_.block.rows; ++row) store(row);
+    for (int row = 0; row < split_.block.rows; ++row) store(row);
   }
 
  private:
   void convert(Code code, const char* from, float* to, int count) const {
-    (code == Code::kBf16 ? simd_.widen_bf16 : simd_.widen_fp16)(
+    (code == Code::kBf16 ? simd_.bf16_to_floats : simd_.fp16_to_floats)(
         reinterpret_cast<const uint16_t*>(from), to, count);
   }
 
@@ -83,50 +83,50 @@ class SegmentAttention {
   }
 
   // Goes by stretches of one code and one scale.
-  void read(const CodedTensor& tensor, RowIndex at, Value* to) const {
-    const CodedRow row(tensor, at);
+  void read(const QuantizedTensor& tensor, RowIndex at, Value* to) const {
+    const QuantizedRow row(tensor, at);
     for (int col = 0, count = 0; col < p_.d_qk; col += count) {
       const Code code = row.code(col);
-      count = (col < tensor.split ? tensor.split : p_.d_qk) - col;
+      count = (col < tensor.rope_col ? tensor.rope_col : p_.d_qk) - col;
       if (!row.is_scaled(col)) {
         convert(code, row.column(col), to + col, count);
-      } else if constexpr (!kHasPairs) {
-        count = lesser(count, 1 << tensor.coding.group_log2);
-        simd_.widen_minifloat(tensor.coding.minifloat(code),
-                              reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
-                              to + col, count);
+      } else if constexpr (!kIsBf16Tile) {
+        count = min(count, 1 << tensor.scheme.group_log2);
+        simd_.dequantize(tensor.scheme.minifloat(code),
+                         reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
+                         to + col, count);
       }
     }
   }
 
   void start(int index) {
-    Panel& panel = buffers_.panels[index];
-    for (int lane = 0; lane < kPanelRows; ++lane) {
-      const int row = index * kPanelRows + lane;
+    QueryTile& q_tile = buffers_.q_tiles[index];
+    for (int lane = 0; lane < kQueryTileRows; ++lane) {
+      const int row = index * kQueryTileRows + lane;
       std::array<Value, kMaxDqk> query{};
-      if (row < segment_.block.rows) read(p_.q, segment_.block.locate(p_, row), query.data());
-      products_.write_query(panel, lane, extent_, query.data());
-      buffers_.views[row] = segment_.view(p_, row);
+      if (row < split_.block.rows) read(p_.q, split_.block.locate(p_, row), query.data());
+      products_.write_query(q_tile, lane, extent_, query.data());
+      buffers_.views[row] = split_.view(p_, row);
     }
-    std::fill_n(panel.out, extent_.value_cols, Column{});
-    std::fill_n(panel.max.rows, kPanelRows, -kInfinity);
-    std::fill_n(panel.sum, kPanelRows, 0);
+    std::fill_n(q_tile.out, extent_.value_cols, Column{});
+    std::fill_n(q_tile.max.rows, kQueryTileRows, -kInfinity);
+    std::fill_n(q_tile.sum, kQueryTileRows, 0);
   }
 
   // At as much of each part of the tile from `key` as lies in one piece.
-  void aim_ahead(const KeySource& source, const KeyRun& run, int key) {
+  void plan_prefetch(const KeySource& source, const KeyRun& run, int key) {
     ahead_ = {};
     const Tensor& rows = source.rows.latent;
     if (p_.queries.listing != Listing::kNone || rows.token_stride > kMaxDqk * kValueBytes) return;
     // The last requests need time to be answered.
     constexpr float kHaste = 1.2F;
-    const int terms = extent_.keys * (extent_.depth + extent_.value_cols) / kWordValues * panels_;
-    const float share = kHaste / static_cast<float>(greater(terms, 1));
+    const int terms = extent_.keys * (extent_.depth + extent_.value_cols) / kWordValues * q_tiles_;
+    const float share = kHaste / static_cast<float>(max(terms, 1));
     for (int part = 0; part < products_.parts && key < run.end; ++part, key += kTileKeys) {
       const KeySlot slot = source.locate(run, key, p_.faults);
       if (!slot.present()) return;
       const int keys =
-          lesser(lesser(run.end - key, kTileKeys), source.pages.page_size.value() - slot.token);
+          min(min(run.end - key, kTileKeys), source.pages.page_size.value() - slot.token);
       const int lines = keys * static_cast<int>(rows.token_stride) / Prefetcher::kLineBytes;
       ahead_.parts[part] = {rows.row({slot.page, slot.token, 0}), lines};
       ahead_.pace += static_cast<float>(lines) * share;
@@ -137,7 +137,7 @@ class SegmentAttention {
   int load_tile(const KeySource& source, const KeyRun& run, int key) {
     extent_.keys = 0;
     for (part_count_ = 0; part_count_ < products_.parts && key < run.end; key += kTileKeys) {
-      const KeyRun keys = segment_.from(p_, run, key);
+      const KeyRun keys = split_.from(p_, run, key);
       if (!keys.empty()) load_part(source, keys, parts_[part_count_++]);
     }
     if (products_.prepare != nullptr) products_.prepare(buffers_.tile, extent_);
@@ -146,8 +146,8 @@ class SegmentAttention {
 
   // A whole tile's keys, if they lie in the cache as they would in the tile's rows; else null.
   const uint16_t* find_in_place(const KeySource& source, const KeyRun& run, int head) const {
-    const CodedTensor& rows = source.rows;
-    if (run.list != nullptr || !p_.aligned || rows.split != kMaxDqk ||
+    const QuantizedTensor& rows = source.rows;
+    if (run.list != nullptr || !p_.aligned || rows.rope_col != kMaxDqk ||
         rows.latent.token_stride != sizeof *Tile::rows)
       return nullptr;
     const KeySlot first = source.locate(run, run.begin, p_.faults);
@@ -159,12 +159,12 @@ class SegmentAttention {
   }
 
   void load_part(const KeySource& source, const KeyRun& run, Part& part) {
-    const int head = p_.kv_repeats.quotient(segment_.block.kv_head);
-    const int cols = greater(extent_.depth, extent_.value_col + extent_.value_cols);
-    part = {run.begin, extent_.keys, round_up(lesser(run.end - run.begin, kTileKeys), kProductStep),
+    const int head = p_.kv_repeats.quotient(split_.block.kv_head);
+    const int cols = max(extent_.depth, extent_.value_col + extent_.value_cols);
+    part = {run.begin, extent_.keys, round_up(min(run.end - run.begin, kTileKeys), kProductStep),
             0};
     extent_.keys += part.keys;
-    if constexpr (kHasPairs) {
+    if constexpr (kIsBf16Tile) {
       const uint16_t* in_place = find_in_place(source, run, head);
       const uint16_t* first = in_place != nullptr ? in_place : buffers_.tile.rows[part.place];
       for (int key = 0; key < part.keys; key += kProductStep)
@@ -187,75 +187,80 @@ class SegmentAttention {
       const RowIndex at{slot.page, slot.token, head};
       read(source.rows, at, row);
       if (!p_.has_cache())
-        convert(source.rows.coding.latent, p_.values.row(at), row + extent_.value_col, p_.d_v);
+        convert(source.rows.scheme.latent, p_.values.row(at), row + extent_.value_col, p_.d_v);
     }
   }
 
   void attend(int first, int count) {
-    const int rows = count * kPanelRows;
-    std::array<std::array<uint64_t, kMostPanels * kPanelRows>, kParts> seen{};
+    const int rows = count * kQueryTileRows;
+    std::array<std::array<uint64_t, kMaxQueryTiles * kQueryTileRows>, kParts> seen{};
     for (int part = 0; part < part_count_; ++part) {
       for (int i = 0; i < rows; ++i)
-        seen[part][i] = buffers_.views[first * kPanelRows + i].seen(parts_[part].first_key) &
+        seen[part][i] = buffers_.views[first * kQueryTileRows + i].seen(parts_[part].first_key) &
                         parts_[part].present;
     }
     if (seen == decltype(seen){}) return;
 
-    Panel* panels = &buffers_.panels[first];
-    products_.score(panels, count, buffers_.tile, extent_, ahead_);
+    QueryTile* q_tiles = &buffers_.q_tiles[first];
+    products_.score(q_tiles, count, buffers_.tile, extent_, ahead_);
     for (int part = 0; part < part_count_; ++part) {
-      for (int i = 0; i < rows; ++i) mask(first * kPanelRows + i, parts_[part], seen[part][i]);
+      for (int i = 0; i < rows; ++i) mask(first * kQueryTileRows + i, parts_[part], seen[part][i]);
     }
     for (int i = 0; i < count; ++i)
-      simd_.softmax(panels[i], p_.bias.exists() ? 1.0F : p_.scale_log2, extent_);
-    products_.accumulate(panels, count, buffers_.tile, extent_, ahead_);
+      simd_.softmax(q_tiles[i], p_.bias.exists() ? 1.0F : p_.scale_log2, extent_);
+    products_.accumulate(q_tiles, count, buffers_.tile, extent_, ahead_);
   }
 
   // With a bias, this also turns scores into logits.
   void mask(int row, const Part& part, uint64_t seen) {
     if (seen == UINT64_MAX && !p_.bias.exists()) return;
     for (int key = 0; key < part.keys; ++key) {
-      float& score =
-          buffers_.panels[row / kPanelRows].scores[part.place + key].rows[row % kPanelRows];
+      float& score = buffers_.q_tiles[row / kQueryTileRows]
+                         .scores[part.place + key]
+                         .rows[row % kQueryTileRows];
       if ((seen >> key & 1U) == 0) {
         score = -kInfinity;
       } else if (p_.bias.exists()) {
-        score = segment_.add_bias(p_, score * p_.scale_log2, row, part.first_key + key);
+        score = split_.add_bias(p_, score * p_.scale_log2, row, part.first_key + key);
       }
     }
   }
 
   void store(int row) const {
-    const Panel& panel = buffers_.panels[row / kPanelRows];
-    const int lane = row % kPanelRows;
-    const Softmax softmax{panel.max.rows[lane], static_cast<float>(panel.sum[lane])};
+    const QueryTile& q_tile = buffers_.q_tiles[row / kQueryTileRows];
+    const int lane = row % kQueryTileRows;
+    const Softmax softmax{q_tile.max.rows[lane], static_cast<float>(q_tile.sum[lane])};
     PartialRow whole{};
     auto& [out, lse2] =
-        segment_.is_partial() ? *s_.partial<PartialRow>(segment_.partial_row + row) : whole;
+        split_.is_partial() ? *s_.partial<PartialRow>(split_.partial_row + row) : whole;
     lse2 = softmax.lse2();
-    const float normalizer = softmax.normalizer() * segment_.sink_factor(p_, row, lse2);
-    products_.read_row(panel, lane, normalizer, extent_, out.data());
-    if (!segment_.is_partial()) store_row(p_, segment_.block.locate(p_, row), out);
-    segment_.store_statistics(p_, s_, row, lse2, softmax.max);
+    const float normalizer = softmax.normalizer() * split_.sink_factor(p_, row, lse2);
+    products_.read_row(q_tile, lane, normalizer, extent_, out.data());
+    if (!split_.is_partial()) store_row(p_, split_.block.locate(p_, row), out);
+    split_.store_statistics(p_, s_, row, lse2, softmax.max);
   }
 
   const Problem& p_;
   const Schedule& s_;
   const Simd& simd_;
   const Products<Tile>& products_;
-  const Segment& segment_;
+  const Split& split_;
   Buffers<Tile>& buffers_;
-  int panels_;
+  int q_tiles_;
   Extent extent_;
   Prefetcher ahead_;
   std::array<Part, kParts> parts_{};
   int part_count_ = 0;
 };
 
-constexpr size_t kScratchBytes = greater(sizeof(Buffers<FloatTile>), sizeof(Buffers<PairTile>));
+constexpr size_t kScratchBytes = max(sizeof(Buffers<FloatTile>), sizeof(Buffers<Bf16Tile>));
 
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
-  return {kPanels * kPanelRows, device.properties().compute_units, 1, 1, sizeof(PartialRow),
+  return {kQueryTiles * kQueryTileRows,
+          device.properties().compute_units,
+          1,
+          1,
+          sizeof(PartialRow),
           kScratchBytes};
 }
 
@@ -263,32 +268,32 @@ template <class Tile>
 void attend_with(const Launch& launch, const Simd& simd, const Products<Tile>& products) {
   parallel_for(launch.device, launch.schedule.workers, [&](int worker) {
     auto& buffers = *new (launch.schedule.scratch + worker * kScratchBytes) Buffers<Tile>;
-    SegmentWalker walker(launch.problem, launch.schedule, worker);
-    const auto take = [&](Segment& segment) {
-      while (walker.next(launch.problem, launch.schedule, 0, segment)) {
-        if (segment.block.rows > 0) return true;
+    TileScheduler scheduler(launch.problem, launch.schedule, worker);
+    const auto take = [&](Split& split) {
+      while (scheduler.next(launch.problem, launch.schedule, 0, split)) {
+        if (split.block.rows > 0) return true;
       }
       return false;
     };
-    Segment next;
+    Split next;
     for (bool has_next = take(next); has_next;) {
-      const Segment segment = next;
+      const Split split = next;
       has_next = take(next);
-      SegmentAttention(launch, simd, products, segment, buffers).run(has_next ? &next : nullptr);
+      SplitAttention(launch, simd, products, split, buffers).run(has_next ? &next : nullptr);
     }
   });
 }
 
 // Those products round the weights.
-bool suits_pairs(const Problem& p) {
-  return p.format == Format::kBf16 && p.is_all_16_bit() && p.d_v >= kLeastAveragingCols;
+bool suits_bf16_products(const Problem& p) {
+  return p.format == Format::kBf16 && p.is_all_16_bit() && p.d_v >= kMinAveragingCols;
 }
 
 // With or without products of pairs.
-template <const Simd& kSimd, const Products<PairTile>&... kPairs>
+template <const Simd& kSimd, const Products<Bf16Tile>&... kPairs>
 void attend(const Launch& launch) {
   if constexpr (sizeof...(kPairs) > 0) {
-    if (suits_pairs(launch.problem)) return attend_with(launch, kSimd, kPairs...);
+    if (suits_bf16_products(launch.problem)) return attend_with(launch, kSimd, kPairs...);
   }
   attend_with(launch, kSimd, kSimd.products);
 }
@@ -303,7 +308,7 @@ Kernel cpu_kernel(const char* name, const char* description, void (*run)(const L
                                   .tiling = tiling,
                                   .plan = plan,
                                   .attend = run,
-                                  .merge = merge}};
+                                  .combine = combine}};
 }
 
 std::string lacks_nothing() { return {}; }

@@ -24,7 +24,7 @@ struct alignas(64) PartialRow {
 };
 
 void plan(const Launch& launch);
-void merge(const Launch& launch);
+void combine(const Launch& launch);
 
 // Rounds d_v values into a row of the output.
 void store_row(const Problem& p, RowIndex at, const FloatRow& values);

@@ -11,9 +11,9 @@ namespace {
 using Pairs = uint32_t __attribute__((vector_size(sizeof(Floats)), may_alias));
 static_assert(2 * kLanes == kProductStep, "a vector of pairs is a step");
 
-using Values = Lists<const Column, std::extent_v<decltype(PairTile::values), 1>>;
+using Values = Lists<const Column, std::extent_v<decltype(Bf16Tile::values), 1>>;
 using Keys = Matrix<uint32_t, kMaxDqk / 2, 1>;
-using Weights = Matrix<uint32_t, PairTile::kKeys / 2, 1>;
+using Weights = Matrix<uint32_t, Bf16Tile::kKeys / 2, 1>;
 
 // Each round moves one bit of the row's number into the column's.
 MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
@@ -34,7 +34,7 @@ MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
 }
 
 // Of each step's columns, the first list gets 0 to 3, 8 to 11 and so on, and the second the rest.
-void pair_values(PairTile& tile, Extent extent) {
+void pair_values(Bf16Tile& tile, Extent extent) {
   for (int key = 0; key < extent.keys; key += 2) {
     const uint16_t* row =
         tile.steps[key / kProductStep] + ptrdiff_t{key % kProductStep} * kMaxDqk + extent.value_col;
@@ -47,25 +47,25 @@ void pair_values(PairTile& tile, Extent extent) {
   }
 }
 
-void read_row(const Panel& panel, int row, float factor, Extent extent, float* to) {
+void read_row(const QueryTile& q_tile, int row, float factor, Extent extent, float* to) {
   for (int list = 0; list < extent.value_cols / kLanes; ++list) {
-    const Column* both = panel.out + ptrdiff_t{list / 2} * 2 * kPanelRows + row;
+    const Column* both = q_tile.out + ptrdiff_t{list / 2} * 2 * kQueryTileRows + row;
     const Ints places =
         Ints{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23} + list % 2 * kLanes / 2;
     _mm512_storeu_ps(to + ptrdiff_t{list} * kLanes,
                      _mm512_permutex2var_ps(part(both[0], 0), reinterpret_cast<__m512i>(places),
-                                            part(both[kPanelRows], 0)) *
+                                            part(both[kQueryTileRows], 0)) *
                          factor);
   }
 }
 
 // A panel, ready for its product with the values.
-class Weighed {
+class Probabilities {
  public:
   // Rounds halves up, which for weights is as good as to even. A NaN has shown in the sum already.
-  void take(Panel& panel, Extent extent) {
+  void take(QueryTile& q_tile, Extent extent) {
     const auto rounded = [&](int key) {
-      return reinterpret_cast<Pairs>(part(panel.scores[key], 0)) + 0x8000U;
+      return reinterpret_cast<Pairs>(part(q_tile.scores[key], 0)) + 0x8000U;
     };
     for (int key = 0; key < extent.keys; key += kProductStep) {
       Pairs rows[kLanes];
@@ -76,22 +76,22 @@ class Weighed {
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) *reinterpret_cast<Pairs*>(&words_[i][key / 2]) = rows[i];
     }
-    shrink(panel, extent);
+    rescale_output(q_tile, extent);
   }
 
-  Weights weights(Extent extent) const { return {words_[0], kPanelRows, extent.keys / 2}; }
+  Weights weights(Extent extent) const { return {words_[0], kQueryTileRows, extent.keys / 2}; }
 
  private:
-  alignas(Column) uint32_t words_[kPanelRows][PairTile::kKeys / 2];
+  alignas(Column) uint32_t words_[kQueryTileRows][Bf16Tile::kKeys / 2];
 };
 
-Keys keys_from(int key, const PairTile& tile, Extent extent) {
+Keys keys_from(int key, const Bf16Tile& tile, Extent extent) {
   return {reinterpret_cast<const uint32_t*>(tile.steps[key / kProductStep]), kProductStep,
           extent.depth / 2};
 }
 
 struct ByVectors {
-  static constexpr int kPanels = kMostPanels;
+  static constexpr int kQueryTiles = kMaxQueryTiles;
   static constexpr int kParts = 2;
 
   static constexpr auto kAddPair = [](Floats sum, uint32_t pair, Floats factors) -> Floats {
@@ -99,21 +99,22 @@ struct ByVectors {
                             reinterpret_cast<__m512bh>(factors));
   };
 
-  static void score(Panel* panels, int count, const PairTile& tile, Extent extent,
+  static void score(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
                     Prefetcher& ahead) {
     for (int key = 0; key < extent.keys; key += kProductStep) {
-      multiply<false, kPanels>(keys_from(key, tile, extent), in_panels(panels->q),
-                               in_panels(panels->scores + key), count, ahead, kAddPair);
+      multiply<false, kQueryTiles>(keys_from(key, tile, extent), in_q_tiles(q_tiles->q),
+                                   in_q_tiles(q_tiles->scores + key), count, ahead, kAddPair);
     }
   }
 
-  static void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent,
+  static void accumulate(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
                          Prefetcher& ahead) {
     for (int i = 0; i < count; ++i) {
-      Weighed weighed;
-      weighed.take(panels[i], extent);
-      multiply<true, kPanels>(weighed.weights(extent), Values{tile.values[0]},
-                              Output{panels[i].out}, extent.value_cols / kLanes, ahead, kAddPair);
+      Probabilities probabilities;
+      probabilities.take(q_tiles[i], extent);
+      multiply<true, kQueryTiles>(probabilities.weights(extent), Values{tile.values[0]},
+                                  Output{q_tiles[i].out}, extent.value_cols / kLanes, ahead,
+                                  kAddPair);
     }
   }
 };
@@ -169,10 +170,10 @@ class TileRegisters {
 // Registers 0 to 3 are the sums of two panels, in 6 and 7, with two blocks of the tile, in 4 and 5.
 // The panels stay in L1 while the tile streams past.
 struct ByTiles {
-  static constexpr int kPanels = 2;
-  static constexpr int kParts = kMostParts;  // since sums are slow to load and store
+  static constexpr int kQueryTiles = 2;
+  static constexpr int kParts = kMaxParts;  // since sums are slow to load and store
 
-  static void score(Panel* panels, int count, const PairTile& tile, Extent extent,
+  static void score(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
                     Prefetcher& ahead) {
     TileRegisters tiles;
     for (int key = 0; key < extent.keys; key += kProductStep) {
@@ -182,32 +183,32 @@ struct ByTiles {
         ahead.ask(kSumTerms * 2 * count);
         for_each_sum(count, [&](auto sum) {
           if (sum < 2) tiles.stream<kBlock + sum % 2>(keys.at(sum * kLanes, k), Keys::kRowBytes);
-          if (sum % 2 == 0) tiles.load<kPanel + sum / 2>(panels[sum / 2].q + k);
-          tiles.add_product<sum, kBlock + sum % 2, kPanel + sum / 2>();
+          if (sum % 2 == 0) tiles.load<kQueryTile + sum / 2>(q_tiles[sum / 2].q + k);
+          tiles.add_product<sum, kBlock + sum % 2, kQueryTile + sum / 2>();
         });
       }
       for_each_sum(count, [&](auto sum) {
-        tiles.store<sum>(panels[sum / 2].scores + key + sum % 2 * kLanes);
+        tiles.store<sum>(q_tiles[sum / 2].scores + key + sum % 2 * kLanes);
       });
     }
   }
 
-  static void accumulate(Panel* panels, int count, const PairTile& tile, Extent extent,
+  static void accumulate(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
                          Prefetcher& ahead) {
-    Weighed weighed[kPanels];
-    for (int i = 0; i < count; ++i) weighed[i].take(panels[i], extent);
+    Probabilities probabilities[kQueryTiles];
+    for (int i = 0; i < count; ++i) probabilities[i].take(q_tiles[i], extent);
     TileRegisters tiles;
     for (int list = 0; list < extent.value_cols / kLanes; list += 2) {
-      const auto out = [&](int sum) { return Output{panels[sum / 2].out}[list + sum % 2]; };
+      const auto out = [&](int sum) { return Output{q_tiles[sum / 2].out}[list + sum % 2]; };
       for_each_sum(count, [&](auto sum) { tiles.stream<sum>(out(sum)); });
       for (int k = 0; k < extent.keys / 2; k += kLanes) {
         ahead.ask(kSumTerms * 2 * count);
         for_each_sum(count, [&](auto sum) {
           if (sum < 2) tiles.stream<kBlock + sum % 2>(tile.values[list + sum] + k);
           if (sum % 2 == 0)
-            tiles.load<kPanel + sum / 2>(weighed[sum / 2].weights(extent).at(0, k),
-                                         Weights::kRowBytes);
-          tiles.add_product<sum, kPanel + sum / 2, kBlock + sum % 2>();
+            tiles.load<kQueryTile + sum / 2>(probabilities[sum / 2].weights(extent).at(0, k),
+                                             Weights::kRowBytes);
+          tiles.add_product<sum, kQueryTile + sum / 2, kBlock + sum % 2>();
         });
       }
       for_each_sum(count, [&](auto sum) { tiles.store<sum>(out(sum)); });
@@ -216,27 +217,27 @@ struct ByTiles {
 
  private:
   static constexpr int kBlock = 4;
-  static constexpr int kPanel = 6;
+  static constexpr int kQueryTile = 6;
   static constexpr int kSumTerms = kLanes * kLanes;
 
   template <class Visit>
-  MLA_INLINE static void for_each_sum(int panels, Visit visit) {
+  MLA_INLINE static void for_each_sum(int q_tiles, Visit visit) {
     visit(std::integral_constant<int, 0>());
     visit(std::integral_constant<int, 1>());
-    if (panels == 1) return;
+    if (q_tiles == 1) return;
     visit(std::integral_constant<int, 2>());
     visit(std::integral_constant<int, 3>());
   }
 };
 
 template <class By>
-constexpr Products<PairTile> kProducts{By::kPanels, By::kParts, write_query<uint32_t>,
-                                       pair_values, By::score,  By::accumulate,
+constexpr Products<Bf16Tile> kProducts{By::kQueryTiles, By::kParts, write_query<uint32_t>,
+                                       pair_values,     By::score,  By::accumulate,
                                        read_row};
 
 }  // namespace
 
-constinit const Products<PairTile> kAmxProducts = kProducts<ByTiles>;
-constinit const Products<PairTile> kAvx512Bf16Products = kProducts<ByVectors>;
+constinit const Products<Bf16Tile> kAmxProducts = kProducts<ByTiles>;
+constinit const Products<Bf16Tile> kAvx512Bf16Products = kProducts<ByVectors>;
 
 }  // namespace mla::cpu

@@ -23,12 +23,12 @@ Floats exp2(Floats x) {
 }
 
 template <class T>
-void widen(const uint16_t* from, float* to, int count) {
+void to_floats(const uint16_t* from, float* to, int count) {
   for (int i = 0; i < count; ++i) to[i] = T::decode(from[i]);
 }
 
-void widen_minifloat(Minifloat format, const uint8_t* __restrict from, float scale, float* to,
-                     int count) {
+void dequantize(Minifloat format, const uint8_t* __restrict from, float scale, float* to,
+                int count) {
   if (format.bits == 8) {
     for (int i = 0; i < count; ++i) to[i] = format.decode(from[i]) * scale;
     return;
@@ -47,7 +47,7 @@ constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
 };
 
 using Scores = Lists<Column, FloatTile::kKeys>;
-static_assert(kLists <= kMostParts, "each list has room for its scores");
+static_assert(kLists <= kMaxParts, "each list has room for its scores");
 
 #ifdef __AVX512F__
 // With a value at a time, a panel that is alone would need a load for each product.
@@ -81,57 +81,58 @@ constexpr auto kAddKeyWord = kAddTerm;
 void fold(Scores /*scores*/, int /*keys*/) {}
 #endif
 
-void score(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
+void score(QueryTile* q_tiles, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
   const Matrix<KeyWord, FloatTile::kStride / kLists, 1> keys{
       reinterpret_cast<const KeyWord*>(tile.rows), extent.keys, extent.depth / kLists};
   for (int i = 0; i < count; ++i) {
-    const Scores scores{panels[i].scores};
-    multiply<false, kLists>(keys, Queries<KeyWord>{panels[i].q}, scores, kLists, ahead,
+    const Scores scores{q_tiles[i].scores};
+    multiply<false, kLists>(keys, Queries<KeyWord>{q_tiles[i].q}, scores, kLists, ahead,
                             kAddKeyWord);
     fold(scores, extent.keys);
   }
 }
 
 // A few columns of the values stay in L1 for all the panels.
-void accumulate(Panel* panels, int count, const FloatTile& tile, Extent extent, Prefetcher& ahead) {
-  using Values = Lists<const Column, 1, FloatTile::kStride / kPanelRows>;
-  using Weights = Matrix<float, 1, kPanelRows>;
+void accumulate(QueryTile* q_tiles, int count, const FloatTile& tile, Extent extent,
+                Prefetcher& ahead) {
+  using Values = Lists<const Column, 1, FloatTile::kStride / kQueryTileRows>;
+  using Weights = Matrix<float, 1, kQueryTileRows>;
   const auto* values = reinterpret_cast<const Column*>(tile.rows[0] + extent.value_col);
-  const int lists = extent.value_cols / kPanelRows;
-  for (int i = 0; i < count; ++i) shrink(panels[i], extent);
+  const int lists = extent.value_cols / kQueryTileRows;
+  for (int i = 0; i < count; ++i) rescale_output(q_tiles[i], extent);
   for (int list = 0; list < lists; list += kLists) {
     for (int i = 0; i < count; ++i) {
-      const Weights weights{reinterpret_cast<const float*>(panels[i].scores), kPanelRows,
+      const Weights weights{reinterpret_cast<const float*>(q_tiles[i].scores), kQueryTileRows,
                             extent.keys};
-      multiply<true, kLists>(weights, Values{values + list}, Output{Output{panels[i].out}[list]},
-                             lesser(kLists, lists - list), ahead, kAddTerm);
+      multiply<true, kLists>(weights, Values{values + list}, Output{Output{q_tiles[i].out}[list]},
+                             min(kLists, lists - list), ahead, kAddTerm);
     }
   }
 }
 
-void read_row(const Panel& panel, int row, float factor, Extent extent, float* to) {
-  for (int col = 0; col < extent.value_cols; col += kPanelRows) {
-    for (int i = 0; i < kPanelRows; ++i) to[col + i] = panel.out[col + row].rows[i] * factor;
+void read_row(const QueryTile& q_tile, int row, float factor, Extent extent, float* to) {
+  for (int col = 0; col < extent.value_cols; col += kQueryTileRows) {
+    for (int i = 0; i < kQueryTileRows; ++i) to[col + i] = q_tile.out[col + row].rows[i] * factor;
   }
 }
 
-void softmax(Panel& panel, float scale, Extent extent) {
+void softmax(QueryTile& q_tile, float scale, Extent extent) {
   for (int v = 0; v < kVectors; ++v) {
-    Floats top = part(panel.max, v);
+    Floats top = part(q_tile.max, v);
     for (int key = 0; key < extent.keys; ++key) {
-      const Floats logit = part(panel.scores[key], v) *= scale;
+      const Floats logit = part(q_tile.scores[key], v) *= scale;
       top = logit > top ? logit : top;
     }
     const Floats origin = top == -kInfinity ? Floats{} : top;
-    const Floats factor = exp2(part(panel.max, v) - origin);
+    const Floats factor = exp2(part(q_tile.max, v) - origin);
     Floats total{};
     for (int key = 0; key < extent.keys; ++key) {
-      total += part(panel.scores[key], v) = exp2(part(panel.scores[key], v) - origin);
+      total += part(q_tile.scores[key], v) = exp2(part(q_tile.scores[key], v) - origin);
     }
-    part(panel.max, v) = top;
-    part(panel.factors, v) = factor;
+    part(q_tile.max, v) = top;
+    part(q_tile.factors, v) = factor;
     for (int lane = 0; lane < kLanes; ++lane) {
-      double& sum = panel.sum[v * kLanes + lane];
+      double& sum = q_tile.sum[v * kLanes + lane];
       sum = sum * factor[lane] + total[lane];
     }
   }
@@ -140,10 +141,10 @@ void softmax(Panel& panel, float scale, Extent extent) {
 }  // namespace
 
 constinit const Simd MLA_SIMD{
-    widen<Bf16>,
-    widen<Fp16>,
-    widen_minifloat,
+    to_floats<Bf16>,
+    to_floats<Fp16>,
+    dequantize,
     softmax,
-    {kMostPanels, 1, write_query<KeyWord>, nullptr, score, accumulate, read_row}};
+    {kMaxQueryTiles, 1, write_query<KeyWord>, nullptr, score, accumulate, read_row}};
 
 }  // namespace mla::cpu

@@ -8,7 +8,7 @@
 
 namespace mla::cpu {
 
-inline constexpr int kPanelRows = 16;
+inline constexpr int kQueryTileRows = 16;
 
 // Products take multiples of this many keys and columns.
 inline constexpr int kProductStep = 32;
@@ -17,20 +17,21 @@ static_assert(kTileKeys % kProductStep == 0 && kMaxDqk % kProductStep == 0 &&
               "padding fits");
 
 // A tile has parts of kTileKeys.
-inline constexpr int kMostParts = 4;
+inline constexpr int kMaxParts = 4;
 
 // One value for each row of a panel. In a product of pairs, two bf16 values.
 struct alignas(64) Column {
-  float rows[kPanelRows];
+  float rows[kQueryTileRows];
 };
 
-struct Panel {
+struct QueryTile {
   Column q[kMaxDqk];
-  Column scores[kMostParts * kTileKeys];
+  Column scores[kMaxParts * kTileKeys];
   Column out[kMaxDv];  // in an order that is up to the products, as q is
   Column max;
-  Column factors;          // by which the output shrinks before a tile is added
-  double sum[kPanelRows];  // a float would drift over the millions of keys that one thread may take
+  Column factors;              // by which the output shrinks before a tile is added
+  double sum[kQueryTileRows];  // a float would drift over the millions of keys that one thread may
+                               // take
 };
 
 // What a tile holds, padded with zeros.
@@ -50,12 +51,12 @@ struct alignas(64) FloatTile {
 };
 
 // For the instructions that multiply bf16 values two at a time.
-struct alignas(64) PairTile {
+struct alignas(64) Bf16Tile {
   using Value = uint16_t;
-  static constexpr int kKeys = kMostParts * kTileKeys;
+  static constexpr int kKeys = kMaxParts * kTileKeys;
   uint16_t rows[kKeys][kMaxDqk];
   // Sixteen columns of two keys. The odd length spreads a key over the sets of L1.
-  Column values[kMaxDv / kPanelRows][kKeys / 2 + 1];
+  Column values[kMaxDv / kQueryTileRows][kKeys / 2 + 1];
   // Where each step's keys are: in `rows`, or in a cache that has the same layout.
   const uint16_t* steps[kKeys / kProductStep];
 };
@@ -66,7 +67,7 @@ struct Prefetcher {
   static constexpr int kLineBytes = 64;
 
   // The requests of one loop.
-  struct Walk {
+  struct Stream {
     const char* next;
     int stride;
 
@@ -80,64 +81,65 @@ struct Prefetcher {
   struct {
     const char* next = nullptr;
     int lines = 0;
-  } parts[kMostParts];
+  } parts[kMaxParts];
   int part = 0;
   float pace = 0;  // lines for each term of a product, which is a word times a Column
   float due = 0;
 
   // A loop of `steps` with `terms` in all asks for a line at each step, or for none.
-  MLA_INLINE Walk spread(int steps, int terms) {
-    if (parts[part].lines == 0 && part + 1 < kMostParts) ++part;
+  MLA_INLINE Stream spread(int steps, int terms) {
+    if (parts[part].lines == 0 && part + 1 < kMaxParts) ++part;
     auto& [next, lines] = parts[part];
     due += pace * static_cast<float>(terms);
     // Asking for a line of L1 costs less than a branch.
     if (due <= 0 || lines == 0) return {reinterpret_cast<const char*>(this), 0};
-    const int taken = lesser(steps, lines);
-    const Walk walk{next, taken == steps ? kLineBytes : taken * kLineBytes / steps};
+    const int taken = min(steps, lines);
+    const Stream stream{next, taken == steps ? kLineBytes : taken * kLineBytes / steps};
     next += taken * kLineBytes;
     lines -= taken;
     due -= static_cast<float>(taken);
-    return walk;
+    return stream;
   }
 
   // For an instruction of many terms.
   MLA_INLINE void ask(int terms) {
     const int lines = static_cast<int>(pace * static_cast<float>(terms)) + 1;
-    Walk walk = spread(lines, terms);
-    for (int line = 0; line < lines && walk.stride > 0; ++line) walk.step();
+    Stream stream = spread(lines, terms);
+    for (int line = 0; line < lines && stream.stride > 0; ++line) stream.step();
   }
 };
 
-inline constexpr int kMostPanels = 4;
+inline constexpr int kMaxQueryTiles = 4;
 
 template <class Tile>
 struct Products {
   // How many to take at once. They share what is read of the tile.
-  int panels;
+  int q_tiles;
   int parts;  // of a tile
   // Puts a query into `q`, as `score` takes it.
-  void (*write_query)(Panel& panel, int row, Extent extent, const Tile::Value* from);
+  void (*write_query)(QueryTile& q_tile, int row, Extent extent, const Tile::Value* from);
   // For a tile whose rows are in place; may be null.
   void (*prepare)(Tile& tile, Extent extent);
   // scores = K Q^T
-  void (*score)(Panel* panels, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
+  void (*score)(QueryTile* q_tiles, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
   // out = out * factors + V^T scores
-  void (*accumulate)(Panel* panels, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
+  void (*accumulate)(QueryTile* q_tiles, int count, const Tile& tile, Extent extent,
+                     Prefetcher& ahead);
   // A row of the output, times `factor`.
-  void (*read_row)(const Panel& panel, int row, float factor, Extent extent, float* to);
+  void (*read_row)(const QueryTile& q_tile, int row, float factor, Extent extent, float* to);
 };
 
 struct Simd {
   // Converts 16-bit values to floats.
-  using Widen = void (*)(const uint16_t* from, float* to, int count);
-  Widen widen_bf16;
-  Widen widen_fp16;
+  using ToFloats = void (*)(const uint16_t* from, float* to, int count);
+  ToFloats bf16_to_floats;
+  ToFloats fp16_to_floats;
 
   // Converts 8-bit or 4-bit codes to floats, times `scale`.
-  void (*widen_minifloat)(Minifloat format, const uint8_t* from, float scale, float* to, int count);
+  void (*dequantize)(Minifloat format, const uint8_t* from, float scale, float* to, int count);
 
   // Turns scores into weights and advances the running max and sum, as Softmax does.
-  void (*softmax)(Panel& panel, float scale, Extent extent);
+  void (*softmax)(QueryTile& q_tile, float scale, Extent extent);
 
   Products<FloatTile> products;
 };
@@ -147,7 +149,7 @@ extern const Simd kAvx2Simd;
 extern const Simd kPortableSimd;
 
 // Both go with kAvx512Simd.
-extern const Products<PairTile> kAmxProducts;
-extern const Products<PairTile> kAvx512Bf16Products;
+extern const Products<Bf16Tile> kAmxProducts;
+extern const Products<Bf16Tile> kAvx512Bf16Products;
 
 }  // namespace mla::cpu

@@ -17,11 +17,11 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-constexpr int kVectors = kPanelRows / kLanes;
+constexpr int kVectors = kQueryTileRows / kLanes;
 
 // The sums that a product keeps in registers, if a row of them is `width` vectors. Eight only just
 // cover the latency of two FMA units, but without FMA, products take registers too.
-static constexpr int most_sums(int width) {
+static constexpr int max_sums(int width) {
   if (kLanes == 16) return width == 4 ? 24 : 16;
   return kLanes == 8 ? 12 : 8;
 }
@@ -49,19 +49,19 @@ struct Lists {
 };
 
 template <class Item>
-MLA_INLINE auto in_panels(Item* first) {
-  return Lists<Item, sizeof(Panel) / sizeof(Column)>{first};
+MLA_INLINE auto in_q_tiles(Item* first) {
+  return Lists<Item, sizeof(QueryTile) / sizeof(Column)>{first};
 }
 
 // A panel's output has its columns across the lanes, since it is cheaper to transpose the weights
 // than the values. It is a list of its rows for each 16 columns.
-using Output = Lists<Column, kPanelRows>;
+using Output = Lists<Column, kQueryTileRows>;
 
-MLA_INLINE void shrink(Panel& panel, Extent extent) {
-  for (int row = 0; row < kPanelRows; ++row) {
-    const float factor = panel.factors.rows[row];
-    for (int list = 0; factor != 1 && list < extent.value_cols / kPanelRows; ++list) {
-      for (int v = 0; v < kVectors; ++v) part(Output{panel.out}[list][row], v) *= factor;
+MLA_INLINE void rescale_output(QueryTile& q_tile, Extent extent) {
+  for (int row = 0; row < kQueryTileRows; ++row) {
+    const float factor = q_tile.factors.rows[row];
+    for (int list = 0; factor != 1 && list < extent.value_cols / kQueryTileRows; ++list) {
+      for (int v = 0; v < kVectors; ++v) part(Output{q_tile.out}[list][row], v) *= factor;
     }
   }
 }
@@ -80,10 +80,10 @@ template <class Word, class Item = const Column>
 using Queries = Lists<Item, kMaxDqk / kQueryLists<Word>>;
 
 template <class Word, class Value>
-static void write_query(Panel& panel, int row, Extent extent, const Value* from) {
-  constexpr int kRows = kPanelRows / kQueryLists<Word>;
+static void write_query(QueryTile& q_tile, int row, Extent extent, const Value* from) {
+  constexpr int kRows = kQueryTileRows / kQueryLists<Word>;
   constexpr int kValues = count_in<Value>(sizeof(Word));
-  Column* list = Queries<Word, Column>{panel.q}[row / kRows];
+  Column* list = Queries<Word, Column>{q_tile.q}[row / kRows];
   for (int word = 0; word < extent.depth / kValues; ++word, from += kValues)
     __builtin_memcpy(&list[word].rows[row % kRows * kQueryLists<Word>], from, sizeof(Word));
 }
@@ -126,7 +126,7 @@ struct Product {
  private:
   template <int kLists>
   MLA_INLINE void take_lists(Prefetcher& ahead) const {
-    constexpr int kRows = most_sums(kLists * kVectors) / (kLists * kVectors);
+    constexpr int kRows = max_sums(kLists * kVectors) / (kLists * kVectors);
     // Blocks of six rows go in twos, and leave a multiple of four.
     constexpr int kRestRows = kProductStep % kRows == 0 ? kRows : 4;
     constexpr int kRound = std::lcm(kRows, kRestRows);
@@ -134,7 +134,7 @@ struct Product {
     // So many factors stay in L1 while the matrix streams past.
     constexpr int kDepthAtOnce = 192;
     for (int first = 0; first < a.k_count; first += kDepthAtOnce) {
-      const Span terms{first, lesser(first + kDepthAtOnce, a.k_count)};
+      const Span terms{first, min(first + kDepthAtOnce, a.k_count)};
       int m = 0;
       for (; m < whole_count; m += kRows) take_block<kLists, kRows>(m, terms, ahead);
       if constexpr (kRestRows < kRows) {
@@ -152,9 +152,10 @@ struct Product {
     Floats sums[kRows][kWidth] = {};
     const auto* words = a.at(m, first);
     Factors next{factors.at(0, first)};
-    Prefetcher::Walk walk = ahead.spread((end - first) / kTerms, (end - first) * kRows * kLists);
+    Prefetcher::Stream stream =
+        ahead.spread((end - first) / kTerms, (end - first) * kRows * kLists);
     for (int k = first; k < end; k += kTerms) {
-      walk.step();
+      stream.step();
       // Otherwise GCC keeps a pointer for each row, in more registers than there are.
       asm("" : "+r"(words), "+r"(next.first));
 #pragma GCC unroll 128

@@ -54,7 +54,7 @@ MLA_DEVICE Prefix sum_lanes(int value) {
 
 // In shared memory. Each sum has a barrier in it, and needs another before the next sum.
 template <int kThreads>
-class Tally {
+class BlockScan {
  public:
   MLA_DEVICE Prefix sum(int value) {
     const Prefix lanes = sum_lanes(value);

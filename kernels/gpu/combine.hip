@@ -17,109 +17,107 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWaveLanes;
-constexpr int kBlocksPerUnit = 3;  // that an SM or CU holds at once
+constexpr int kResidentBlocks = 3;  // that an SM or CU holds at once
 // The most that the registers of so many blocks allow.
 constexpr int kFanIn = 3;
 
-struct Strips {
+struct TaskGroups {
   SplitRequest requests[kLaunchRequests];
   int counts[kLaunchRequests];
   int firsts[kLaunchRequests + 1];
 };
 static_assert(kLaunchRequests < kThreads, "a thread describes a request");
 
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerUnit) void pieces_kernel(const MLA_GRID_CONSTANT Problem p,
-                                                                const Schedule s,
-                                                                const Divisor row_items) {
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void fixed_split_combine_kernel(
+    const MLA_GRID_CONSTANT Problem p, const Schedule s, const Divisor row_tasks) {
   allow_next_kernel();
   prefetch_parameter(p);
-  auto& strips = shared_memory<Strips>();
+  auto& groups = smem_as<TaskGroups>();
   const int count = s.end_request - s.first_request;
   const int mine = thread_index();
   if (mine < count) {
-    const SplitRequest split = SplitRequest::of(p, s.first_request + mine);
-    strips.requests[mine] = split;
-    strips.counts[mine] =
-        ceil_div(split.rows() * row_items.value() << invariant_layers_log2(split.parts(), kFanIn),
+    const SplitRequest source = SplitRequest::of(p, s.first_request + mine);
+    groups.requests[mine] = source;
+    groups.counts[mine] =
+        ceil_div(source.rows() * row_tasks.value() << invariant_layers_log2(source.parts(), kFanIn),
                  kWaveLanes);
   }
   __syncthreads();
   if (mine <= count) {
     int sum = 0;
-    for (int request = 0; request < mine; ++request) sum += strips.counts[request];
-    strips.firsts[mine] = sum;
+    for (int request = 0; request < mine; ++request) sum += groups.counts[request];
+    groups.firsts[mine] = sum;
   }
   __syncthreads();
 
   // Neighbouring strips go to different blocks, so that even a few are spread over the chip.
   const auto blocks = static_cast<int>(gridDim.x);
-  for (int strip = wave_index() * blocks + static_cast<int>(blockIdx.x);
-       strip < strips.firsts[count]; strip += kWaves * blocks) {
+  for (int group = wave_index() * blocks + static_cast<int>(blockIdx.x);
+       group < groups.firsts[count]; group += kWaves * blocks) {
     int request = 0;
     MLA_UNROLL
     for (int step = kLaunchRequests / 2; step > 0; step /= 2) {
-      if (request + step < count && strips.firsts[request + step] <= strip) request += step;
+      if (request + step < count && groups.firsts[request + step] <= group) request += step;
     }
-    const SplitRequest split = strips.requests[request];
-    const int layers_log2 = invariant_layers_log2(split.parts(), kFanIn);
+    const SplitRequest source = groups.requests[request];
+    const int layers_log2 = invariant_layers_log2(source.parts(), kFanIn);
     const int width = kWaveLanes >> layers_log2;
-    const int begin = (strip - strips.firsts[request]) * width;
-    const int end = lesser(begin + width, split.rows() * row_items.value());
-    merge_items<kFanIn>(p, s, split, row_items, {{begin, end}, layers_log2}, 0, 1);
+    const int begin = (group - groups.firsts[request]) * width;
+    const int end = min(begin + width, source.rows() * row_tasks.value());
+    combine_tasks<kFanIn>(p, s, source, row_tasks, {{begin, end}, layers_log2}, 0, 1);
   }
   // Or what follows in the stream could overtake the attention.
   wait_for_prior_kernel();
 }
 
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerUnit) void merge_kernel(const MLA_GRID_CONSTANT Problem p,
-                                                               const Schedule s,
-                                                               const Divisor row_items) {
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void split_kv_combine_kernel(
+    const MLA_GRID_CONSTANT Problem p, const Schedule s, const Divisor row_tasks) {
   allow_next_kernel();
   prefetch_parameter(p);
   // The attention kernel let this one start only once the plan and the offsets were in place.
   const int index = static_cast<int>(blockIdx.y) + 1;
-  const Cut cut = s.cut(index);
-  const CutRange cuts = find_cuts(p, s, cut);
-  const SplitUnit unit = SplitUnit::of(p, s, cut, cuts);
+  const SplitBoundary boundary = s.boundary(index);
+  const BoundaryRange boundaries = find_boundaries(p, s, boundary);
+  const SplitWorkItem work_item = SplitWorkItem::of(p, s, boundary, boundaries);
 
   // If some blocks get no items, they are a cut's last, which keeps the busy ones on different SMs.
-  const int items = unit.block.rows * row_items.value();
-  const int share =
-      round_up(ceil_div(items, greater(cuts.count, 1) * static_cast<int>(gridDim.x)), kGroupItems);
-  const int begin = (static_cast<int>(blockIdx.x) * cuts.count + index - cuts.first) * share;
-  const int end = lesser(begin + share, items);
-  merge_items<kFanIn>(p, s, unit, row_items,
-                      {{begin, end}, layers_log2_for(unit.parts(), share, kThreads)}, wave_index(),
-                      kWaves);
+  const int tasks = work_item.block.rows * row_tasks.value();
+  const int share = round_up(
+      ceil_div(tasks, max(boundaries.count, 1) * static_cast<int>(gridDim.x)), kGroupTasks);
+  const int begin =
+      (static_cast<int>(blockIdx.x) * boundaries.count + index - boundaries.first) * share;
+  const int end = min(begin + share, tasks);
+  combine_tasks<kFanIn>(p, s, work_item, row_tasks,
+                        {{begin, end}, layers_log2_for(work_item.parts(), share, kThreads)},
+                        wave_index(), kWaves);
   // One block must wait even if idle, or what follows in the stream could overtake the attention.
   if (index == 1 && blockIdx.x == 0) wait_for_prior_kernel();
 }
 
 }  // namespace
 
-std::string load_merge(Device& device) {
-  const std::string reason = gpu::load(device, merge_kernel);
-  return reason.empty() ? gpu::load(device, pieces_kernel, sizeof(Strips)) : reason;
+std::string load_combine(Device& device) {
+  const std::string reason = gpu::load(device, split_kv_combine_kernel);
+  return reason.empty() ? gpu::load(device, fixed_split_combine_kernel, sizeof(TaskGroups))
+                        : reason;
 }
 
-void merge(const Launch& launch) {
+void combine(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  const Divisor row_items(items_in_row(p.d_v));
-  const int resident = kBlocksPerUnit * launch.device.properties().compute_units;
+  const Divisor row_tasks(tasks_in_row(p.d_v));
+  const int resident = kResidentBlocks * launch.device.properties().compute_units;
   if (p.invariant) {
-    gpu::launch(launch.device, launch.stream, {dim3(resident), kThreads, sizeof(Strips)},
-                pieces_kernel, p, s, row_items);
+    gpu::launch(launch.device, launch.stream, {dim3(resident), kThreads, sizeof(TaskGroups)},
+                fixed_split_combine_kernel, p, s, row_tasks);
     return;
   }
   // An item a thread, but never a second wave of blocks.
-  const int cuts = s.workers - 1;
+  const int boundaries = s.workers - 1;
   const int row_blocks =
-      clamp(resident / cuts, 1, ceil_div(s.slot_rows * row_items.value(), kThreads));
-  gpu::launch(launch.device, launch.stream, {dim3(row_blocks, cuts), kThreads}, merge_kernel, p, s,
-              row_items);
+      clamp(resident / boundaries, 1, ceil_div(s.slot_rows * row_tasks.value(), kThreads));
+  gpu::launch(launch.device, launch.stream, {dim3(row_blocks, boundaries), kThreads},
+              split_kv_combine_kernel, p, s, row_tasks);
 }
 
 }  // namespace mla::gpu

@@ -14,52 +14,52 @@
 namespace mla::gpu {
 
 // An item is a chunk from each half of a group of columns, which spreads the cost of their weight.
-inline constexpr int kItemChunks = 2;
-inline constexpr int kItemStride = PartialRow::kGroupCols / kItemChunks;
-inline constexpr int kGroupItems = kItemStride / kChunkValues;
+inline constexpr int kTaskChunks = 2;
+inline constexpr int kTaskStride = PartialRow::kGroupCols / kTaskChunks;
+inline constexpr int kGroupTasks = kTaskStride / kChunkValues;
 
-MLA_INLINE constexpr int items_in_row(int d_v) {
-  return ceil_div(d_v, PartialRow::kGroupCols) * kGroupItems;
+MLA_INLINE constexpr int tasks_in_row(int d_v) {
+  return ceil_div(d_v, PartialRow::kGroupCols) * kGroupTasks;
 }
 
 // With more, no two lanes would read the same sector.
-inline constexpr int kMostLayers = kWaveLanes / 2;
+inline constexpr int kMaxLayers = kWaveLanes / 2;
 
 // Some waves' share of a merge.
-struct Items {
+struct Tasks {
   Span span;
   int layers_log2;
 };
 
 // As many layers as keep `threads` busy, with at least two parts for each.
-MLA_INLINE int layers_log2_for(int parts, int items, int threads) {
+MLA_INLINE int layers_log2_for(int parts, int tasks, int threads) {
   int log2 = 0;
-  while (2 << log2 < parts && items << (log2 + 1) <= threads && 2 << log2 <= kMostLayers) ++log2;
+  while (2 << log2 < parts && tasks << (log2 + 1) <= threads && 2 << log2 <= kMaxLayers) ++log2;
   return log2;
 }
 
 // The same where the batch must have no say: a lane reads all its parts at once, if it can.
 MLA_INLINE int invariant_layers_log2(int parts, int fan_in) {
   int log2 = 0;
-  while (fan_in << log2 < parts && 2 << log2 <= kMostLayers) ++log2;
+  while (fan_in << log2 < parts && 2 << log2 <= kMaxLayers) ++log2;
   return log2;
 }
 
-MLA_DEVICE unsigned first_col_of(unsigned item_in_row) {
-  return item_in_row / kGroupItems * PartialRow::kGroupCols +
-         item_in_row % kGroupItems * kChunkValues;
+MLA_DEVICE unsigned first_col_of(unsigned task_in_row) {
+  return task_in_row / kGroupTasks * PartialRow::kGroupCols +
+         task_in_row % kGroupTasks * kChunkValues;
 }
 
 // One part of an item, as it was stored. One that was not read counts for nothing.
 struct StoredPart {
-  Chunk chunks[kItemChunks] = {};
+  Chunk chunks[kTaskChunks] = {};
   PartialRow::Weight weight{0, -kInfinity};
 
   MLA_DEVICE void read(const PartialRow& row, unsigned col) {
     MLA_UNROLL
-    for (unsigned chunk = 0; chunk < kItemChunks; ++chunk)
+    for (unsigned chunk = 0; chunk < kTaskChunks; ++chunk)
       chunks[chunk] =
-          load_last_time(reinterpret_cast<const Chunk*>(&row.values[col + chunk * kItemStride]));
+          load_last_time(reinterpret_cast<const Chunk*>(&row.values[col + chunk * kTaskStride]));
     weight = row.weights[col / PartialRow::kGroupCols];
   }
 };
@@ -72,7 +72,7 @@ MLA_DEVICE float top_lse2(const StoredPart (&parts)[kCount]) {
   return top;
 }
 
-class ItemSum {
+class TaskSum {
  public:
   MLA_DEVICE void add(const StoredPart& part, float weight) {
     const float factor = weight * part.weight.scale;
@@ -92,8 +92,8 @@ class ItemSum {
 
   MLA_DEVICE void store(const Problem& p, char* row, int col) const {
     MLA_UNROLL
-    for (int chunk = 0; chunk < kItemChunks; ++chunk) {
-      const int first = col + chunk * kItemStride;
+    for (int chunk = 0; chunk < kTaskChunks; ++chunk) {
+      const int first = col + chunk * kTaskStride;
       if (first >= p.d_v) break;
       if (MLA_FP16 && p.format == Format::kFp16) {
         store_output<Fp16>(p, row, first, out_[chunk]);
@@ -107,11 +107,11 @@ class ItemSum {
   template <class Visit>
   MLA_DEVICE void for_each_value(Visit visit) {
     MLA_UNROLL
-    for (int i = 0; i < kItemChunks * kChunkValues; ++i)
+    for (int i = 0; i < kTaskChunks * kChunkValues; ++i)
       visit(out_[i / kChunkValues].at[i % kChunkValues], i / kChunkValues, i % kChunkValues);
   }
 
-  Values out_[kItemChunks] = {};
+  Values out_[kTaskChunks] = {};
 };
 
 // Where a merged row goes.
@@ -129,30 +129,30 @@ struct OutputRow {
 // Does the part of wave `wave` of `waves`. A lane has kFanIn parts on their way at a time.
 //
 // A wave waits for the attention kernel as late as it can, and not at all if it has no items.
-template <int kFanIn, class Split>
-MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& split,
-                            Divisor row_items, Items items, int wave, int waves) {
-  const int layers = 1 << items.layers_log2;
-  const int width = kWaveLanes >> items.layers_log2;
+template <int kFanIn, class Source>
+MLA_DEVICE void combine_tasks(const Problem& p, const Schedule& s, const Source& source,
+                              Divisor row_tasks, Tasks tasks, int wave, int waves) {
+  const int layers = 1 << tasks.layers_log2;
+  const int width = kWaveLanes >> tasks.layers_log2;
   MLA_NO_UNROLL
-  for (int first = items.span.begin + wave * width; first < items.span.end;
+  for (int first = tasks.span.begin + wave * width; first < tasks.span.end;
        first += waves * width) {
     const int lane = unhoisted_lane_index();
-    const int item = first + (lane & (width - 1));
-    const int row = row_items.quotient(item);
-    const unsigned col = first_col_of(row_items.remainder(item));
-    const int end = item < items.span.end ? split.parts() : 0;
-    const OutputRow output(p, split.locate(p, row));
-    ItemSum sum;
+    const int task = first + (lane & (width - 1));
+    const int row = row_tasks.quotient(task);
+    const unsigned col = first_col_of(row_tasks.remainder(task));
+    const int end = task < tasks.span.end ? source.parts() : 0;
+    const OutputRow output(p, source.locate(p, row));
+    TaskSum sum;
     Softmax softmax;
     MLA_NO_UNROLL
-    for (int round = 0; round < split.parts(); round += kFanIn * layers) {
-      const int part = round + (lane << items.layers_log2) / kWaveLanes;
+    for (int round = 0; round < source.parts(); round += kFanIn * layers) {
+      const int part = round + (lane << tasks.layers_log2) / kWaveLanes;
       StoredPart parts[kFanIn];
       int stored[kFanIn];
       MLA_UNROLL
       for (int i = 0; i < kFanIn; ++i)
-        stored[i] = split.partial_row(s, lesser(part + i * layers, split.parts()), row);
+        stored[i] = source.partial_row(s, min(part + i * layers, source.parts()), row);
       wait_for_prior_kernel();
       MLA_UNROLL
       for (int i = 0; i < kFanIn; ++i) {
@@ -161,7 +161,7 @@ MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& sp
       sum.scale(softmax.raise_max(top_lse2(parts)));
       MLA_UNROLL
       for (int i = 0; i < kFanIn; ++i) {
-        if (round + i * layers >= split.parts()) break;
+        if (round + i * layers >= source.parts()) break;
         sum.add(parts[i], softmax.add(parts[i].weight.lse2));
       }
     }
@@ -175,10 +175,10 @@ MLA_DEVICE void merge_items(const Problem& p, const Schedule& s, const Split& sp
       softmax.sum += shuffle_xor(softmax.sum, mask);
       sum.add_lane(mask);
     }
-    if (lane >= width || item >= items.span.end) continue;
+    if (lane >= width || task >= tasks.span.end) continue;
     sum.scale(output.normalizer(p, softmax));
     sum.store(p, output.out, static_cast<int>(col));
-    if (col == 0) store_merged_statistics(p, s, split, row, softmax.lse2());
+    if (col == 0) store_combined_statistics(p, s, source, row, softmax.lse2());
   }
 }
 

@@ -10,8 +10,8 @@ namespace mla::gpu {
 
 // A code times a float scale does not fit 16 bits, and rounding it would spoil the LSE. A code
 // times a power of two does.
-struct SplitScale {
-  MLA_INLINE explicit SplitScale(float scale)
+struct FactoredScale {
+  MLA_INLINE explicit FactoredScale(float scale)
       : power(bit_cast<float>(bit_cast<uint32_t>(scale) & ~kFraction)),
         residue(
             bit_cast<float>((bit_cast<uint32_t>(scale) & kFraction) | bit_cast<uint32_t>(1.0F))) {}
@@ -25,8 +25,8 @@ struct SplitScale {
 // tile, whose range the scaled values might not fit; `magnitude` is applied to float results.
 struct WholeScale {
   // Both are 1 for a buffer with no such scale.
-  MLA_INLINE explicit WholeScale(const CodedTensor& tensor) {
-    const float scale = tensor.coding.group_log2 == kWholeRowLog2 ? tensor.whole_scale() : 1.0F;
+  MLA_INLINE explicit WholeScale(const QuantizedTensor& tensor) {
+    const float scale = tensor.scheme.group_log2 == kWholeRowLog2 ? tensor.whole_scale() : 1.0F;
     sign = sign_of(scale);
     magnitude = scale == 0 ? 1 : fabsf(scale);
   }
@@ -55,7 +55,7 @@ MLA_DEVICE uint32_t as_halved_fnuz(uint32_t codes) {
 }
 
 template <class T>
-MLA_DEVICE Chunk widen_native_e4m3(uint32_t first, uint32_t second, float factor) {
+MLA_DEVICE Chunk dequantize_native_e4m3(uint32_t first, uint32_t second, float factor) {
   Chunk values;
   MLA_UNROLL
   for (int i = 0; i < 2; ++i) {
@@ -72,15 +72,15 @@ MLA_DEVICE Chunk widen_native_e4m3(uint32_t first, uint32_t second, float factor
 // Eight codes, as load_codes gives them, times a factor that leaves them exact. `format` is one
 // that with_code passes.
 template <class T, class CodeFormat>
-MLA_DEVICE Chunk widen(CodeFormat format, const Chunk& codes, float factor) {
+MLA_DEVICE Chunk dequantize(CodeFormat format, const Chunk& codes, float factor) {
 #if MLA_CDNA >= 3 || MLA_RDNA >= 4
   if constexpr (std::is_same_v<CodeFormat, Minifloat>) {
     constexpr bool kIsFnuz = MLA_CDNA == 3;
     if (format.bias == Minifloat::e4m3(kIsFnuz).bias)
-      return widen_native_e4m3<T>(codes.at[0], codes.at[1], factor);
+      return dequantize_native_e4m3<T>(codes.at[0], codes.at[1], factor);
     if (format.bias == Minifloat::e4m3(false).bias)
-      return widen_native_e4m3<T>(as_halved_fnuz(codes.at[0]), as_halved_fnuz(codes.at[1]),
-                                  2 * factor);
+      return dequantize_native_e4m3<T>(as_halved_fnuz(codes.at[0]), as_halved_fnuz(codes.at[1]),
+                                       2 * factor);
   }
 #endif
   Chunk values;

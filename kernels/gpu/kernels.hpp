@@ -6,11 +6,11 @@
 namespace mla::gpu {
 
 void plan(const Launch& launch);
-void merge(const Launch& launch);
+void combine(const Launch& launch);
 
 // Each loads its kernels, and returns why the device cannot run them, or "".
 std::string load_plan(Device& device);
-std::string load_merge(Device& device);
+std::string load_combine(Device& device);
 
 // The first step in loading any Hopper kernel, with a result like those above.
 inline std::string load_sm90(Device& device) {

@@ -26,7 +26,7 @@ struct PartialScale {
   MLA_INLINE explicit PartialScale(float largest) {
     constexpr uint32_t kTopPower = 14;
     constexpr uint32_t kBias = 127;
-    const uint32_t exponent = greater(bit_cast<uint32_t>(largest) >> 23, kTopPower + 1) - kTopPower;
+    const uint32_t exponent = max(bit_cast<uint32_t>(largest) >> 23, kTopPower + 1) - kTopPower;
     decode = bit_cast<float>(exponent << 23);
     encode = bit_cast<float>((2 * kBias - exponent) << 23);
   }

@@ -10,9 +10,9 @@
 namespace mla::gpu {
 
 // Past L1.
-MLA_DEVICE Cut fresh_cut(const Schedule& s, int index) {
-  return s.in_range(index,
-                    bit_cast<Cut>(__ldcg(reinterpret_cast<const int4*>(s.stored_cut(index)))));
+MLA_DEVICE SplitBoundary fresh_boundary(const Schedule& s, int index) {
+  return s.in_range(index, bit_cast<SplitBoundary>(
+                               __ldcg(reinterpret_cast<const int4*>(s.stored_boundary(index)))));
 }
 
 // Of a request's key in a rectangular page table. Absent unless `more` keys follow it.
@@ -25,36 +25,40 @@ MLA_DEVICE KeySlot guess_paged_slot(const PagedKeys& pages, int request, int key
 }
 
 // Of the key in a row of the tile at a cut.
-MLA_DEVICE KeySlot guess_slot(const Problem& p, const Schedule& s, const Cut& cut, int row) {
+MLA_DEVICE KeySlot guess_slot(const Problem& p, const Schedule& s, const SplitBoundary& boundary,
+                              int row) {
   const Selection& lists = p.sources[0].selection;
   const PagedKeys& pages = p.sources[0].pages;
-  int tile = cut.tile;
+  int tile = boundary.tile;
   if (p.invariant) {
-    const int length = p.queries.sparse() ? lists.topk : __ldcg(pages.lengths + cut.request);
-    tile = Pieces::of(p, ceil_div(clamp(length, 0, int{kMaxKeys}), kTileKeys), p.queries.q_len)
+    const int length = p.queries.sparse() ? lists.topk : __ldcg(pages.lengths + boundary.request);
+    tile = FixedSplits::of(p, ceil_div(clamp(length, 0, int{kMaxKeys}), kTileKeys), p.queries.q_len)
                .first_tile(tile);
   }
   const int key = tile * kTileKeys + row;
   if (!p.queries.sparse())
-    return pages.offsets == nullptr ? guess_paged_slot(pages, cut.request, key) : KeySlot{-1, 0};
-  const int token = s.matrix_groups.quotient(cut.group);
+    return pages.offsets == nullptr ? guess_paged_slot(pages, boundary.request, key)
+                                    : KeySlot{-1, 0};
+  const int token = s.matrix_groups.quotient(boundary.group);
   if (token >= p.queries.q_len || p.queries.q_len > s.workers || key >= lists.topk) return {-1, 0};
-  return pages.at_slot(__ldcg(lists.list(cut.request, token) + key));
+  return pages.at_slot(__ldcg(lists.list(boundary.request, token) + key));
 }
 
 // Calls `prefetch` with the address and the bytes of a row. The blocks of a gang want the same
 // keys, and take them in turn; `turn` is the thread's among those of its block.
 template <class Prefetch>
-MLA_DEVICE void scout(const Problem& p, const Schedule& s, int turn, Prefetch prefetch) {
-  const Cut cut = fresh_cut(s, static_cast<int>(blockIdx.y));
-  const int row = turn * s.gang + static_cast<int>(blockIdx.x);
-  if (!s.is_plain || row >= kTileKeys || cut.request >= p.batch || cut.tile >= kMaxTiles) return;
+MLA_DEVICE void prefetch_first_keys(const Problem& p, const Schedule& s, int turn,
+                                    Prefetch prefetch) {
+  const SplitBoundary boundary = fresh_boundary(s, static_cast<int>(blockIdx.y));
+  const int row = turn * s.blocks_per_worker + static_cast<int>(blockIdx.x);
+  if (!s.is_plain || row >= kTileKeys || boundary.request >= p.batch || boundary.tile >= kMaxTiles)
+    return;
 
-  const KeySlot slot = guess_slot(p, s, cut, row);
-  const CodedTensor& rows = p.sources[0].rows;
+  const KeySlot slot = guess_slot(p, s, boundary, row);
+  const QuantizedTensor& rows = p.sources[0].rows;
   const Packing packing = packing_of(rows.format);
   const int bytes =
-      packing.is_block() ? packing.row_bytes() : rows.split * bits_of(rows.coding.latent) / 8;
+      packing.is_block() ? packing.row_bytes() : rows.rope_col * bits_of(rows.scheme.latent) / 8;
   if (slot.present()) prefetch(rows.latent.row({slot.page, slot.token, 0}), bytes);
 }
 

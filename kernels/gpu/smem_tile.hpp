@@ -17,20 +17,20 @@ MLA_DEVICE int key_of(int index) {
 }
 
 // Of the output.
-inline constexpr int kPanelSums = 4;
-inline constexpr int kPanelCols = kPanelSums * kMmaSize;
+inline constexpr int kOutTileSums = 4;
+inline constexpr int kOutTileCols = kOutTileSums * kMmaSize;
 
 #if MLA_GPU_CUDA
 // Column c of operand t is the panel's column 16t + c.
-struct PanelValues {
-  Operand operands[kPanelSums];
+struct ValueTile {
+  Operand operands[kOutTileSums];
 
   MLA_DEVICE Operand operand(int t) const { return operands[t]; }
 };
 #else
 // A lane reads four adjacent values of each of its keys, and transposes them. So column c of
 // operand t is the panel's column 4c + t.
-struct PanelValues {
+struct ValueTile {
   using Four = Vector<uint32_t, 2>;
   Four of_keys[kLaneKeys];
 
@@ -59,20 +59,20 @@ struct TileRows {
     MLA_UNROLL
     for (int i = 0; i < kLaneLines * kLaneChunks; ++i) {
       operand.lines[i / kLaneChunks][i % kLaneChunks] =
-          load_shared(at[first_row + Mma::line(i / kLaneChunks)]
-                        [first_step * kStepChunks + Mma::chunk(step, i % kLaneChunks)]);
+          load_smem(at[first_row + Mma::line(i / kLaneChunks)]
+                      [first_step * kStepChunks + Mma::chunk(step, i % kLaneChunks)]);
     }
     return operand;
   }
 
-  MLA_DEVICE PanelValues read_values(int col) const {
-    PanelValues values;
+  MLA_DEVICE ValueTile read_values(int col) const {
+    ValueTile values;
 #if MLA_GPU_CUDA
     // Half of the keys at a time, as mma.sync takes them, so that fewer wait in registers.
     MLA_UNROLL
-    for (int i = 0; i < 2 * kPanelSums; ++i) {
-      const int t = i % kPanelSums;
-      const int half = i / kPanelSums;
+    for (int i = 0; i < 2 * kOutTileSums; ++i) {
+      const int t = i % kOutTileSums;
+      const int half = i / kOutTileSums;
       const Chunk words =
           Mma::load_transposed(at[half * kMmaSize + lane_index() % kMmaSize]
                                  [col / kChunkValues + 2 * t + lane_index() / kMmaSize]);
@@ -83,8 +83,8 @@ struct TileRows {
 #else
     MLA_UNROLL
     for (int key = 0; key < kLaneKeys; ++key) {
-      values.of_keys[key] = load_shared(reinterpret_cast<const PanelValues::Four*>(
-          at[key_of(key)])[col / kPanelSums + Mma::line(0)]);
+      values.of_keys[key] = load_smem(reinterpret_cast<const ValueTile::Four*>(
+          at[key_of(key)])[col / kOutTileSums + Mma::line(0)]);
     }
 #endif
     return values;

@@ -6,30 +6,32 @@
 
 namespace mla::gpu {
 
-// The cuts that divide the same unit as `cut`; none if it divides none.
+// The cuts that divide the same unit as `boundary`; none if it divides none.
 // Counting rather than searching takes one trip to memory, and stays in range whatever the plan.
 //
 // In a plan those cuts are consecutive. If they are not, this raises a fault and finds none, for
 // all of the unit's workers alike, so that none of them waits for another. For a whole wave.
-MLA_DEVICE CutRange find_cuts(const Problem& p, const Schedule& s, const Cut& cut) {
+MLA_DEVICE BoundaryRange find_boundaries(const Problem& p, const Schedule& s,
+                                         const SplitBoundary& boundary) {
   constexpr int kAtOnce = 5;
-  int first = kPlanCuts;
+  int first = kPlanBoundaries;
   int last = -1;
   int count = 0;
   for (int base = 0; base < s.workers; base += kAtOnce * kWaveLanes) {
     LaneBits found[kAtOnce];
     MLA_UNROLL
     for (int i = 0; i < kAtOnce; ++i)
-      found[i] = lanes_where(s.cut(base + i * kWaveLanes + lane_index()).divides_unit_of(cut));
+      found[i] = lanes_where(
+          s.boundary(base + i * kWaveLanes + lane_index()).splits_work_item_of(boundary));
     MLA_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       if (found[i] == 0) continue;
-      first = lesser(first, base + i * kWaveLanes + lowest_lane(found[i]));
+      first = min(first, base + i * kWaveLanes + lowest_lane(found[i]));
       last = base + i * kWaveLanes + highest_lane(found[i]);
       count += count_bits(found[i]);
     }
   }
-  if (cut.tile == 0) return {};
+  if (boundary.tile == 0) return {};
   if (last - first + 1 == count) return {first, count};
   p.faults.raise(Fault::kPlan);
   return {};

@@ -43,9 +43,9 @@ inline constexpr bool kFlushesFp16Subnormals = MLA_CDNA == 2;
 enum class Fp8 : int32_t { kNone, kOcp, kFnuz };
 
 struct Target {
-  int shared_bytes;       // that a block may take; on NVIDIA, the least of any GPU
-  int most_rows;          // whose latent queries and outputs fit a block's registers
-  int most_widened_rows;  // the same, with room to widen keys
+  int smem_bytes;            // that a block may take; on NVIDIA, the least of any GPU
+  int max_rows;              // whose latent queries and outputs fit a block's registers
+  int max_dequantized_rows;  // the same, with room to widen keys
   Fp8 fp8 = Fp8::kNone;
   int chiplet_units = 0;  // the most CUs behind one L2; 0 if that is all of them
 

@@ -6,9 +6,9 @@
 #include "src/runtime/gpu_api.hpp"
 
 #if MLA_GPU_CUDA
-#define MLA_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
+#define MLA_DYNAMIC_SMEM(type, name) extern __shared__ type name[];
 #else
-#define MLA_DYNAMIC_SHARED(type, name) HIP_DYNAMIC_SHARED(type, name)
+#define MLA_DYNAMIC_SMEM(type, name) HIP_DYNAMIC_SHARED(type, name)
 #endif
 
 namespace mla::gpu {
@@ -95,18 +95,17 @@ template <int kCount, int kBatch, class Read, class Use>
 MLA_DEVICE void read_ahead(Read read, Use use) {
   decltype(read(0)) items[kCount];
   MLA_UNROLL
-  for (int first = -kBatch; first < kCount; first += greater(kBatch, 1)) {
+  for (int first = -kBatch; first < kCount; first += max(kBatch, 1)) {
 #if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__)
     constexpr int kOnlyLds = 0xc07f;
     if (kBatch > 0 && first >= 0) __builtin_amdgcn_s_waitcnt(kOnlyLds);
 #endif
     MLA_UNROLL
-    for (int i = first + kBatch; i < lesser(first + kBatch + greater(kBatch, 1), kCount); ++i)
+    for (int i = first + kBatch; i < min(first + kBatch + max(kBatch, 1), kCount); ++i)
       items[i] = read(i);
     keep_order();
     MLA_UNROLL
-    for (int i = greater(first, 0); i < lesser(first + greater(kBatch, 1), kCount); ++i)
-      use(i, items[i]);
+    for (int i = max(first, 0); i < min(first + max(kBatch, 1), kCount); ++i) use(i, items[i]);
     if (first + kBatch < kCount) keep_order();
   }
 }
@@ -190,18 +189,18 @@ MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
 
 // A kernel has one Layout. It is static on AMD GPUs, whose compiler plans registers by its size.
 template <class Layout>
-MLA_DEVICE Layout& shared_memory() {
+MLA_DEVICE Layout& smem_as() {
 #ifdef __HIPCC__
-  __shared__ Chunk memory[ceil_div(sizeof(Layout), sizeof(Chunk))];
+  __shared__ Chunk smem_base[ceil_div(sizeof(Layout), sizeof(Chunk))];
 #else
-  MLA_DYNAMIC_SHARED(Chunk, memory)  // NOLINT: the platform's macro declares it
+  MLA_DYNAMIC_SMEM(Chunk, smem_base)  // NOLINT: the platform's macro declares it
 #endif
-  return *reinterpret_cast<Layout*>(memory);
+  return *reinterpret_cast<Layout*>(smem_base);
 }
 
 // One instruction each, whose bank conflicts the wave simulator counts.
 template <class Value>
-MLA_DEVICE Value load_shared(const Value& from, [[maybe_unused]] int line = __builtin_LINE()) {
+MLA_DEVICE Value load_smem(const Value& from, [[maybe_unused]] int line = __builtin_LINE()) {
 #ifdef MLA_SIMULATED
   sim::note_lds_instruction(&from, sizeof from, false, line);
 #endif
@@ -209,8 +208,8 @@ MLA_DEVICE Value load_shared(const Value& from, [[maybe_unused]] int line = __bu
 }
 
 template <class Value>
-MLA_DEVICE void store_shared(Value& to, const Value& value,
-                             [[maybe_unused]] int line = __builtin_LINE()) {
+MLA_DEVICE void store_smem(Value& to, const Value& value,
+                           [[maybe_unused]] int line = __builtin_LINE()) {
 #ifdef MLA_SIMULATED
   sim::note_lds_instruction(&to, sizeof to, true, line);
 #endif

@@ -16,14 +16,15 @@ namespace mla::gpu::hip {
 namespace {
 
 // For where a kernel can start before the prior one has finished.
-MLA_DEVICE void scout_keys([[maybe_unused]] const Call& call) {
+MLA_DEVICE void prefetch_keys_speculatively([[maybe_unused]] const Call& call) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   // The first wave has the walk to do.
-  scout(call.p, call.s, static_cast<int>(blockDim.x) - 1 - thread_index(),
-        [](const char* row, int bytes) {
-          MLA_NO_UNROLL
-          for (int byte = 0; byte < bytes; byte += kCacheLineBytes) prefetch_to_l2(row + byte);
-        });
+  prefetch_first_keys(call.p, call.s, static_cast<int>(blockDim.x) - 1 - thread_index(),
+                      [](const char* row, int bytes) {
+                        MLA_NO_UNROLL
+                        for (int byte = 0; byte < bytes; byte += kCacheLineBytes)
+                          prefetch_to_l2(row + byte);
+                      });
 #endif
 }
 
@@ -38,20 +39,23 @@ __global__ __launch_bounds__(
   using Own = Compiled<T, kKeys, kRows>;
   if constexpr (Own::kExists) {
     using Attention = Own::Attention;
-    static_assert(sizeof(typename Attention::Shared) - (kMostStages - 2) * Attention::kStageBytes <=
-                      kTarget.shared_bytes / (MLA_GPU_CUDA ? 1 : Own::kBlocks),
-                  "its blocks must fit the target");
+    static_assert(
+        sizeof(typename Attention::SharedStorage) - (kMaxStages - 2) * Attention::kStageBytes <=
+            kTarget.smem_bytes / (MLA_GPU_CUDA ? 1 : Own::kBlocks),
+        "its blocks must fit the target");
     prefetch_parameter(call);
-    if constexpr (kRows < 64) scout_keys(call);  // more rows do not wait for memory
+    if constexpr (kRows < 64)
+      prefetch_keys_speculatively(call);  // more rows do not wait for memory
     wait_for_prior_kernel();
     allow_next_kernel();
     int worker = static_cast<int>(blockIdx.y);
     int member = static_cast<int>(blockIdx.x);
     if constexpr (kTarget.chiplet_units > 0) {
       const Schedule& s = call.s;
-      const int rank = call.pacing.rank(worker * s.gang + member, s.workers * s.gang);
-      worker = rank / s.gang;
-      member = rank % s.gang;
+      const int rank =
+          call.tuning.rank(worker * s.blocks_per_worker + member, s.workers * s.blocks_per_worker);
+      worker = rank / s.blocks_per_worker;
+      member = rank % s.blocks_per_worker;
     }
     Attention::serve(call, worker, member);
   }
@@ -59,19 +63,17 @@ __global__ __launch_bounds__(
 
 struct Entry {
   void (*kernel)(Call) = nullptr;
-  size_t shared_bytes = 0;  // with kMostStages; see shared_memory() for AMD GPUs
+  size_t smem_bytes = 0;  // with kMaxStages; see smem_as() for AMD GPUs
   size_t stage_bytes = 0;
 
-  size_t bytes_with(int stages) const {
-    return shared_bytes - (kMostStages - stages) * stage_bytes;
-  }
+  size_t bytes_with(int stages) const { return smem_bytes - (kMaxStages - stages) * stage_bytes; }
 };
 
 template <class T, Keys kKeys, int kRows>
 Entry entry_of() {
   using Own = Compiled<T, kKeys, kRows>;
   if constexpr (Own::kExists) {
-    return {attention_kernel<T, kKeys, kRows>, sizeof(typename Own::Attention::Shared),
+    return {attention_kernel<T, kKeys, kRows>, sizeof(typename Own::Attention::SharedStorage),
             Own::Attention::kStageBytes};
   } else if constexpr (MLA_GPU_CUDA) {
     return {};
@@ -95,10 +97,10 @@ struct Fitted {
                           std::make_index_sequence<kForms.size()>());
     });
     const DeviceProperties& properties = device.properties();
-    pacing.chiplets = target.chiplets(properties.compute_units);
+    tuning.chiplets = target.chiplets(properties.compute_units);
     blocks = form.blocks_on(target);
     if constexpr (MLA_GPU_CUDA) {
-      fit_shared_memory(properties.block_shared_bytes);
+      fit_smem(properties.block_smem_bytes);
     } else if (properties.wave_lanes == 32) {
       blocks = 2;  // what RDNA calls a multiprocessor is two CUs
     }
@@ -107,34 +109,34 @@ struct Fitted {
   Fitted(const Device& device, Target target, const Problem& p)
       : Fitted(device, target, p.format, form_for(p, target)) {}
 
-  size_t shared_bytes() const { return entry.bytes_with(pacing.stages); }
+  size_t smem_bytes() const { return entry.bytes_with(tuning.stages); }
 
   Form form;
   Entry entry;
-  Pacing pacing;
+  LaunchTuning tuning;
   int blocks;  // for each SM or CU
 
  private:
-  void fit_shared_memory(size_t most_bytes) {
+  void fit_smem(size_t max_bytes) {
     constexpr size_t kReserved = 1024;  // by the driver, for each block
     const auto fits = [&](int stages) {
-      return blocks * (entry.bytes_with(stages) + kReserved) <= most_bytes + kReserved;
+      return blocks * (entry.bytes_with(stages) + kReserved) <= max_bytes + kReserved;
     };
-    if (!fits(pacing.stages)) blocks = 1;
-    while (form.is_pooled() && pacing.stages < kMostStages && fits(pacing.stages + 1))
-      ++pacing.stages;
+    if (!fits(tuning.stages)) blocks = 1;
+    while (form.shares_p() && tuning.stages < kMaxStages && fits(tuning.stages + 1))
+      ++tuning.stages;
   }
 };
 
 std::string load(Device& device) {
   const Target target = target_of(device);
   std::string reason = load_plan(device);
-  if (reason.empty()) reason = load_merge(device);
+  if (reason.empty()) reason = load_combine(device);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Form& form : kForms) {
       if (!reason.empty() || !form.exists_on(target)) continue;
       const Fitted fitted(device, target, format, form);
-      reason = gpu::load(device, fitted.entry.kernel, fitted.shared_bytes());
+      reason = gpu::load(device, fitted.entry.kernel, fitted.smem_bytes());
     }
   }
   return reason;
@@ -144,27 +146,27 @@ Tiling tiling(const Problem& p, const Device& device) {
   const Target target = target_of(device);
   const Fitted fitted(device, target, p);
   // What an SM or CU could have at once, with other lengths or layouts.
-  const int unit_rows = p.has_cache()
-                            ? greater(target.most_rows, 64)
-                            : 128 * Fitted(device, target, p.format, {Keys::kExpanded, 128}).blocks;
+  const int cu_rows = p.has_cache()
+                          ? max(target.max_rows, 64)
+                          : 128 * Fitted(device, target, p.format, {Keys::kExpanded, 128}).blocks;
   return {.block_rows = fitted.form.rows,
           .blocks = fitted.blocks * device.properties().compute_units,
-          .max_gang = fitted.form.rows > kMmaSize ? 8 : 1,
+          .max_blocks_per_worker = fitted.form.rows > kMmaSize ? 8 : 1,
           // A second block covers much of the start and end of the first one's segments.
-          .unit_cost = fitted.form.is_pooled() && fitted.blocks == 1 ? 3 : 1,
+          .work_item_cost = fitted.form.shares_p() && fitted.blocks == 1 ? 3 : 1,
           .partial_bytes = sizeof(PartialRow),
           .scratch_bytes = 0,
-          .most_rows = unit_rows / fitted.blocks};
+          .max_rows = cu_rows / fitted.blocks};
 }
 
 void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const Problem& p = launch.problem;
   Fitted fitted(launch.device, target_of(launch.device), p);
-  fitted.pacing.reads_once = p.has_cache() && !p.queries.sparse() && p.max_rows() <= s.block_rows;
+  fitted.tuning.reads_once = p.has_cache() && !p.queries.sparse() && p.max_rows() <= s.block_rows;
   gpu::launch(launch.device, launch.stream,
-              {dim3(s.gang, s.workers), fitted.form.threads(), fitted.shared_bytes()},
-              fitted.entry.kernel, Call{p, s, fitted.pacing});
+              {dim3(s.blocks_per_worker, s.workers), fitted.form.threads(), fitted.smem_bytes()},
+              fitted.entry.kernel, Call{p, s, fitted.tuning});
 }
 
 }  // namespace
@@ -179,7 +181,7 @@ Kernel mma_kernel() {
                                   .tiling = tiling,
                                   .plan = plan,
                                   .attend = attend,
-                                  .merge = merge}};
+                                  .combine = combine}};
 }
 
 }  // namespace mla::gpu::hip

@@ -6,7 +6,7 @@
 namespace mla::gpu::hip {
 
 // How it is fitted to the device.
-struct Pacing {
+struct LaunchTuning {
   int chiplets = 1;
   int stages = 2;           // of tiles in shared memory, for asynchronous copies
   bool reads_once = false;  // so keys should not push the plan, the queries and code out of L2
@@ -17,7 +17,7 @@ struct Pacing {
   // them chiplet by chiplet instead, so that a gang's keys come from memory once.
   MLA_INLINE int rank(int block, int blocks) const {
     const int chiplet = block % chiplets;
-    return chiplet * (blocks / chiplets) + lesser(chiplet, blocks % chiplets) + block / chiplets;
+    return chiplet * (blocks / chiplets) + min(chiplet, blocks % chiplets) + block / chiplets;
   }
 };
 
@@ -25,7 +25,7 @@ struct Pacing {
 struct Call {
   Problem p;
   Schedule s;
-  Pacing pacing;
+  LaunchTuning tuning;
 };
 
 }  // namespace mla::gpu::hip

@@ -10,10 +10,10 @@
 namespace mla::gpu::hip {
 
 enum class Keys : int32_t {
-  kLatent,    // a 16-bit cache of 576/512 or 512/512
-  kCoded,     // a quantized one
-  kFp8,       // e4m3 queries and cache, in the encoding that the target multiplies
-  kExpanded,  // no cache, 192/128 or 128/128
+  kLatent,     // a 16-bit cache of 576/512 or 512/512
+  kQuantized,  // a quantized one
+  kFp8,        // e4m3 queries and cache, in the encoding that the target multiplies
+  kExpanded,   // no cache, 192/128 or 128/128
   kAny16Bit,
   kAny
 };
@@ -27,15 +27,15 @@ struct Form {
   constexpr bool exists_on(Target target) const {
     switch (keys) {
       case Keys::kLatent:
-        return rows <= target.most_rows;
-      case Keys::kCoded:
-        return rows <= target.most_widened_rows;
+        return rows <= target.max_rows;
+      case Keys::kQuantized:
+        return rows <= target.max_dequantized_rows;
       case Keys::kFp8:
         return target.fp8 != Fp8::kNone;
       case Keys::kExpanded:
         return true;
       default:
-        return rows == lesser(target.most_widened_rows, 32);
+        return rows == min(target.max_dequantized_rows, 32);
     }
   }
 
@@ -44,7 +44,7 @@ struct Form {
 
   // FP8 leaves no room for a pool's trays. With 32 rows half of a pool's waves only fetch, which
   // takes asynchronous copies.
-  constexpr bool is_pooled() const {
+  constexpr bool shares_p() const {
     return rows == 64 ? keys != Keys::kFp8 : MLA_GPU_CUDA && rows == 32 && keys == Keys::kLatent;
   }
 
@@ -52,17 +52,17 @@ struct Form {
   // waits and softmax, but has to fit the registers that are left.
   constexpr int blocks_on(Target target) const {
     if (MLA_GPU_CUDA) return rows == kMmaSize ? 2 : 1;
-    if (keys == Keys::kExpanded) return target.most_rows >= 64 ? 2 : 1;
+    if (keys == Keys::kExpanded) return target.max_rows >= 64 ? 2 : 1;
     const bool is_small = rows == 16 || (rows == 32 && keys == Keys::kLatent);
-    return target.shared_bytes >= 128 * 1024 && is_small ? 2 : 1;
+    return target.smem_bytes >= 128 * 1024 && is_small ? 2 : 1;
   }
 };
 
 inline constexpr std::array kForms{
-    Form{Keys::kLatent, 16},   Form{Keys::kLatent, 32},    Form{Keys::kLatent, 64},
-    Form{Keys::kCoded, 16},    Form{Keys::kCoded, 32},     Form{Keys::kCoded, 64},
-    Form{Keys::kFp8, 64},      Form{Keys::kExpanded, 128}, Form{Keys::kAny16Bit, 16},
-    Form{Keys::kAny16Bit, 32}, Form{Keys::kAny, 16},       Form{Keys::kAny, 32}};
+    Form{Keys::kLatent, 16},    Form{Keys::kLatent, 32},    Form{Keys::kLatent, 64},
+    Form{Keys::kQuantized, 16}, Form{Keys::kQuantized, 32}, Form{Keys::kQuantized, 64},
+    Form{Keys::kFp8, 64},       Form{Keys::kExpanded, 128}, Form{Keys::kAny16Bit, 16},
+    Form{Keys::kAny16Bit, 32},  Form{Keys::kAny, 16},       Form{Keys::kAny, 32}};
 
 // The class that a form is on the target being compiled for.
 template <class T, Keys kKeys, int kRows>
@@ -71,24 +71,25 @@ struct Compiled {
   static constexpr bool kExists = kForm.exists_on(kTarget);
   static constexpr int kThreads = kForm.threads();
   static constexpr int kBlocks = kForm.blocks_on(kTarget);
-  static constexpr bool kIsPooled = kForm.is_pooled();
+  static constexpr bool kSharesP = kForm.shares_p();
   // Of tiles that wait in registers.
-  static constexpr int kStages = !kIsPooled && kTarget.shared_bytes / kBlocks >= 128 * 1024 ? 2 : 1;
+  static constexpr int kStages = !kSharesP && kTarget.smem_bytes / kBlocks >= 128 * 1024 ? 2 : 1;
 
   using Shape =
-      std::conditional_t<kIsPooled, PoolShape<kRows, kThreads>, BlockShape<kRows, kThreads>>;
+      std::conditional_t<kSharesP, SharedPShape<kRows, kThreads>, BlockShape<kRows, kThreads>>;
   // The threads that do not score, or else all.
-  static constexpr int kFetchers = kThreads - Shape::kScorers % Shape::kWaves * kWaveLanes;
-  using Ring = std::conditional_t<
-      kKeys == Keys::kCoded || kKeys == Keys::kFp8,
-      CodedRing<T, std::conditional_t<kKeys == Keys::kFp8, E4m3, T>, kThreads, kStages>,
-      PlainRing<T, std::conditional_t<kKeys == Keys::kExpanded, ExpandedWidths, LatentWidths>,
-                kFetchers, kStages>>;
-  using Sums = std::conditional_t<kIsPooled, PooledSums<T, Shape, kKeys == Keys::kCoded>,
-                                  TeamSums<T, Shape, Ring::Widths::kMainCols>>;
+  static constexpr int kFetchers = kThreads - Shape::kQkWaves % Shape::kWaves * kWaveLanes;
+  using Producer = std::conditional_t<
+      kKeys == Keys::kQuantized || kKeys == Keys::kFp8,
+      QuantizedProducer<T, std::conditional_t<kKeys == Keys::kFp8, E4m3, T>, kThreads, kStages>,
+      PlainProducer<T, std::conditional_t<kKeys == Keys::kExpanded, ExpandedWidths, LatentWidths>,
+                    kFetchers, kStages>>;
+  using Accumulator =
+      std::conditional_t<kSharesP, SharedPAccumulator<T, Shape, kKeys == Keys::kQuantized>,
+                         GroupAccumulator<T, Shape, Producer::Widths::kMainCols>>;
   using Attention = std::conditional_t<kKeys == Keys::kAny16Bit || kKeys == Keys::kAny,
                                        GeneralAttention<T, Shape, kKeys == Keys::kAny>,
-                                       TunedAttention<T, Shape, Ring, Sums>>;
+                                       TunedAttention<T, Shape, Producer, Accumulator>>;
 };
 
 // Of the tuned forms, but for their rows.
@@ -102,15 +103,15 @@ inline Keys keys_of(const Problem& p) {
   const auto is_block = [&](int source) {
     return packing_of(p.sources[source].rows.format).is_block();
   };
-  const bool is_coded =
+  const bool is_quantized =
       p.source_count == 1 ? !is_16_bit(p.sources[0].rows.format) : is_block(0) && is_block(1);
-  return is_coded ? Keys::kCoded : general;
+  return is_quantized ? Keys::kQuantized : general;
 }
 
 inline bool has_fp8_product(const Problem& p, Target target) {
-  const auto is_native = [&](const CodedTensor& tensor) {
+  const auto is_native = [&](const QuantizedTensor& tensor) {
     return tensor.format == Format::kE4m3 &&
-           target.fp8 == (tensor.coding.fnuz ? Fp8::kFnuz : Fp8::kOcp);
+           target.fp8 == (tensor.scheme.fnuz ? Fp8::kFnuz : Fp8::kOcp);
   };
   return p.allows_fp8_products && is_native(p.q) && is_native(p.sources[0].rows);
 }
@@ -118,11 +119,10 @@ inline bool has_fp8_product(const Problem& p, Target target) {
 inline Form form_for(const Problem& p, Target target) {
   const Keys keys = keys_of(p);
   const int rows = p.deciding_rows(p.max_rows());
-  if (keys == Keys::kCoded && rows > 32 && has_fp8_product(p, target)) return {Keys::kFp8, 64};
+  if (keys == Keys::kQuantized && rows > 32 && has_fp8_product(p, target)) return {Keys::kFp8, 64};
   Form chosen{};
   for (const Form& form : kForms) {
-    if (form.keys == keys && form.exists_on(target) && chosen.rows < greater(rows, 1))
-      chosen = form;
+    if (form.keys == keys && form.exists_on(target) && chosen.rows < max(rows, 1)) chosen = form;
   }
   return chosen;
 }

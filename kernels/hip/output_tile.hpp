@@ -7,17 +7,17 @@
 
 namespace mla::gpu::hip {
 
-class Panel {
+class OutputTile {
  public:
   template <class T>
-  MLA_DEVICE void add(const Operand& weights, const PanelValues& values) {
+  MLA_DEVICE void add(const Operand& weights, const ValueTile& values) {
     MLA_UNROLL
-    for (int t = 0; t < kPanelSums; ++t) Mma::add<T>(sums_[t], weights, values.operand(t));
+    for (int t = 0; t < kOutTileSums; ++t) Mma::add<T>(accumulator_[t], weights, values.operand(t));
   }
 
   MLA_DEVICE void rescale(int line, float factor) {
     MLA_UNROLL
-    for (Sum& sum : sums_) sum.rows[line] = scaled(sum.rows[line], factor);
+    for (Sum& sum : accumulator_) sum.rows[line] = scaled(sum.rows[line], factor);
   }
 
   // A lane's part of one row, in runs of four adjacent columns.
@@ -42,7 +42,7 @@ class Panel {
 
     // For a whole wave.
     MLA_DEVICE void store_partial(int d_v, RowEnd end, bool wanted, PartialRow& partial) const {
-      static_assert(kPanelCols == PartialRow::kGroupCols, "a panel has one scale");
+      static_assert(kOutTileCols == PartialRow::kGroupCols, "a panel has one scale");
       // Columns past d_v hold RoPE sums, which must not set the scale.
       float largest = 0;
       MLA_UNROLL
@@ -53,7 +53,7 @@ class Panel {
       const PartialScale scale(row_max(largest));
       if (!wanted) return;
       if (group == 0)
-        partial.weights[first_col / kPanelCols] = {scale.decode * end.normalizer, end.lse2};
+        partial.weights[first_col / kOutTileCols] = {scale.decode * end.normalizer, end.lse2};
       MLA_UNROLL
       for (int i = 0; i < kLaneCols; ++i) {
         *reinterpret_cast<Vector<uint32_t, 2>*>(&partial.values[col(i)]) =
@@ -62,7 +62,7 @@ class Panel {
     }
   };
 
-  // For a whole wave. PanelValues says which column is where.
+  // For a whole wave. ValueTile says which column is where.
   MLA_DEVICE Row row(int line, int first_col) const {
     Row row{{}, first_col, Mma::group(unhoisted_lane_index())};
     MLA_UNROLL
@@ -70,27 +70,28 @@ class Panel {
       if constexpr (MLA_GPU_CUDA) {
         // Neighbouring lanes trade two columns.
         const bool is_odd = row.group % 2 != 0;
-        const auto& own = sums_[i].rows[line].at;
+        const auto& own = accumulator_[i].rows[line].at;
         MLA_UNROLL
         for (int j = 0; j < 2; ++j) {
-          const float traded = shuffle_xor(is_odd ? own[j] : own[2 + j], 1);
-          row.quads[i].at[j] = is_odd ? traded : own[j];
-          row.quads[i].at[2 + j] = is_odd ? own[2 + j] : traded;
+          const float exchanged = shuffle_xor(is_odd ? own[j] : own[2 + j], 1);
+          row.quads[i].at[j] = is_odd ? exchanged : own[j];
+          row.quads[i].at[2 + j] = is_odd ? own[2 + j] : exchanged;
         }
       } else {
         MLA_UNROLL
-        for (int t = 0; t < kPanelSums; ++t) row.quads[i].at[t] = sums_[t].rows[line].at[i];
+        for (int t = 0; t < kOutTileSums; ++t)
+          row.quads[i].at[t] = accumulator_[t].rows[line].at[i];
       }
     }
     return row;
   }
 
  private:
-  Sum sums_[kPanelSums] = {};
+  Sum accumulator_[kOutTileSums] = {};
 };
 
 // Where a segment's results go.
-struct Output {
+struct Epilogue {
   const Problem& p;
   const Schedule& s;
   const Destination& to;
@@ -98,24 +99,24 @@ struct Output {
   float factor;  // that all values lacked
 
   // One line of a wave's panels, which start `step` columns apart.
-  template <class T, int kPanels>
-  MLA_DEVICE void store(const Panel (&panels)[kPanels], int line, int row, RowEnd end, int col,
-                        int step) const {
+  template <class T, int kOutTiles>
+  MLA_DEVICE void store(const OutputTile (&out_tiles)[kOutTiles], int line, int row, RowEnd end,
+                        int col, int step) const {
     const bool wanted = row < to.block.rows;
     end.normalizer *= factor;
     if (to.is_partial()) {
       auto* partial = s.partial<PartialRow>(to.partial_row + (wanted ? row : 0));
       MLA_UNROLL
-      for (int i = 0; i < kPanels; ++i) {
+      for (int i = 0; i < kOutTiles; ++i) {
         keep_order();
-        panels[i].row(line, col + i * step).store_partial(form.d_v, end, wanted, *partial);
+        out_tiles[i].row(line, col + i * step).store_partial(form.d_v, end, wanted, *partial);
       }
       return;
     }
     char* out = p.out.row(to.block.locate(p, wanted ? row : 0));
     MLA_UNROLL
-    for (int i = 0; i < kPanels; ++i) {
-      const Panel::Row values = panels[i].row(line, col + i * step);
+    for (int i = 0; i < kOutTiles; ++i) {
+      const OutputTile::Row values = out_tiles[i].row(line, col + i * step);
       if (wanted) values.store_whole<T>(form, end.normalizer, out);
     }
   }

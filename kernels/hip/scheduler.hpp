@@ -8,20 +8,20 @@
 
 namespace mla::gpu::hip {
 
-struct SharedWalk {
-  SegmentWalker walker;
-  Segment segment;  // of no rows: the block has no more work
+struct BlockScheduler {
+  TileScheduler tile_scheduler;
+  Split split;  // of no rows: the block has no more work
   Span unmasked;
 
   template <bool kMayListBlocks, class Body>
-  MLA_DEVICE void for_each_segment(const Call& call, int worker, int member, Body body) {
-    if (thread_index() == 0) walker = SegmentWalker(call.p, call.s, worker);
+  MLA_DEVICE void for_each_split(const Call& call, int worker, int member, Body body) {
+    if (thread_index() == 0) tile_scheduler = TileScheduler(call.p, call.s, worker);
     for (;;) {
       const Call& fresh = unhoisted_first_parameter(call);
       if (!kMayListBlocks && fresh.p.queries.listing == Listing::kBlocks) __builtin_unreachable();
       if (thread_index() == 0) advance(fresh.p, fresh.s, member);
       __syncthreads();
-      if (uniform(segment.block.rows) == 0) return;
+      if (uniform(split.block.rows) == 0) return;
       body();
       __syncthreads();
     }
@@ -29,13 +29,13 @@ struct SharedWalk {
 
  private:
   MLA_DEVICE void advance(const Problem& p, const Schedule& s, int member) {
-    segment.block.rows = 0;
-    while (segment.block.rows == 0) {
-      if (walker.next(p, s, member, segment)) continue;
-      segment.block.rows = 0;
+    split.block.rows = 0;
+    while (split.block.rows == 0) {
+      if (tile_scheduler.next(p, s, member, split)) continue;
+      split.block.rows = 0;
       return;
     }
-    unmasked = p.queries.listing != Listing::kNone ? Span{0, INT32_MAX} : segment.unmasked(p);
+    unmasked = p.queries.listing != Listing::kNone ? Span{0, INT32_MAX} : split.unmasked(p);
   }
 };
 

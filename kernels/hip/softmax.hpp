@@ -20,10 +20,10 @@ MLA_DEVICE void for_each_key(Visit visit) {
   for (int i = 0; i < kLines * kLaneKeys; ++i) visit(i / kLaneKeys, i % kLaneKeys);
 }
 
-// `floors` is 0 for each key of a tile that is present, and -infinity for the rest.
+// `key_masks` is 0 for each key of a tile that is present, and -infinity for the rest.
 template <int kLines = kLaneLines>
-MLA_DEVICE void start_scores(Scores& scores, const float* floors) {
-  const auto* aligned = static_cast<const float*>(__builtin_assume_aligned(floors, kChunkBytes));
+MLA_DEVICE void start_scores(Scores& scores, const float* key_masks) {
+  const auto* aligned = static_cast<const float*>(__builtin_assume_aligned(key_masks, kChunkBytes));
   for_each_key<kLines>([&](int line, int key) MLA_INLINE_LAMBDA {
     score_at(scores, line, key) = aligned[key_of(key)];
   });
@@ -74,8 +74,8 @@ MLA_DEVICE void read_residues(const Residues& all, int col, LineWeights& residue
 // Weights times their keys' residues. No one sum can stand for all the ways that these round, so
 // they take two operands, which is as good as exact.
 template <class T>
-MLA_DEVICE void split_weights(const LineWeights (&weights)[kLaneLines], const LineWeights& residues,
-                              Operand (&terms)[2]) {
+MLA_DEVICE void two_term_weights(const LineWeights (&weights)[kLaneLines],
+                                 const LineWeights& residues, Operand (&terms)[2]) {
   for_each_key<kLaneLines>([&](int line, int key) MLA_INLINE_LAMBDA {
     if (key % 2 != 0) return;
     const float low = weights[line][key] * residues[key];
@@ -110,7 +110,7 @@ class LaneSoftmax {
   // Turns masked scores into probabilities. If any row needs it, calls `rescale` with each line and
   // the factor for its earlier sums.
   template <class Rescale>
-  MLA_DEVICE void weigh(Weights& scores, Logits logits, Rescale rescale) {
+  MLA_DEVICE void apply_softmax(Weights& scores, Logits logits, Rescale rescale) {
     float tops[kLines];
     bool passes = false;
     MLA_UNROLL
@@ -171,7 +171,7 @@ class LaneSoftmax {
     return operand;
   }
 
-  // In place of that, for weights that go to split_weights().
+  // In place of that, for weights that go to two_term_weights().
   MLA_DEVICE void count_exactly(const Weights& weights) {
     MLA_UNROLL
     for (int line = 0; line < kLines; ++line) {
@@ -182,13 +182,13 @@ class LaneSoftmax {
     }
   }
 
-  // For a whole wave. One that `speaks` for the row stores its statistics.
+  // For a whole wave. One that `stores` for the row stores its statistics.
   MLA_DEVICE RowEnd finish(const Problem& p, const Schedule& s, const Destination& to, int line,
-                           int row, bool speaks) const {
+                           int row, bool stores) const {
     const Row& own = rows_[line];
     const Softmax exact{own.softmax.reference, row_sum(own.softmax.sum)};
     const float max_logit = Rule::kFalls ? row_max(own.max_logit) : exact.max;
-    if (speaks && row < to.block.rows && Mma::group() == 0)
+    if (stores && row < to.block.rows && Mma::group() == 0)
       to.store_statistics(p, s, row, exact.lse2(), max_logit);
     // encode_weights may have lost a NaN.
     const Softmax rounded{exact.max, fmaf(exact.sum, 0, multiplied_.rows[line].at[0])};

@@ -6,10 +6,10 @@
 namespace mla::gpu::hip {
 
 // No float scale covers fewer columns.
-inline constexpr int kResidueCols = 1 << packing_of(Format::kFp8Of656).coding.group_log2;
+inline constexpr int kResidueCols = 1 << packing_of(Format::kFp8Of656).scheme.group_log2;
 inline constexpr int kResidueSteps = kResidueCols / kMmaDepth;
 
-// What a tile's values lack of their scales, by group of columns and key; see SplitScale.
+// What a tile's values lack of their scales, by group of columns and key; see FactoredScale.
 struct Residues {
   alignas(16) float at[ceil_div(kMaxDqk, kResidueCols)][kTileRows];
 

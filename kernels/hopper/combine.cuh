@@ -22,9 +22,9 @@ inline constexpr int kGroupChunks = PartialRow::kGroupCols / kChunkValues;
 
 // Where a lane's results go. It stores what store_output and store_statistics would, but those read
 // the call and branch on it, which here is done while the parts are awaited.
-class MergedRow {
+class CombinedRow {
  public:
-  MLA_DEVICE MergedRow(const Problem& p, RowIndex at, int chunk, bool stores)
+  MLA_DEVICE CombinedRow(const Problem& p, RowIndex at, int chunk, bool stores)
       : out_(stores ? reinterpret_cast<Chunk*>(p.out.row(at)) + chunk : nullptr),
         lse_(stores && chunk == 0 && p.lse.data != nullptr ? reinterpret_cast<float*>(p.lse.row(at))
                                                            : nullptr),
@@ -32,7 +32,7 @@ class MergedRow {
         empty_lse_(reported_lse(-kInfinity, p.empty_lse_is_positive)),
         format_(static_cast<int>(p.format)),
         rounding_(static_cast<int>(p.rounding)) {
-    settle(out_, lse_, sink2_, empty_lse_, format_, rounding_);
+    materialize(out_, lse_, sink2_, empty_lse_, format_, rounding_);
   }
 
   // Each sum goes kStep chunks after the one before.
@@ -49,7 +49,7 @@ class MergedRow {
       MLA_UNROLL
       for (int i = 0; i < kCount * kChunkValues; ++i) {
         float& value = values[i / kChunkValues].at[i % kChunkValues];
-        value = cut_to_bf16(value, static_cast<Rounding>(rounding_));
+        value = round_to_bf16(value, static_cast<Rounding>(rounding_));
       }
     }
     if (out_ == nullptr) return;
@@ -117,10 +117,11 @@ class StoredChunks {
 template <int kChunks, int kParts>
 class LaneParts {
  public:
-  MLA_DEVICE LaneParts(const Schedule& s, const SplitUnit& unit, int row, int chunk, int first,
-                       int layers_log2, bool reads) {
+  MLA_DEVICE LaneParts(const Schedule& s, const SplitWorkItem& work_item, int row, int chunk,
+                       int first, int layers_log2, bool reads) {
     const auto address = [&](int part) {
-      return reinterpret_cast<const char*>(s.partial<PartialRow>(unit.partial_row(s, part, row))) +
+      return reinterpret_cast<const char*>(
+                 s.partial<PartialRow>(work_item.partial_row(s, part, row))) +
              ptrdiff_t{chunk} * kChunkBytes;
     };
     const int layers = 1 << layers_log2;
@@ -128,9 +129,9 @@ class LaneParts {
     second_ = address(first + layers);
     stride_ = static_cast<int>(address(2) - address(1)) * layers;
     weights_ = (kRowChunks - chunk) * kChunkBytes + chunk / kGroupChunks * int{sizeof(float2)};
-    count_ = reads ? (unit.parts() - first + layers - 1) >> layers_log2 : 0;
-    most_ = (unit.parts() - (first & -layers) + layers - 1) >> layers_log2;
-    settle(first_, second_, stride_, weights_, count_);
+    count_ = reads ? (work_item.parts() - first + layers - 1) >> layers_log2 : 0;
+    max_count_ = (work_item.parts() - (first & -layers) + layers - 1) >> layers_log2;
+    materialize(first_, second_, stride_, weights_, count_);
   }
 
   // Returns the largest LSE.
@@ -156,7 +157,7 @@ class LaneParts {
     constexpr int kBetweenExits = kChunks == 1 ? 3 : 1;
     MLA_UNROLL
     for (int i = 0; i < kParts; ++i) {
-      if (i >= 2 && i % kBetweenExits == 0 && i >= most_) break;
+      if (i >= 2 && i % kBetweenExits == 0 && i >= max_count_) break;
       use(i);
     }
   }
@@ -166,29 +167,29 @@ class LaneParts {
   int stride_;
   int weights_;
   int count_;
-  int most_;
+  int max_count_;
   StoredChunks<kChunks> parts_[kParts];
 };
 
 // For the first kThreads of a block.
 template <int kThreads>
-class MergeShape {
+class CombineShape {
  public:
-  MergeShape() = default;
+  CombineShape() = default;
 
   // For a block that has about `chunks` to do. With `is_invariant` they have no say.
-  MLA_DEVICE MergeShape(int parts, int chunks, bool is_invariant)
+  MLA_DEVICE CombineShape(int parts, int chunks, bool is_invariant)
       : lane_chunks_(1), layers_log2_(0) {
-    while (2 * lane_chunks_ * greater(parts, 2) <= kSlots &&
+    while (2 * lane_chunks_ * max(parts, 2) <= kSlots &&
            (is_invariant || lane_chunks_ * kThreads < chunks))
       lane_chunks_ *= 2;
     if (lane_chunks_ > 1) return;
     // Idle lanes pay for their shuffles if they save the others three parts.
     const auto wants_layer = [&] {
       const bool has_room = !is_invariant && chunks << (layers_log2_ + 1) <= kThreads;
-      return (has_room ? 6 : kMostParts) << layers_log2_ < parts;
+      return (has_room ? 6 : kMaxParts) << layers_log2_ < parts;
     };
-    while (layers_log2_ < kMostLayersLog2 && wants_layer()) ++layers_log2_;
+    while (layers_log2_ < kMaxLayersLog2 && wants_layer()) ++layers_log2_;
   }
 
   // A block's share must be a multiple of this.
@@ -196,61 +197,61 @@ class MergeShape {
 
   // Calls `ready` before it reads any part, and gives up if that is false.
   template <class Ready>
-  MLA_DEVICE void merge(const Problem& p, const Schedule& s, const SplitUnit& unit, Span chunks,
-                        Ready ready) const {
-    dispatch<1>(p, s, unit, chunks, ready);
+  MLA_DEVICE void combine(const Problem& p, const Schedule& s, const SplitWorkItem& work_item,
+                          Span chunks, Ready ready) const {
+    dispatch<1>(p, s, work_item, chunks, ready);
     if (p.max_logits.data == nullptr) [[likely]]
       return;
     // A row's goes with its first chunk.
     const int row = ceil_div(chunks.begin, kRowChunks) + static_cast<int>(threadIdx.x);
     if (ready() && row * kRowChunks < chunks.end)
-      *reinterpret_cast<float*>(p.max_logits.row(unit.locate(p, row))) =
-          merged_max2(s, unit, row) * kLn2;
+      *reinterpret_cast<float*>(p.max_logits.row(work_item.locate(p, row))) =
+          combined_max2(s, work_item, row) * kLn2;
   }
 
  private:
-  static constexpr int kSlots = 16;          // the chunks that a lane reads at once
-  static constexpr int kMostParts = 17;      // with one chunk each; 132 parts then fit eight layers
-  static constexpr int kMostLayersLog2 = 4;  // with more, no two lanes would read the same sector
+  static constexpr int kSlots = 16;         // the chunks that a lane reads at once
+  static constexpr int kMaxParts = 17;      // with one chunk each; 132 parts then fit eight layers
+  static constexpr int kMaxLayersLog2 = 4;  // with more, no two lanes would read the same sector
 
   template <int kChunks, class Ready>
-  MLA_DEVICE void dispatch(const Problem& p, const Schedule& s, const SplitUnit& unit, Span chunks,
-                           Ready ready) const {
+  MLA_DEVICE void dispatch(const Problem& p, const Schedule& s, const SplitWorkItem& work_item,
+                           Span chunks, Ready ready) const {
     if constexpr (kChunks < kSlots / 2) {
-      if (lane_chunks_ > kChunks) return dispatch<2 * kChunks>(p, s, unit, chunks, ready);
+      if (lane_chunks_ > kChunks) return dispatch<2 * kChunks>(p, s, work_item, chunks, ready);
     }
-    run<kChunks>(p, s, unit, {chunks.begin / kChunks, chunks.end / kChunks},
+    run<kChunks>(p, s, work_item, {chunks.begin / kChunks, chunks.end / kChunks},
                  kChunks == 1 ? layers_log2_ : 0, ready);
   }
 
   // A task is kChunks of a row.
   template <int kChunks, class Ready>
-  MLA_DEVICE static void run(const Problem& p, const Schedule& s, const SplitUnit unit, Span tasks,
-                             int layers_log2, Ready ready) {
-    constexpr int kParts = kChunks == 1 ? kMostParts : kSlots / kChunks;
+  MLA_DEVICE static void run(const Problem& p, const Schedule& s, const SplitWorkItem work_item,
+                             Span tasks, int layers_log2, Ready ready) {
+    constexpr int kParts = kChunks == 1 ? kMaxParts : kSlots / kChunks;
     constexpr int kRowTasks = StoredChunks<kChunks>::kStep;
     const int width = kWarpLanes >> layers_log2;
     const int warp = uniform(static_cast<int>(threadIdx.x / kWarpLanes));
     const int begin = tasks.begin + warp * width;
     // An idle warp goes through the motions at once, which fetches the code for the others.
-    const bool rehearses = warp == kThreads / kWarpLanes - 1 && begin >= tasks.end;
+    const bool warms_code = warp == kThreads / kWarpLanes - 1 && begin >= tasks.end;
     MLA_NO_UNROLL
-    for (int first = rehearses ? tasks.end - 1 : begin; first < tasks.end;
+    for (int first = warms_code ? tasks.end - 1 : begin; first < tasks.end;
          first += kThreads >> layers_log2) {
       const int lane = unhoisted_lane_index();
-      const auto task = static_cast<unsigned>(lesser(first + (lane & (width - 1)), tasks.end - 1));
+      const auto task = static_cast<unsigned>(min(first + (lane & (width - 1)), tasks.end - 1));
       const auto row = static_cast<int>(task / kRowTasks);
       const auto chunk = static_cast<int>(task % kRowTasks);
-      const bool stores = !rehearses && lane < width && first + lane < tasks.end;
-      const MergedRow output(p, unit.locate(p, row), chunk, stores);
+      const bool stores = !warms_code && lane < width && first + lane < tasks.end;
+      const CombinedRow output(p, work_item.locate(p, row), chunk, stores);
       Values sums[kChunks] = {};
       Softmax softmax;
       int done = 0;
       do {
-        LaneParts<kChunks, kParts> parts(s, unit, row, chunk,
+        LaneParts<kChunks, kParts> parts(s, work_item, row, chunk,
                                          done + (lane << layers_log2) / kWarpLanes, layers_log2,
-                                         !rehearses);
-        if (!rehearses && !ready()) return;
+                                         !warms_code);
+        if (!warms_code && !ready()) return;
         float top = parts.read();
         across_layers(width,
                       [&](int mask) { top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, mask)); });
@@ -258,7 +259,7 @@ class MergeShape {
         if constexpr (kChunks == 1) sums[0] = scaled(sums[0], factor);
         parts.add_to(sums, softmax);
         done += kParts << layers_log2;
-      } while (kChunks == 1 && done < unit.parts());
+      } while (kChunks == 1 && done < work_item.parts());
 
       across_layers(width, [&](int mask) {
         softmax.sum += __shfl_xor_sync(kAllLanes, softmax.sum, mask);

@@ -18,77 +18,78 @@
 
 namespace mla::gpu::hopper {
 
-class Meeting {
+class FusedCombine {
  public:
-  // All that the loader's warpgroup does. `feed` is told `is_simple` as a constant. Such a call
-  // has code of its own to the end, since a short call waits for every jump.
-  MLA_DEVICE void feed_and_arrange(const Problem& p, const Schedule& s, bool is_simple, auto feed) {
+  // All that the loader's warpgroup does. `producer_mainloop` is told `is_simple` as a constant.
+  // Such a call has code of its own to the end, since a short call waits for every jump.
+  MLA_DEVICE void produce_and_prepare(const Problem& p, const Schedule& s, bool is_simple,
+                                      auto producer_mainloop) {
     if (!is_simple) {
-      feed(std::false_type());
-      arrange(p, s);
+      producer_mainloop(std::false_type());
+      prepare(p, s);
     } else {
-      feed(std::true_type());
-      arrange(p.as_simple(p.queries.sparse() ? Listing::kKeys : Listing::kNone), s);
+      producer_mainloop(std::true_type());
+      prepare(p.as_simple(p.queries.sparse() ? Listing::kKeys : Listing::kNone), s);
     }
   }
 
   // The other roles call one of these two, which even out their registers, and then merge. A scorer
   // with no work must not take registers that an accumulator has yet to claim.
-  MLA_DEVICE static void join_as_scorer() {
+  MLA_DEVICE static void join_as_qk_consumer() {
     sync_threads<kThreads>(kStoredBarrier);
-    grow_registers<kMergeRegisters>();
+    grow_registers<kCombineRegisters>();
   }
 
-  MLA_DEVICE static void join_as_accumulator() {
-    shrink_registers<kMergeRegisters>();
+  MLA_DEVICE static void join_as_pv_consumer() {
+    shrink_registers<kCombineRegisters>();
     sync_threads<kThreads>(kStoredBarrier);
   }
 
-  MLA_DEVICE void merge(const Problem& p, const Schedule& s) {
+  MLA_DEVICE void combine(const Problem& p, const Schedule& s) {
     // A bit for each turn that has work: the shares of the two units, then their wholes.
     uint32_t turns = 0;
     MLA_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit)
-      turns |= (duties_[unit].share.empty() ? 0U : 1U << unit) |
-               (duties_[unit].all.empty() ? 0U : 1U << (kUnits + unit));
+    for (int work_item = 0; work_item < kWorkItems; ++work_item)
+      turns |= (jobs_[work_item].share.empty() ? 0U : 1U << work_item) |
+               (jobs_[work_item].all.empty() ? 0U : 1U << (kWorkItems + work_item));
     // The units in between come first, at turns -2 and -1.
     MLA_NO_UNROLL
-    for (int turn = p.invariant ? -2 : first_turn(turns); turn < 2 * kUnits;) {
-      if (turn < 0) sync_threads<kMergeThreads + kWarpLanes>(kListBarrier);
-      const int unit = (turn < 0 ? kUnits : 0) + (turn % 2 != 0 ? 1 : 0);
-      const Duty& duty = duties_[unit];
+    for (int turn = p.invariant ? -2 : first_turn(turns); turn < 2 * kWorkItems;) {
+      if (turn < 0) sync_threads<kCombineThreads + kWarpLanes>(kListBarrier);
+      const int work_item = (turn < 0 ? kWorkItems : 0) + (turn % 2 != 0 ? 1 : 0);
+      const CombineJob& job = jobs_[work_item];
       const auto ready = [&] {
         if (turn < 0) return true;
-        decided_[unit].wait(0);
-        if (verdicts_[unit] != Verdict::kAll) turns &= ~(1U << (kUnits + unit));
-        return verdicts_[unit] == (turn < kUnits ? Verdict::kShare : Verdict::kAll);
+        decided_[work_item].wait(0);
+        if (verdicts_[work_item] != Verdict::kAll) turns &= ~(1U << (kWorkItems + work_item));
+        return verdicts_[work_item] == (turn < kWorkItems ? Verdict::kShare : Verdict::kAll);
       };
-      const Span chunks = turn < kUnits ? duty.share : duty.all;
-      if (!chunks.empty() && (turn < kUnits || ready()))
-        duty.shape.merge(p, s, duty.unit, chunks, ready);
+      const Span chunks = turn < kWorkItems ? job.share : job.all;
+      if (!chunks.empty() && (turn < kWorkItems || ready()))
+        job.shape.combine(p, s, job.work_item, chunks, ready);
       if (turn >= 0) turns &= ~(1U << turn);
       turn = turn >= 0 || chunks.empty() ? first_turn(turns) : turn ^ 1;
     }
   }
 
  private:
-  static constexpr int kUnits = 2;  // those of a worker's two cuts
-  static constexpr int kMergeThreads = kLoaderGroup * kGroupThreads;
-  static constexpr int kMergeRegisters = 152;
+  static constexpr int kWorkItems = 2;  // those of a worker's two cuts
+  static constexpr int kCombineThreads = kProducerGroup * kGroupThreads;
+  static constexpr int kCombineRegisters = 152;
   static constexpr int kStoredBarrier = 2;
   static constexpr int kListBarrier = 3;
   static constexpr int64_t kPatienceCycles = int64_t{256} * 1024;
 
   // The fields of a count.
-  static constexpr uint32_t kSigned = 2 * kPlanCuts - 1;
-  static constexpr uint32_t kAbandoned = 2 * kPlanCuts;
+  static constexpr uint32_t kArrivalMask = 2 * kPlanBoundaries - 1;
+  static constexpr uint32_t kAbandoned = 2 * kPlanBoundaries;
   using Counter = GlobalCounter<2 * kAbandoned>;
 
-  using Shape = MergeShape<kMergeThreads>;
+  using Shape = CombineShape<kCombineThreads>;
 
-  struct Duty {
-    SplitUnit unit;
-    CutRange cuts;
+  struct CombineJob {
+    SplitWorkItem work_item;
+    BoundaryRange boundaries;
     Span all;  // the chunks in this block's rows; empty if it does not sign in
     Span share;
     Shape shape;
@@ -97,98 +98,103 @@ class Meeting {
   enum class Verdict { kNothing, kShare, kAll };
 
   MLA_DEVICE static int first_turn(uint32_t turns) {
-    return __ffs(static_cast<int>(turns | 1U << 2 * kUnits)) - 1;
+    return __ffs(static_cast<int>(turns | 1U << 2 * kWorkItems)) - 1;
   }
 
   // For helper `place` of `helpers`.
-  MLA_DEVICE static Duty duty_in(const Problem& p, const Schedule& s, const Cut& cut, CutRange cuts,
-                                 int place, int helpers) {
-    const SplitUnit unit = SplitUnit::of(p, s, cut, cuts);
+  MLA_DEVICE static CombineJob job_in(const Problem& p, const Schedule& s,
+                                      const SplitBoundary& boundary, BoundaryRange boundaries,
+                                      int place, int helpers) {
+    const SplitWorkItem work_item = SplitWorkItem::of(p, s, boundary, boundaries);
     const int first_row = static_cast<int>(blockIdx.x) * s.block_rows;
-    const int rows = clamp(unit.block.rows - first_row, 0, s.block_rows);
+    const int rows = clamp(work_item.block.rows - first_row, 0, s.block_rows);
     const int even = ceil_div(rows * kRowChunks, helpers);
-    const Shape shape(unit.parts(), even, p.invariant);
+    const Shape shape(work_item.parts(), even, p.invariant);
     const int share = round_up(even, shape.grain());
     const Span all{first_row * kRowChunks, (first_row + rows) * kRowChunks};
     const int begin = all.begin + place * share;
-    return {unit, cuts, all, {begin, lesser(begin + share, all.end)}, shape};
+    return {work_item, boundaries, all, {begin, min(begin + share, all.end)}, shape};
   }
 
   // At the cut that the block starts from, or with `at_end`, stops at. For a whole warp.
-  MLA_DEVICE static Duty find_duty(const Problem& p, const Schedule& s, int at_end) {
+  MLA_DEVICE static CombineJob find_job(const Problem& p, const Schedule& s, int at_end) {
     const int index = static_cast<int>(blockIdx.y) + at_end;
-    const Cut cut = s.cut(index);
-    const CutRange cuts = find_cuts(p, s, cut);
-    const int place = index - cuts.first + 1 - at_end;
+    const SplitBoundary boundary = s.boundary(index);
+    const BoundaryRange boundaries = find_boundaries(p, s, boundary);
+    const int place = index - boundaries.first + 1 - at_end;
     // A block that starts and stops in one unit signs in once.
-    if (cuts.count == 0 || (at_end == 0 && place < cuts.count)) return {};
+    if (boundaries.count == 0 || (at_end == 0 && place < boundaries.count)) return {};
     // The unit's last worker has a share only if it has none of another.
-    return duty_in(p, s, cut, cuts, place,
-                   cuts.count + (s.cut(cuts.first + cuts.count).tile == 0 ? 1 : 0));
+    return job_in(
+        p, s, boundary, boundaries, place,
+        boundaries.count + (s.boundary(boundaries.first + boundaries.count).tile == 0 ? 1 : 0));
   }
 
   // The first warps take a unit each.
-  MLA_DEVICE void arrange(const Problem& p, const Schedule& s) {
+  MLA_DEVICE void prepare(const Problem& p, const Schedule& s) {
     const int warp = uniform(warp_in_group());
-    if (warp == kUnits && p.invariant) {
-      list_own_units(p, s);
+    if (warp == kWorkItems && p.invariant) {
+      list_own_work_items(p, s);
       return;
     }
-    const bool signs = warp < kUnits && lane_index() == 0;
+    const bool arrives = warp < kWorkItems && lane_index() == 0;
     uint64_t word = 0;
-    if (warp < kUnits) {
-      const Duty duty = find_duty(p, s, warp);
-      if (signs) {
-        duties_[warp] = duty;
+    if (warp < kWorkItems) {
+      const CombineJob job = find_job(p, s, warp);
+      if (arrives) {
+        jobs_[warp] = job;
         decided_[warp].init(1);
-        if (!duty.all.empty()) word = counter_of(s, duty).peek();
+        if (!job.all.empty()) word = counter_of(s, job).peek();
       }
     }
     sync_threads<kThreads>(kStoredBarrier);
-    if (!signs || duties_[warp].all.empty()) return;
-    counter_of(s, duties_[warp]).replace_garbage(word);
-    verdicts_[warp] = sign_in(p, s, duties_[warp]);
+    if (!arrives || jobs_[warp].all.empty()) return;
+    counter_of(s, jobs_[warp]).replace_garbage(word);
+    verdicts_[warp] = arrive_and_wait(p, s, jobs_[warp]);
     decided_[warp].arrive_if(true);
   }
 
   // For a whole warp. It finds each unit while the one before is merged.
-  MLA_DEVICE void list_own_units(const Problem& p, const Schedule& s) {
+  MLA_DEVICE void list_own_work_items(const Problem& p, const Schedule& s) {
     signal_threads<kThreads>(kStoredBarrier);
-    Cut at = s.cut(static_cast<int>(blockIdx.y));
-    Cut end = s.cut(static_cast<int>(blockIdx.y) + 1);
+    SplitBoundary at = s.boundary(static_cast<int>(blockIdx.y));
+    SplitBoundary end = s.boundary(static_cast<int>(blockIdx.y) + 1);
     at = {at.request, at.group + (at.tile > 0 && at.group < INT32_MAX ? 1 : 0), 0};
     end.tile = 0;
     for (int slot = 0;;) {
       const bool is_done = !at.before(end);
-      const Duty duty = is_done ? Duty{} : duty_in(p, s, at, {}, 0, 1);
-      at = duty.unit.block.rows > 0 ? Cut{at.request, at.group + 1, 0} : Cut{at.request + 1, 0, 0};
-      if (!is_done && duty.all.empty()) continue;
-      if (lane_index() == 0) duties_[kUnits + slot] = duty;
+      const CombineJob job = is_done ? CombineJob{} : job_in(p, s, at, {}, 0, 1);
+      at = job.work_item.block.rows > 0 ? SplitBoundary{at.request, at.group + 1, 0}
+                                        : SplitBoundary{at.request + 1, 0, 0};
+      if (!is_done && job.all.empty()) continue;
+      if (lane_index() == 0) jobs_[kWorkItems + slot] = job;
       __syncwarp();
-      sync_threads<kMergeThreads + kWarpLanes>(kListBarrier);
+      sync_threads<kCombineThreads + kWarpLanes>(kListBarrier);
       if (is_done) return;
       slot ^= 1;
     }
   }
 
   // That of the block with the same rows in the unit's first worker.
-  MLA_DEVICE static Counter counter_of(const Schedule& s, const Duty& duty) {
-    return {s.scratch, (duty.cuts.first - 1) * s.gang + static_cast<int>(blockIdx.x)};
+  MLA_DEVICE static Counter counter_of(const Schedule& s, const CombineJob& job) {
+    return {s.scratch,
+            (job.boundaries.first - 1) * s.blocks_per_worker + static_cast<int>(blockIdx.x)};
   }
 
-  MLA_DEVICE static Verdict sign_in(const Problem& p, const Schedule& s, const Duty& duty) {
-    const Counter counter = counter_of(s, duty);
-    const auto workers = static_cast<uint32_t>(duty.cuts.count + 1);
+  MLA_DEVICE static Verdict arrive_and_wait(const Problem& p, const Schedule& s,
+                                            const CombineJob& job) {
+    const Counter counter = counter_of(s, job);
+    const auto workers = static_cast<uint32_t>(job.boundaries.count + 1);
 
     uint64_t seen = counter.increment();
-    if ((seen & kSigned) >= workers) {
+    if ((seen & kArrivalMask) >= workers) {
       counter.reset();
-      if ((seen & kSigned) > workers) p.faults.raise(Fault::kPlan);
+      if ((seen & kArrivalMask) > workers) p.faults.raise(Fault::kPlan);
       return (seen & kAbandoned) != 0 ? Verdict::kAll : Verdict::kShare;
     }
-    if (duty.share.empty()) return Verdict::kNothing;
+    if (job.share.empty()) return Verdict::kNothing;
     const int64_t deadline = clock64() + kPatienceCycles;
-    while (seen != 0 && (seen & kSigned) != workers) {
+    while (seen != 0 && (seen & kArrivalMask) != workers) {
       if (clock64() > deadline && counter.replace(seen, seen | kAbandoned))
         return Verdict::kNothing;
       seen = counter.read();
@@ -196,9 +202,9 @@ class Meeting {
     return Verdict::kShare;
   }
 
-  Duty duties_[kUnits + 2];
-  Verdict verdicts_[kUnits];
-  Barrier decided_[kUnits];
+  CombineJob jobs_[kWorkItems + 2];
+  Verdict verdicts_[kWorkItems];
+  Barrier decided_[kWorkItems];
 };
 
 }  // namespace mla::gpu::hopper

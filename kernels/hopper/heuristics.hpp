@@ -5,22 +5,22 @@
 
 namespace mla::gpu::hopper {
 
-inline constexpr int kMostGang = 16;
+inline constexpr int kMaxBlocksPerWorker = 16;
 
 // Of any unit. 0 if that is unknown, or must have no say.
-inline int most_tiles(const Problem& p) {
+inline int max_tiles(const Problem& p) {
   if (p.invariant || p.prefix.pass != Pass::kOnly) return 0;
   if (p.queries.sparse())
     return ceil_div(p.sources[0].selection.topk + p.sources[1].selection.topk, kTileKeys);
   const PagedKeys& pages = p.sources[0].pages;
   const int64_t keys = int64_t{pages.table_len} * pages.page_size.value();
-  return ceil_div(static_cast<int>(lesser<int64_t>(keys, kMaxKeys)), kTileKeys);
+  return ceil_div(static_cast<int>(min<int64_t>(keys, kMaxKeys)), kTileKeys);
 }
 
 // That the whole batch has, at `rows` each. At least 1.
 inline int64_t count_row_blocks(const Problem& p, int rows) {
   const int64_t matrices = p.queries.sparse() ? p.queries.tokens : p.batch;
-  return greater<int64_t>(matrices * p.kv_heads.value() * ceil_div(p.typical_rows(), rows), 1);
+  return max<int64_t>(matrices * p.kv_heads.value() * ceil_div(p.typical_rows(), rows), 1);
 }
 
 }  // namespace mla::gpu::hopper

@@ -7,9 +7,9 @@
 namespace mla::gpu::hopper {
 
 inline const char* rope_limits(const Problem& p) {
-  const int second_split = p.source_count > 1 ? p.sources[1].rows.split : p.d_qk;
-  for (const int split : {p.q.split, p.sources[0].rows.split, second_split}) {
-    if (split != p.d_qk && split != p.d_qk - kAtomCols)
+  const int second_rope_col = p.source_count > 1 ? p.sources[1].rows.rope_col : p.d_qk;
+  for (const int rope_col : {p.q.rope_col, p.sources[0].rows.rope_col, second_rope_col}) {
+    if (rope_col != p.d_qk && rope_col != p.d_qk - kAtomCols)
       return "a separate RoPE part is not 64 wide";
   }
   return nullptr;

@@ -14,11 +14,11 @@ static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
               "a role's warps cover a tile");
 
 // The warpgroups of a block, after an accumulator for each side.
-inline constexpr int kScorerGroup = kSides;
-inline constexpr int kLoaderGroup = kScorerGroup + 1;
-inline constexpr int kThreads = (kLoaderGroup + 1) * kGroupThreads;
+inline constexpr int kQkGroup = kSides;
+inline constexpr int kProducerGroup = kQkGroup + 1;
+inline constexpr int kThreads = (kProducerGroup + 1) * kGroupThreads;
 
-inline constexpr int kScorerBarrier = 1;
+inline constexpr int kQkBarrier = 1;
 
 // What a loader tells the other roles of a tile.
 struct alignas(16) TileLabel {
@@ -69,20 +69,20 @@ MLA_DEVICE KeyRun uniform(KeyRun run) {
 // Calls loader.open for each segment, loader.load for each of its tiles, and at last loader.stop.
 // A break is a call of loader.reopen between two tiles, and every piece has at least one tile.
 // A tile's entries are read while the one before it is loaded.
-template <bool kSparse, bool kIsSimple, class Loader>
-MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
+template <bool kSparse, bool kIsSimple, class Producer>
+MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer producer) {
   // A role that does not wait too relies on global memory only after it hears from this one.
   wait_for_prior_kernel();
   allow_next_kernel();
   const int warp = uniform(warp_in_group());
-  SegmentWalker walker(p, s, static_cast<int>(blockIdx.y));
+  TileScheduler scheduler(p, s, static_cast<int>(blockIdx.y));
   for (;;) {
-    Segment segment{};
+    Split split{};
     bool found = false;
     Span unmasked{0, INT32_MAX};
     const auto step = [&](const Problem& known) __attribute__((always_inline)) {
-      found = walker.next(known, s, static_cast<int>(blockIdx.x), segment, true);
-      if (!kSparse && found) unmasked = segment.unmasked(known);
+      found = scheduler.next(known, s, static_cast<int>(blockIdx.x), split, true);
+      if (!kSparse && found) unmasked = split.unmasked(known);
     };
     constexpr Listing kListing = kSparse ? Listing::kKeys : Listing::kNone;
     if constexpr (kIsSimple) {
@@ -95,32 +95,32 @@ MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
     }
     if (!__any_sync(kAllLanes, found)) break;
     __builtin_assume(found);
-    if (!Loader::kNeedsEverySegment && uniform(segment.block.rows) == 0) continue;
-    const int kv_head = kIsSimple ? 0 : uniform(segment.block.kv_head);
+    if (!Producer::kNeedsEverySplit && uniform(split.block.rows) == 0) continue;
+    const int kv_head = kIsSimple ? 0 : uniform(split.block.kv_head);
 
     int source = 0;
-    KeyRun run = uniform(segment.runs[0]);
+    KeyRun run = uniform(split.runs[0]);
     const auto read_entry = [&] {
       if (kSparse && !kIsSimple && source == 0 && run.empty()) {
         source = 1;
-        run = uniform(segment.runs[1]);
+        run = uniform(split.runs[1]);
       }
       const int key = run.begin + looked_up_row(warp);
       if constexpr (kSparse && kIsSimple) return key < run.end ? load_global(run.list + key) : -1;
       return p.sources[source].entry(run, key);
     };
     int entry = read_entry();
-    int breaks = !kIsSimple && p.invariant ? uniform(segment.breaks.count) : 0;
-    const int break_step = uniform(segment.breaks.step);
-    int break_due = uniform(segment.breaks.due);
+    int breaks = !kIsSimple && p.invariant ? uniform(split.breaks.count) : 0;
+    const int break_step = uniform(split.breaks.step);
+    int break_due = uniform(split.breaks.due);
 
     bool has_more = !run.empty() || breaks > 0;
-    loader.open(segment, has_more);
+    producer.open(split, has_more);
     // In shared memory, since a loader has no registers to spare.
     if (unmasked.begin > 0 || unmasked.end < INT32_MAX) {
       __syncwarp();
-      const RowView view = segment.view(p, looked_up_row(warp));
-      if (lane_index() < kWarpRows) loader.views()[looked_up_row(warp)] = view;
+      const RowView view = split.view(p, looked_up_row(warp));
+      if (lane_index() < kWarpRows) producer.views()[looked_up_row(warp)] = view;
       __syncwarp();
     }
 
@@ -136,18 +136,18 @@ MLA_DEVICE void feed(const Problem& p, const Schedule& s, Loader loader) {
       break_due -= kTileParts;
       const bool is_break = breaks > 0 && (break_due < kTileParts || run.empty());
       const bool masked = !kSparse && (key < unmasked.begin || key + kTileKeys > unmasked.end);
-      loader.load(from, slot, kv_head,
-                  (is_break ? TileLabel::kBreak : 0U) |
-                      (is_break || !has_more ? TileLabel::kLast : 0U) |
-                      (masked ? TileLabel::kMasked : 0U),
-                  key);
+      producer.load(from, slot, kv_head,
+                    (is_break ? TileLabel::kBreak : 0U) |
+                        (is_break || !has_more ? TileLabel::kLast : 0U) |
+                        (masked ? TileLabel::kMasked : 0U),
+                    key);
       if (!is_break) continue;
-      loader.reopen();
+      producer.reopen();
       --breaks;
       break_due += break_step;
     }
   }
-  loader.stop();
+  producer.stop();
 }
 
 }  // namespace mla::gpu::hopper

@@ -41,7 +41,7 @@ MLA_DEVICE void read_by_row(int lane, const float* table, float (&mine)[kCount])
 // Replaces a magnitude for each of a thread's query rows by the largest in the warp, cut to bf16.
 // Two rows share each shuffle.
 template <int kCount>
-MLA_DEVICE void largest_by_row(float (&magnitudes)[kCount]) {
+MLA_DEVICE void max_by_row(float (&magnitudes)[kCount]) {
   MLA_UNROLL
   for (int i = 0; i < kCount; i += 2) {
     uint32_t both = permute_bytes(bit_cast<uint32_t>(magnitudes[i]),
@@ -73,9 +73,9 @@ struct SoftmaxTables {
   alignas(8) float by_warp[kSums][kGroupWarps][kRows];
 };
 
-// Of one segment. The warpgroup must meet at kScorerBarrier between making this and using it.
+// Of one segment. The warpgroup must meet at kQkBarrier between making this and using it.
 template <class Weight, int kRows, bool kHasGains = false>
-class TransposedSoftmax {
+class SwapAbSoftmax {
   using Rule = RescaleRule<Weight>;
   static constexpr bool kSumsRounded = std::is_same_v<Weight, Bf16>;
   static constexpr int kCount = Accumulator<kRows>::kPerRow;  // of a thread's query rows
@@ -86,7 +86,7 @@ class TransposedSoftmax {
   using Scores = Accumulator<kRows>;
   using ByRow = float[kCount];
 
-  MLA_DEVICE TransposedSoftmax(const Problem& p, Tables& tables, int warp)
+  MLA_DEVICE SwapAbSoftmax(const Problem& p, Tables& tables, int warp)
       : p_(p), tables_(tables), warp_(warp) {
     if (const int row = own_row(); row < kRows) {
       tables_.offsets[row] = kNoOffset;
@@ -118,20 +118,20 @@ class TransposedSoftmax {
 
   // Leaves a tile's weights in `probabilities`, after a barrier, and says whether the sums so far
   // must first shrink, and by how much.
-  MLA_DEVICE void weigh(int lane, Scores& scores, const KeyFactors& factors, ByRow& offsets,
-                        bool is_first, bool has_keys, const auto& probabilities, bool& has_shrinks,
-                        float* shrinks) {
+  MLA_DEVICE void apply_softmax(int lane, Scores& scores, const KeyFactors& factors, ByRow& offsets,
+                                bool is_first, bool has_keys, const auto& probabilities,
+                                bool& has_rescales, float* rescales) {
     if (p_.max_logits.data != nullptr) [[unlikely]]
       track_max_logits(scores, factors);
 
     Scores exponents = to_exponents(scores, factors, offsets);
-    const int largest = largest_bits<2 * kCount>([&](int i) { return exponents.values[i]; });
+    const int largest = max_of_bits<2 * kCount>([&](int i) { return exponents.values[i]; });
     bool is_outside = largest > __float_as_int(Rule::kCeiling) || has_huge_rows_;
     if constexpr (Rule::kFalls) is_outside |= is_under_floor(lane, exponents) && has_keys;
-    const bool moves = any_in_warpgroup<kScorerBarrier>(is_outside);
-    if (warp_ == 0 && elect_one()) has_shrinks = moves && !is_first;
+    const bool moves = any_in_warpgroup<kQkBarrier>(is_outside);
+    if (warp_ == 0 && elect_one()) has_rescales = moves && !is_first;
     if (moves) [[unlikely]] {
-      move_references(scores, factors, shrinks);
+      move_references(scores, factors, rescales);
       read_offsets(unhoisted_lane_index(), offsets);
       // Rounded logits, since a row's may be huge.
       MLA_UNROLL
@@ -145,23 +145,23 @@ class TransposedSoftmax {
 
   // Fills in a segment's normalizers, times `unit`, and its LSE. Then calls `publish`, and writes
   // the statistics.
-  MLA_DEVICE void finish(const Schedule& s, auto& open, float unit, auto publish) {
+  MLA_DEVICE void epilogue(const Schedule& s, auto& open, float unit, auto publish) {
     const int lane = unhoisted_lane_index();
     const auto add = [](float a, float b) { return a + b; };
     share(0, lane, fold(lane, exact_, add), exact_);
     if constexpr (kSumsRounded) share(1, lane, fold(lane, rounded_, add), rounded_);
-    sync_warpgroup(kScorerBarrier);
+    sync_warpgroup(kQkBarrier);
     const int row = own_row();
     float lse2 = 0;
     if (row < kRows) {
-      lse2 = open.lse2[row] = Softmax{-tables_.offsets[row], total_shared(0)}.lse2();
-      open.normalizers[row] = Softmax{0, total_shared(kSumsRounded ? 1 : 0)}.normalizer() * unit *
-                              open.segment.sink_factor(p_, row, lse2);
+      lse2 = open.lse2[row] = Softmax{-tables_.offsets[row], total_of_row(0)}.lse2();
+      open.normalizers[row] = Softmax{0, total_of_row(kSumsRounded ? 1 : 0)}.normalizer() * unit *
+                              open.split.sink_factor(p_, row, lse2);
     }
     publish();
     // NOLINTBEGIN(clang-analyzer-security.ArrayBound): a block has at most kRows
-    if (row < open.segment.block.rows)
-      open.segment.store_statistics(p_, s, row, lse2, tables_.max_logits[row]);
+    if (row < open.split.block.rows)
+      open.split.store_statistics(p_, s, row, lse2, tables_.max_logits[row]);
     // NOLINTEND(clang-analyzer-security.ArrayBound)
   }
 
@@ -194,7 +194,7 @@ class TransposedSoftmax {
       for (int warp = 0; warp < kGroupWarps; ++warp) {
         const int i = warp * kChecked + bit;
         larger[warp] = fmaxf(exponents.at(0, i), exponents.at(1, i));
-        settle(larger[warp]);  // or the choice below would index the exponents in local memory
+        materialize(larger[warp]);  // or the choice below would index the exponents in local memory
       }
       const float own =
           warp_ < 2 ? (warp_ == 0 ? larger[0] : larger[1]) : (warp_ == 2 ? larger[2] : larger[3]);
@@ -219,8 +219,8 @@ class TransposedSoftmax {
   MLA_DEVICE void store_weights(int lane, Scores& exponents, const KeyFactors& factors,
                                 const auto& part) {
     const uint32_t address =
-        shared_address(&part) + part.chunk_offset(lane / kWarpRows * kBandRows + lane % kBandRows,
-                                                  warp_ * 2 + lane / kBandRows % 2);
+        smem_address(&part) + part.chunk_offset(lane / kWarpRows * kBandRows + lane % kBandRows,
+                                                warp_ * 2 + lane / kBandRows % 2);
     MLA_UNROLL
     for (int slice = 0; slice < kRows / kWarpRows; ++slice) {
       Fragment fragment;
@@ -245,7 +245,7 @@ class TransposedSoftmax {
   // of their rows, as long as they have more than two. Returns the first of the two that are left.
   template <int kMask = 4, int kHeld = kCount, class Combine>
   MLA_DEVICE static int fold(int lane, ByRow& values, Combine combine) {
-    constexpr int kKept = greater(kHeld / 2, 2);
+    constexpr int kKept = max(kHeld / 2, 2);
     const bool keeps_upper = (lane & kMask) != 0;
     MLA_UNROLL
     for (int i = 0; i < kKept; ++i) {
@@ -267,9 +267,9 @@ class TransposedSoftmax {
   }
 
   // Of a thread's own row.
-  MLA_DEVICE TileLogits shared_logits() const {
+  MLA_DEVICE TileLogits logits_of_row() const {
     const auto of = [&](int warp) { return tables_.by_warp[0][warp][own_row()]; };
-    return {largest_of<kGroupWarps>(of), fminf(fminf(of(0), of(1)), fminf(of(2), of(3)))};
+    return {max_of<kGroupWarps>(of), fminf(fminf(of(0), of(1)), fminf(of(2), of(3)))};
   }
 
   // Folds the largest logit of each row, with or without the gains.
@@ -289,32 +289,32 @@ class TransposedSoftmax {
     ByRow tops;
     const int first = fold_logits(lane, scores, factors, false, tops);
     share(0, lane, first, tops);
-    sync_warpgroup(kScorerBarrier);
+    sync_warpgroup(kQkBarrier);
     if (const int row = own_row(); row < kRows)
-      tables_.max_logits[row] = fmaxf(tables_.max_logits[row], shared_logits().max);
+      tables_.max_logits[row] = fmaxf(tables_.max_logits[row], logits_of_row().max);
   }
 
-  MLA_DEVICE void move_references(Scores& scores, const KeyFactors& factors, float* shrinks) {
+  MLA_DEVICE void move_references(Scores& scores, const KeyFactors& factors, float* rescales) {
     ByRow values;
     const int lane = unhoisted_lane_index();
     const int first = fold_logits(lane, scores, factors, true, values);
     share(0, lane, first, values);
-    sync_warpgroup(kScorerBarrier);
+    sync_warpgroup(kQkBarrier);
     bool is_huge_row = false;
     if (const int row = own_row(); row < kRows) {
-      const TileLogits tile = shared_logits();
+      const TileLogits tile = logits_of_row();
       const float before = -tables_.offsets[row];
       // Tiles that caused no rescale were under the ceiling, so this is near enough to the maximum.
       float peak = tile.max;
       if constexpr (Rule::kFalls) peak = tables_.peaks[row] = fmaxf(tables_.peaks[row], peak);
       const float after = Rule::next_reference(tile, before, peak);
       tables_.offsets[row] = -after;
-      shrinks[row] = fast_exp2(before - after);
+      rescales[row] = fast_exp2(before - after);
       is_huge_row = is_huge(after) && after > -kNoOffset;
     }
-    has_huge_rows_ = any_in_warpgroup<kScorerBarrier>(is_huge_row);
+    has_huge_rows_ = any_in_warpgroup<kQkBarrier>(is_huge_row);
     if constexpr (Rule::kFalls) lowest_rows_ = find_lowest_rows();
-    read_by_row(unhoisted_lane_index(), shrinks, values);
+    read_by_row(unhoisted_lane_index(), rescales, values);
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       exact_[i] *= values[i];
@@ -322,7 +322,7 @@ class TransposedSoftmax {
     }
   }
 
-  MLA_DEVICE float total_shared(int table) const {
+  MLA_DEVICE float total_of_row(int table) const {
     float sum = 0;
     MLA_UNROLL
     for (int warp = 0; warp < kGroupWarps; ++warp) sum += tables_.by_warp[table][warp][own_row()];

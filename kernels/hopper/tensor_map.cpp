@@ -31,7 +31,7 @@ bool encode(CUtensorMap& map, char* data, const int64_t (&sizes)[kRank],
   cuuint64_t wide_strides[kRank - 1];
   std::ranges::copy(sizes, wide_sizes);
   std::ranges::transform(strides, wide_strides,
-                         [](int64_t stride) { return greater<int64_t>(stride, kChunkBytes); });
+                         [](int64_t stride) { return max<int64_t>(stride, kChunkBytes); });
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   return encoder()(&map, as_atoms ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
                    kRank, data, wide_sizes, wide_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -77,15 +77,16 @@ RowMap map_rows(const Tensor& tensor, RowExtents extents) {
   return rows;
 }
 
-CodeMap map_codes(const Problem& p, int pitch) {
-  const CodedTensor& cache = p.sources[0].rows;
+QuantizedMap map_quantized_cache(const Problem& p, int pitch) {
+  const QuantizedTensor& cache = p.sources[0].rows;
   const PagedKeys& pages = p.sources[0].pages;
   const Packing packing = packing_of(cache.format);
-  const bool is_one_run = packing.is_block() ? packing.trailing_bytes == 0 : cache.split == p.d_qk;
+  const bool is_one_run =
+      packing.is_block() ? packing.trailing_bytes == 0 : cache.rope_col == p.d_qk;
   constexpr int kWordBytes = sizeof(uint32_t);
   const int bytes = packing.is_block() ? packing.row_bytes() : p.d_qk;
   const Tensor& rows = cache.latent;
-  CodeMap codes{};
+  QuantizedMap codes{};
   codes.usable =
       has_whole_boxes(p) && is_one_run &&
       encode(codes.map, rows.data,
@@ -97,11 +98,11 @@ CodeMap map_codes(const Problem& p, int pitch) {
 }
 
 CacheMaps map_cache(const Problem& p) {
-  const CodedTensor& cache = p.sources[0].rows;
+  const QuantizedTensor& cache = p.sources[0].rows;
   CacheMaps maps{};
-  if (!has_whole_boxes(p) || cache.split < kMaxDv) return maps;
+  if (!has_whole_boxes(p) || cache.rope_col < kMaxDv) return maps;
   Tensor rope = cache.rope;
-  if (cache.split == p.d_qk) {
+  if (cache.rope_col == p.d_qk) {
     rope = cache.latent;
     rope.data += ptrdiff_t{kMaxDv} * kValueBytes;
   }

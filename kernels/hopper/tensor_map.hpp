@@ -17,18 +17,18 @@ struct CacheMaps {
   uint64_t policy;  // for L2
   int head_cols;    // from one KV head to the next
   int rope_head_cols;
-  bool has_early_keys;  // the first tile is fetched ahead of the walk
-  bool prefetches;      // a tile's right half, while it waits for room
-  bool usable;          // false if TMA cannot fetch from this cache
+  bool has_prologue_keys;  // the first tile is fetched ahead of the walk
+  bool prefetches;         // a tile's right half, while it waits for room
+  bool usable;             // false if TMA cannot fetch from this cache
 };
 
 // Of a quantized cache. The axes are (word, token in page, KV head, page, none), and a box is one
 // warp's rows. It is wider than a row, which pads them to the pitch of a tile.
-struct CodeMap {
+struct QuantizedMap {
   CUtensorMap map;
   uint64_t policy;  // for L2
   bool usable;
-  bool has_early_keys;  // the first tiles go to L2 ahead of the walk
+  bool has_prologue_keys;  // the first tiles go to L2 ahead of the walk
 };
 
 // The axes are (column, row, first token, head, request), and a box is 64 rows of an atom. The
@@ -54,6 +54,6 @@ bool can_map_rows(const Tensor& tensor);
 RowMap map_rows(const Tensor& tensor, RowExtents extents);
 
 CacheMaps map_cache(const Problem& problem);
-CodeMap map_codes(const Problem& problem, int pitch);
+QuantizedMap map_quantized_cache(const Problem& problem, int pitch);
 
 }  // namespace mla::gpu::hopper

@@ -17,8 +17,8 @@ struct Part {
   mla_strides strides;
 };
 
-CodedTensor read_plain_keys(const CacheView& cache, mla_format format, int tokens,
-                            const Part& latent, const Part& rope, Access access) {
+QuantizedTensor read_plain_keys(const CacheView& cache, mla_format format, int tokens,
+                                const Part& latent, const Part& rope, Access access) {
   SharedFormat chosen;
   chosen.join_given("format", format);
   if (format == 0) chosen.join("cache->format", cache.shape().format);
@@ -37,15 +37,15 @@ CodedTensor read_plain_keys(const CacheView& cache, mla_format format, int token
                         access == Access::kWrite});
   };
   if (access != Access::kNone) require_pointer(latent.field, latent.data);
-  CodedTensor keys;
+  QuantizedTensor keys;
   keys.format = chosen.value();
-  keys.split = cache.shape().split(rope.data != nullptr);
-  keys.latent = place(latent, keys.split);
+  keys.rope_col = cache.shape().rope_col(rope.data != nullptr);
+  keys.latent = place(latent, keys.rope_col);
   if (rope.data != nullptr) keys.rope = place(rope, cache.shape().rope_width());
   return keys;
 }
 
-bool are_aligned(int d_qk, const SplitTensor& cache, const SplitTensor& keys) {
+bool are_aligned(int d_qk, const TensorParts& cache, const TensorParts& keys) {
   return d_qk % kChunkValues == 0 && is_aligned(cache) && is_aligned(keys);
 }
 

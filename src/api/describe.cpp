@@ -63,10 +63,10 @@ class Describer {
     p_.format = shared.for_attention();
 
     p_.q.format = args_.q_format == MLA_FORMAT_E4M3 ? Format::kE4m3 : p_.format;
-    p_.q.coding = read_coding("q_encoding", args_.q_encoding, p_.q.format);
+    p_.q.scheme = read_scheme("q_encoding", args_.q_encoding, p_.q.format);
     p_.q.scales = read_whole_scale("q_scale", args_.q_scale, p_.q.format);
 
-    p_.rounding = read_rounding(args_.out_rounding, packing_of(p_.format).coding.latent);
+    p_.rounding = read_rounding(args_.out_rounding, packing_of(p_.format).scheme.latent);
   }
 
   void read_queries() {
@@ -193,13 +193,13 @@ class Describer {
   }
 
   void read_tensors() {
-    const int q_bytes = bits_of(p_.q.coding.latent) / 8;
-    p_.q.split = shape_.split(args_.q_rope != nullptr);
-    p_.q.latent =
-        make_tensor(layouts().of("q", "q_strides", args_.q, args_.q_strides, p_.q.split, q_bytes));
+    const int q_bytes = bits_of(p_.q.scheme.latent) / 8;
+    p_.q.rope_col = shape_.rope_col(args_.q_rope != nullptr);
+    p_.q.latent = make_tensor(
+        layouts().of("q", "q_strides", args_.q, args_.q_strides, p_.q.rope_col, q_bytes));
     if (args_.q_rope != nullptr) {
       p_.q.rope = make_tensor(layouts().of("q_rope", "q_rope_strides", args_.q_rope,
-                                           args_.q_rope_strides, p_.d_qk - p_.q.split, q_bytes));
+                                           args_.q_rope_strides, p_.d_qk - p_.q.rope_col, q_bytes));
     }
     p_.out = make_tensor(layouts().of("out", "out_strides", args_.out, args_.out_strides, p_.d_v,
                                       kValueBytes, true));

@@ -44,13 +44,13 @@ Tensor moved(Tensor tensor, int64_t bytes) {
 
 }  // namespace
 
-Coding read_coding(Field field, mla_encoding encoding, Format format) {
-  Coding coding = packing_of(format).coding;
-  coding.fnuz = require_either(field, encoding, "MLA_ENCODING_OCP", "MLA_ENCODING_FNUZ");
-  if (coding.fnuz && coding.latent != Code::kE4m3 && coding.scale != Code::kE4m3) {
+QuantScheme read_scheme(Field field, mla_encoding encoding, Format format) {
+  QuantScheme scheme = packing_of(format).scheme;
+  scheme.fnuz = require_either(field, encoding, "MLA_ENCODING_OCP", "MLA_ENCODING_FNUZ");
+  if (scheme.fnuz && scheme.latent != Code::kE4m3 && scheme.scale != Code::kE4m3) {
     reject("{} is {}; it must be 0 with {}, which has no e4m3", field, encoding, name_of(format));
   }
-  return coding;
+  return scheme;
 }
 
 Code read_plain_code(Field field, mla_format format) {
@@ -70,7 +70,7 @@ Rounding read_rounding(mla_rounding rounding, Code out) {
 }
 
 Tensor read_whole_scale(Field field, const float* scale, Format format) {
-  if (packing_of(format).coding.group_log2 != kWholeRowLog2) require_absent(field, scale, format);
+  if (packing_of(format).scheme.group_log2 != kWholeRowLog2) require_absent(field, scale, format);
   allow_array(field, scale);
   return {reinterpret_cast<char*>(const_cast<float*>(scale))};
 }
@@ -156,20 +156,20 @@ Layout CacheView::layout(const char* field, const char* strides_field, const voi
           access == Access::kWrite};
 }
 
-CodedTensor CacheView::rows(Access access) const {
+QuantizedTensor CacheView::rows(Access access) const {
   if (access != Access::kNone) require_pointer({owner_, "data"}, cache_.data);
-  CodedTensor rows;
+  QuantizedTensor rows;
   rows.format = shape_.format;
-  rows.coding = read_coding({owner_, "encoding"}, cache_.encoding, shape_.format);
+  rows.scheme = read_scheme({owner_, "encoding"}, cache_.encoding, shape_.format);
   rows.scales = read_whole_scale({owner_, "scale"}, cache_.scale, shape_.format);
   if (packing_.is_block()) {
     place_blocks(rows, access);
     return rows;
   }
-  const int bytes = bits_of(rows.coding.latent) / 8;
-  rows.split = shape_.split(cache_.rope != nullptr);
+  const int bytes = bits_of(rows.scheme.latent) / 8;
+  rows.rope_col = shape_.rope_col(cache_.rope != nullptr);
   rows.latent = make_tensor(
-      layout("data", "strides", cache_.data, cache_.strides, rows.split, bytes, access));
+      layout("data", "strides", cache_.data, cache_.strides, rows.rope_col, bytes, access));
   if (cache_.rope != nullptr) {
     rows.rope = make_tensor(layout("rope", "rope_strides", cache_.rope, cache_.rope_strides,
                                    shape_.d_rope, bytes, access));
@@ -177,15 +177,15 @@ CodedTensor CacheView::rows(Access access) const {
   return rows;
 }
 
-void CacheView::place_blocks(CodedTensor& rows, Access access) const {
+void CacheView::place_blocks(QuantizedTensor& rows, Access access) const {
   require_absent({owner_, "rope"}, cache_.rope, shape_.format);
-  rows.split = packing_.split;
+  rows.rope_col = packing_.rope_col;
   Tensor& latent = rows.latent;
   latent = make_tensor(
       layout("data", "strides", cache_.data, cache_.strides, packing_.token_bytes, 1, access));
 
   // Strides count bytes, but a row has wider numbers too.
-  const int alignment = std::max({bits_of(rows.coding.rope), bits_of(rows.coding.scale), 8}) / 8;
+  const int alignment = std::max({bits_of(rows.scheme.rope), bits_of(rows.scheme.scale), 8}) / 8;
   require_aligned({owner_, "data"}, cache_.data, alignment);
   for (const auto& [name, stride] :
        {std::pair{"page", latent.outer_stride}, std::pair{"token", latent.token_stride},
@@ -206,7 +206,7 @@ void CacheView::place_blocks(CodedTensor& rows, Access access) const {
     rows.scales = moved(latent, cache_.page_size * latent.token_stride);
     rows.scales.token_stride = packing_.trailing_bytes;
   }
-  if (rows.split < shape_.d_qk) rows.rope = moved(latent, packing_.rope_offset);
+  if (rows.rope_col < shape_.d_qk) rows.rope = moved(latent, packing_.rope_offset);
 }
 
 }  // namespace mla::api

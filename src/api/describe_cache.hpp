@@ -12,7 +12,7 @@
 
 namespace mla::api {
 
-Coding read_coding(Field field, mla_encoding encoding, Format format);
+QuantScheme read_scheme(Field field, mla_encoding encoding, Format format);
 // BF16, FP16 or FP32.
 Code read_plain_code(Field field, mla_format format);
 Rounding read_rounding(mla_rounding rounding, Code out);
@@ -49,7 +49,7 @@ struct KeyShape {
   // For a use that needs at least one such value.
   int rope_width() const { return require_range({owner, "d_rope"}, d_rope, 1, d_qk - 1); }
   // The width of a row's first buffer.
-  int split(bool has_rope_buffer) const { return d_qk - (has_rope_buffer ? rope_width() : 0); }
+  int rope_col(bool has_rope_buffer) const { return d_qk - (has_rope_buffer ? rope_width() : 0); }
 };
 
 class CacheView {
@@ -62,13 +62,13 @@ class CacheView {
 
   // With no table.
   PagedKeys pages(bool is_used) const;
-  CodedTensor rows(Access access) const;
+  QuantizedTensor rows(Access access) const;
 
  private:
   Layout layout(const char* field, const char* strides_field, const void* data,
                 const mla_cache_strides& strides, int width, int element_bytes,
                 Access access) const;
-  void place_blocks(CodedTensor& rows, Access access) const;
+  void place_blocks(QuantizedTensor& rows, Access access) const;
 
   const char* owner_;
   mla_cache cache_;

@@ -49,11 +49,12 @@ void KeysView::place(Problem& p, bool is_read) const {
     require_pointer("keys->v", keys_.v);
   }
 
-  CodedTensor& rows = p.sources[0].rows;
+  QuantizedTensor& rows = p.sources[0].rows;
   rows.format = shape_.format;
-  rows.coding = packing_of(shape_.format).coding;
-  rows.split = shape_.split(keys_.k_rope != nullptr);
-  rows.latent = tensor(p, "k", "k_strides", keys_.k, keys_.k_strides, shape_.kv_heads, rows.split);
+  rows.scheme = packing_of(shape_.format).scheme;
+  rows.rope_col = shape_.rope_col(keys_.k_rope != nullptr);
+  rows.latent =
+      tensor(p, "k", "k_strides", keys_.k, keys_.k_strides, shape_.kv_heads, rows.rope_col);
   if (keys_.k_rope != nullptr) {
     rows.rope = tensor(p, "k_rope", "k_rope_strides", keys_.k_rope, keys_.k_rope_strides,
                        or_default(keys_.rope_heads, shape_.kv_heads), shape_.d_rope);

@@ -42,8 +42,8 @@ bool is_aligned(const Tensor& t, int bytes) {
   return bits % bytes == 0;
 }
 
-bool is_aligned(const SplitTensor& t) {
-  return t.split % kChunkValues == 0 && is_aligned(t.latent) && is_aligned(t.rope);
+bool is_aligned(const TensorParts& t) {
+  return t.rope_col % kChunkValues == 0 && is_aligned(t.latent) && is_aligned(t.rope);
 }
 
 Tensor make_tensor(const Layout& layout) {

@@ -103,11 +103,11 @@ class TokenSelector {
         args_.q_format != MLA_FORMAT_E4M3)
       reject("q_format is {}; it must be 0, MLA_FORMAT_BF16 or MLA_FORMAT_E4M3", args_.q_format);
     s_.q.format = args_.q_format == MLA_FORMAT_E4M3 ? Format::kE4m3 : Format::kBf16;
-    s_.q.coding = read_coding("q_encoding", args_.q_encoding, s_.q.format);
-    s_.q.split = kSelectDepth;
+    s_.q.scheme = read_scheme("q_encoding", args_.q_encoding, s_.q.format);
+    s_.q.rope_col = kSelectDepth;
     const TokenLayouts layouts{s_.queries, s_.batch, s_.heads};
     s_.q.latent = make_tensor(layouts.of("q", "q_strides", args_.q, args_.q_strides, kSelectDepth,
-                                         bits_of(s_.q.coding.latent) / 8));
+                                         bits_of(s_.q.scheme.latent) / 8));
     s_.weights = make_tensor(layouts.of("weights", "weights_strides", args_.weights,
                                         args_.weights_strides, 1, sizeof(float)));
     if (!is_run) return;

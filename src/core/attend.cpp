@@ -39,7 +39,7 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
               char* workspace, void* stream) {
   const Tiling tiling = tiling_of(context, kernel, problem);
   const WorkspaceLayout layout(problem, tiling);
-  const int step = kernel.on().divides_units ? launch_requests(problem) : problem.batch;
+  const int step = kernel.on().splits_kv ? launch_requests(problem) : problem.batch;
   if (step < problem.batch) plan = nullptr;
 
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : workspace);
@@ -53,8 +53,8 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
     schedule.end_request = std::min(first + step, problem.batch);
     if (plan == nullptr) kernel.on().plan(launch);
     kernel.on().attend(launch);
-    if (kernel.on().merge != nullptr && (schedule.workers > 1 || problem.invariant))
-      kernel.on().merge(launch);
+    if (kernel.on().combine != nullptr && (schedule.workers > 1 || problem.invariant))
+      kernel.on().combine(launch);
   }
 }
 

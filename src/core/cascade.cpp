@@ -48,7 +48,7 @@ bool cascades(const Problem& p) {
 
 Cascade::Cascade(const Problem& whole, char* states) : whole_(whole) {
   states_.count = kPasses;
-  states_.code = packing_of(whole.format).coding.latent;
+  states_.code = packing_of(whole.format).scheme.latent;
   states_.out = packed(whole, states, row_bytes(whole));
   states_.out_step = rows_of(whole) * row_bytes(whole);
   states_.lse = packed(whole, advanced(states, kPasses * states_.out_step), sizeof(float));

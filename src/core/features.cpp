@@ -47,20 +47,20 @@ Feature key_feature(Format format) {
   __builtin_unreachable();
 }
 
-Features query_features(const Queries& queries, const CodedTensor& q) {
+Features query_features(const Queries& queries, const QuantizedTensor& q) {
   Features used;
   used.add(Feature::kRaggedQueries, queries.offsets != nullptr);
   used.add(Feature::kBf16Queries, q.format == Format::kBf16);
   used.add(Feature::kFp16Queries, q.format == Format::kFp16);
   used.add(Feature::kE4m3Queries, q.format == Format::kE4m3);
-  used.add(Feature::kFnuz, q.coding.fnuz);
+  used.add(Feature::kFnuz, q.scheme.fnuz);
   return used;
 }
 
-Features key_features(const CodedTensor& rows, const PagedKeys& pages) {
+Features key_features(const QuantizedTensor& rows, const PagedKeys& pages) {
   Features used{key_feature(rows.format),
                 pages.has_table ? Feature::kPagedCache : Feature::kUncachedKeys};
-  used.add(Feature::kFnuz, rows.coding.fnuz);
+  used.add(Feature::kFnuz, rows.scheme.fnuz);
   used.add(Feature::kCsrOffsets, pages.offsets != nullptr);
   used.add(Feature::kKvStarts, pages.starts != nullptr);
   return used;
@@ -74,7 +74,8 @@ Features features_of(const Problem& call) {
   for (int index = 0; index < call.source_count; ++index) {
     const KeySource& source = call.sources[index];
     used = used | key_features(source.rows, source.pages);
-    used.add(Feature::kSplitRope, source.rows.split < call.d_qk || call.q.split < call.d_qk);
+    used.add(Feature::kSeparateRope,
+             source.rows.rope_col < call.d_qk || call.q.rope_col < call.d_qk);
     if (!call.queries.sparse()) continue;
     used.add(source.selection.holds_positions ? Feature::kPositionLists : Feature::kSlotLists);
     used.add(Feature::kListLengths, source.selection.lengths != nullptr);
@@ -187,7 +188,7 @@ const char* reason_for(Feature feature) {
       return "a cache is FP8_132";
     case Feature::kFnuz:
       return "a cache or the queries are FNUZ";
-    case Feature::kSplitRope:
+    case Feature::kSeparateRope:
       return "a row's RoPE part is stored apart";
     case Feature::kUnalignedRows:
       return "a pointer or stride is not a multiple of 16 bytes";

@@ -9,20 +9,21 @@ namespace {
 
 // A gang covers all of a request's rows if it can, since each further group reads the keys again.
 // With more rows than that the work is compute-bound, and what counts is leaving no block idle.
-int choose_gang(const Problem& p, const Tiling& tiling) {
-  constexpr int kAmpleGang = 4;
+int choose_blocks_per_worker(const Problem& p, const Tiling& tiling) {
+  constexpr int kAmpleBlocks = 4;
   const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
-  const int largest = std::min(tiling.max_gang, tiling.blocks);
-  const int least = std::clamp(largest / 2, 1, kAmpleGang);
+  const int largest = std::min(tiling.max_blocks_per_worker, tiling.blocks);
+  const int least = std::clamp(largest / 2, 1, kAmpleBlocks);
   if (row_blocks <= least) return std::max(row_blocks, 1);
 
-  const auto busy_blocks = [&](int gang) {
-    const int workers = tiling.blocks / gang;
-    return static_cast<double>(workers) * row_blocks / ceil_div(row_blocks, gang);
+  const auto busy_blocks = [&](int blocks_per_worker) {
+    const int workers = tiling.blocks / blocks_per_worker;
+    return static_cast<double>(workers) * row_blocks / ceil_div(row_blocks, blocks_per_worker);
   };
   int best = least;
-  for (int gang = best + 1; gang <= std::min(largest, row_blocks); ++gang) {
-    if (busy_blocks(gang) > busy_blocks(best)) best = gang;
+  for (int blocks_per_worker = best + 1; blocks_per_worker <= std::min(largest, row_blocks);
+       ++blocks_per_worker) {
+    if (busy_blocks(blocks_per_worker) > busy_blocks(best)) best = blocks_per_worker;
   }
   return best;
 }
@@ -31,20 +32,21 @@ int choose_gang(const Problem& p, const Tiling& tiling) {
 
 Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem) {
   Tiling tiling = kernel.on().tiling(problem, context.device());
-  tiling.blocks = std::min(tiling.blocks, kPlanCuts);
+  tiling.blocks = std::min(tiling.blocks, kPlanBoundaries);
   return tiling;
 }
 
 Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
   Schedule s;
-  s.gang = choose_gang(p, tiling);
-  s.workers = tiling.blocks / s.gang;
+  s.blocks_per_worker = choose_blocks_per_worker(p, tiling);
+  s.workers = tiling.blocks / s.blocks_per_worker;
   s.block_rows = tiling.block_rows;
-  s.group_rows = Divisor(s.gang * s.block_rows);
+  s.group_rows = Divisor(s.blocks_per_worker * s.block_rows);
   s.matrix_groups = Divisor(ceil_div(p.queries.rows({0, 1}), s.group_rows.value()));
-  s.unit_cost = tiling.unit_cost;
-  s.spare_workers = tiling.spare_blocks / s.gang;
-  s.cuts = static_cast<Cut*>(plan) + (p.prefix.pass == Pass::kPrefixes ? kPlanCuts : 0);
+  s.work_item_cost = tiling.work_item_cost;
+  s.spare_workers = tiling.spare_blocks / s.blocks_per_worker;
+  s.boundaries =
+      static_cast<SplitBoundary*>(plan) + (p.prefix.pass == Pass::kPrefixes ? kPlanBoundaries : 0);
   s.end_request = p.batch;
   s.is_plain = p.needs_only_plain();
   s.is_simple = p.needs_only_simple();
@@ -54,7 +56,7 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
 
 WorkspaceLayout::WorkspaceLayout(const Problem& problem, const Tiling& tiling) {
   // Two slots a worker, however the blocks are ganged.
-  size_t rows = size_t{2} * tiling.blocks * std::max(tiling.block_rows, tiling.most_rows);
+  size_t rows = size_t{2} * tiling.blocks * std::max(tiling.block_rows, tiling.max_rows);
   if (problem.invariant)
     rows = std::max(rows, size_t{kRequestPartials} * std::min(problem.batch, kLaunchRequests));
   partial_max = partials + round_up(rows * tiling.partial_bytes, kAlignment);

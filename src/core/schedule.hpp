@@ -5,8 +5,8 @@
 
 namespace mla {
 
-// Two lists of cuts: see store_cut.
-inline constexpr size_t kPlanBytes = sizeof(Cut) * 2 * kPlanCuts;
+// Two lists of cuts: see store_boundary.
+inline constexpr size_t kPlanBytes = sizeof(SplitBoundary) * 2 * kPlanBoundaries;
 
 Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem);
 

@@ -19,7 +19,7 @@ struct DeviceProperties {
   int index = 0;
   int compute_units = 0;
   int wave_lanes = 0;
-  size_t block_shared_bytes = 0;  // the most that a block can ask for; CUDA only
+  size_t block_smem_bytes = 0;  // the most that a block can ask for; CUDA only
   uint64_t memory_bytes = 0;
   std::string name;
   std::string architecture;

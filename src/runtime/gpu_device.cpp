@@ -72,7 +72,7 @@ class GpuDevice final : public Device {
     properties_.compute_units = device.multiProcessorCount;
     properties_.wave_lanes = device.warpSize;
 #if MLA_GPU_CUDA
-    properties_.block_shared_bytes = device.sharedMemPerBlockOptin;
+    properties_.block_smem_bytes = device.sharedMemPerBlockOptin;
 #endif
     properties_.memory_bytes = device.totalGlobalMem;
     properties_.name = device.name;

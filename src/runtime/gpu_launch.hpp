@@ -8,7 +8,7 @@ namespace mla::gpu {
 struct Grid {
   dim3 blocks;
   int threads;
-  size_t shared_bytes = 0;
+  size_t smem_bytes = 0;
   int cluster = 1;  // consecutive blocks along x; Hopper only
 };
 
@@ -30,7 +30,7 @@ struct Entry {
 
 // Loads a kernel now, so that no launch has to. Returns why the device cannot run it, or "".
 template <class... Params>
-std::string load(const Device& device, void (*kernel)(Params...), size_t shared_bytes = 0) {
+std::string load(const Device& device, void (*kernel)(Params...), size_t smem_bytes = 0) {
   const void* function = Entry<Params...>{kernel};
   MLA_GPU_API(FuncAttributes) attributes{};
   if (const Result result = MLA_GPU_API(FuncGetAttributes)(&attributes, function);
@@ -46,22 +46,22 @@ std::string load(const Device& device, void (*kernel)(Params...), size_t shared_
   check(cudaGetKernel(&handle, function), "finding a kernel");
   if (const CUresult result =
           set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                        static_cast<int>(shared_bytes), handle, device.properties().index);
+                        static_cast<int>(smem_bytes), handle, device.properties().index);
       result != CUDA_SUCCESS) {
-    return "needs " + std::to_string(shared_bytes) + " bytes of shared memory (" +
+    return "needs " + std::to_string(smem_bytes) + " bytes of shared memory (" +
            take_error(static_cast<Result>(result)) + ")";
   }
 #else
-  static_cast<void>(shared_bytes);  // HIP needs no opt-in
+  static_cast<void>(smem_bytes);  // HIP needs no opt-in
 #endif
   return {};
 }
 
-// The same for several structs of `kernel` and `shared_bytes`.
+// The same for several structs of `kernel` and `smem_bytes`.
 template <class Forms>
 std::string load_all(const Device& device, const Forms& forms) {
   for (const auto& form : forms) {
-    if (std::string reason = load(device, form.kernel, form.shared_bytes); !reason.empty())
+    if (std::string reason = load(device, form.kernel, form.smem_bytes); !reason.empty())
       return reason;
   }
   return {};
@@ -82,15 +82,15 @@ void launch([[maybe_unused]] const Device& device, void* stream, const Grid& gri
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
-                                  grid.shared_bytes, static_cast<Stream>(stream),
-                                  attributes,        count};
+  const cudaLaunchConfig_t config{grid.blocks,     dim3(grid.threads),
+                                  grid.smem_bytes, static_cast<Stream>(stream),
+                                  attributes,      count};
   check(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
 #else
 #ifdef __HIPCC__
-  const size_t dynamic_bytes = 0;  // see shared_memory()
+  const size_t dynamic_bytes = 0;  // see smem_as()
 #else
-  const size_t dynamic_bytes = grid.shared_bytes;
+  const size_t dynamic_bytes = grid.smem_bytes;
 #endif
   // Not hipLaunchKernelGGL: it reports through hipGetLastError, which the caller's code shares.
   void* arguments[] = {const_cast<Params*>(&params)...};

@@ -43,10 +43,10 @@ void require_rows(const Tensor& tensor, RowIndex sizes, int alignment) {
   require((ends & (alignment - 1)) == 0, "rows are aligned");
 }
 
-void require_cache(const CodedTensor& rows, const PagedKeys& pages, int heads, bool aligned) {
+void require_cache(const QuantizedTensor& rows, const PagedKeys& pages, int heads, bool aligned) {
   require(pages.num_pages > 0 && pages.page_size.value() > 0, "a cache has room");
   require_rows(rows.latent, {pages.num_pages, pages.page_size.value(), heads},
-               aligned ? kChunkBytes : greater(bits_of(rows.coding.latent) / 8, 1));
+               aligned ? kChunkBytes : max(bits_of(rows.scheme.latent) / 8, 1));
 }
 
 RowIndex sizes_of(const Queries& queries, int batch, int heads) {
@@ -59,7 +59,9 @@ RowIndex sizes_of(const Queries& queries, int batch, int heads) {
 void plan_dry(const Launch& launch) {
   count_launch();
   const Schedule& s = launch.schedule;
-  require(s.workers > 0 && s.workers * s.gang <= kPlanCuts && s.cuts != nullptr, "a plan fits");
+  require(s.workers > 0 && s.workers * s.blocks_per_worker <= kPlanBoundaries &&
+              s.boundaries != nullptr,
+          "a plan fits");
   require(s.groups(launch.problem, {0, launch.problem.queries.tokens}) > 0, "groups fit an int");
 }
 

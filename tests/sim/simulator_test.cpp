@@ -213,7 +213,7 @@ TEST(Chiplets, EachHasARunOfTheRanks) {
     int rank = 0;
     for (int chiplet = 0; chiplet < kChiplets; ++chiplet) {
       for (int block = chiplet; block < blocks; block += kChiplets)
-        EXPECT_EQ(gpu::hip::Pacing{kChiplets}.rank(block, blocks), rank++);
+        EXPECT_EQ(gpu::hip::LaunchTuning{kChiplets}.rank(block, blocks), rank++);
     }
   }
 }

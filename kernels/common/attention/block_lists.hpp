@@ -35,13 +35,12 @@ struct BlockLists {
   // at `wanted`'s end, and there are none unless some are wanted.
   MLA_INLINE Span positions(int request, int block, int first, Span wanted,
                             FaultFlags faults) const {
-    if (block < 0 || block >= lesser(kv_blocks, ceil_div(wanted.end - first, kBlockTokens)))
-      return {};
+    if (block < 0 || block >= min(kv_blocks, ceil_div(wanted.end - first, kBlockTokens))) return {};
     const int size = sizes != nullptr ? sizes[request * sizes_stride + block] : kBlockTokens;
     if (size < 0 || size > kBlockTokens) faults.raise(Fault::kKvLength);
     const int begin = first + block * kBlockTokens;
-    const int end = lesser(begin + clamp(size, 0, kBlockTokens), wanted.end);
-    return end > greater(begin, wanted.begin) ? Span{begin, end} : Span{};
+    const int end = min(begin + clamp(size, 0, kBlockTokens), wanted.end);
+    return end > max(begin, wanted.begin) ? Span{begin, end} : Span{};
   }
 };
 

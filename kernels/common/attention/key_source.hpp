@@ -47,7 +47,7 @@ struct KeyRun {
 };
 
 struct KeySource {
-  CodedTensor rows;
+  QuantizedTensor rows;
   PagedKeys pages;
   Selection selection;
 
@@ -60,7 +60,7 @@ struct KeySource {
   MLA_INLINE KeySlot resolve(const KeyRun& run, int entry, int key, FaultFlags faults) const {
     if (run.list == nullptr) return pages.resolve(entry, key, is_in_order(run, key), faults);
     if (!selection.holds_positions) return pages.at_slot(entry);
-    const int position = static_cast<int>(lesser<uint32_t>(entry, kMaxKeys) + run.first);
+    const int position = static_cast<int>(min<uint32_t>(entry, kMaxKeys) + run.first);
     return pages.locate(run.pages, position, run.wants(position), faults);
   }
 

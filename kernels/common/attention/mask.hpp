@@ -10,7 +10,7 @@ inline constexpr int kTreeKeys = 64;
 
 // The lowest `count` bits, for any count.
 MLA_INLINE uint64_t low_bits(int count) {
-  return count < 64 ? ~(~uint64_t{0} << greater(count, 0)) : ~uint64_t{0};
+  return count < 64 ? ~(~uint64_t{0} << max(count, 0)) : ~uint64_t{0};
 }
 
 struct Span {
@@ -121,7 +121,7 @@ struct Visibility {
   // Of the first key here that is at or after a place in the whole sequence.
   MLA_INLINE int position_of(const Mask& mask, int place) const {
     const int count = mask.partition.count_before(clamp(place, 0, total));
-    return keys.begin + lesser(count, keys.end - keys.begin);
+    return keys.begin + min(count, keys.end - keys.begin);
   }
 };
 

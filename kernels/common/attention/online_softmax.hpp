@@ -16,7 +16,7 @@
 namespace mla {
 
 // The least factor from a score to a logit. A masked score is -infinity, which times 0 is NaN.
-inline constexpr float kLeastLogitScale = 0x1p-120F;
+inline constexpr float kMinLogitScale = 0x1p-120F;
 
 // Mainloops compute score * scale - reference as one FMA, which leaves the rounding error of the
 // reference in the exponent. Below this magnitude that error is at most 1/16, and harmless. From it
@@ -72,15 +72,15 @@ struct RescaleRule {
     if (!is_outside(tile, reference, row_max, ceiling)) return reference;
     if (!kFalls || is_huge(tile.max)) return fmaxf(reference, tile.max);
     // The exponent of the tile's largest weight is a whole number, so that the weight is exact.
-    const float top = clamp(floorf(tile.max - tile.bulk) + kBulkExponent, +kLeastTop, +kMostTop);
+    const float top = clamp(floorf(tile.max - tile.bulk) + kBulkExponent, +kMinTop, +kMaxTop);
     return fmaxf(tile.max - top, row_max - kDeepestFall);
   }
 
  private:
   // A new reference leaves room on both sides of the bulk, unless a leading key needs that room.
   static constexpr float kBulkExponent = kFloor + 8;
-  static constexpr float kMostTop = 14;
-  static constexpr float kLeastTop = lesser(kFloor + 12, +kMostTop);
+  static constexpr float kMaxTop = 14;
+  static constexpr float kMinTop = min(kFloor + 12, +kMaxTop);
   // This keeps the accumulators finite. Keys up to 2^68 below a row's maximum keep full precision.
   static constexpr float kDeepestFall = 54;
 };

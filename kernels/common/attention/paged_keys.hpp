@@ -47,12 +47,12 @@ struct PagedKeys {
       return {table, 0, 0, 0};
     }
 
-    return narrow(whole, start, lengths != nullptr ? length : whole.length - start, faults);
+    return subrange(whole, start, lengths != nullptr ? length : whole.length - start, faults);
   }
 
   // The first `length` keys of a request's room.
   MLA_INLINE KeyRange of(int request, int length, FaultFlags faults) const {
-    return narrow(room(request, faults), 0, length, faults);
+    return subrange(room(request, faults), 0, length, faults);
   }
 
   // About as many keys as of() would find, without the table. A wild length counts for little.
@@ -60,9 +60,9 @@ struct PagedKeys {
     if (lengths == nullptr && offsets == nullptr) return page_size.value();
     const int64_t length =
         lengths != nullptr ? lengths[request] : int64_t{offsets[request + 1]} - offsets[request];
-    const int64_t most = int64_t{has_table ? table_len : 1} * page_size.value();
+    const int64_t limit = int64_t{has_table ? table_len : 1} * page_size.value();
     return static_cast<int>(
-        clamp<int64_t>(length, 0, most == 0 || most > kMaxKeys ? kMaxKeys : most));
+        clamp<int64_t>(length, 0, limit == 0 || limit > kMaxKeys ? kMaxKeys : limit));
   }
 
   // A lookup has two steps so that a kernel can do other work while the entry is on its way.
@@ -112,17 +112,17 @@ struct PagedKeys {
     if (!has_table)
       return {nullptr, count, static_cast<int>(first), static_cast<int>(first) + count};
     const auto capacity =
-        static_cast<int>(lesser<int64_t>(int64_t{count} * page_size.value(), kMaxKeys));
+        static_cast<int>(min<int64_t>(int64_t{count} * page_size.value(), kMaxKeys));
     return {table + first, capacity, 0, capacity};
   }
 
-  MLA_INLINE static KeyRange narrow(const KeyRange& whole, int start, int length,
-                                    FaultFlags faults) {
+  MLA_INLINE static KeyRange subrange(const KeyRange& whole, int start, int length,
+                                      FaultFlags faults) {
     if (whole.length < 0) return {whole.pages, 0, 0, 0};
-    const int most = whole.length - start;
-    if (length < 0 || length > most) faults.raise(Fault::kKvLength);
+    const int limit = whole.length - start;
+    if (length < 0 || length > limit) faults.raise(Fault::kKvLength);
     const int first = whole.first + start;
-    return {whole.pages, greater(length, 0), first, first + clamp(length, 0, most)};
+    return {whole.pages, max(length, 0), first, first + clamp(length, 0, limit)};
   }
 };
 

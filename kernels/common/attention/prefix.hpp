@@ -27,7 +27,7 @@ struct SharedPrefix {
   MLA_INLINE int length(int group, FaultFlags faults) const {
     const int given = lengths[group];
     if (given < 0) faults.raise(Fault::kPrefix);
-    return greater(given, 0);
+    return max(given, 0);
   }
 
   MLA_INLINE int group_of(int request) const {

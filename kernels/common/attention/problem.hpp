@@ -29,7 +29,7 @@ struct Problem {
   Queries queries;
   Mask mask;
   SharedPrefix prefix;
-  CodedTensor q;
+  QuantizedTensor q;
   KeySource sources[kSources];  // an unused second one selects nothing
   int source_count = 1;
   const float* sinks = nullptr;
@@ -116,9 +116,7 @@ struct Problem {
   }
 
   // Of a matrix of queries. Ragged lengths are on the device, so this takes their mean.
-  int typical_rows() const {
-    return queries.rows({0, ceil_div(queries.tokens, greater(batch, 1))});
-  }
+  int typical_rows() const { return queries.rows({0, ceil_div(queries.tokens, max(batch, 1))}); }
 
   // The most that any matrix can have.
   int max_rows() const {

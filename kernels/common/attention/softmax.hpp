@@ -6,7 +6,7 @@
 namespace mla {
 
 // An output row of fewer values does not average out the rounding of its weights to 16 bits.
-inline constexpr int kLeastAveragingCols = 64;
+inline constexpr int kMinAveragingCols = 64;
 
 // What a head's sink, if there are any, leaves of a row's output.
 MLA_INLINE float sink_factor(const float* sinks, int head, float lse2) {

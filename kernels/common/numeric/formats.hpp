@@ -24,7 +24,7 @@ MLA_INLINE float read_plain(const char* row, int index, Code code) {
 }
 
 // What reading or writing a row needs to know. Scales apply to the values narrower than 16 bits.
-struct Coding {
+struct QuantScheme {
   Code latent = Code::kBf16;
   Code rope = Code::kBf16;
   Code scale = Code::kNone;
@@ -42,11 +42,11 @@ inline constexpr int kWholeRowLog2 = 10;
 static_assert(kMaxDqk <= 1 << kWholeRowLog2, "no row has a second such group");
 
 struct Packing {
-  Coding coding;
+  QuantScheme scheme;
 
   // Block formats only. Offsets are bytes from the start of a row.
   int d_qk = 0;
-  int split = 0;
+  int rope_col = 0;
   int token_bytes = 0;
   int rope_offset = 0;
   int scale_offset = 0;
@@ -89,13 +89,13 @@ MLA_INLINE constexpr bool is_16_bit(Format format) {
 
 // Queries or keys in any format. A scale for the whole buffer has strides of 0, and no data if it
 // is 1.
-struct CodedTensor : SplitTensor {
+struct QuantizedTensor : TensorParts {
   Tensor scales;
-  Coding coding;
+  QuantScheme scheme;
   Format format = Format::kBf16;
 
   // For a tensor that is known to be 16-bit. Saying so spares a kernel the code for anything else.
-  MLA_INLINE Coding coding_of_16_bits() const {
+  MLA_INLINE QuantScheme scheme_of_16_bits() const {
     const Code code = format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
     return {code, code};
   }

@@ -15,18 +15,18 @@ inline constexpr float kLn2 = std::numbers::ln2_v<float>;
 inline constexpr float kLog2e = std::numbers::log2e_v<float>;
 
 template <class T>
-MLA_INLINE constexpr T lesser(T a, T b) {
+MLA_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-MLA_INLINE constexpr T greater(T a, T b) {
+MLA_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
 MLA_INLINE constexpr T clamp(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+  return min(max(value, low), high);
 }
 
 template <class T>
@@ -53,7 +53,7 @@ MLA_INLINE float power_of_two(int exponent) {
 
 // Vectors that move as one load or store.
 template <class T, int kCount>
-struct alignas(lesser<size_t>(sizeof(T) * kCount, 16)) Vector {
+struct alignas(min<size_t>(sizeof(T) * kCount, 16)) Vector {
   T at[kCount];
 };
 using Chunk = Vector<uint32_t, 4>;

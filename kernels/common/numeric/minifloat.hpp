@@ -45,10 +45,10 @@ struct Minifloat {
 
   MLA_INLINE uint32_t encode(float value) const {
     if (value != value) return nan;
-    const float magnitude = lesser(fabsf(value), largest);
+    const float magnitude = min(fabsf(value), largest);
     // Subnormals share the spacing of the least normal exponent.
     const uint32_t least = (128U - bias) << 23;
-    const uint32_t exponent = greater(bit_cast<uint32_t>(magnitude) & 0x7f800000U, least);
+    const uint32_t exponent = max(bit_cast<uint32_t>(magnitude) & 0x7f800000U, least);
     // A float whose last place is that spacing, so that the addition rounds.
     const uint32_t anchor = exponent + ((23U - mantissa_bits) << 23);
     const uint32_t code = bit_cast<uint32_t>(magnitude + bit_cast<float>(anchor)) - anchor +

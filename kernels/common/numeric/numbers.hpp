@@ -102,7 +102,7 @@ struct Fp16 {
 enum class Rounding : int32_t { kNearestEven, kTruncate, kHalfAway };
 
 // For the two roundings that are not Bf16's own: the result, as a float that it encodes exactly.
-MLA_INLINE float cut_to_bf16(float value, Rounding rounding) {
+MLA_INLINE float round_to_bf16(float value, Rounding rounding) {
   const uint32_t bits = bit_cast<uint32_t>(value) + (rounding == Rounding::kHalfAway ? 0x8000U : 0);
   return value != value ? value : bit_cast<float>(bits & 0xffff0000U);
 }

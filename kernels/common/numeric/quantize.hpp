@@ -14,7 +14,7 @@ MLA_INLINE uint32_t largest_magnitude(const Values& values) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     asm("{.reg .f32 m; abs.f32 m, %1; max.NaN.f32 %0, %0, m;}" : "+r"(largest) : "f"(value));
 #else
-    largest = greater(largest, bit_cast<uint32_t>(value) & 0x7fffffffU);
+    largest = max(largest, bit_cast<uint32_t>(value) & 0x7fffffffU);
 #endif
   }
   return largest;
@@ -25,7 +25,7 @@ MLA_INLINE float saturated(float magnitude) {
 #ifdef __CUDA_ARCH__
   return __saturatef(magnitude);
 #else
-  return magnitude == magnitude ? lesser(magnitude, 1.0F) : 0.0F;
+  return magnitude == magnitude ? min(magnitude, 1.0F) : 0.0F;
 #endif
 }
 
@@ -37,23 +37,22 @@ MLA_INLINE float divide(float value, float divisor, float reciprocal) {
 }
 
 // The code of a block format's scale, for a group's largest_magnitude.
-MLA_INLINE uint32_t choose_scale(const Coding& coding, uint32_t largest) {
-  const float top_code = coding.minifloat(coding.latent).largest;
-  if (coding.scale == Code::kE4m3) {
+MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest) {
+  const float top_code = scheme.minifloat(scheme.latent).largest;
+  if (scheme.scale == Code::kE4m3) {
     const float ratio = divide(bit_cast<float>(largest), top_code, 1 / top_code);
-    return greater(
-        with_code(Code::kE4m3, coding.fnuz, [&](auto e4m3) { return e4m3.encode_pair(ratio, 0); }),
+    return max(
+        with_code(Code::kE4m3, scheme.fnuz, [&](auto e4m3) { return e4m3.encode_pair(ratio, 0); }),
         1U);
   }
   // ceil(log2(largest / top_code)), exactly. The least is that of 1e-4.
-  constexpr int kLeastLog2 = -13;
+  constexpr int kMinLog2 = -13;
   constexpr int kFraction = (1 << 23) - 1;
   constexpr uint32_t kInfinityBits = 0x7f800000U;
   const int exponent =
-      (static_cast<int>(lesser(largest, kInfinityBits)) - bit_cast<int>(top_code) + kFraction) >>
-      23;
-  const float scale = largest > kInfinityBits ? kNan : power_of_two(greater(exponent, kLeastLog2));
-  return coding.scale == Code::kFloat ? bit_cast<uint32_t>(scale) : E8m0::encode(scale);
+      (static_cast<int>(min(largest, kInfinityBits)) - bit_cast<int>(top_code) + kFraction) >> 23;
+  const float scale = largest > kInfinityBits ? kNan : power_of_two(max(exponent, kMinLog2));
+  return scheme.scale == Code::kFloat ? bit_cast<uint32_t>(scale) : E8m0::encode(scale);
 }
 
 // The e2m1 codes of values / scale, in far fewer instructions than a division and an encode.
@@ -74,7 +73,7 @@ MLA_INLINE uint32_t quantize_e2m1(const Values& values, float scale) {
       return bit_cast<uint32_t>(fmaf(ratio, slope, kWhole + start - slope * kGrid));
     };
     const uint32_t magnitude =
-        lesser(lesser(line(2, 0), line(1, 2)), line(0.5F, 4)) - bit_cast<uint32_t>(float{kWhole});
+        min(min(line(2, 0), line(1, 2)), line(0.5F, 4)) - bit_cast<uint32_t>(float{kWhole});
     codes = (codes << 1 | bit_cast<uint32_t>(values.at[i]) >> 31) * 8 + magnitude;
   }
   return codes;
@@ -82,17 +81,17 @@ MLA_INLINE uint32_t quantize_e2m1(const Values& values, float scale) {
 
 // The codes of values / scale. In a block format, that is a scale which choose_scale gave.
 MLA_INLINE Chunk quantize(const Packing& packing, Values values, float scale) {
-  const Code code = packing.coding.latent;
+  const Code code = packing.scheme.latent;
   if (code == Code::kE2m1) return {quantize_e2m1(values, scale)};
   if (packing.is_block()) {
     const auto reciprocal =
         bit_cast<float>(2 * bit_cast<uint32_t>(1.0F) - bit_cast<uint32_t>(scale));
-    return encode(scaled(values, scale != scale ? scale : reciprocal), code, packing.coding);
+    return encode(scaled(values, scale != scale ? scale : reciprocal), code, packing.scheme);
   }
   const float reciprocal = 1.0F / scale;
   MLA_UNROLL
   for (float& value : values.at) value = divide(value, scale, reciprocal);
-  return encode(values, code, packing.coding);
+  return encode(values, code, packing.scheme);
 }
 
 }  // namespace mla

@@ -35,8 +35,8 @@ MLA_INLINE auto with_code(Code code, bool fnuz, Body body) {
   return body(Minifloat::e4m3(false));
 }
 
-MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
-  return with_code(code, coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+MLA_INLINE Values decode(const Chunk& codes, Code code, const QuantScheme& scheme) {
+  return with_code(code, scheme.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
     Values values;
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; i += 2) {
@@ -49,8 +49,8 @@ MLA_INLINE Values decode(const Chunk& codes, Code code, const Coding& coding) {
   });
 }
 
-MLA_INLINE Chunk encode(const Values& values, Code code, const Coding& coding) {
-  return with_code(code, coding.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+MLA_INLINE Chunk encode(const Values& values, Code code, const QuantScheme& scheme) {
+  return with_code(code, scheme.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
     Chunk codes{};
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; i += 2)
@@ -76,31 +76,33 @@ MLA_INLINE Vector<uint32_t, kCount / 2> rounded(const Vector<float, kCount>& val
   return pairs;
 }
 
-class CodedRow {
+class QuantizedRow {
  public:
-  CodedRow() = default;
+  QuantizedRow() = default;
 
   // A kernel that knows the format when it is compiled passes that coding.
-  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Coding& coding)
-      : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), coding_(coding) {}
+  MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at, const QuantScheme& scheme)
+      : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), scheme_(scheme) {}
 
   // The same for a whole Packing, whose offsets are then constants too.
-  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at, const Packing& packing)
-      : CodedRow(tensor, at, packing.coding) {
-    coding_.fnuz = tensor.coding.fnuz;
+  MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at, const Packing& packing)
+      : QuantizedRow(tensor, at, packing.scheme) {
+    scheme_.fnuz = tensor.scheme.fnuz;
     if (!packing.is_block()) return;
-    parts_ = {parts_.latent, parts_.latent + packing.rope_offset, packing.split};
+    parts_ = {parts_.latent, parts_.latent + packing.rope_offset, packing.rope_col};
     if (packing.trailing_bytes == 0) scales_ = parts_.latent + packing.scale_offset;
   }
 
-  MLA_INLINE CodedRow(const CodedTensor& tensor, RowIndex at)
-      : CodedRow(tensor, at, tensor.coding) {}
+  MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at)
+      : QuantizedRow(tensor, at, tensor.scheme) {}
 
   // For copying 16-bit codes as they are.
-  MLA_INLINE explicit CodedRow(char* whole) : parts_{whole, whole, kMaxDqk} {}
+  MLA_INLINE explicit QuantizedRow(char* whole) : parts_{whole, whole, kMaxDqk} {}
 
-  MLA_INLINE const Coding& coding() const { return coding_; }
-  MLA_INLINE Code code(int col) const { return col < parts_.split ? coding_.latent : coding_.rope; }
+  MLA_INLINE const QuantScheme& scheme() const { return scheme_; }
+  MLA_INLINE Code code(int col) const {
+    return col < parts_.rope_col ? scheme_.latent : scheme_.rope;
+  }
   MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }
   MLA_INLINE char* column(int col) const { return parts_.column(col, bits_of(code(col))); }
 
@@ -149,23 +151,23 @@ class CodedRow {
 
   // A scale is read in two steps, so that a kernel can do other work while it is on its way.
   MLA_INLINE uint32_t load_scale(int col) const {
-    const int group = col >> coding_.group_log2;
-    if (coding_.scale != Code::kFloat) return reinterpret_cast<const uint8_t*>(scales_)[group];
+    const int group = col >> scheme_.group_log2;
+    if (scheme_.scale != Code::kFloat) return reinterpret_cast<const uint8_t*>(scales_)[group];
     return bit_cast<uint32_t>(scales_ != nullptr ? reinterpret_cast<const float*>(scales_)[group]
                                                  : 1.0F);
   }
 
   MLA_INLINE float decode_scale(uint32_t code) const {
-    if (coding_.scale == Code::kFloat) return bit_cast<float>(code);
-    if (coding_.scale == Code::kE8m0) return E8m0::decode(code);
-    return decode({code}, Code::kE4m3, coding_).at[0];
+    if (scheme_.scale == Code::kFloat) return bit_cast<float>(code);
+    if (scheme_.scale == Code::kE8m0) return E8m0::decode(code);
+    return decode({code}, Code::kE4m3, scheme_).at[0];
   }
 
   MLA_INLINE float scale(int col) const { return decode_scale(load_scale(col)); }
 
   MLA_INLINE void store_scale(int col, uint32_t code) const {
-    const int group = col >> coding_.group_log2;
-    if (coding_.scale == Code::kFloat) {
+    const int group = col >> scheme_.group_log2;
+    if (scheme_.scale == Code::kFloat) {
       reinterpret_cast<float*>(scales_)[group] = bit_cast<float>(code);
     } else {
       reinterpret_cast<uint8_t*>(scales_)[group] = static_cast<uint8_t>(code);
@@ -173,9 +175,9 @@ class CodedRow {
   }
 
  private:
-  SplitRow parts_;
+  RowParts parts_;
   char* scales_ = nullptr;
-  Coding coding_;
+  QuantScheme scheme_;
 };
 
 }  // namespace mla

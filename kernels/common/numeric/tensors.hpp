@@ -30,25 +30,25 @@ struct Tensor {
   }
 };
 
-// A query or key, whose values from `split` on may lie in a second buffer.
-struct SplitRow {
+// A query or key, whose values from `rope_col` on may lie in a second buffer.
+struct RowParts {
   char* latent = nullptr;
   char* rope = nullptr;
-  int split = 0;
+  int rope_col = 0;
 
   // `bits` is the size of a value in the part that holds `col`.
   MLA_INLINE char* column(int col, int bits = kValueBytes * 8) const {
-    return col < split ? latent + static_cast<uint32_t>(col * bits) / 8
-                       : rope + static_cast<uint32_t>((col - split) * bits) / 8;
+    return col < rope_col ? latent + static_cast<uint32_t>(col * bits) / 8
+                          : rope + static_cast<uint32_t>((col - rope_col) * bits) / 8;
   }
 };
 
-struct SplitTensor {
+struct TensorParts {
   Tensor latent;
-  Tensor rope;    // all zero when joined
-  int split = 0;  // d_qk when joined
+  Tensor rope;       // all zero when joined
+  int rope_col = 0;  // d_qk when joined
 
-  MLA_INLINE SplitRow row(RowIndex at) const { return {latent.row(at), rope.row(at), split}; }
+  MLA_INLINE RowParts row(RowIndex at) const { return {latent.row(at), rope.row(at), rope_col}; }
 };
 
 }  // namespace mla

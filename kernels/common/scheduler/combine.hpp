@@ -7,37 +7,37 @@
 namespace mla {
 
 // The consecutive cuts that lie inside one unit.
-struct CutRange {
+struct BoundaryRange {
   int first;
   int count;
 };
 
-class SplitUnit {
+class SplitWorkItem {
  public:
   RowBlock block;  // has no rows if there is nothing to merge
 
   // The unit that a cut lies in or starts, which `inside` divide, or else its pieces do.
-  MLA_INLINE static SplitUnit of(const Problem& p, const Schedule& s, const Cut& cut,
-                                 CutRange inside) {
-    SplitUnit unit{};
-    if (cut.request >= s.end_request) return unit;
-    const QueryRange queries = p.queries_of(cut.request);
-    if (cut.group >= s.groups(p, queries)) return unit;
-    unit.block = RowBlock::of_unit(p, s, cut.request, cut.group, queries);
+  MLA_INLINE static SplitWorkItem of(const Problem& p, const Schedule& s,
+                                     const SplitBoundary& boundary, BoundaryRange inside) {
+    SplitWorkItem work_item{};
+    if (boundary.request >= s.end_request) return work_item;
+    const QueryRange queries = p.queries_of(boundary.request);
+    if (boundary.group >= s.groups(p, queries)) return work_item;
+    work_item.block = RowBlock::of_work_item(p, s, boundary.request, boundary.group, queries);
     if (p.invariant) {
-      const Pieces pieces = Pieces::of(p, cut.request, queries);
-      unit.parts_ = pieces.count;
-      unit.step_ = pieces.rows;
-      unit.first_ = unit.base_ =
-          pieces.partial_row(s, cut.request, 0, unit.block.place(p, queries));
+      const FixedSplits fixed_splits = FixedSplits::of(p, boundary.request, queries);
+      work_item.parts_ = fixed_splits.count;
+      work_item.step_ = fixed_splits.rows;
+      work_item.first_ = work_item.base_ =
+          fixed_splits.partial_row(s, boundary.request, 0, work_item.block.place(p, queries));
     } else {
-      unit.parts_ = inside.count + 1;
-      unit.step_ = continuing_slot(1) * s.slot_rows;
-      unit.first_ = starting_slot(inside.first - 1) * s.slot_rows;
-      unit.base_ = continuing_slot(inside.first - 1) * s.slot_rows;
+      work_item.parts_ = inside.count + 1;
+      work_item.step_ = continuing_slot(1) * s.slot_rows;
+      work_item.first_ = starting_slot(inside.first - 1) * s.slot_rows;
+      work_item.base_ = continuing_slot(inside.first - 1) * s.slot_rows;
     }
-    if (unit.parts_ == 1) unit.block.rows = 0;
-    return unit;
+    if (work_item.parts_ == 1) work_item.block.rows = 0;
+    return work_item;
   }
 
   MLA_INLINE int parts() const { return parts_; }
@@ -59,42 +59,42 @@ class SplitUnit {
 struct SplitRequest {
   int request;
   QueryRange queries;
-  Pieces pieces;
+  FixedSplits fixed_splits;
 
   MLA_INLINE static SplitRequest of(const Problem& p, int request) {
     const QueryRange queries = p.queries_of(request);
-    return {request, queries, Pieces::of(p, request, queries)};
+    return {request, queries, FixedSplits::of(p, request, queries)};
   }
 
-  MLA_INLINE int rows() const { return pieces.count > 1 ? pieces.rows : 0; }
-  MLA_INLINE int parts() const { return pieces.count; }
+  MLA_INLINE int rows() const { return fixed_splits.count > 1 ? fixed_splits.rows : 0; }
+  MLA_INLINE int parts() const { return fixed_splits.count; }
 
   MLA_INLINE RowIndex locate(const Problem& p, int row) const {
-    const int head_rows = p.kv_heads.quotient(pieces.rows);
+    const int head_rows = p.kv_heads.quotient(fixed_splits.rows);
     const int kv_head = row < head_rows ? 0 : row / head_rows;
     return p.queries.locate(request, queries.first_token, kv_head, row - kv_head * head_rows);
   }
 
   MLA_INLINE int partial_row(const Schedule& s, int part, int row) const {
-    return pieces.partial_row(s, request, part, row);
+    return fixed_splits.partial_row(s, request, part, row);
   }
 };
 
 // A row's max logit in base 2, if the call wants those.
-template <class Split>
-MLA_INLINE float merged_max2(const Schedule& s, const Split& split, int row) {
+template <class Source>
+MLA_INLINE float combined_max2(const Schedule& s, const Source& source, int row) {
   float max2 = -kInfinity;
   MLA_NO_UNROLL
-  for (int part = 0; part < split.parts(); ++part)
-    max2 = fmaxf(max2, s.partial_max[split.partial_row(s, part, row)]);
+  for (int part = 0; part < source.parts(); ++part)
+    max2 = fmaxf(max2, s.partial_max[source.partial_row(s, part, row)]);
   return max2;
 }
 
-template <class Split>
-MLA_INLINE void store_merged_statistics(const Problem& p, const Schedule& s, const Split& split,
-                                        int row, float lse2) {
-  store_statistics(p, split.locate(p, row), lse2,
-                   p.max_logits.data != nullptr ? merged_max2(s, split, row) : -kInfinity);
+template <class Source>
+MLA_INLINE void store_combined_statistics(const Problem& p, const Schedule& s, const Source& source,
+                                          int row, float lse2) {
+  store_statistics(p, source.locate(p, row), lse2,
+                   p.max_logits.data != nullptr ? combined_max2(s, source, row) : -kInfinity);
 }
 
 }  // namespace mla

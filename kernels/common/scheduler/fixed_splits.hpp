@@ -23,50 +23,50 @@ MLA_INLINE int estimate_tiles(const Problem& p, int request, QueryRange queries,
     return tiles;
   }
   if (p.prefix.pass == Pass::kPrefixes)
-    return ceil_div(lesser(p.prefix.length(request, p.faults), kMaxKeys), kTileKeys);
+    return ceil_div(min(p.prefix.length(request, p.faults), kMaxKeys), kTileKeys);
   int keys = p.sources[0].pages.estimate_length(request) - p.keys_done(request);
   // A window may start anywhere in a tile.
   const int64_t window = int64_t{p.mask.before} + p.mask.ahead + tokens + kTileKeys;
   if (window < keys) keys = static_cast<int>(window);
-  return ceil_div(greater(keys, 0), kTileKeys);
+  return ceil_div(max(keys, 0), kTileKeys);
 }
 
 // The partial rows that each request has to itself, and the requests that one launch takes.
 inline constexpr int kRequestPartials = 4096;
 inline constexpr int kLaunchRequests = 128;
 
-struct Pieces {
+struct FixedSplits {
   int count;
   int tiles;  // in all, by the estimate. The last piece takes whatever is left
   int rows;   // of the whole request
 
-  MLA_INLINE static Pieces of(const Problem& p, int request, QueryRange queries) {
+  MLA_INLINE static FixedSplits of(const Problem& p, int request, QueryRange queries) {
     return of(p, estimate_tiles(p, request, queries, queries.count), queries.count);
   }
 
-  MLA_INLINE static Pieces of(const Problem& p, int tiles, int queries) {
-    const int rows = greater(queries * p.heads(), 1);
+  MLA_INLINE static FixedSplits of(const Problem& p, int tiles, int queries) {
+    const int rows = max(queries * p.heads(), 1);
     // A request alone waits for its longest piece, and a full batch pays for each piece in
     // proportion to its rows. So pieces grow with the request, up to a length that is cheap.
-    const int shortest = greater(rows / kRowsPerTile, 2);
+    const int shortest = max(rows / kRowsPerTile, 2);
     const int cheap = rows <= kRowsPerTile
-                          ? kNarrowTiles
-                          : clamp(tiles / kWideTiles, int{kWideTiles}, int{kMostTiles});
-    const int length = greater(lesser((tiles - kShortRequest) / kGrowth, cheap), shortest);
+                          ? kFewRowsTiles
+                          : clamp(tiles / kManyRowsTiles, int{kManyRowsTiles}, int{kMaxTiles});
+    const int length = max(min((tiles - kShortRequest) / kGrowth, cheap), shortest);
     const int wanted = rough_quotient(tiles + length / 2, length);
-    return {greater(lesser(wanted, rough_quotient(kRequestPartials, rows)), 1), tiles, rows};
+    return {max(min(wanted, rough_quotient(kRequestPartials, rows)), 1), tiles, rows};
   }
 
   // In kTileParts, so that the pieces differ by a tile at most.
   MLA_INLINE int length() const { return rough_quotient(tiles * kTileParts, count); }
 
-  MLA_INLINE int first_tile(int piece) const {
-    return piece < count ? piece * length() / kTileParts : kMaxTiles;
+  MLA_INLINE int first_tile(int fixed_split) const {
+    return fixed_split < count ? fixed_split * length() / kTileParts : kMaxTiles;
   }
 
   // `row` counts as RowBlock::place does.
-  MLA_INLINE int partial_row(const Schedule& s, int request, int piece, int row) const {
-    return (request - s.first_request) * kRequestPartials + piece * rows + row;
+  MLA_INLINE int partial_row(const Schedule& s, int request, int fixed_split, int row) const {
+    return (request - s.first_request) * kRequestPartials + fixed_split * rows + row;
   }
 
  private:
@@ -79,9 +79,9 @@ struct Pieces {
   static constexpr int kRowsPerTile = 16;  // writing these out is about a quarter of a tile's bytes
   static constexpr int kShortRequest = 16;
   static constexpr int kGrowth = 4;
-  static constexpr int kNarrowTiles = 8;
-  static constexpr int kWideTiles = 12;
-  static constexpr int kMostTiles = 16;
+  static constexpr int kFewRowsTiles = 8;
+  static constexpr int kManyRowsTiles = 12;
+  static constexpr int kMaxTiles = 16;
 };
 
 }  // namespace mla

@@ -10,22 +10,22 @@
 namespace mla {
 
 // The pieces of all a request's units.
-struct alignas(16) Stack {
-  int pieces;
-  int unit_pieces;
+struct alignas(16) RequestLoad {
+  int fixed_splits;
+  int splits_per_item;
   float cost;  // of each, in tiles
   float per_cost;
 
-  MLA_INLINE static Stack of(const Problem& p, const Schedule& s, int request) {
+  MLA_INLINE static RequestLoad of(const Problem& p, const Schedule& s, int request) {
     const QueryRange queries = p.queries_of(request);
-    const Pieces pieces = Pieces::of(p, request, queries);
+    const FixedSplits fixed_splits = FixedSplits::of(p, request, queries);
     // Half of a unit's overhead is writing it out, which each piece repeats. A merge is a whole
     // one.
-    const int halves = pieces.count > 1 ? pieces.count + 3 : 2;
-    const float overhead = static_cast<float>(s.unit_cost * halves) / 2;
-    const float cost =
-        (static_cast<float>(pieces.tiles) + overhead) / static_cast<float>(pieces.count);
-    return {greater(s.groups(p, queries), 1) * pieces.count, pieces.count, cost, 1 / cost};
+    const int halves = fixed_splits.count > 1 ? fixed_splits.count + 3 : 2;
+    const float overhead = static_cast<float>(s.work_item_cost * halves) / 2;
+    const float cost = (static_cast<float>(fixed_splits.tiles) + overhead) /
+                       static_cast<float>(fixed_splits.count);
+    return {max(s.groups(p, queries), 1) * fixed_splits.count, fixed_splits.count, cost, 1 / cost};
   }
 
   MLA_INLINE int fitting(float room) const {
@@ -34,63 +34,64 @@ struct alignas(16) Stack {
 };
 
 // The worker that is being filled.
-struct Hand {
+struct WorkerFill {
   int worker;
   float load;
 };
 
-class Dealer {
+class LoadBalancer {
  public:
   static constexpr int kLimits = 256;
 
   // Takes the `attempt`th limit. The last is high enough for any stacks.
-  MLA_INLINE Dealer(const Schedule& s, const Stack* stacks, int attempt)
-      : stacks_(stacks), count_(s.end_request - s.first_request) {
+  MLA_INLINE LoadBalancer(const Schedule& s, const RequestLoad* requests, int attempt)
+      : requests_(requests), count_(s.end_request - s.first_request) {
     float total = 0;
-    float dearest = 0;
+    float max_cost = 0;
     for (int index = 0; index < count_; ++index) {
-      total += static_cast<float>(stacks[index].pieces) * stacks[index].cost;
-      dearest = fmaxf(dearest, stacks[index].cost);
+      total += static_cast<float>(requests[index].fixed_splits) * requests[index].cost;
+      max_cost = fmaxf(max_cost, requests[index].cost);
     }
-    limit_ = fmaxf(total / static_cast<float>(s.workers), dearest) +
-             dearest * static_cast<float>(attempt + 1) / kLimits;
+    limit_ = fmaxf(total / static_cast<float>(s.workers), max_cost) +
+             max_cost * static_cast<float>(attempt + 1) / kLimits;
   }
 
-  // Returns the workers that get any work, and unless `hands` is null, where each stack began.
-  MLA_INLINE int deal(Hand* hands) const {
-    Hand hand{};
+  // Returns the workers that get any work, and unless `fills` is null, where each stack began.
+  MLA_INLINE int assign(WorkerFill* fills) const {
+    WorkerFill fill{};
     for (int index = 0; index < count_; ++index) {
-      const Stack stack = stacks_[index];
-      if (hands != nullptr) hands[index] = hand;
-      const int rest = stack.pieces - stack.fitting(limit_ - hand.load);
+      const RequestLoad request = requests_[index];
+      if (fills != nullptr) fills[index] = fill;
+      const int rest = request.fixed_splits - request.fitting(limit_ - fill.load);
       if (rest <= 0) {
-        hand.load += static_cast<float>(stack.pieces) * stack.cost;
+        fill.load += static_cast<float>(request.fixed_splits) * request.cost;
         continue;
       }
-      const int full = greater(stack.fitting(limit_), 1);
+      const int full = max(request.fitting(limit_), 1);
       const int filled = rest <= full ? 0 : (rest - 1) / full;
-      hand = {hand.worker + filled + 1, static_cast<float>(rest - filled * full) * stack.cost};
+      fill = {fill.worker + filled + 1, static_cast<float>(rest - filled * full) * request.cost};
     }
-    return hand.worker + 1;
+    return fill.worker + 1;
   }
 
-  // Where a worker starts, if deal() counted it.
-  MLA_INLINE Cut cut(const Schedule& s, const Hand* hands, int worker) const {
+  // Where a worker starts, if assign() counted it.
+  MLA_INLINE SplitBoundary boundary(const Schedule& s, const WorkerFill* fills, int worker) const {
     int index = 0;
     MLA_UNROLL
     for (int step = kLaunchRequests / 2; step > 0; step /= 2) {
-      if (index + step < count_ && hands[index + step].worker < worker) index += step;
+      if (index + step < count_ && fills[index + step].worker < worker) index += step;
     }
-    const Stack stack = stacks_[index];
-    const int piece =
+    const RequestLoad request = requests_[index];
+    const int fixed_split =
         worker == 0 ? 0
-                    : stack.fitting(limit_ - hands[index].load) +
-                          (worker - hands[index].worker - 1) * greater(stack.fitting(limit_), 1);
-    return {s.first_request + index, piece / stack.unit_pieces, piece % stack.unit_pieces};
+                    : request.fitting(limit_ - fills[index].load) +
+                          (worker - fills[index].worker - 1) * max(request.fitting(limit_), 1);
+    return {s.first_request + index, fixed_split / request.splits_per_item,
+            fixed_split % request.splits_per_item};
   }
 
  private:
-  const Stack* stacks_;
+  const RequestLoad* requests_;
   int count_;
   float limit_;
 };

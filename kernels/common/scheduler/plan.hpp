@@ -20,23 +20,27 @@ inline constexpr int kTileParts = 64;  // a fraction of a tile counts these
 
 // A plan always has this many cuts. Those past the planner's own workers mark the end of the
 // batch, so a kernel with more workers can use it too.
-inline constexpr int kPlanCuts = 1024;
+inline constexpr int kPlanBoundaries = 1024;
 
-struct alignas(16) Cut {
+struct alignas(16) SplitBoundary {
   int32_t request;
   int32_t group;  // counts through KV heads, then matrices, then their row groups
   int32_t tile;
   int32_t padding = 0;
 
-  MLA_INLINE bool same_unit(const Cut& other) const {
+  MLA_INLINE bool same_work_item(const SplitBoundary& other) const {
     return request == other.request && group == other.group;
   }
   // Whether this lies inside the other's unit, rather than elsewhere or at its start.
-  MLA_INLINE bool divides_unit_of(const Cut& other) const { return tile > 0 && same_unit(other); }
-  MLA_INLINE bool before(const Cut& other) const {
+  MLA_INLINE bool splits_work_item_of(const SplitBoundary& other) const {
+    return tile > 0 && same_work_item(other);
+  }
+  MLA_INLINE bool before(const SplitBoundary& other) const {
     // With no branch. No field is negative.
-    const auto unit = [](const Cut& cut) { return int64_t{cut.request} << 32 | cut.group; };
-    return unit(*this) < unit(other) + (tile < other.tile ? 1 : 0);
+    const auto work_item = [](const SplitBoundary& boundary) {
+      return int64_t{boundary.request} << 32 | boundary.group;
+    };
+    return work_item(*this) < work_item(other) + (tile < other.tile ? 1 : 0);
   }
 };
 
@@ -44,13 +48,13 @@ struct alignas(16) Cut {
 // the same time, each for its own rows, so that memory delivers those keys once.
 struct Schedule {
   int workers = 0;
-  int gang = 0;
+  int blocks_per_worker = 0;
   int block_rows = 0;
-  Divisor group_rows;     // gang * block_rows
-  Divisor matrix_groups;  // the row groups of a matrix, if the call has lists
-  int unit_cost = 0;      // of starting and finishing a unit, in tiles
-  int spare_workers = 0;  // see Tiling::spare_blocks
-  Cut* cuts = nullptr;
+  Divisor group_rows;      // gang * block_rows
+  Divisor matrix_groups;   // the row groups of a matrix, if the call has lists
+  int work_item_cost = 0;  // of starting and finishing a unit, in tiles
+  int spare_workers = 0;   // see Tiling::spare_blocks
+  SplitBoundary* boundaries = nullptr;
   int first_request = 0;  // these requests are the launch's
   int end_request = 0;
   bool is_plain = false;   // see Problem::as_plain
@@ -83,26 +87,30 @@ struct Schedule {
   // neighbouring queries, whose keys overlap in L2.
   MLA_INLINE int query_in_turn(int turn, int count) const {
     if (count <= workers) return turn;
-    const int least = count / workers;
-    const int long_hands = count - least * workers;
-    const bool is_long = turn < long_hands * (least + 1);
-    const int hand = is_long ? turn / (least + 1) : (turn - long_hands) / least;
-    return (turn - hand * least - lesser(hand, long_hands)) * workers + hand;
+    const int lowest = count / workers;
+    const int long_workers = count - lowest * workers;
+    const bool is_long = turn < long_workers * (lowest + 1);
+    const int worker = is_long ? turn / (lowest + 1) : (turn - long_workers) / lowest;
+    return (turn - worker * lowest - min(worker, long_workers)) * workers + worker;
   }
 
-  MLA_INLINE Cut last_cut() const { return {end_request, 0, 0}; }
+  MLA_INLINE SplitBoundary last_boundary() const { return {end_request, 0, 0}; }
 
   // Cut `index`, brought into range whatever the plan holds.
   // It is read whether it is needed or not, so that the reads of several cuts overlap.
-  MLA_INLINE Cut cut(int index) const { return in_range(index, *stored_cut(index)); }
+  MLA_INLINE SplitBoundary boundary(int index) const {
+    return in_range(index, *stored_boundary(index));
+  }
 
-  MLA_INLINE const Cut* stored_cut(int index) const { return cuts + lesser(index, kPlanCuts - 1); }
+  MLA_INLINE const SplitBoundary* stored_boundary(int index) const {
+    return boundaries + min(index, kPlanBoundaries - 1);
+  }
 
-  MLA_INLINE Cut in_range(int index, const Cut stored) const {
+  MLA_INLINE SplitBoundary in_range(int index, const SplitBoundary stored) const {
     const bool is_end = index >= workers || (index > 0 && stored.request >= end_request);
     const int kept = is_end || index == 0 ? 0 : INT32_MAX;
-    return {is_end ? end_request : greater(lesser(stored.request, kept), first_request),
-            clamp(stored.group, 0, kept), clamp(stored.tile, 0, lesser(kept, kMaxTiles))};
+    return {is_end ? end_request : max(min(stored.request, kept), first_request),
+            clamp(stored.group, 0, kept), clamp(stored.tile, 0, min(kept, kMaxTiles))};
   }
 };
 

@@ -28,8 +28,8 @@ struct RowBlock {
   int first_row;
   int rows;  // may be 0
 
-  MLA_INLINE static RowBlock of_unit(const Problem& p, const Schedule& s, int request, int group,
-                                     QueryRange queries) {
+  MLA_INLINE static RowBlock of_work_item(const Problem& p, const Schedule& s, int request,
+                                          int group, QueryRange queries) {
     const int row_groups = s.row_groups(p, queries);
     // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a request with this group has some
     const int kv_head = group < row_groups ? 0 : group / row_groups;
@@ -42,7 +42,7 @@ struct RowBlock {
       skipped = p.queries.sparse() ? s.query_in_turn(matrix, queries.count) : matrix * kBlockTokens;
       row_group = s.matrix_groups.remainder(turn);
     }
-    const int tokens = lesser(p.queries.matrix_tokens(queries), queries.count - skipped);
+    const int tokens = min(p.queries.matrix_tokens(queries), queries.count - skipped);
     const int first_row = row_group * s.group_rows.value();
     return {request, queries.first_token + skipped, kv_head, first_row,
             clamp(tokens * p.queries.heads_per_kv.value() - first_row, 0, s.group_rows.value())};
@@ -50,9 +50,8 @@ struct RowBlock {
 
   // What falls to one block of a gang.
   MLA_INLINE RowBlock share(const Schedule& s, int member) const {
-    const int skipped = lesser(member * s.block_rows, rows);
-    return {request, first_token, kv_head, first_row + skipped,
-            lesser(rows - skipped, s.block_rows)};
+    const int skipped = min(member * s.block_rows, rows);
+    return {request, first_token, kv_head, first_row + skipped, min(rows - skipped, s.block_rows)};
   }
 
   // Of its first row among the request's, which count through KV heads, tokens and then heads.
@@ -63,7 +62,7 @@ struct RowBlock {
 
   // Rows past the last count as the last.
   MLA_INLINE int token(const Problem& p, int row) const {
-    return first_token + p.queries.heads_per_kv.quotient(first_row + lesser(row, rows - 1));
+    return first_token + p.queries.heads_per_kv.quotient(first_row + min(row, rows - 1));
   }
 
   MLA_INLINE RowIndex locate(const Problem& p, int row) const {
@@ -74,11 +73,11 @@ struct RowBlock {
 // The rows that one block has of a segment, and where their results go.
 struct Destination {
   RowBlock block;
-  int partial_row;  // where row 0 goes in the slots; negative if the unit is whole
-  int piece_rows;   // by which a break moves that
+  int partial_row;       // where row 0 goes in the slots; negative if the unit is whole
+  int fixed_split_rows;  // by which a break moves that
 
   MLA_INLINE Destination after_break() const {
-    return {block, partial_row + piece_rows, piece_rows};
+    return {block, partial_row + fixed_split_rows, fixed_split_rows};
   }
   MLA_INLINE bool is_partial() const { return partial_row >= 0; }
 
@@ -107,7 +106,7 @@ struct Breaks {
 };
 
 // One block's share of a segment.
-struct Segment : Destination {
+struct Split : Destination {
   KeyRun runs[kSources];  // the same for the whole gang
   Visibility visibility;
   Breaks breaks;
@@ -143,7 +142,7 @@ struct Segment : Destination {
 
   // A logit in base 2, with the bias of a row and a position.
   MLA_INLINE float add_bias(const Problem& p, float logit2, int row, int position) const {
-    RowIndex at = block.locate(p, lesser(row, block.rows - 1));
+    RowIndex at = block.locate(p, min(row, block.rows - 1));
     at.token -= visibility.first_token;
     return p.bias.add_to(logit2, at, position - visibility.keys.begin, p.faults);
   }

@@ -26,7 +26,7 @@ struct alignas(kAtomRowBytes) Staging {
   MLA_DEVICE Chunk to_chunk(const Fragment& pairs) {
     const int lane = lane_index();
     __syncwarp();
-    store_fragment(shared_address(&at(lane % kBandRows, lane / kBandRows)), pairs);
+    store_fragment(smem_address(&at(lane % kBandRows, lane / kBandRows)), pairs);
     __syncwarp();
     return at(lane / 4, lane % 4);
   }
@@ -39,7 +39,7 @@ struct alignas(kAtomRowBytes) Staging {
     };
     __syncwarp();
     store_fragment_transposed(
-        shared_address(&place(lane / 16 * kBandRows + lane % kBandRows, lane / kBandRows % 2)),
+        smem_address(&place(lane / 16 * kBandRows + lane % kBandRows, lane / kBandRows % 2)),
         pairs);
     __syncwarp();
     return place(lane / 2, lane % 2);
@@ -131,7 +131,7 @@ struct Accumulator {
                                auto&... staging) {
     if (rounding != Rounding::kNearestEven) {
       MLA_UNROLL
-      for (int i = 0; i < kPerRow; ++i) at(half, i) = cut_to_bf16(at(half, i) * factor, rounding);
+      for (int i = 0; i < kPerRow; ++i) at(half, i) = round_to_bf16(at(half, i) * factor, rounding);
       factor = 1;
     }
     store_row<T>(half, factor, row, wanted, staging...);
@@ -186,28 +186,27 @@ MLA_DEVICE void summarize_rows(const float (&own_max)[2], TileLogits (&tiles)[2]
 // The largest of value(0) to value(kCount - 1), as a tree: a warp alone waits out every step of a
 // chain.
 template <int kCount, int kFirst = 0, class Value>
-MLA_DEVICE float largest_of(Value value) {
+MLA_DEVICE float max_of(Value value) {
   if constexpr (kCount == 1) {
     return value(kFirst);
   } else {
-    return fmaxf(largest_of<kCount / 2, kFirst>(value),
-                 largest_of<kCount / 2, kFirst + kCount / 2>(value));
+    return fmaxf(max_of<kCount / 2, kFirst>(value), max_of<kCount / 2, kFirst + kCount / 2>(value));
   }
 }
 
-// As largest_of, but of the bits, which is right if the largest is positive, and negative
+// As max_of, but of the bits, which is right if the largest is positive, and negative
 // otherwise. One instruction takes the largest of three.
 template <int kCount, int kFirst = 0, class Value>
-MLA_DEVICE int largest_bits(Value value) {
+MLA_DEVICE int max_of_bits(Value value) {
   constexpr int kThird = (kCount - 1) / 6 * 2 + 1;  // odd counts waste no operand
   if constexpr (kCount == 1) {
     return bit_cast<int>(value(kFirst));
   } else if constexpr (kCount == 2) {
-    return greater(largest_bits<1, kFirst>(value), largest_bits<1, kFirst + 1>(value));
+    return max(max_of_bits<1, kFirst>(value), max_of_bits<1, kFirst + 1>(value));
   } else {
-    return __vimax3_s32(largest_bits<kThird, kFirst>(value),
-                        largest_bits<kThird, kFirst + kThird>(value),
-                        largest_bits<kCount - 2 * kThird, kFirst + 2 * kThird>(value));
+    return __vimax3_s32(max_of_bits<kThird, kFirst>(value),
+                        max_of_bits<kThird, kFirst + kThird>(value),
+                        max_of_bits<kCount - 2 * kThird, kFirst + 2 * kThird>(value));
   }
 }
 

@@ -117,7 +117,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until this thread's copy_chunk calls have landed.
+  // Holds the phase open until this thread's cp_async_chunk calls have landed.
   MLA_DEVICE void await_chunks() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -154,7 +154,7 @@ class Barrier {
         : "memory");
   }
 
-  MLA_DEVICE uint32_t address() const { return shared_address(&state_); }
+  MLA_DEVICE uint32_t address() const { return smem_address(&state_); }
 
  private:
   uint64_t state_;

@@ -43,8 +43,8 @@ MLA_DEVICE void store_global(T* destination, const T& value) {
 }
 
 // Starts copying 16 bytes to shared memory, or zeros without reading `source`.
-MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool present,
-                           uint64_t policy) {
+MLA_DEVICE void cp_async_chunk(uint32_t destination, const void* source, bool present,
+                               uint64_t policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
       "l"(source), "r"(present ? 16 : 0), "l"(policy)
@@ -52,17 +52,17 @@ MLA_DEVICE void copy_chunk(uint32_t destination, const void* source, bool presen
 }
 
 // Returns once this thread's chunks have landed.
-MLA_DEVICE void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+MLA_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-MLA_DEVICE void copy_half_chunk(uint32_t destination, const void* source, bool present) {
+MLA_DEVICE void cp_async_half_chunk(uint32_t destination, const void* source, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
                "r"(present ? 8 : 0)
                : "memory");
 }
 
 // Starts copying a multiple of 16 bytes, which the barrier must expect.
-MLA_DEVICE void copy_bytes(uint32_t destination, const void* source, int bytes, Barrier& barrier,
-                           uint64_t policy) {
+MLA_DEVICE void bulk_copy(uint32_t destination, const void* source, int bytes, Barrier& barrier,
+                          uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
@@ -71,7 +71,7 @@ MLA_DEVICE void copy_bytes(uint32_t destination, const void* source, int bytes, 
 }
 
 // Starts bringing a multiple of 16 bytes into L2.
-MLA_DEVICE void prefetch_bytes(const void* source, int bytes, uint64_t policy) {
+MLA_DEVICE void bulk_prefetch(const void* source, int bytes, uint64_t policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
                "r"(bytes), "l"(policy));
 }
@@ -89,7 +89,7 @@ MLA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
+MLA_DEVICE void tma_load(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
                          Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -100,16 +100,16 @@ MLA_DEVICE void copy_box(uint32_t destination, const CUtensorMap& map, BoxOrigin
 }
 
 // The same, but only as far as L2.
-MLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin box, uint64_t policy) {
+MLA_DEVICE void tma_prefetch(const CUtensorMap& map, BoxOrigin box, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::
           "l"(&map),
       "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "l"(policy));
 }
 
-// As copy_box, into both blocks of a cluster of two.
-MLA_DEVICE void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
-                                 Barrier& barrier, uint64_t policy) {
+// As tma_load, into both blocks of a cluster of two.
+MLA_DEVICE void tma_load_multicast(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
+                                   Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(

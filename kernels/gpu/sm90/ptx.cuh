@@ -12,9 +12,9 @@ inline constexpr int kWarpLanes = 32;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpLanes;
 inline constexpr uint32_t kAllLanes = 0xffffffffU;
-inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
+inline constexpr size_t kMaxSmemBytes = size_t{227} * 1024;
 
-MLA_DEVICE uint32_t shared_address(const void* pointer) {
+MLA_DEVICE uint32_t smem_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
@@ -51,7 +51,7 @@ class KeptLane {
 
 // Has values computed by now, which the compiler would otherwise put off until their use.
 template <class T, class... Others>
-MLA_DEVICE void settle(T& value, Others&... others) {
+MLA_DEVICE void materialize(T& value, Others&... others) {
   if constexpr (std::is_pointer_v<T>) {  // NOLINT(bugprone-branch-clone): the asm differs
     asm volatile("" : "+l"(value));
   } else if constexpr (std::is_same_v<T, float>) {
@@ -59,7 +59,7 @@ MLA_DEVICE void settle(T& value, Others&... others) {
   } else {
     asm volatile("" : "+r"(value));
   }
-  if constexpr (sizeof...(others) > 0) settle(others...);
+  if constexpr (sizeof...(others) > 0) materialize(others...);
 }
 
 MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }

@@ -36,7 +36,7 @@ inline constexpr int kStepBytes = kMmaDepth * kValueBytes;
 
 template <int kAtoms, int kRows>
 MLA_DEVICE Descriptor operand(const Part<kAtoms, kRows>& part, int step = 0) {
-  return Descriptor(shared_address(&part), Part<kAtoms, kRows>::kBandBytes, kAtomBytes) +
+  return Descriptor(smem_address(&part), Part<kAtoms, kRows>::kBandBytes, kAtomBytes) +
          (step / kAtomSteps * kAtomBytes + step % kAtomSteps * kStepBytes);
 }
 
@@ -44,16 +44,16 @@ MLA_DEVICE Descriptor operand(const Part<kAtoms, kRows>& part, int step = 0) {
 template <int kAtoms, int kRows>
 MLA_DEVICE uint32_t fragment_address(const Part<kAtoms, kRows>& part, int row, int lane, int step) {
   const uint32_t first =
-      shared_address(&part) + Part<kAtoms, kRows>::chunk_offset(row, lane / kWarpRows);
+      smem_address(&part) + Part<kAtoms, kRows>::chunk_offset(row, lane / kWarpRows);
   return (first ^ (step % kAtomSteps * kStepBytes)) + step / kAtomSteps * kAtomBytes;
 }
 
-MLA_DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MLA_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-MLA_DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+MLA_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Until only the latest kPending commits are unfinished.
 template <int kPending = 0>
-MLA_DEVICE void wait_for_mmas() {
+MLA_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 

@@ -8,23 +8,23 @@
 
 namespace mla::gpu::hip {
 
-struct FlooredTile : ScaledTile {
-  alignas(16) float floors[kTileRows];  // see start_scores()
+struct MaskedTile : ScaledTile {
+  alignas(16) float key_masks[kTileRows];  // see start_scores()
 };
 
 // Each thread serves one row, and takes every kRowThreads-th chunk of it.
 template <class T, int kThreads, bool kQuantized>
-class TileLoader {
+class TileProducer {
  public:
   MLA_DEVICE static int row() { return thread_index() / kRowThreads; }
 
   // With `has_value`, the row's separate value goes in from column kSeparateCols.
-  MLA_DEVICE void fetch(const Problem& p, const CodedTensor& tensor, RowIndex at, bool present,
+  MLA_DEVICE void fetch(const Problem& p, const QuantizedTensor& tensor, RowIndex at, bool present,
                         bool has_value) {
     constexpr Code kOwn = std::is_same_v<T, Bf16> ? Code::kBf16 : Code::kFp16;
     present_ = present;
-    source_ = CodedRow(tensor, present ? at : RowIndex{},
-                       kQuantized ? tensor.coding : Coding{kOwn, kOwn});
+    source_ = QuantizedRow(tensor, present ? at : RowIndex{},
+                           kQuantized ? tensor.scheme : QuantScheme{kOwn, kOwn});
     value_ = has_value && present ? p.values.row(at) : nullptr;
     if (!p.aligned) return;
     const int first = first_chunk();
@@ -38,20 +38,20 @@ class TileLoader {
   }
 
   // Replaces the tile's contents, between two barriers. Columns past d_qk are 0.
-  MLA_DEVICE void commit(const Problem& p, FlooredTile& tile) const {
+  MLA_DEVICE void commit(const Problem& p, MaskedTile& tile) const {
     __syncthreads();
     const int first = first_chunk();
-    if (first == 0) tile.floors[row()] = present_ ? 0 : -kInfinity;
+    if (first == 0) tile.key_masks[row()] = present_ ? 0 : -kInfinity;
     if (p.aligned) {
       MLA_UNROLL
       for (int step = 0; step < kSteps; ++step)
-        store_shared(tile.rows.at[row()][first + step * kRowThreads], chunks_[step]);
+        store_smem(tile.rows.at[row()][first + step * kRowThreads], chunks_[step]);
     } else {
       MLA_NO_UNROLL
       for (int index = first; index < kRowChunks; index += kRowThreads)
-        store_shared(tile.rows.at[row()][index], load(p, index, false));
+        store_smem(tile.rows.at[row()][index], load(p, index, false));
     }
-    if constexpr (kQuantized) widen_in_place(p, tile);
+    if constexpr (kQuantized) dequantize_in_place(p, tile);
     __syncthreads();
   }
 
@@ -71,7 +71,7 @@ class TileLoader {
     const int col = index * kChunkValues;
     if (value_ != nullptr && col >= kSeparateCols) {
       const int within = col - kSeparateCols;
-      return within < p.d_v ? CodedRow(value_).load(within, p.d_v, aligned) : Chunk{};
+      return within < p.d_v ? QuantizedRow(value_).load(within, p.d_v, aligned) : Chunk{};
     }
     if (!exists(p, col)) return {};
     Chunk codes = source_.load(col, p.d_qk, aligned);
@@ -80,32 +80,32 @@ class TileLoader {
   }
 
   // This thread's chunks. As a loop, since it has code for every format.
-  MLA_DEVICE void widen_in_place(const Problem& p, FlooredTile& tile) const {
+  MLA_DEVICE void dequantize_in_place(const Problem& p, MaskedTile& tile) const {
     MLA_NO_UNROLL
     for (int index = first_chunk(); index < kRowChunks; index += kRowThreads) {
       const int col = index * kChunkValues;
       float residue = 1;
       if (exists(p, col)) {
         Chunk& place = tile.rows.at[row()][index];
-        const Chunk codes = load_shared(place);
+        const Chunk codes = load_smem(place);
         float factor = source_.is_scaled(col) ? source_.decode_scale(codes.at[kScaleWord]) : 1.0F;
-        if (source_.coding().group_log2 == kWholeRowLog2) {
+        if (source_.scheme().group_log2 == kWholeRowLog2) {
           factor = WholeScale::sign_of(factor);
-        } else if (source_.coding().scale == Code::kFloat) {
-          residue = SplitScale(factor).residue;
-          factor = SplitScale(factor).power;
+        } else if (source_.scheme().scale == Code::kFloat) {
+          residue = FactoredScale(factor).residue;
+          factor = FactoredScale(factor).power;
         }
-        store_shared(place, with_code(source_.code(col), source_.coding().fnuz,
-                                      [&](auto format) MLA_INLINE_LAMBDA {
-                                        return widen<T>(format, codes, factor);
-                                      }));
+        store_smem(place, with_code(source_.code(col), source_.scheme().fnuz,
+                                    [&](auto format) MLA_INLINE_LAMBDA {
+                                      return dequantize<T>(format, codes, factor);
+                                    }));
       }
       if (col % kResidueCols == 0) tile.residues.at[col / kResidueCols][row()] = residue;
     }
   }
 
   bool present_ = false;
-  CodedRow source_;
+  QuantizedRow source_;
   char* value_ = nullptr;
   Chunk chunks_[kSteps];
 };

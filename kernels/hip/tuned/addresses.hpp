@@ -34,28 +34,28 @@ struct KeyAddress {
 };
 
 inline bool has_whole_slices(const Problem& p) {
-  for (const int split :
-       {p.q.split, p.sources[0].rows.split, p.sources[p.source_count - 1].rows.split}) {
-    if (split != p.d_qk && split != p.d_qk - kSliceCols) return false;
+  for (const int rope_col :
+       {p.q.rope_col, p.sources[0].rows.rope_col, p.sources[p.source_count - 1].rows.rope_col}) {
+    if (rope_col != p.d_qk && rope_col != p.d_qk - kSliceCols) return false;
   }
   return p.aligned;
 }
 
 // Keys count from the start of a run here.
-template <class Ring, int kThreads>
-class AddressBook {
+template <class Producer, int kThreads>
+class KeyAddresses {
  public:
-  using Address = Ring::Address;
+  using Address = Producer::Address;
 
   struct Entries {
     // Two rings. A batch's addresses come in beside those of the last tile of the batch before.
     Address addresses[kThreads + kTileRows];
-    alignas(16) float floors[2 * kThreads];  // see start_scores()
+    alignas(16) float key_masks[2 * kThreads];  // see start_scores()
   };
 
   // Between two barriers.
-  MLA_DEVICE AddressBook(const Problem& p, const KeySource& source, const KeyRun& run,
-                         const RowBlock& block, Entries& entries)
+  MLA_DEVICE KeyAddresses(const Problem& p, const KeySource& source, const KeyRun& run,
+                          const RowBlock& block, Entries& entries)
       : p_(p), source_(source), run_(run), block_(block), entries_(entries) {
     entry_ = source.entry(run, run.begin + thread_index());
     look_up();
@@ -73,8 +73,8 @@ class AddressBook {
   }
 
   // Of the tile from `key`, which is less than a batch behind the last that next() gave.
-  MLA_DEVICE const float* floors(unsigned key) const {
-    return &entries_.floors[key % (2 * kThreads)];
+  MLA_DEVICE const float* key_masks(unsigned key) const {
+    return &entries_.key_masks[key % (2 * kThreads)];
   }
 
  private:
@@ -87,11 +87,11 @@ class AddressBook {
     MLA_UNROLL
     for (const char*& part : address.at) part = zero_row();
     if (slot.present())
-      address = Ring::locate(p, source_.rows, {slot.page, slot.token, block_.kv_head});
+      address = Producer::locate(p, source_.rows, {slot.page, slot.token, block_.kv_head});
     const int place = slot_ + thread;
     entries_.addresses[place < kThreads + kTileRows ? place : place - kThreads - kTileRows] =
         address;
-    entries_.floors[given_ % (2 * kThreads) + thread] = slot.present() ? 0 : -kInfinity;
+    entries_.key_masks[given_ % (2 * kThreads) + thread] = slot.present() ? 0 : -kInfinity;
     entry_ = source_.entry(run_, key + kThreads);
   }
 

@@ -27,7 +27,7 @@ bool has_widths(const Problem& p) {
 }
 
 template <class Widths>
-using PlainTile = Tile<Widths::kMainCols + greater(kSliceCols, Widths::kValueCol)>;
+using PlainTile = Tile<Widths::kMainCols + max(kSliceCols, Widths::kValueCol)>;
 
 #if MLA_GPU_CUDA
 template <class Stage, int kCount>
@@ -38,7 +38,7 @@ using PlainStages = RegisterStages<Stage, kCount>;
 #endif
 
 template <class T, class KeyWidths, int kThreads, int kStages>
-class PlainRing : public PlainStages<PlainTile<KeyWidths>, kStages> {
+class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
   using Base = PlainStages<PlainTile<KeyWidths>, kStages>;
   using Lanes = Fetcher<kThreads>;
 
@@ -47,23 +47,23 @@ class PlainRing : public PlainStages<PlainTile<KeyWidths>, kStages> {
   using Stage = PlainTile<Widths>;
   using Product = T;
   using Address = KeyAddress<Widths::kValueCol == 0 ? 2 : 3>;
-  static constexpr bool kIsCoded = false;
+  static constexpr bool kIsQuantized = false;
   static constexpr int kMainSlices = Widths::kMainCols / kSliceCols;
   static constexpr int kSlices = (Widths::kValueCol == 0 ? 1 : 2) * kMainSlices + 1;
 
-  MLA_DEVICE PlainRing(const Problem& p, const CodedTensor& /*keys*/, Base::Stages& stages,
-                       const Pacing& pacing)
-      : Base(stages, pacing), has_rope_(p.d_qk > Widths::kMainCols) {}
+  MLA_DEVICE PlainProducer(const Problem& p, const QuantizedTensor& /*keys*/, Base::Stages& stages,
+                           const LaunchTuning& tuning)
+      : Base(stages, tuning), has_rope_(p.d_qk > Widths::kMainCols) {}
 
-  MLA_DEVICE static Address locate(const Problem& p, const CodedTensor& keys, RowIndex at) {
-    const SplitRow row = keys.row(at);
+  MLA_DEVICE static Address locate(const Problem& p, const QuantizedTensor& keys, RowIndex at) {
+    const RowParts row = keys.row(at);
     Address address{{row.latent, row.column(p.d_qk - kSliceCols)}};
     if constexpr (Widths::kValueCol != 0) address.at[Address::kThird] = p.values.row(at);
     return address;
   }
 
   // Names the keys of the next tile to fetch.
-  MLA_DEVICE void aim(const Address* keys) {
+  MLA_DEVICE void set_keys(const Address* keys) {
     keys_ = keys;
     MLA_UNROLL
     for (int pass = 0; pass < Lanes::kPasses; ++pass)
@@ -97,8 +97,8 @@ class PlainRing : public PlainStages<PlainTile<KeyWidths>, kStages> {
     wait_for_loads();
     MLA_UNROLL
     for (int i = 0; i < kSlices * Lanes::kPasses; ++i) {
-      store_shared(place(tile, i / Lanes::kPasses, i % Lanes::kPasses),
-                   waiting_[i / Lanes::kPasses][i % Lanes::kPasses]);
+      store_smem(place(tile, i / Lanes::kPasses, i % Lanes::kPasses),
+                 waiting_[i / Lanes::kPasses][i % Lanes::kPasses]);
     }
   }
 #endif

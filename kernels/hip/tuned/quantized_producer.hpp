@@ -19,42 +19,42 @@ struct Fp8Tile {
 };
 
 template <class Multiplied>
-using CodedTile = std::conditional_t<std::is_same_v<Multiplied, E4m3>, Fp8Tile, ScaledTile>;
+using QuantizedTile = std::conditional_t<std::is_same_v<Multiplied, E4m3>, Fp8Tile, ScaledTile>;
 
 template <class T, class Multiplied, int kThreads, int kStages>
-class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
+class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStages> {
   static constexpr bool kKeepsCodes = std::is_same_v<Multiplied, E4m3>;
   using Lanes = Fetcher<kThreads>;
 
  public:
   using Widths = LatentWidths;
-  using Stage = CodedTile<Multiplied>;
+  using Stage = QuantizedTile<Multiplied>;
   using Product = Multiplied;
   using Address = KeyAddress<kKeepsCodes ? 2 : 3>;
-  static constexpr bool kIsCoded = true;
+  static constexpr bool kIsQuantized = true;
   static constexpr int kSlices = kMaxDv / kResidueCols + 1;
 
-  MLA_DEVICE CodedRing(const Problem& p, const CodedTensor& keys, Stage (&stages)[kStages],
-                       const Pacing& pacing)
-      : RegisterStages<Stage, kStages>(stages, pacing),
-        coding_(kKeepsCodes ? Coding{Code::kE4m3, Code::kE4m3, Code::kFloat, kWholeRowLog2,
-                                     kTarget.fp8 == Fp8::kFnuz}
-                            : keys.coding),
+  MLA_DEVICE QuantizedProducer(const Problem& p, const QuantizedTensor& keys,
+                               Stage (&stages)[kStages], const LaunchTuning& tuning)
+      : RegisterStages<Stage, kStages>(stages, tuning),
+        scheme_(kKeepsCodes ? QuantScheme{Code::kE4m3, Code::kE4m3, Code::kFloat, kWholeRowLog2,
+                                          kTarget.fp8 == Fp8::kFnuz}
+                            : keys.scheme),
         last_col_(p.d_qk - kSliceCols),
         whole_sign_(WholeScale(keys).sign) {}
 
-  MLA_DEVICE static Address locate(const Problem& p, const CodedTensor& keys, RowIndex at) {
-    const SplitRow row = keys.row(at);
+  MLA_DEVICE static Address locate(const Problem& p, const QuantizedTensor& keys, RowIndex at) {
+    const RowParts row = keys.row(at);
     const int last_col = p.d_qk - kSliceCols;
-    Address address{{row.latent, row.column(last_col, bits_of(keys.coding.latent))}};
+    Address address{{row.latent, row.column(last_col, bits_of(keys.scheme.latent))}};
     if constexpr (!kKeepsCodes) {
       address.at[Address::kThird] =
-          keys.coding.group_log2 == kWholeRowLog2 ? zero_row() : keys.scales.row(at);
+          keys.scheme.group_log2 == kWholeRowLog2 ? zero_row() : keys.scales.row(at);
     }
     return address;
   }
 
-  MLA_DEVICE void aim(const Address* keys) {
+  MLA_DEVICE void set_keys(const Address* keys) {
     keys_ = keys;
     lanes_ = {unhoisted_thread_index()};
   }
@@ -68,8 +68,8 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
       load_global(
           waiting.codes,
           slice == kLastSlice
-              ? key.at[Address::kLast] + chunk_offset(col - last_col_, bits_of(coding_.rope))
-              : key.at[Address::kFirst] + chunk_offset(col, bits_of(coding_.latent)));
+              ? key.at[Address::kLast] + chunk_offset(col - last_col_, bits_of(scheme_.rope))
+              : key.at[Address::kFirst] + chunk_offset(col, bits_of(scheme_.latent)));
       if constexpr (!kKeepsCodes)
         load_global(waiting.scales, key.at[Address::kThird] + (scale_offset(col) & ~3));
     }
@@ -82,14 +82,14 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
     for (int pass = 0; pass < Lanes::kPasses; ++pass) {
       float factors[kSlices];
       find_factors(tile, pass, factors);
-      with_code(coding_.latent, coding_.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+      with_code(scheme_.latent, scheme_.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
         if constexpr (std::is_same_v<decltype(format), Minifloat>) {
           MLA_UNROLL
           for (int slice = 0; slice < kLastSlice; ++slice)
             store_main(tile, format, slice, pass, factors[slice]);
         }
       });
-      with_code(coding_.rope, coding_.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
+      with_code(scheme_.rope, scheme_.fnuz, [&](auto format) MLA_INLINE_LAMBDA {
         store_last(tile, format, pass, format.bits == 16 ? 1.0F : factors[kLastSlice]);
       });
     }
@@ -111,11 +111,11 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
   // A thread whose own columns are in the last slice repeats a neighbour's, and drops them.
   MLA_DEVICE int first_col(int slice) const {
     if (slice == kLastSlice) return last_col_ + lanes_.place() * kChunkValues;
-    return slice == kLastSlice - 1 ? lesser(own_col(slice), last_col_ - kOwnCols) : own_col(slice);
+    return slice == kLastSlice - 1 ? min(own_col(slice), last_col_ - kOwnCols) : own_col(slice);
   }
 
   MLA_DEVICE int scale_offset(int col) const {
-    return (col >> coding_.group_log2) * (bits_of(coding_.scale) / 8);
+    return (col >> scheme_.group_log2) * (bits_of(scheme_.scale) / 8);
   }
 
   // Of each slice, the part of its scale that goes into the tile. Stores the rest.
@@ -129,21 +129,21 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
             decode(slice, word, word >> (scale_offset(first_col(slice)) & 3) * 8 & 0xffU);
       }
     };
-    if (coding_.group_log2 == kWholeRowLog2) {
+    if (scheme_.group_log2 == kWholeRowLog2) {
       MLA_UNROLL
       for (float& factor : factors) factor = whole_sign_;
-    } else if (coding_.scale == Code::kFloat) {
+    } else if (scheme_.scale == Code::kFloat) {
       for_each_scale([&](int slice, uint32_t word, uint32_t /*byte*/) MLA_INLINE_LAMBDA {
-        const SplitScale scale(bit_cast<float>(word));
+        const FactoredScale scale(bit_cast<float>(word));
         if (slice == lanes_.place()) residue = scale.residue;
         return scale.power;
       });
-    } else if (coding_.scale == Code::kE8m0) {
+    } else if (scheme_.scale == Code::kE8m0) {
       for_each_scale([](int, uint32_t, uint32_t byte)
                          MLA_INLINE_LAMBDA { return E8m0::decode(byte); });
     } else {
       for_each_scale([&](int, uint32_t, uint32_t byte)
-                         MLA_INLINE_LAMBDA { return Minifloat::e4m3(coding_.fnuz).decode(byte); });
+                         MLA_INLINE_LAMBDA { return Minifloat::e4m3(scheme_.fnuz).decode(byte); });
     }
     if constexpr (!kKeepsCodes) {
       if (lanes_.place() < kLastSlice) tile.residues.at[lanes_.place()][lanes_.row(pass)] = residue;
@@ -156,13 +156,13 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
     keep_order();
     const Chunk& codes = waiting_[slice][pass].codes;
     if constexpr (kKeepsCodes)
-      store_shared(tile.codes.at[lanes_.row(pass)][own_col(slice) / kChunkBytes], codes);
+      store_smem(tile.codes.at[lanes_.row(pass)][own_col(slice) / kChunkBytes], codes);
     MLA_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
       // Half of a row's threads start with their second chunk, so that no two share a bank.
       const int col = own_col(slice) + (turn ^ lanes_.place() / (kRowThreads / 2)) * kChunkValues;
-      store_shared(tile.rows.at[lanes_.row(pass)][col / kChunkValues],
-                   widen<T>(format, codes_at(codes, col, format.bits), factor));
+      store_smem(tile.rows.at[lanes_.row(pass)][col / kChunkValues],
+                 dequantize<T>(format, codes_at(codes, col, format.bits), factor));
     }
   }
 
@@ -172,18 +172,18 @@ class CodedRing : public RegisterStages<CodedTile<Multiplied>, kStages> {
     const Chunk& codes = waiting_[kLastSlice][pass].codes;
     if constexpr (kKeepsCodes) {
       if (lanes_.place() % 2 == 0)
-        store_shared(tile.codes.at[lanes_.row(pass)][col / kChunkBytes], codes);
+        store_smem(tile.codes.at[lanes_.row(pass)][col / kChunkBytes], codes);
       if (last_col_ >= kMaxDv) return;
     }
     Chunk& place = tile.rows.at[lanes_.row(pass)][col / kChunkValues];
     if constexpr (std::is_base_of_v<T, CodeFormat>) {
-      store_shared(place, codes);
+      store_smem(place, codes);
     } else {
-      store_shared(place, widen<T>(format, codes_at(codes, col, format.bits), factor));
+      store_smem(place, dequantize<T>(format, codes_at(codes, col, format.bits), factor));
     }
   }
 
-  Coding coding_;
+  QuantScheme scheme_;
   int last_col_;
   float whole_sign_;
   Lanes lanes_;

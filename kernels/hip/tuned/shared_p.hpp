@@ -11,11 +11,11 @@
 namespace mla::gpu::hip {
 
 template <int kRowCount, int kThreadCount>
-struct PoolShape : BlockShape<kRowCount, kThreadCount> {
-  static constexpr int kTeamWaves = 2;
-  static constexpr int kTeamStrips = kTeamWaves / kLaneLines;
-  static constexpr int kScorers = kRowCount / kMmaSize * kLaneLines;
-  static constexpr bool kTradesLines = kLaneLines == 2;
+struct SharedPShape : BlockShape<kRowCount, kThreadCount> {
+  static constexpr int kGroupWaves = 2;
+  static constexpr int kGroupRowTiles = kGroupWaves / kLaneLines;
+  static constexpr int kQkWaves = kRowCount / kMmaSize * kLaneLines;
+  static constexpr bool kExchangesLines = kLaneLines == 2;
 };
 
 // One line of an operand of each lane of a wave, in shared memory. read() takes whatever has such a
@@ -47,115 +47,117 @@ struct RoundedLine {
 struct RoundedLine {
   Chunk chunks[kWaveLanes];
 
-  MLA_DEVICE void write(const Chunk& line) { store_shared(chunks[lane_index()], line); }
+  MLA_DEVICE void write(const Chunk& line) { store_smem(chunks[lane_index()], line); }
 
   template <class Line>
   MLA_DEVICE static void read(const Line* lines, Operand& operand) {
     MLA_UNROLL
     for (int line = 0; line < kLaneLines; ++line)
-      operand.lines[line][0] = load_shared(lines[line].rounded.chunks[lane_index()]);
+      operand.lines[line][0] = load_smem(lines[line].rounded.chunks[lane_index()]);
   }
 };
 #endif
 
 template <class T, class Shape, bool kMayHaveResidues>
-class PooledSums {
+class SharedPAccumulator {
   static constexpr int kWaves = Shape::kWaves;
-  static constexpr int kScorers = Shape::kScorers;
-  static constexpr int kStrips = Shape::kRows / kMmaSize;
-  static constexpr int kPanels = kMaxDv / kPanelCols / kWaves;
-  static_assert(kScorers <= kWaves && kLaneChunks == 1, "a scorer has one chunk of weights");
-  static_assert(kPanels * kPanelCols <= kResidueCols, "a wave's columns have one residue");
+  static constexpr int kQkWaves = Shape::kQkWaves;
+  static constexpr int kRowTiles = Shape::kRows / kMmaSize;
+  static constexpr int kOutTiles = kMaxDv / kOutTileCols / kWaves;
+  static_assert(kQkWaves <= kWaves && kLaneChunks == 1, "a scorer has one chunk of weights");
+  static_assert(kOutTiles * kOutTileCols <= kResidueCols, "a wave's columns have one residue");
 
   // Where the whole block meets for the trade, that also frees the last tile's tray.
-  static constexpr int kTrays = MLA_GPU_CUDA ? 2 : 1;
+  static constexpr int kPTiles = MLA_GPU_CUDA ? 2 : 1;
 
-  struct Tray {
+  struct PTile {
     union {
       RoundedLine rounded;
-      std::conditional_t<kMayHaveResidues, SharedLine, Nothing> exact;
-    } weights[kScorers];
+      std::conditional_t<kMayHaveResidues, SmemLine, Nothing> exact;
+    } weights[kQkWaves];
     alignas(Chunk) float factors[Shape::kRows];  // for the sums so far, by row
   };
 
  public:
-  static constexpr bool kIsPooled = true;
+  static constexpr bool kSharesP = true;
 
-  struct Shared {
-    Tray trays[kTrays];
+  struct SharedStorage {
+    PTile p_tiles[kPTiles];
     union {
-      SharedLine parts[kScorers];
+      SmemLine parts[kQkWaves];
       RowEnd ends[Shape::kRows];
     };
   };
 
-  MLA_DEVICE PooledSums(Shared& shared, Role<Shape> role) : shared_(shared), role_(role) {}
+  MLA_DEVICE SharedPAccumulator(SharedStorage& smem, Role<Shape> role) : smem_(smem), role_(role) {}
 
   // The team has met afterwards. The block must have met at a barrier since the last call.
-  MLA_DEVICE void trade(Scores (&scores)[Shape::kTeamStrips]) {
+  MLA_DEVICE void exchange_scores(Scores (&scores)[Shape::kGroupRowTiles]) {
     LineWeights other;
     for_each_key<1>([&](int /*line*/, int key) MLA_INLINE_LAMBDA {
       weights_[0][key] = score_at(scores[0], 0, key);
-      other[key] = score_at(scores[Shape::kTeamStrips - 1], kLaneLines - 1, key);
+      other[key] = score_at(scores[Shape::kGroupRowTiles - 1], kLaneLines - 1, key);
     });
-    shared_.parts[role_.wave ^ 1].write(other);
-    role_.meet_team();
-    shared_.parts[role_.wave].read(weights_[0], true);
+    smem_.parts[role_.wave ^ 1].write(other);
+    role_.sync_group();
+    smem_.parts[role_.wave].read(weights_[0], true);
   }
 
-  // As in TeamSums, for the tile from `key`.
+  // As in GroupAccumulator, for the tile from `key`.
   template <class Adjust>
-  MLA_DEVICE void weigh(int key, Logits logits, [[maybe_unused]] bool has_residues, Adjust adjust) {
+  MLA_DEVICE void apply_softmax(int key, Logits logits, [[maybe_unused]] bool has_residues,
+                                Adjust adjust) {
     adjust(role_.row(0, 0), weights_[0]);
     float factor = 1;
-    softmax_.weigh(weights_, logits,
-                   [&](int /*line*/, float given) MLA_INLINE_LAMBDA { factor = given; });
-    Tray& tray = tray_of(key);
-    if (Mma::group() == 0) store_shared(tray.factors[role_.row(0, 0)], factor);
+    softmax_.apply_softmax(weights_, logits,
+                           [&](int /*line*/, float given) MLA_INLINE_LAMBDA { factor = given; });
+    PTile& p_tile = p_tile_of(key);
+    if (Mma::group() == 0) store_smem(p_tile.factors[role_.row(0, 0)], factor);
     if constexpr (kMayHaveResidues) {
       if (has_residues) {
         softmax_.count_exactly(weights_);
-        tray.weights[role_.wave].exact.write(weights_[0]);
+        p_tile.weights[role_.wave].exact.write(weights_[0]);
         return;
       }
     }
-    tray.weights[role_.wave].rounded.write(softmax_.to_operand(weights_).lines[0][0]);
+    p_tile.weights[role_.wave].rounded.write(softmax_.to_operand(weights_).lines[0][0]);
   }
 
   // Reads all that accumulate() needs of a tile.
   template <class Stage>
   MLA_DEVICE void take_values(const Stage& tile) {
     MLA_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel)
-      values_[panel] = tile.rows.read_values(first_col() + panel * kPanelCols);
+    for (int out_tile = 0; out_tile < kOutTiles; ++out_tile)
+      values_[out_tile] = tile.rows.read_values(first_col() + out_tile * kOutTileCols);
     if constexpr (kMayHaveResidues) read_residues(tile.residues, first_col(), residues_);
   }
 
-  // The block must have met at a barrier since weigh().
+  // The block must have met at a barrier since apply_softmax().
   MLA_DEVICE void rescale(int key) {
-    const Tray& tray = tray_of(key);
+    const PTile& p_tile = p_tile_of(key);
     using Factors = Vector<float, Shape::kRows / kWaveLanes>;
     bool any = false;
     MLA_UNROLL
     for (const float factor :
-         load_shared(reinterpret_cast<const Factors*>(tray.factors)[lane_index()]).at)
+         load_smem(reinterpret_cast<const Factors*>(p_tile.factors)[lane_index()]).at)
       any |= factor != 1.0F;
     if (!any_lane(any)) [[likely]]
       return;
     MLA_UNROLL
-    for (int i = 0; i < kScorers; ++i) {
-      const float factor = tray.factors[row_of(i)];
+    for (int i = 0; i < kQkWaves; ++i) {
+      const float factor = p_tile.factors[row_of(i)];
       MLA_UNROLL
-      for (Panel& panel : panels_[i / kLaneLines]) panel.rescale(i % kLaneLines, factor);
+      for (OutputTile& out_tile : out_tiles_[i / kLaneLines])
+        out_tile.rescale(i % kLaneLines, factor);
     }
   }
 
   // After that.
   MLA_DEVICE void accumulate(int key, [[maybe_unused]] bool has_residues) {
-    const Tray& tray = tray_of(key);
+    const PTile& p_tile = p_tile_of(key);
     MLA_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const auto* lines = &tray.weights[strip * kLaneLines];
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+      const auto* lines = &p_tile.weights[row_tile * kLaneLines];
       Operand terms[2];
       if constexpr (kMayHaveResidues) {
         if (has_residues) {
@@ -163,52 +165,54 @@ class PooledSums {
           MLA_UNROLL
           for (int line = 0; line < kLaneLines; ++line)
             lines[line].exact.read(weights[line], false);
-          split_weights<T>(weights, residues_, terms);
-          multiply(strip, terms[1]);
+          two_term_weights<T>(weights, residues_, terms);
+          multiply(row_tile, terms[1]);
         }
       }
       if (!has_residues) RoundedLine::read(lines, terms[0]);
-      multiply(strip, terms[0]);
+      multiply(row_tile, terms[0]);
     }
   }
 
-  MLA_DEVICE void store(const Output& output) {
-    if (role_.scores()) {
+  MLA_DEVICE void epilogue(const Epilogue& output) {
+    if (role_.computes_qk()) {
       const int own_row = role_.row(0, 0);
       const RowEnd own = softmax_.finish(output.p, output.s, output.to, 0, own_row, true);
-      if (Mma::group() == 0) shared_.ends[own_row] = own;
+      if (Mma::group() == 0) smem_.ends[own_row] = own;
     }
     __syncthreads();
     MLA_UNROLL
-    for (int i = 0; i < kScorers; ++i) {
+    for (int i = 0; i < kQkWaves; ++i) {
       const int row = row_of(i);
-      output.store<T>(panels_[i / kLaneLines], i % kLaneLines, row, shared_.ends[row], first_col(),
-                      kPanelCols);
+      output.store<T>(out_tiles_[i / kLaneLines], i % kLaneLines, row, smem_.ends[row], first_col(),
+                      kOutTileCols);
     }
   }
 
  private:
-  MLA_DEVICE Tray& tray_of(unsigned key) const { return shared_.trays[key / kTileRows % kTrays]; }
+  MLA_DEVICE PTile& p_tile_of(unsigned key) const {
+    return smem_.p_tiles[key / kTileRows % kPTiles];
+  }
 
   // A lane's row among those of a scorer.
-  MLA_DEVICE static int row_of(int scorer) {
-    return scorer / kLaneLines * kMmaSize + Mma::line(scorer % kLaneLines);
+  MLA_DEVICE static int row_of(int qk_wave) {
+    return qk_wave / kLaneLines * kMmaSize + Mma::line(qk_wave % kLaneLines);
   }
-  MLA_DEVICE int first_col() const { return role_.wave * kPanels * kPanelCols; }
+  MLA_DEVICE int first_col() const { return role_.wave * kOutTiles * kOutTileCols; }
 
-  MLA_DEVICE void multiply(int strip, const Operand& weights) {
+  MLA_DEVICE void multiply(int row_tile, const Operand& weights) {
     MLA_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel)
-      panels_[strip][panel].template add<T>(weights, values_[panel]);
+    for (int out_tile = 0; out_tile < kOutTiles; ++out_tile)
+      out_tiles_[row_tile][out_tile].template add<T>(weights, values_[out_tile]);
   }
 
-  Shared& shared_;
+  SharedStorage& smem_;
   Role<Shape> role_;
   LineWeights weights_[1];
   LineWeights residues_;
-  PanelValues values_[kPanels];
+  ValueTile values_[kOutTiles];
   LaneSoftmax<T, 1> softmax_;
-  Panel panels_[kStrips][kPanels];
+  OutputTile out_tiles_[kRowTiles][kOutTiles];
 };
 
 }  // namespace mla::gpu::hip

@@ -15,7 +15,7 @@ class RegisterStages {
   static constexpr bool kHasSpare = kCount > 1;
   using Stages = Stage[kCount];
 
-  MLA_DEVICE RegisterStages(Stages& stages, const Pacing& /*pacing*/) : stages_(stages) {}
+  MLA_DEVICE RegisterStages(Stages& stages, const LaunchTuning& /*tuning*/) : stages_(stages) {}
 
   MLA_DEVICE const Stage& take() const { return stages_[stored_ % kCount]; }
 
@@ -28,21 +28,22 @@ class RegisterStages {
 };
 
 // A spare, one in use and two being fetched. Fetching further ahead is slower.
-inline constexpr int kMostStages = 4;
+inline constexpr int kMaxStages = 4;
 
 #if MLA_GPU_CUDA
-// For tiles that are copied straight to shared memory. A launch has room for only Pacing::stages.
+// For tiles that are copied straight to shared memory. A launch has room for only
+// LaunchTuning::stages.
 template <class Stage>
 class CopiedStages {
  public:
   static constexpr bool kIsAsynchronous = true;
-  using Stages = Stage[kMostStages];
+  using Stages = Stage[kMaxStages];
 
-  MLA_DEVICE CopiedStages(Stages& stages, const Pacing& pacing)
-      : stages_(stages), pacing_(pacing), policy_(l2_policy(pacing.reads_once)) {}
+  MLA_DEVICE CopiedStages(Stages& stages, const LaunchTuning& tuning)
+      : stages_(stages), tuning_(tuning), policy_(l2_policy(tuning.reads_once)) {}
 
   // Whether a tile may still be read after the next one has arrived.
-  MLA_DEVICE bool has_spare_stage() const { return pacing_.stages > 2; }
+  MLA_DEVICE bool has_spare_stage() const { return tuning_.stages > 2; }
 
   // For this thread's part of the next tile to take.
   MLA_DEVICE static void wait() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
@@ -55,7 +56,7 @@ class CopiedStages {
 
   // The tile taken last, or with a spare stage the one before.
   MLA_DEVICE const Stage& taken(bool before) const {
-    return stages_[before ? (current_ == 0 ? pacing_.stages : current_) - 1 : current_];
+    return stages_[before ? (current_ == 0 ? tuning_.stages : current_) - 1 : current_];
   }
 
  protected:
@@ -65,7 +66,7 @@ class CopiedStages {
   // wait() leaves the last group alone. Where only one tile is fetched ahead, that is an empty one.
   MLA_DEVICE void end_tile() const {
     end_group();
-    if (pacing_.tiles_ahead() == 1) end_group();
+    if (tuning_.tiles_ahead() == 1) end_group();
   }
 
   // Copies zeros, without reading, unless the chunk is `present`.
@@ -78,10 +79,10 @@ class CopiedStages {
  private:
   MLA_DEVICE static void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-  MLA_DEVICE int after(int stage) const { return stage + 1 == pacing_.stages ? 0 : stage + 1; }
+  MLA_DEVICE int after(int stage) const { return stage + 1 == tuning_.stages ? 0 : stage + 1; }
 
   Stages& stages_;
-  const Pacing& pacing_;
+  const LaunchTuning& tuning_;
   uint64_t policy_;
   int current_ = -1;
   int filling_ = -1;

@@ -9,23 +9,23 @@
 namespace mla::gpu::hopper {
 namespace {
 
-struct NarrowRoles {
+struct SwapAbConsumers {
   template <class T, int kDqk>
-  using Scorer = narrow::Scorer<T, kDqk>;
+  using QkConsumer = narrow::QkConsumer<T, kDqk>;
   template <class T>
-  using Sums = narrow::Sums<T>;
+  using PvProduct = narrow::PvProduct<T>;
 
-  static constexpr bool kIsNarrow = true;
+  static constexpr bool kSwapAb = true;
 };
 
 const char* defers(const Problem& p, const Device& device) {
-  return choose_rows(p, device.properties().compute_units) == kNarrowRows
+  return choose_rows(p, device.properties().compute_units) == kSwapAbRows
              ? nullptr
              : "blocks of more rows suit the call";
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
-  return tiling_16_bit(p, device.properties().compute_units, kNarrowRows);
+  return tiling_16_bit(p, device.properties().compute_units, kSwapAbRows);
 }
 
 }  // namespace
@@ -34,13 +34,13 @@ Kernel narrow_kernel() {
   return {.name = "hopper_narrow",
           .description = "as hopper_wgmma, for few heads or short calls",
           .platform = Platform::kCuda,
-          .load = load_16_bit<NarrowRoles>,
+          .load = load_16_bit<SwapAbConsumers>,
           .steps = Steps<Problem>{.supports = k16BitFeatures,
                                   .limits = latent_limits,
                                   .tiling = tiling,
                                   .plan = gpu::plan,
-                                  .attend = attend_16_bit<NarrowRoles>,
-                                  .merge = nullptr,
+                                  .attend = attend_16_bit<SwapAbConsumers>,
+                                  .combine = nullptr,
                                   .defers = defers}};
 }
 

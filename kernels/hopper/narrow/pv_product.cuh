@@ -9,23 +9,24 @@
 namespace mla::gpu::hopper::narrow {
 
 template <class T>
-class Sums {
+class PvProduct {
  public:
   // It works out where the results go now, since the whole chip may be waiting for them later.
-  MLA_DEVICE Sums(const Problem& p, const Schedule& s, Shared& shared, int side, int index)
+  MLA_DEVICE PvProduct(const Problem& p, const Schedule& s, SharedStorage& smem, int side,
+                       int index)
       : p_(p),
-        shared_(shared),
-        open_(shared.segments[index]),
-        magnitudes_(shared.narrow.magnitudes[index][side]),
+        smem_(smem),
+        open_(smem.splits[index]),
+        magnitudes_(smem.swap_ab.magnitudes[index][side]),
         side_(side),
-        is_partial_(__any_sync(kAllLanes, open_.segment.is_partial())) {
+        is_partial_(__any_sync(kAllLanes, open_.split.is_partial())) {
     static_assert(PartialRow::kGroupCols * kGroupWarps == kHalfCols, "a warp writes one weight");
-    const Destination& segment = open_.segment;
+    const Destination& split = open_.split;
     const int row = lane_index() / 2;
-    if (row >= segment.block.rows) return;
-    char* start = p.out.row(segment.block.locate(p, row));
+    if (row >= split.block.rows) return;
+    char* start = p.out.row(split.block.locate(p, row));
     if (is_partial_) {
-      auto& partial = *s.partial<PartialRow>(segment.partial_row + row);
+      auto& partial = *s.partial<PartialRow>(split.partial_row + row);
       start = reinterpret_cast<char*>(partial.values);
       if (lane_index() % 2 == 0) weight_ = &partial.weights[side * kGroupWarps + warp_in_group()];
     }
@@ -34,38 +35,38 @@ class Sums {
   }
 
   MLA_DEVICE void add(Cursor at) {
-    if (__any_sync(kAllLanes, shared_.narrow.has_factors[at.stage])) [[unlikely]]
-      rescale(shared_.factors[at.stage]);
+    if (__any_sync(kAllLanes, smem_.swap_ab.has_factors[at.stage])) [[unlikely]]
+      rescale(smem_.factors[at.stage]);
     MLA_UNROLL
     for (Sum& sum : sums_) sum.pin();
-    begin_mmas();
+    wgmma_fence();
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
       MLA_UNROLL
       for (int atom = 0; atom < kHalfAtoms; ++atom) {
         const Descriptor values =
-            value_operand(shared_.halves[at.half(side_)], atom * kAtomCols, step);
-        mma_add<T, true>(sums_[atom], values, operand(shared_.ropes[at.stage], step), true);
+            value_operand(smem_.halves[at.half(side_)], atom * kAtomCols, step);
+        mma_add<T, true>(sums_[atom], values, operand(smem_.ropes[at.stage], step), true);
       }
     }
-    commit_mmas();
-    wait_for_mmas();
+    wgmma_commit();
+    wgmma_wait();
     MLA_UNROLL
     for (Sum& sum : sums_) sum.pin();
   }
 
-  MLA_DEVICE void store() {
+  MLA_DEVICE void epilogue() {
     if (!is_partial_) {
       rescale(open_.normalizers);
       if (p_.rounding != Rounding::kNearestEven)
-        for_each_value([&](float& value, int) { value = cut_to_bf16(value, p_.rounding); });
+        for_each_value([&](float& value, int) { value = round_to_bf16(value, p_.rounding); });
       store_rows<T>();
       return;
     }
     share_magnitudes();
     const auto scale_of = [&](int row) {
       const Vector<float, kGroupWarps> all = magnitudes_[row];
-      return PartialScale(largest_of<kGroupWarps>([&](int warp) { return all.at[warp]; }));
+      return PartialScale(max_of<kGroupWarps>([&](int warp) { return all.at[warp]; }));
     };
     const int lane = unhoisted_lane_index();
     if (const int row = lane / 2; weight_ != nullptr)
@@ -78,7 +79,7 @@ class Sums {
   }
 
  private:
-  using Sum = Accumulator<kNarrowRows>;
+  using Sum = Accumulator<kSwapAbRows>;
   static constexpr int kValues = 2 * Sum::kPerRow;  // of a thread in a sum
 
   // Gives each with the index of its row among the thread's.
@@ -100,8 +101,8 @@ class Sums {
     MLA_UNROLL
     for (int row = 0; row < Sum::kPerRow; ++row)
       largest[row] =
-          largest_of<2 * kHalfAtoms>([&](int i) { return fabsf(sums_[i / 2].at(i % 2, row)); });
-    largest_by_row(largest);
+          max_of<2 * kHalfAtoms>([&](int i) { return fabsf(sums_[i / 2].at(i % 2, row)); });
+    max_by_row(largest);
     const int lane = unhoisted_lane_index();
     MLA_UNROLL
     for (int i = 0; i < Sum::kPerRow; ++i) {
@@ -112,7 +113,7 @@ class Sums {
 
   template <class To>
   MLA_DEVICE void store_rows() const {
-    Staging& staging = shared_.stagings[threadIdx.x / kWarpLanes];
+    Staging& staging = smem_.stagings[threadIdx.x / kWarpLanes];
     Chunk chunks[kHalfAtoms];
     MLA_UNROLL
     for (int atom = 0; atom < kHalfAtoms; ++atom)
@@ -124,8 +125,8 @@ class Sums {
   }
 
   const Problem& p_;
-  Shared& shared_;
-  const OpenSegment& open_;
+  SharedStorage& smem_;
+  const OpenSplit& open_;
   Vector<float, kGroupWarps>* magnitudes_;  // by row
   int side_;
   bool is_partial_;

@@ -9,23 +9,23 @@
 namespace mla::gpu::hopper::narrow {
 
 template <class T, int kDqk>
-class Scorer {
+class QkConsumer {
  public:
-  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma)
-      : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())), uses_tma_(uses_tma) {}
+  MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
+      : p_(p), s_(s), smem_(smem), warp_(uniform(warp_in_group())), uses_tma_(uses_tma) {}
 
-  MLA_DEVICE void run() {
+  MLA_DEVICE void mainloop() {
     uint32_t flags = wait_for_label().flags;
     if (has(flags, TileLabel::kStop)) publish();
-    for (int open = 0; !has(flags, TileLabel::kStop); open = next_open_segment(open)) {
-      Softmax softmax(p_, shared_.narrow.softmax, warp_);
+    for (int open = 0; !has(flags, TileLabel::kStop); open = next_open_split(open)) {
+      Softmax softmax(p_, smem_.swap_ab.softmax, warp_);
       if (!has(flags, TileLabel::kBreak)) take_queries();
-      sync_warpgroup(kScorerBarrier);
+      sync_warpgroup(kQkBarrier);
       for (bool is_first = true; !has(flags, TileLabel::kLast); is_first = false) {
         flags = take_tile(softmax, is_first);
         if (!has(flags, TileLabel::kBreak)) publish();
       }
-      softmax.finish(s_, shared_.segments[open], 1, [&] {
+      softmax.epilogue(s_, smem_.splits[open], 1, [&] {
         flags = has(flags, TileLabel::kBreak) ? TileLabel::kBreak : wait_for_label().flags;
         if (has(flags, TileLabel::kBreak | TileLabel::kStop)) publish();
       });
@@ -33,22 +33,22 @@ class Scorer {
   }
 
  private:
-  using Softmax = TransposedSoftmax<T, kNarrowRows>;
+  using Softmax = SwapAbSoftmax<T, kSwapAbRows>;
 
   MLA_DEVICE static bool has(uint32_t flags, uint32_t flag) {
     return __any_sync(kAllLanes, (flags & flag) != 0);
   }
 
-  MLA_DEVICE void wait_for(Side side) { shared_.loaded[cursor_.stage][side].wait(cursor_.parity); }
+  MLA_DEVICE void wait_for(Side side) { smem_.full[cursor_.stage][side].wait(cursor_.parity); }
 
   MLA_DEVICE TileLabel wait_for_label() {
     wait_for(kLeft);
-    return shared_.labels[cursor_.stage].read();
+    return smem_.labels[cursor_.stage].read();
   }
 
   MLA_DEVICE void publish() {
     fence_async_proxy();
-    shared_.scored[cursor_.stage].arrive();
+    smem_.p_full[cursor_.stage].arrive();
     cursor_ = cursor_.next();
   }
 
@@ -57,12 +57,12 @@ class Scorer {
     wait_for(kRight);
     const int band = warp_ / 2;
     const int offset = unhoisted_thread_in_group() % (2 * kWarpLanes) * kChunkBytes;
-    auto& q = shared_.narrow.q;
+    auto& q = smem_.swap_ab.q;
     Chunk chunks[kDqk / kAtomCols];
     MLA_UNROLL
     for (int atom = 0; atom < kDqk / kAtomCols; ++atom) {
       chunks[atom] =
-          at_step<kDqk>(shared_, cursor_, atom * kAtomSteps, [&](const auto& part, int step) {
+          at_step<kDqk>(smem_, cursor_, atom * kAtomSteps, [&](const auto& part, int step) {
             return *reinterpret_cast<const Chunk*>(part.bytes +
                                                    band * kWarpBands * part.kBandBytes +
                                                    step / kAtomSteps * kAtomBytes + offset);
@@ -89,27 +89,27 @@ class Scorer {
       if (step == first_step<kDqk>(kRight)) wait_for(kRight);
       if (step == 0 || step == first_step<kDqk>(kRight)) {
         if (is_gathered) fence_async_proxy();
-        begin_mmas();
+        wgmma_fence();
       }
-      const Descriptor keys = key_operand<kDqk>(shared_, cursor_, step);
-      mma_add<T>(scores, keys, operand(shared_.narrow.q, step), step > 0);
+      const Descriptor keys = key_operand<kDqk>(smem_, cursor_, step);
+      mma_add<T>(scores, keys, operand(smem_.swap_ab.q, step), step > 0);
     }
-    commit_mmas();
-    wait_for_mmas();
+    wgmma_commit();
+    wgmma_wait();
     scores.pin();
 
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
-      softmax.apply_mask(label, shared_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
-    const float scale = greater(p_.scale_log2, kLeastLogitScale);
-    softmax.weigh(lane, scores, {{scale, scale}, {}}, offsets, is_first, label.present_bits() != 0,
-                  shared_.ropes[cursor_.stage], shared_.narrow.has_factors[cursor_.stage],
-                  shared_.factors[cursor_.stage]);
+      softmax.apply_mask(label, smem_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
+    const float scale = max(p_.scale_log2, kMinLogitScale);
+    softmax.apply_softmax(lane, scores, {{scale, scale}, {}}, offsets, is_first,
+                          label.present_bits() != 0, smem_.ropes[cursor_.stage],
+                          smem_.swap_ab.has_factors[cursor_.stage], smem_.factors[cursor_.stage]);
     return label.flags;
   }
 
   const Problem& p_;
   const Schedule& s_;
-  Shared& shared_;
+  SharedStorage& smem_;
   int warp_;
   bool uses_tma_;
   Cursor cursor_;

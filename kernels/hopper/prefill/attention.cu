@@ -18,15 +18,15 @@ template <class T, class Shape>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Maps maps,
-                                                      const __grid_constant__ JobOrder order) {
+                                                      const __grid_constant__ WorkOrder order) {
   // The roles share out the 168 registers a thread that the block starts with.
-  constexpr int kWorkerRegisters = Shape::kListed ? 224 : 232;
-  constexpr int kLoaderRegisters = (kWorkGroups + 1) * 168 - kWorkGroups * kWorkerRegisters;
-  extern __shared__ __align__(kAtomBytes) char memory[];
-  auto* teams = reinterpret_cast<Shape::Team*>(memory);
-  if (threadIdx.x < Shape::kTeams) {
-    teams[threadIdx.x].key_ring.init();
-    teams[threadIdx.x].value_ring.init();
+  constexpr int kConsumerRegisters = Shape::kListed ? 224 : 232;
+  constexpr int kProducerRegisters = (kConsumers + 1) * 168 - kConsumers * kConsumerRegisters;
+  extern __shared__ __align__(kAtomBytes) char smem_base[];
+  auto* pipelines = reinterpret_cast<Shape::Pipeline*>(smem_base);
+  if (threadIdx.x < Shape::kPipelines) {
+    pipelines[threadIdx.x].key_ring.init();
+    pipelines[threadIdx.x].value_ring.init();
     publish_barriers();
   }
   if (threadIdx.x == kWarpLanes) {
@@ -36,17 +36,20 @@ __global__ __launch_bounds__(kThreads,
   __syncthreads();
 
   const int group = warpgroup_index();
-  if (group == kWorkGroups) {
-    shrink_registers<kLoaderRegisters>();
-    const int team = uniform(warp_in_group());
-    if (team >= Shape::kTeams) return;
+  if (group == kConsumers) {
+    shrink_registers<kProducerRegisters>();
+    const int pipeline = uniform(warp_in_group());
+    if (pipeline >= Shape::kPipelines) return;
     // The workers touch global memory only after they hear from a loader.
     wait_for_prior_kernel();
     allow_next_kernel();
-    Loader<Shape>(p, maps, order, teams[team]).run(static_cast<int>(team * gridDim.x + blockIdx.x));
+    Producer<Shape>(p, maps, order, pipelines[pipeline])
+        .mainloop(static_cast<int>(pipeline * gridDim.x + blockIdx.x));
   } else {
-    grow_registers<kWorkerRegisters>();
-    Worker<T, Shape>(p, teams[group / Shape::kTeamGroups], group % Shape::kTeamGroups).run();
+    grow_registers<kConsumerRegisters>();
+    Consumer<T, Shape>(p, pipelines[group / Shape::kPipelineConsumers],
+                       group % Shape::kPipelineConsumers)
+        .mainloop();
   }
 }
 
@@ -57,13 +60,13 @@ __global__ void reset_kernel(int* tickets) {
 }
 
 struct Variant {
-  void (*kernel)(Problem, Maps, JobOrder) = nullptr;
-  size_t shared_bytes = 0;
+  void (*kernel)(Problem, Maps, WorkOrder) = nullptr;
+  size_t smem_bytes = 0;
 };
 
 template <class Shape>
 Variant variant_of(Format format) {
-  Variant variant{nullptr, Shape::kTeams * sizeof(typename Shape::Team)};
+  Variant variant{nullptr, Shape::kPipelines * sizeof(typename Shape::Pipeline)};
   with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape>; });
   return variant;
 }
@@ -98,7 +101,7 @@ std::string load(Device& device) {
     for (const Widths widths : kWidths) {
       for (const bool listed : {false, true}) {
         const Variant variant = variant_for(format, widths, listed);
-        if (reason.empty()) reason = gpu::load(device, variant.kernel, variant.shared_bytes);
+        if (reason.empty()) reason = gpu::load(device, variant.kernel, variant.smem_bytes);
       }
     }
   }
@@ -110,7 +113,7 @@ constexpr Features kFeatures =
 
 const char* limits(const Problem& p) {
   if (variant_for(p).kernel == nullptr) return "d_qk/d_v is not 192/128, 128/128 or 64/64";
-  const CodedTensor& keys = p.sources[0].rows;
+  const QuantizedTensor& keys = p.sources[0].rows;
   for (const Tensor& tensor : {p.q.latent, p.q.rope, keys.latent, keys.rope, p.values}) {
     if (!can_map_rows(tensor)) return "a stride is too large for TMA";
   }
@@ -127,19 +130,19 @@ void plan(const Launch& launch) {
               reinterpret_cast<int*>(launch.schedule.scratch));
 }
 
-void map_both(RowMap (&maps)[2], const SplitTensor& tensor, RowExtents extents) {
+void map_both(RowMap (&maps)[2], const TensorParts& tensor, RowExtents extents) {
   Tensor last = tensor.rope;
-  if (tensor.split == extents.cols) {
+  if (tensor.rope_col == extents.cols) {
     last = tensor.latent;
     last.data += ptrdiff_t{extents.cols - kAtomCols} * kValueBytes;
   }
-  extents.cols = tensor.split;
+  extents.cols = tensor.rope_col;
   maps[0] = map_rows(tensor.latent, extents);
   extents.cols = kAtomCols;
   maps[1] = map_rows(last, extents);
 }
 
-JobOrder order_jobs(const Problem& p, int* tickets) {
+WorkOrder order_work(const Problem& p, int* tickets) {
   // Each half of the GPU keeps its own copy of what it reads, so this is under half of L2.
   constexpr int64_t kSectionBytes = int64_t{22} << 20;
   const PagedKeys& rows = p.sources[0].pages;
@@ -147,14 +150,14 @@ JobOrder order_jobs(const Problem& p, int* tickets) {
   const int64_t head_bytes = int64_t{ceil_div(rows.table_len, is_shared_out ? p.batch : 1)} *
                              (p.d_qk + p.d_v) * kValueBytes;
   const int heads_per_kv = p.queries.heads_per_kv.value() * p.kv_repeats.value();
-  const int64_t section = greater<int64_t>(kSectionBytes / head_bytes, 1) * heads_per_kv;
+  const int64_t section = max<int64_t>(kSectionBytes / head_bytes, 1) * heads_per_kv;
   return {tickets, Divisor(p.heads()), Divisor(heads_per_kv),
-          static_cast<int>(lesser<int64_t>(section, p.heads()))};
+          static_cast<int>(min<int64_t>(section, p.heads()))};
 }
 
 void attend(const Launch& launch) {
   const Problem& p = launch.problem;
-  const JobOrder order = order_jobs(p, reinterpret_cast<int*>(launch.schedule.scratch));
+  const WorkOrder order = order_work(p, reinterpret_cast<int*>(launch.schedule.scratch));
   const int q_tokens = p.queries.offsets != nullptr ? p.queries.tokens : p.queries.q_len;
   RowExtents keys{p.batch, p.sources[0].pages.table_len, p.heads() / order.heads_per_kv.value(),
                   p.d_qk};
@@ -165,7 +168,7 @@ void attend(const Launch& launch) {
   maps.v = map_rows(p.values, keys);
   const Variant variant = variant_for(p);
   gpu::launch(launch.device, launch.stream,
-              {dim3(launch.schedule.workers), kThreads, variant.shared_bytes}, variant.kernel, p,
+              {dim3(launch.schedule.workers), kThreads, variant.smem_bytes}, variant.kernel, p,
               maps, order);
 }
 
@@ -183,8 +186,8 @@ Kernel prefill_kernel() {
                                   .tiling = prefill::tiling,
                                   .plan = prefill::plan,
                                   .attend = prefill::attend,
-                                  .merge = nullptr,
-                                  .divides_units = false}};
+                                  .combine = nullptr,
+                                  .splits_kv = false}};
 }
 
 }  // namespace mla::gpu::hopper

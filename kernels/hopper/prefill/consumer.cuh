@@ -12,26 +12,26 @@
 namespace mla::gpu::hopper::prefill {
 
 template <class T, class Shape>
-class Worker {
+class Consumer {
  public:
   // `member` is its place in the team.
-  MLA_DEVICE Worker(const Problem& p, Shape::Team& team, int member)
-      : p_(p), team_(team), member_(member) {
+  MLA_DEVICE Consumer(const Problem& p, Shape::Pipeline& pipeline, int member)
+      : p_(p), pipeline_(pipeline), member_(member) {
     scores_.clear();
     out_.clear();
   }
 
-  MLA_DEVICE void run() {
+  MLA_DEVICE void mainloop() {
     if (await_keys() == Label::kStop) return;
     if (member_ == 1) pass_turn();
     take_queries();
     Label::Kind kind = await_keys();
     await_turn();
-    start_scores();
+    issue_qk();
     pass_turn();
-    wait_for_mmas();
+    wgmma_wait();
     float factors[2];
-    weigh(kind, factors);
+    apply_softmax(kind, factors);
     round_weights();
 
     for (bool adds = false;;) {
@@ -46,18 +46,18 @@ class Worker {
         kind = await_keys();
       }
       await_turn();
-      start_scores();
-      start_values(adds);
+      issue_qk();
+      issue_pv(adds);
       pass_turn();
       float normalizers[2];
-      const int finished = job_;
+      const int finished = item_;
       if (is_new) finish_rows(normalizers);
-      wait_for_mmas<1>();
-      weigh(kind, factors);
-      await_values();
+      wgmma_wait<1>();
+      apply_softmax(kind, factors);
+      await_pv();
       round_weights();
       if (is_new) {
-        store(team_.jobs[finished], normalizers);
+        epilogue(pipeline_.items[finished], normalizers);
       } else {
         out_.scale_rows(factors);
       }
@@ -72,37 +72,37 @@ class Worker {
   static constexpr int kHeldSteps = Shape::kHeldCols / kMmaDepth;
   static constexpr int kValueSteps = kTileRows / kMmaDepth;
   static constexpr int kFirstTurnBarrier = 1;
-  static constexpr int kFirstOwnBarrier = kFirstTurnBarrier + kWorkGroups;
+  static constexpr int kFirstOwnBarrier = kFirstTurnBarrier + kConsumers;
 
   // Among the job's queries; negative if it is none of them.
-  MLA_DEVICE int row(const Job& job, int half) const {
-    return member_ * kMmaRows + accumulator_row(half) + job.rows - Shape::kJobRows;
+  MLA_DEVICE int row(const WorkItem& item, int half) const {
+    return member_ * kMmaRows + accumulator_row(half) + item.rows - Shape::kItemRows;
   }
 
   MLA_DEVICE void await_turn() const {
-    if constexpr (Shape::kTeamGroups > 1)
-      sync_threads<kWorkGroups * kGroupThreads>(kFirstTurnBarrier + member_);
+    if constexpr (Shape::kPipelineConsumers > 1)
+      sync_threads<kConsumers * kGroupThreads>(kFirstTurnBarrier + member_);
   }
 
   MLA_DEVICE void pass_turn() const {
-    if constexpr (Shape::kTeamGroups > 1)
-      signal_threads<kWorkGroups * kGroupThreads>(kFirstTurnBarrier + 1 - member_);
+    if constexpr (Shape::kPipelineConsumers > 1)
+      signal_threads<kConsumers * kGroupThreads>(kFirstTurnBarrier + 1 - member_);
   }
 
   MLA_DEVICE Label::Kind await_keys() {
-    team_.key_ring.loaded[key_.index].wait(key_.parity);
-    return static_cast<Label::Kind>(uniform(team_.labels[key_.index].kind));
+    pipeline_.key_ring.full[key_.index].wait(key_.parity);
+    return static_cast<Label::Kind>(uniform(pipeline_.labels[key_.index].kind));
   }
 
   MLA_DEVICE void release_keys() {
-    team_.key_ring.freed[key_.index].arrive();
+    pipeline_.key_ring.empty[key_.index].arrive();
     key_.advance();
   }
 
   MLA_DEVICE void take_queries() {
     const int lane = unhoisted_lane_index();
     const int own_row = member_ * kMmaRows + warp_in_group() * kWarpRows + lane % kWarpRows;
-    const auto& columns = team_.keys[key_.index].columns;
+    const auto& columns = pipeline_.keys[key_.index].columns;
     MLA_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
       const Fragment fragment = load_fragment(
@@ -110,7 +110,8 @@ class Worker {
       if (step < kHeldSteps) {
         q_[step] = fragment;
       } else {
-        store_fragment(fragment_address(team_.q_rest, own_row, lane, step - kHeldSteps), fragment);
+        store_fragment(fragment_address(pipeline_.q_rest, own_row, lane, step - kHeldSteps),
+                       fragment);
       }
     }
     release_keys();
@@ -120,42 +121,42 @@ class Worker {
     }
   }
 
-  MLA_DEVICE void start_scores() {
-    const auto& keys = team_.keys[key_.index];
+  MLA_DEVICE void issue_qk() {
+    const auto& keys = pipeline_.keys[key_.index];
     scores_.pin();
-    begin_mmas();
+    wgmma_fence();
     MLA_UNROLL
     for (int step = 0; step < kHeldSteps; ++step)
       mma_add<T>(scores_, q_[step], keys.across(step), step > 0);
     MLA_UNROLL
     for (int step = kHeldSteps; step < kKeySteps; ++step) {
       const int rows = member_ * kMmaRows / kBandRows * Shape::Rest::kBandBytes;
-      mma_add<T>(scores_, operand(team_.q_rest, step - kHeldSteps) + rows, keys.across(step));
+      mma_add<T>(scores_, operand(pipeline_.q_rest, step - kHeldSteps) + rows, keys.across(step));
     }
-    commit_mmas();
+    wgmma_commit();
   }
 
-  MLA_DEVICE void start_values(bool adds) {
-    team_.value_ring.loaded[value_.index].wait(value_.parity);
-    const auto& values = team_.values[value_.index];
+  MLA_DEVICE void issue_pv(bool adds) {
+    pipeline_.value_ring.full[value_.index].wait(value_.parity);
+    const auto& values = pipeline_.values[value_.index];
     out_.pin();
-    begin_mmas();
+    wgmma_fence();
     MLA_UNROLL
     for (int step = 0; step < kValueSteps; ++step)
       mma_add<T, true>(out_, weights_[step], values.down(step), adds || step > 0);
-    commit_mmas();
+    wgmma_commit();
   }
 
-  MLA_DEVICE void await_values() {
+  MLA_DEVICE void await_pv() {
     scores_.pin();
-    wait_for_mmas();
+    wgmma_wait();
     out_.pin();
-    team_.value_ring.freed[value_.index].arrive();
+    pipeline_.value_ring.empty[value_.index].arrive();
     value_.advance();
   }
 
   // Turns the scores into weights. Gives the factors for what was accumulated before them.
-  MLA_DEVICE void weigh(Label::Kind kind, float (&factors)[2]) {
+  MLA_DEVICE void apply_softmax(Label::Kind kind, float (&factors)[2]) {
     scores_.pin();
     if (kind == Label::kMaskedKeys) apply_mask();
     release_keys();
@@ -191,19 +192,19 @@ class Worker {
   }
 
   MLA_DEVICE void apply_mask() {
-    const Label& label = team_.labels[key_.index];
-    const Job& job = team_.jobs[job_];
+    const Label& label = pipeline_.labels[key_.index];
+    const WorkItem& item = pipeline_.items[item_];
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int token = job.first.token + greater(row(job, half), 0);
-      const int begin = job.visibility.begin(p_.mask, token);
-      const int end = job.visibility.end(p_.mask, token);
+      const int token = item.first.token + max(row(item, half), 0);
+      const int begin = item.visibility.begin(p_.mask, token);
+      const int end = item.visibility.end(p_.mask, token);
       MLA_UNROLL
       for (int box = 0; box < kTileBoxes; ++box) {
         const int first = label.end[box] - kBoxRows;
         scores_.hide(
             half, box,
-            low_bits(end - first) & ~low_bits(greater(begin - first, kBoxRows - label.count[box])));
+            low_bits(end - first) & ~low_bits(max(begin - first, kBoxRows - label.count[box])));
       }
     }
   }
@@ -214,49 +215,49 @@ class Worker {
       weights_[step] = scores_.template fragment<T>(step);
   }
 
-  MLA_DEVICE RowIndex locate(const Job& job, int half) const {
-    return {job.first.outer, job.first.token + row(job, half), job.first.head};
+  MLA_DEVICE RowIndex locate(const WorkItem& item, int half) const {
+    return {item.first.outer, item.first.token + row(item, half), item.first.head};
   }
 
   // Writes the statistics of the job at hand, and moves on to the next.
   MLA_DEVICE void finish_rows(float (&normalizers)[2]) {
-    const Job& job = team_.jobs[job_];
+    const WorkItem& item = pipeline_.items[item_];
     float sums[2] = {rows_[0].sum, rows_[1].sum};
     reduce_rows(sums, [](float a, float b) { return a + b; });
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Softmax whole{rows_[half].reference, sums[half]};
-      normalizers[half] = whole.normalizer() * sink_factor(p_.sinks, job.first.head, whole.lse2());
-      if (lane_column() == 0 && row(job, half) >= 0)
-        store_statistics(p_, locate(job, half), whole.lse2(), max_logits_[half]);
+      normalizers[half] = whole.normalizer() * sink_factor(p_.sinks, item.first.head, whole.lse2());
+      if (lane_column() == 0 && row(item, half) >= 0)
+        store_statistics(p_, locate(item, half), whole.lse2(), max_logits_[half]);
       rows_[half] = {};
       max_logits_[half] = -kInfinity;
     }
-    job_ = job_ + 1 < Shape::kOpenJobs ? job_ + 1 : 0;
+    item_ = item_ + 1 < Shape::kOpenItems ? item_ + 1 : 0;
   }
 
-  MLA_DEVICE void store(const Job& job, const float (&normalizers)[2]) {
+  MLA_DEVICE void epilogue(const WorkItem& item, const float (&normalizers)[2]) {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half)
       out_.template store_result<T>(half, normalizers[half], p_.rounding,
-                                    p_.out.row(locate(job, half)), row(job, half) >= 0);
+                                    p_.out.row(locate(item, half)), row(item, half) >= 0);
   }
 
   MLA_DEVICE void finish_last(bool adds) {
     // Takes the turn that the other passed last, so that no barrier is left half met.
     if (member_ == 0) await_turn();
-    start_values(adds);
-    const Job& job = team_.jobs[job_];
+    issue_pv(adds);
+    const WorkItem& item = pipeline_.items[item_];
     float normalizers[2];
     finish_rows(normalizers);
-    await_values();
-    store(job, normalizers);
+    await_pv();
+    epilogue(item, normalizers);
   }
 
   const Problem& p_;
-  Shape::Team& team_;
+  Shape::Pipeline& pipeline_;
   int member_;
-  int job_ = 0;
+  int item_ = 0;
   RingCursor<Shape::kKeySlots> key_;
   RingCursor<Shape::kValueSlots> value_;
   OnlineSoftmax<Rule> rows_[2];

@@ -11,8 +11,8 @@
 
 namespace mla::gpu::hopper::prefill {
 
-inline constexpr int kWorkGroups = 2;
-inline constexpr int kThreads = (kWorkGroups + 1) * kGroupThreads;
+inline constexpr int kConsumers = 2;
+inline constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
 
 // A tile is two boxes of keys, which need not be neighbours.
 inline constexpr int kTileBoxes = 2;
@@ -34,12 +34,12 @@ struct Tile {
   MLA_DEVICE Descriptor down(int step) const { return whole() + step * kMmaDepth * kAtomRowBytes; }
 
   MLA_DEVICE Descriptor whole() const {
-    return {shared_address(columns), kAtomBytes, sizeof(columns[0])};
+    return {smem_address(columns), kAtomBytes, sizeof(columns[0])};
   }
 };
 
 // Consecutive queries of one head. They are the last `rows` of their tile.
-struct Job {
+struct WorkItem {
   RowIndex first;
   int rows;
   Visibility visibility;
@@ -66,50 +66,50 @@ struct Shape {
   static constexpr int kDqk = kKeyCols;
   static constexpr int kDv = kValueCols;
   static constexpr bool kListed = kIsListed;
-  static constexpr int kTeams = kListed ? kWorkGroups : 1;
-  static constexpr int kTeamGroups = kWorkGroups / kTeams;
-  static constexpr int kJobRows = kTeamGroups * kMmaRows;
+  static constexpr int kPipelines = kListed ? kConsumers : 1;
+  static constexpr int kPipelineConsumers = kConsumers / kPipelines;
+  static constexpr int kItemRows = kPipelineConsumers * kMmaRows;
 
   // The columns of Q that a worker has registers for. Any more stay in shared memory.
   static constexpr int kHeldCols = kListed && kDqk > 2 * kAtomCols ? kAtomCols
-                                                                   : lesser(kDqk, 2 * kAtomCols);
+                                                                   : min(kDqk, 2 * kAtomCols);
   using Rest =
-      Part<greater((kDqk - kHeldCols) / kAtomCols, 1), kDqk == kHeldCols ? kBandRows : kJobRows>;
+      Part<max((kDqk - kHeldCols) / kAtomCols, 1), kDqk == kHeldCols ? kBandRows : kItemRows>;
 
   // As many slots as fit, with any odd one going to the keys if it can.
   static constexpr int kRoom =
-      (kMaxSharedBytes / kTeams - kAtomBytes - sizeof(Rest)) / (kTileRows * kValueBytes);
-  static constexpr int kPairs = lesser(kRoom / (kDqk + kDv), 4);
+      (kMaxSmemBytes / kPipelines - kAtomBytes - sizeof(Rest)) / (kTileRows * kValueBytes);
+  static constexpr int kPairs = min(kRoom / (kDqk + kDv), 4);
   static constexpr int kSpare = kRoom - kPairs * (kDqk + kDv);
   static constexpr int kKeySlots = kPairs + (kSpare >= kDqk ? 1 : 0);
   static constexpr int kValueSlots = kPairs + (kSpare < kDqk && kSpare >= kDv ? 1 : 0);
   // Every key slot can hold a job's queries while one job is attended and one is written out.
-  static constexpr int kOpenJobs = kKeySlots + 2;
+  static constexpr int kOpenItems = kKeySlots + 2;
 
   template <int kSlots>
   struct Barriers {
-    Barrier loaded[kSlots];
-    Barrier freed[kSlots];
+    Barrier full[kSlots];
+    Barrier empty[kSlots];
 
     MLA_DEVICE void init() {
       MLA_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
-        loaded[slot].init(1);
-        freed[slot].init(kTeamGroups * kGroupThreads);
+        full[slot].init(1);
+        empty[slot].init(kPipelineConsumers * kGroupThreads);
       }
     }
   };
 
-  struct Team {
+  struct Pipeline {
     Tile<kDqk> keys[kKeySlots];
     Tile<kDv> values[kValueSlots];
     Rest q_rest;
     Label labels[kKeySlots];
-    Job jobs[kOpenJobs];
+    WorkItem items[kOpenItems];
     Barriers<kKeySlots> key_ring;
     Barriers<kValueSlots> value_ring;
   };
-  static_assert(kTeams * sizeof(Team) <= kMaxSharedBytes, "the rings must fit one SM");
+  static_assert(kPipelines * sizeof(Pipeline) <= kMaxSmemBytes, "the rings must fit one SM");
 };
 
 }  // namespace mla::gpu::hopper::prefill

@@ -8,7 +8,7 @@
 
 namespace mla::gpu::hopper::prefill {
 
-struct JobOrder {
+struct WorkOrder {
   int* tickets;  // drawn so far, beyond each team's first
   Divisor heads;
   Divisor heads_per_kv;
@@ -16,22 +16,22 @@ struct JobOrder {
 };
 
 // For a whole warp, with tickets that only grow.
-template <int kJobRows>
-class JobFinder {
+template <int kItemRows>
+class DynamicTileScheduler {
  public:
   // Returns false if there is no such job. Leaves the visibility to the caller.
-  MLA_DEVICE bool find(const Problem& p, const JobOrder& order, int ticket, Job& job,
+  MLA_DEVICE bool find(const Problem& p, const WorkOrder& order, int ticket, WorkItem& item,
                        QueryRange& queries) {
     if (!advance_to(p, order.heads.quotient(ticket))) return false;
     queries = p.queries.of(request_, p.faults);
-    const int blocks = greater(ceil_div(queries.count, kJobRows), 1);
+    const int blocks = max(ceil_div(queries.count, kItemRows), 1);
     const int within = ticket - blocks_before_ * order.heads.value();
     const int first_head = within / blocks / order.section_heads * order.section_heads;
-    const int heads = lesser(order.section_heads, order.heads.value() - first_head);
+    const int heads = min(order.section_heads, order.heads.value() - first_head);
     const int turn = within - first_head * blocks;
-    const int skipped = (blocks - 1 - turn / heads) * kJobRows;
-    job.first = {request_, queries.first_token + skipped, first_head + turn % heads};
-    job.rows = lesser(queries.count - skipped, kJobRows);
+    const int skipped = (blocks - 1 - turn / heads) * kItemRows;
+    item.first = {request_, queries.first_token + skipped, first_head + turn % heads};
+    item.rows = min(queries.count - skipped, kItemRows);
     return true;
   }
 
@@ -39,7 +39,7 @@ class JobFinder {
   // Finds the request that has the batch's `block`th block of queries. Each lane looks at one.
   MLA_DEVICE bool advance_to(const Problem& p, int block) {
     if (p.queries.offsets == nullptr) {
-      const int blocks = ceil_div(p.queries.q_len, kJobRows);
+      const int blocks = ceil_div(p.queries.q_len, kItemRows);
       request_ = block / blocks;
       blocks_before_ = request_ * blocks;
       return request_ < p.batch;
@@ -48,7 +48,7 @@ class JobFinder {
     for (; request_ < p.batch; request_ += kWarpLanes) {
       const bool exists = request_ + lane < p.batch;
       const int own =
-          exists ? ceil_div(p.queries.of(request_ + lane, p.faults).count, kJobRows) : 0;
+          exists ? ceil_div(p.queries.of(request_ + lane, p.faults).count, kItemRows) : 0;
       int through = own;
       MLA_UNROLL
       for (int step = 1; step < kWarpLanes; step *= 2) {

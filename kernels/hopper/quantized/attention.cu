@@ -20,81 +20,83 @@ namespace mla::gpu::hopper {
 namespace quantized {
 namespace {
 
-constexpr int kLoaderRegisters = 40;
-constexpr int kScorerRegisters = 136;
-constexpr int kAccumulatorRegisters = 168;
-static_assert((kLoaderRegisters + kScorerRegisters + kSides * kAccumulatorRegisters) *
-                      kGroupThreads ==
+constexpr int kProducerRegisters = 40;
+constexpr int kQkRegisters = 136;
+constexpr int kPvRegisters = 168;
+static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGroupThreads ==
                   64 * 1024,
               "the roles share out the SM's whole register file");
 
 // The accumulators' eight warps cover the first two tiles.
-MLA_DEVICE void scout_boxes(const Problem& p, const Schedule& s, const CodeMap& codes) {
+MLA_DEVICE void prefetch_first_boxes(const Problem& p, const Schedule& s,
+                                     const QuantizedMap& codes) {
   const auto warp = static_cast<int>(threadIdx.x / kWarpLanes);
   const KeySlot slot = first_slot(p, s, warp);
   const BoxOrigin box{0, uniform(slot.token), 0, uniform(slot.page), 0};
-  if (uniform(slot.page) >= 0 && has_scouting_turn(s, warp) && elect_one())
-    prefetch_box(codes.map, box, codes.policy);
+  if (uniform(slot.page) >= 0 && has_prefetch_turn(s, warp) && elect_one())
+    tma_prefetch(codes.map, box, codes.policy);
 }
 
 template <class Formats, int kRows>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
-                                                      const __grid_constant__ CodeMap codes) {
-  static_assert(sizeof(Shared<Formats, kRows>) <= kMaxSharedBytes, "the ring must fit one SM");
-  extern __shared__ __align__(kAtomBytes) char memory[];
-  auto& shared = *reinterpret_cast<Shared<Formats, kRows>*>(memory);
+                                                      const __grid_constant__ QuantizedMap codes) {
+  static_assert(sizeof(SharedStorage<Formats, kRows>) <= kMaxSmemBytes, "the ring must fit one SM");
+  extern __shared__ __align__(kAtomBytes) char smem_base[];
+  auto& smem = *reinterpret_cast<SharedStorage<Formats, kRows>*>(smem_base);
   prefetch_parameter(p);
-  if (threadIdx.x == 0) shared.init_barriers();
+  if (threadIdx.x == 0) smem.init_barriers();
   if (threadIdx.x == kWarpLanes && codes.usable) prefetch_tensor_map(codes.map);
   __syncthreads();
 
   const int group = warpgroup_index();
-  if (group == kLoaderGroup) {
-    shrink_registers<kLoaderRegisters>();
-    shared.meeting.feed_and_arrange(
+  if (group == kProducerGroup) {
+    shrink_registers<kProducerRegisters>();
+    smem.fused_combine.produce_and_prepare(
         p, s, s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
           if (p.queries.sparse()) {
-            feed<true, is_simple.value>(p, s, Loader<Formats, kRows, true>(p, codes, shared));
+            producer_mainloop<true, is_simple.value>(
+                p, s, Producer<Formats, kRows, true>(p, codes, smem));
           } else {
-            feed<false, is_simple.value>(p, s, Loader<Formats, kRows, false>(p, codes, shared));
+            producer_mainloop<false, is_simple.value>(
+                p, s, Producer<Formats, kRows, false>(p, codes, smem));
           }
         });
     return;
   }
-  if (group == kScorerGroup) {
-    grow_registers<kScorerRegisters>();
-    Scorer<Formats, kRows>(p, s, shared).run();
-    Meeting::join_as_scorer();
+  if (group == kQkGroup) {
+    grow_registers<kQkRegisters>();
+    QkConsumer<Formats, kRows>(p, s, smem).mainloop();
+    FusedCombine::join_as_qk_consumer();
   } else {
     if (p.queries.sparse()) {
-      scout_queries<kRows>(p, s);
-    } else if (codes.has_early_keys) {
-      scout_boxes(p, s, codes);
+      prefetch_first_queries<kRows>(p, s);
+    } else if (codes.has_prologue_keys) {
+      prefetch_first_boxes(p, s, codes);
     } else {
-      scout(p, s, codes.policy);
+      prefetch_first_keys(p, s, codes.policy);
     }
-    grow_registers<kAccumulatorRegisters>();
-    OutputAccumulator<Formats, kRows>(p, s, shared).run();
-    Meeting::join_as_accumulator();
+    grow_registers<kPvRegisters>();
+    PvConsumer<Formats, kRows>(p, s, smem).mainloop();
+    FusedCombine::join_as_pv_consumer();
   }
-  shared.meeting.merge(p, s);
+  smem.fused_combine.combine(p, s);
 }
 
 struct Variant {
-  void (*kernel)(Problem, Schedule, CodeMap);
-  size_t shared_bytes;
+  void (*kernel)(Problem, Schedule, QuantizedMap);
+  size_t smem_bytes;
 };
 
-constexpr int kLeastRows = 16;
+constexpr int kMinRows = 16;
 
-template <class Formats, int kRows = kLeastRows>
+template <class Formats, int kRows = kMinRows>
 Variant variant_for(int rows) {
   if constexpr (kRows < kMmaRows) {
     if (rows > kRows) return variant_for<Formats, 2 * kRows>(rows);
   }
-  return {attention_kernel<Formats, kRows>, sizeof(Shared<Formats, kRows>)};
+  return {attention_kernel<Formats, kRows>, sizeof(SharedStorage<Formats, kRows>)};
 }
 
 Variant variant_for(Format cache, bool has_fp8_products, int rows) {
@@ -109,9 +111,9 @@ Variant variant_for(Format cache, bool has_fp8_products, int rows) {
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   for (const Format cache : {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584}) {
-    for (int rows = kLeastRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
+    for (int rows = kMinRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
       const Variant variant = variant_for(cache, true, rows);
-      reason = gpu::load(device, variant.kernel, variant.shared_bytes);
+      reason = gpu::load(device, variant.kernel, variant.smem_bytes);
     }
   }
   return reason;
@@ -130,20 +132,20 @@ const char* limits(const Problem& p) {
 }
 
 // A block of 64 rows is the cheapest for each tile, but the dearest to start and to write out.
-bool is_brief(const Problem& p, int blocks) {
-  constexpr int kLeastTiles = 5;
-  const int tiles = most_tiles(p);
-  return tiles > 0 && count_row_blocks(p, kMmaRows) < ceil_div(kLeastTiles * blocks, tiles);
+bool is_short_call(const Problem& p, int blocks) {
+  constexpr int kMinTiles = 5;
+  const int tiles = max_tiles(p);
+  return tiles > 0 && count_row_blocks(p, kMmaRows) < ceil_div(kMinTiles * blocks, tiles);
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int blocks = device.properties().compute_units;
-  int rows = kLeastRows;
+  int rows = kMinRows;
   while (rows <
-         lesser(p.deciding_rows(p.typical_rows()), is_brief(p, blocks) ? kMmaRows / 2 : kMmaRows))
+         min(p.deciding_rows(p.typical_rows()), is_short_call(p, blocks) ? kMmaRows / 2 : kMmaRows))
     rows *= 2;
   // Reading the queries and writing them out takes about as long as two tiles.
-  return {rows, blocks, kMostGang, 2, sizeof(PartialRow), kCounterBytes};
+  return {rows, blocks, kMaxBlocksPerWorker, 2, sizeof(PartialRow), kCounterBytes};
 }
 
 void attend(const Launch& launch) {
@@ -154,12 +156,12 @@ void attend(const Launch& launch) {
   const Format cache = p.sources[0].rows.format;
   const Variant variant =
       variant_for(cache, p.allows_fp8_products && p.q.format == Format::kE4m3, s.block_rows);
-  CodeMap codes = map_codes(p, pitch_of(cache));
+  QuantizedMap codes = map_quantized_cache(p, pitch_of(cache));
   codes.policy = read_once ? kEvictFirst : kEvictNormal;
-  codes.has_early_keys = codes.usable && has_plain_units(p, s);
+  codes.has_prologue_keys = codes.usable && has_plain_work_items(p, s);
   gpu::launch(launch.device, launch.stream,
-              {dim3(s.gang, s.workers), kThreads, variant.shared_bytes}, variant.kernel, p, s,
-              codes);
+              {dim3(s.blocks_per_worker, s.workers), kThreads, variant.smem_bytes}, variant.kernel,
+              p, s, codes);
 }
 
 }  // namespace
@@ -175,7 +177,7 @@ Kernel quantized_kernel() {
                                   .tiling = quantized::tiling,
                                   .plan = gpu::plan,
                                   .attend = quantized::attend,
-                                  .merge = nullptr}};
+                                  .combine = nullptr}};
 }
 
 }  // namespace mla::gpu::hopper

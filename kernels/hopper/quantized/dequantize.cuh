@@ -15,8 +15,7 @@ inline constexpr int kFp8Atoms = ceil_div(kMaxAtoms, 2);  // the room that as ma
 
 // From one key of a tile to the next. An odd number of chunks starts eight rows in eight banks.
 MLA_INLINE constexpr int pitch_of(Format format) {
-  return (ceil_div(greater(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) *
-         kChunkBytes;
+  return (ceil_div(max(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) * kChunkBytes;
 }
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
@@ -30,13 +29,13 @@ MLA_DEVICE constexpr uint32_t select_byte(int byte) { return 0xc480U + byte * 0x
 
 // Widens the codes in the high bits of two bytes with no conversion, by moving their fields to
 // their places in a 16-bit number. Its larger bias makes it the value over 2^loss_log2.
-struct Widener {
+struct Dequantizer {
   uint32_t multiplier;  // a shift
   uint32_t mask;
   int loss_log2;
 
   template <class T>
-  MLA_DEVICE static constexpr Widener of(Minifloat from) {
+  MLA_DEVICE static constexpr Dequantizer of(Minifloat from) {
     constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
     const int lowest = (kIsBf16 ? 7 : 10) - from.mantissa_bits;
     return {1U << (lowest - (8 - from.bits)),
@@ -51,7 +50,7 @@ struct Widener {
 
 // 448 times this much still fits fp16.
 inline constexpr int kTopScaleLog2 = 7;
-inline constexpr int kLeastScaleLog2 = -60;
+inline constexpr int kMinScaleLog2 = -60;
 
 // Of values up to about 2. Gains count from this, since one far from 0 costs its logit some bits.
 inline constexpr int kUsualScaleLog2 = -8;
@@ -60,8 +59,8 @@ inline constexpr int kUsualScaleLog2 = -8;
 // the usual scale.
 struct FloatScales : Vector<float, 4> {
   MLA_DEVICE int top_log2() const {
-    const float top = largest_of<4>([&](int i) { return fabsf(at[i]); });
-    return greater(static_cast<int>(bit_cast<uint32_t>(top) >> 23) - 127, kLeastScaleLog2);
+    const float top = max_of<4>([&](int i) { return fabsf(at[i]); });
+    return max(static_cast<int>(bit_cast<uint32_t>(top) >> 23) - 127, kMinScaleLog2);
   }
 };
 
@@ -74,10 +73,10 @@ struct alignas(8) ValueScales {
 // How the tiles of a format are read.
 template <Format kFormat>
 struct Reading {
-  static constexpr Code kCode = packing_of(kFormat).coding.latent;
+  static constexpr Code kCode = packing_of(kFormat).scheme.latent;
   static constexpr bool kIsBlock = packing_of(kFormat).is_block();
-  static constexpr Code kScale = kIsBlock ? packing_of(kFormat).coding.scale : Code::kNone;
-  static constexpr int kGroupLog2 = packing_of(kFormat).coding.group_log2;
+  static constexpr Code kScale = kIsBlock ? packing_of(kFormat).scheme.scale : Code::kNone;
+  static constexpr int kGroupLog2 = packing_of(kFormat).scheme.group_log2;
   static constexpr int kPitch = pitch_of(kFormat);
   // Scales that the cache keeps apart follow the row in a tile.
   static constexpr int kScaleOffset = packing_of(kFormat).trailing_bytes != 0
@@ -86,7 +85,7 @@ struct Reading {
   static constexpr int kRopeOffset = packing_of(kFormat).rope_offset;
   // The atom that is bf16, or one that no row has.
   static constexpr int kRopeAtom =
-      kRopeOffset != 0 ? packing_of(kFormat).split / kAtomCols : kMaxAtoms;
+      kRopeOffset != 0 ? packing_of(kFormat).rope_col / kAtomCols : kMaxAtoms;
   static constexpr int kAtomCodeBytes = kAtomCols * bits_of(kCode) / 8;
 
   static constexpr bool kHasFloatScales = kScale == Code::kFloat;
@@ -94,7 +93,7 @@ struct Reading {
 
   // The type of P V. Its values are over 2^kLossLog2, which in bf16 is exact from 2^-60 to 2^60.
   using Weight = std::conditional_t<kHasByteScales, Bf16, Fp16>;
-  static constexpr int kLossLog2 = kHasByteScales    ? -kLeastScaleLog2
+  static constexpr int kLossLog2 = kHasByteScales    ? -kMinScaleLog2
                                    : kHasFloatScales ? 1 - kTopScaleLog2
                                                      : 0;
 
@@ -139,9 +138,9 @@ struct Family {
   static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a ring has one pitch");
   static constexpr bool kHasFp8Scores = false;
 
-  MLA_DEVICE static Layout layout(const CodedTensor& rows) {
+  MLA_DEVICE static Layout layout(const QuantizedTensor& rows) {
     constexpr Packing kPacking = packing_of(kFirst);
-    const Layout first{kPacking.is_block() ? kPacking.row_bytes() : rows.split,
+    const Layout first{kPacking.is_block() ? kPacking.row_bytes() : rows.rope_col,
                        kPacking.trailing_bytes != 0};
     if constexpr (sizeof...(kOthers) > 0)
       return rows.format == kFirst ? first : Family<kOthers...>::layout(rows);

@@ -2,11 +2,11 @@
 //
 // A tile holds 64 keys as the cache stores them. Each goes
 //   loader --loaded--> scorer --scored--> both accumulators --freed--> loader
-// where an arrow is a barrier. The label goes with `loaded`, and the probabilities, factors and
-// scales with `scored`. The loader writes each segment before `announced`, and sends at least one
-// tile of it. The scorer adds its normalizers before `summed`. The queries and the tables of the
-// softmax are the scorer's own. `sent_queries` protects no data: it holds the first keys back until
-// the first queries are on their way, since those take longer to prepare.
+// where an arrow is a barrier. The label goes with `full`, and the probabilities, factors and
+// scales with `p_full`. The loader writes each segment before `split_full`, and sends at least one
+// tile of it. The scorer adds its normalizers before `normalizers_full`. The queries and the tables
+// of the softmax are the scorer's own. `queries_issued` protects no data: it holds the first keys
+// back until the first queries are on their way, since those take longer to prepare.
 #pragma once
 
 #include "kernels/hopper/fused_combine.cuh"
@@ -17,21 +17,21 @@ namespace mla::gpu::hopper::quantized {
 struct NoScales {};
 
 template <class Formats, int kRows>
-struct Shared {
+struct SharedStorage {
   using Softmax =
-      TransposedSoftmax<typename Formats::First::Weight, kRows, Formats::First::kHasFloatScales>;
+      SwapAbSoftmax<typename Formats::First::Weight, kRows, Formats::First::kHasFloatScales>;
 
   static constexpr int kPitch = Formats::First::kPitch;
   // Four where they fit, but not for block formats: those mostly serve lists, which are faster so.
   static constexpr int kStages =
       Formats::First::kIsBlock || (kRows == kMmaRows && !Formats::kHasFp8Scores) ? 3 : 4;
   // Each stage can hold another, while one is written out.
-  static constexpr int kOpenSegments = kStages + 1;
+  static constexpr int kOpenSplits = kStages + 1;
 
-  struct OpenSegment {
+  struct OpenSplit {
     alignas(8) float normalizers[kRows];
     float lse2[kRows];
-    Destination segment;  // of no rows: the block has no more work
+    Destination split;  // of no rows: the block has no more work
     bool has_new_queries;
   };
 
@@ -42,20 +42,20 @@ struct Shared {
     bool has_factors;
     [[no_unique_address]] std::conditional_t<Formats::First::kHasFloatScales, ValueScales, NoScales>
         scales;
-    Barrier loaded;
-    Barrier scored;
-    Barrier freed;
+    Barrier full;
+    Barrier p_full;
+    Barrier empty;
   };
 
   Part<Formats::kHasFp8Scores ? kFp8Atoms : kMaxAtoms, kRows> q;
   Part<1, kRows> probabilities[kStages];
   alignas(128) char tiles[kStages][kTileKeys * kPitch];
   Stage stages[kStages];
-  OpenSegment segments[kOpenSegments];
-  Barrier announced[kOpenSegments];
-  Barrier summed[kOpenSegments];
-  Barrier sent_queries;
-  Meeting meeting;
+  OpenSplit splits[kOpenSplits];
+  Barrier split_full[kOpenSplits];
+  Barrier normalizers_full[kOpenSplits];
+  Barrier queries_issued;
+  FusedCombine fused_combine;
   RowView views[kMmaRows];  // the loader's own
 
   // See QueryStore::convert. With 16 rows, two warps each find a row's exponent in half of it.
@@ -67,15 +67,15 @@ struct Shared {
   MLA_DEVICE void init_barriers() {
     MLA_UNROLL
     for (Stage& stage : stages) {
-      stage.loaded.init(kGroupThreads);
-      stage.scored.init(kGroupThreads);
-      stage.freed.init(kSides * kGroupThreads);
+      stage.full.init(kGroupThreads);
+      stage.p_full.init(kGroupThreads);
+      stage.empty.init(kSides * kGroupThreads);
     }
     MLA_UNROLL
-    for (Barrier& barrier : announced) barrier.init(1);
+    for (Barrier& barrier : split_full) barrier.init(1);
     MLA_UNROLL
-    for (Barrier& barrier : summed) barrier.init(kGroupThreads);
-    sent_queries.init(kGroupThreads);
+    for (Barrier& barrier : normalizers_full) barrier.init(kGroupThreads);
+    queries_issued.init(kGroupThreads);
   }
 
   // For each row a bit for each key, with TileLabel::kMasked. Probabilities then take their place.

@@ -1,6 +1,7 @@
-// The loader role: copies the rows that feed() names into the ring as they are, and zeros for the
-// absent ones. TMA fetches a warp's rows as one box if they follow each other in a page, and else
-// one by one. Only if some are absent do the threads copy them, which gets in the other roles' way.
+// The loader role: copies the rows that producer_mainloop() names into the ring as they are, and
+// zeros for the absent ones. TMA fetches a warp's rows as one box if they follow each other in a
+// page, and else one by one. Only if some are absent do the threads copy them, which gets in the
+// other roles' way.
 #pragma once
 
 #include "kernels/hopper/prefetch.cuh"
@@ -10,50 +11,50 @@
 namespace mla::gpu::hopper::quantized {
 
 template <class Formats, int kRows, bool kListed>
-class Loader {
-  using Shared = quantized::Shared<Formats, kRows>;
-  static constexpr int kPitch = Shared::kPitch;
+class Producer {
+  using SharedStorage = quantized::SharedStorage<Formats, kRows>;
+  static constexpr int kPitch = SharedStorage::kPitch;
   // More would only queue, in the way of the queries and of other blocks' keys.
   static constexpr int kTilesUnderWay = kListed && kRows == kMmaRows ? 1 : 2;
 
  public:
-  static constexpr bool kNeedsEverySegment = false;
+  static constexpr bool kNeedsEverySplit = false;
 
-  MLA_DEVICE Loader(const Problem& p, const CodeMap& codes, Shared& shared)
-      : p_(p), codes_(codes), shared_(shared), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE Producer(const Problem& p, const QuantizedMap& codes, SharedStorage& smem)
+      : p_(p), codes_(codes), smem_(smem), warp_(uniform(warp_in_group())) {}
 
-  MLA_DEVICE void open(const Destination& segment, bool has_keys) {
-    if (!is_first_) prefetch_queries(segment.block);
-    announce(segment, true);
-    if (is_first_) shared_.sent_queries.sleep_until(0);
+  MLA_DEVICE void open(const Destination& split, bool has_keys) {
+    if (!is_first_) prefetch_queries(split.block);
+    announce(split, true);
+    if (is_first_) smem_.queries_issued.sleep_until(0);
     is_first_ = false;
     if (!has_keys) load(p_.sources[0], {-1, 0}, 0, TileLabel::kLast, 0);
   }
 
-  MLA_DEVICE RowView* views() const { return shared_.views; }
+  MLA_DEVICE RowView* views() const { return smem_.views; }
 
   MLA_DEVICE void reopen() {
     Destination next{};
-    if (warp_ == 0 && elect_one()) next = shared_.segments[segment_.before()].segment;
+    if (warp_ == 0 && elect_one()) next = smem_.splits[split_.before()].split;
     announce(next.after_break(), false);
   }
 
   MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
                        int first_key) {
     const uint32_t present = present_rows(slot);
-    auto& stage = shared_.stages[tile_.index];
-    const uint32_t rows = shared_address(shared_.tiles[tile_.index]) + warp_ * kWarpRows * kPitch;
+    auto& stage = smem_.stages[tile_.index];
+    const uint32_t rows = smem_address(smem_.tiles[tile_.index]) + warp_ * kWarpRows * kPitch;
     const bool is_box = !kListed && codes_.usable && present == kAllPresent;
     const BoxOrigin box{0, uniform(slot.token), kv_head, uniform(slot.page), 0};
-    stage.freed.sleep_until(tile_.parity ^ 1);
+    stage.empty.sleep_until(tile_.parity ^ 1);
     const auto oldest = tile_.behind(kTilesUnderWay);
-    shared_.stages[oldest.index].loaded.sleep_until(oldest.parity);
+    smem_.stages[oldest.index].full.sleep_until(oldest.parity);
     int bulk_bytes = kWarpRows * kPitch;
     if (!is_box) {
       bulk_bytes =
-          copy_keys(rows, source.rows, {slot.page, slot.token, kv_head}, present, stage.loaded);
+          copy_keys(rows, source.rows, {slot.page, slot.token, kv_head}, present, stage.full);
     } else if (elect_one()) {
-      copy_box(rows, codes_.map, box, stage.loaded, codes_.policy);
+      tma_load(rows, codes_.map, box, stage.full, codes_.policy);
     }
 
     if (elect_one()) {
@@ -64,23 +65,23 @@ class Loader {
       }
     }
     if ((flags & TileLabel::kMasked) != 0 && looked_up_row(warp_) < kRows)
-      shared_.seen(tile_.index)[looked_up_row(warp_)] =
-          shared_.views[looked_up_row(warp_)].seen(first_key);
-    stage.loaded.arrive_expecting(bulk_bytes / kWarpLanes);
+      smem_.seen(tile_.index)[looked_up_row(warp_)] =
+          smem_.views[looked_up_row(warp_)].seen(first_key);
+    stage.full.arrive_expecting(bulk_bytes / kWarpLanes);
     tile_.advance();
   }
 
   MLA_DEVICE void stop() { announce({}, false); }
 
  private:
-  MLA_DEVICE void announce(const Destination& segment, bool has_new_queries) {
-    shared_.stages[tile_.index].freed.sleep_until(tile_.parity ^ 1);
+  MLA_DEVICE void announce(const Destination& split, bool has_new_queries) {
+    smem_.stages[tile_.index].empty.sleep_until(tile_.parity ^ 1);
     if (warp_ == 0 && elect_one()) {
-      shared_.segments[segment_.index].segment = segment;
-      shared_.segments[segment_.index].has_new_queries = has_new_queries;
-      shared_.announced[segment_.index].arrive_if(true);
+      smem_.splits[split_.index].split = split;
+      smem_.splits[split_.index].has_new_queries = has_new_queries;
+      smem_.split_full[split_.index].arrive_if(true);
     }
-    segment_.advance();
+    split_.advance();
   }
 
   // The scorer reads them once it has finished the segment before.
@@ -90,32 +91,32 @@ class Loader {
   }
 
   // Row by row. Returns the bytes that the barrier must expect.
-  MLA_DEVICE int copy_keys(uint32_t rows, const CodedTensor& keys, RowIndex at, uint32_t present,
-                           Barrier& loaded) const {
+  MLA_DEVICE int copy_keys(uint32_t rows, const QuantizedTensor& keys, RowIndex at,
+                           uint32_t present, Barrier& full) const {
     const Layout layout = Formats::layout(keys);
     if (present == kAllPresent) {
-      copy_in_bulk(rows, keys.latent.row(at), layout.bytes, loaded);
+      copy_in_bulk(rows, keys.latent.row(at), layout.bytes, full);
     } else {
       copy_rows(rows, keys.latent.row(at), layout.bytes, present);
     }
     const int lane = unhoisted_lane_index();
     const uint32_t rest = rows + lane % kWarpRows * kPitch + layout.bytes;
     if (layout.has_trailing_scales) {
-      if (lane < kWarpRows) copy_half_chunk(rest, keys.scales.row(at), at.outer >= 0);
-    } else if (!Formats::First::kIsBlock && keys.split < p_.d_qk) {
+      if (lane < kWarpRows) cp_async_half_chunk(rest, keys.scales.row(at), at.outer >= 0);
+    } else if (!Formats::First::kIsBlock && keys.rope_col < p_.d_qk) {
       MLA_UNROLL
       for (int first = 0; first < kAtomCols; first += 2 * kChunkBytes) {
         const int byte = first + lane / kWarpRows * kChunkBytes;
-        copy_chunk(rest + byte, keys.rope.row(at) + byte, at.outer >= 0, codes_.policy);
+        cp_async_chunk(rest + byte, keys.rope.row(at) + byte, at.outer >= 0, codes_.policy);
       }
     }
-    loaded.await_chunks();
+    full.await_chunks();
     return present == kAllPresent ? kWarpRows * layout.bytes : 0;
   }
 
   // These two fill the warp's rows from those that its lanes name. One lane starts all bulk copies,
   // since the loop that the compiler makes of one for each lane waits out every step.
-  MLA_DEVICE void copy_in_bulk(uint32_t rows, const char* mine, int bytes, Barrier& loaded) const {
+  MLA_DEVICE void copy_in_bulk(uint32_t rows, const char* mine, int bytes, Barrier& full) const {
     constexpr int kAtOnce = 8;
     MLA_UNROLL
     for (int first = 0; first < kWarpRows; first += kAtOnce) {
@@ -125,7 +126,7 @@ class Loader {
       if (!elect_one()) continue;
       MLA_UNROLL
       for (int i = 0; i < kAtOnce; ++i)
-        copy_bytes(rows + (first + i) * kPitch, sources[i], bytes, loaded, codes_.policy);
+        bulk_copy(rows + (first + i) * kPitch, sources[i], bytes, full, codes_.policy);
     }
   }
 
@@ -139,19 +140,19 @@ class Loader {
       MLA_UNROLL
       for (int byte = 0; byte < kPitch; byte += kAtomRowBytes) {
         if (first_byte + byte < bytes)
-          copy_chunk(rows + row * kPitch + first_byte + byte, source + byte,
-                     (present >> row & 1U) != 0, codes_.policy);
+          cp_async_chunk(rows + row * kPitch + first_byte + byte, source + byte,
+                         (present >> row & 1U) != 0, codes_.policy);
       }
     }
   }
 
   const Problem& p_;
-  const CodeMap& codes_;
-  Shared& shared_;
+  const QuantizedMap& codes_;
+  SharedStorage& smem_;
   int warp_;
   bool is_first_ = true;
-  RingCursor<Shared::kStages> tile_;
-  RingCursor<Shared::kOpenSegments> segment_;
+  RingCursor<SharedStorage::kStages> tile_;
+  RingCursor<SharedStorage::kOpenSplits> split_;
 };
 
 }  // namespace mla::gpu::hopper::quantized

@@ -9,45 +9,45 @@
 namespace mla::gpu::hopper::quantized {
 
 template <class Formats, int kRows>
-class OutputAccumulator {
-  using Shared = quantized::Shared<Formats, kRows>;
+class PvConsumer {
+  using SharedStorage = quantized::SharedStorage<Formats, kRows>;
 
  public:
-  MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared& shared)
-      : p_(p), s_(s), shared_(shared), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
+  MLA_DEVICE PvConsumer(const Problem& p, const Schedule& s, SharedStorage& smem)
+      : p_(p), s_(s), smem_(smem), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
 
-  MLA_DEVICE void run() {
-    for (RingCursor<Shared::kOpenSegments> at;; at.advance()) {
-      shared_.announced[at.index].sleep_until(at.parity);
-      const OpenSegment& open = shared_.segments[at.index];
-      if (uniform(open.segment.block.rows) == 0) return;
+  MLA_DEVICE void mainloop() {
+    for (RingCursor<SharedStorage::kOpenSplits> at;; at.advance()) {
+      smem_.split_full[at.index].sleep_until(at.parity);
+      const OpenSplit& open = smem_.splits[at.index];
+      if (uniform(open.split.block.rows) == 0) return;
       for (bool is_first = true; !add_tile(is_first);) is_first = false;
-      shared_.summed[at.index].wait(at.parity);
-      store(open);
+      smem_.normalizers_full[at.index].wait(at.parity);
+      epilogue(open);
     }
   }
 
  private:
-  using OpenSegment = Shared::OpenSegment;
+  using OpenSplit = SharedStorage::OpenSplit;
   using Sum = Accumulator<kRows>;
   static constexpr int kCount = Sum::kPerRow;  // of a thread's query rows
 
   // Returns whether it was the segment's last.
   MLA_DEVICE bool add_tile(bool is_first) {
-    auto& stage = shared_.stages[tile_.index];
+    auto& stage = smem_.stages[tile_.index];
     const int lane = unhoisted_lane_index();
-    stage.loaded.sleep_until(tile_.parity);
+    stage.full.sleep_until(tile_.parity);
     const uint32_t flags = stage.label.flags;
     with_tile_format<Formats>(p_, stage.format, [&](auto format) {
-      ValueProduct<format.value, kRows> product(shared_.tiles[tile_.index], key_order<Formats>(),
-                                                atom_, lane);
-      stage.scored.sleep_until(tile_.parity);
+      PvProduct<format.value, kRows> product(smem_.tiles[tile_.index], key_order<Formats>(), atom_,
+                                             lane);
+      stage.p_full.sleep_until(tile_.parity);
       if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
         rescale(stage.factors);
-      product.run(shared_.probabilities[tile_.index], stage.scales, sums_, !is_first);
+      product.run(smem_.probabilities[tile_.index], stage.scales, sums_, !is_first);
     });
     const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
-    stage.freed.arrive();
+    stage.empty.arrive();
     tile_.advance();
     return is_last;
   }
@@ -79,18 +79,18 @@ class OutputAccumulator {
     return values;
   }
 
-  MLA_DEVICE void store(const OpenSegment& open) {
-    if (__any_sync(kAllLanes, open.segment.is_partial())) {
+  MLA_DEVICE void epilogue(const OpenSplit& open) {
+    if (__any_sync(kAllLanes, open.split.is_partial())) {
       store_partial(open);
       return;
     }
     rescale(open.normalizers);
     if (p_.rounding != Rounding::kNearestEven) [[unlikely]]
-      for_each_value([&](float& value) { value = cut_to_bf16(value, p_.rounding); });
+      for_each_value([&](float& value) { value = round_to_bf16(value, p_.rounding); });
     if (Formats::First::kIsBlock || p_.format == Format::kBf16) {
-      store_whole<Bf16>(open.segment.block);
+      store_whole<Bf16>(open.split.block);
     } else {
-      store_whole<Fp16>(open.segment.block);
+      store_whole<Fp16>(open.split.block);
     }
   }
 
@@ -112,16 +112,16 @@ class OutputAccumulator {
 
   // Each row has a scale of its own. It comes from the sums before they are normalized, and takes
   // the normalizer with it.
-  MLA_DEVICE void store_partial(const OpenSegment& open) {
+  MLA_DEVICE void store_partial(const OpenSplit& open) {
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
     const int lane = unhoisted_lane_index();
     float largest[kCount];
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i)
-      largest[i] = largest_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
-    largest_by_row(largest);
-    auto* partials = s_.partial<PartialRow>(open.segment.partial_row);
-    const int rows = open.segment.block.rows;
+      largest[i] = max_of<kChunkValues>([&](int col) { return fabsf(value(i, col)); });
+    max_by_row(largest);
+    auto* partials = s_.partial<PartialRow>(open.split.partial_row);
+    const int rows = open.split.block.rows;
     // Eight lanes share the same rows, and each writes the weights of two of them.
     float decodes[2] = {};
     MLA_UNROLL
@@ -142,9 +142,9 @@ class OutputAccumulator {
 
   const Problem& p_;
   const Schedule& s_;
-  Shared& shared_;
+  SharedStorage& smem_;
   int atom_;
-  RingCursor<Shared::kStages> tile_;
+  RingCursor<SharedStorage::kStages> tile_;
   Sum sums_[kSums];
 };
 

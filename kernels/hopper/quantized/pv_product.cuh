@@ -20,10 +20,10 @@ MLA_DEVICE int first_value_col(int atom, int lane) {
 }
 
 template <Format kFormat, int kRows>
-class ValueProduct {
+class PvProduct {
  public:
   // `atom` is the warp's 64 columns.
-  MLA_DEVICE ValueProduct(const char* tile, KeyOrder order, int atom, int lane)
+  MLA_DEVICE PvProduct(const char* tile, KeyOrder order, int atom, int lane)
       : first_row_(tile + order.key(lane % 4 * 2) * Read::kPitch),
         second_row_(tile + order.key(lane % 4 * 2 + 1) * Read::kPitch),
         order_(order),
@@ -32,7 +32,7 @@ class ValueProduct {
         is_rope_(Read::kRopeAtom < kMaxDv / kAtomCols && atom == Read::kRopeAtom),
         offset_(is_rope_ ? Read::kRopeOffset + col_ % kAtomCols * kValueBytes
                          : col_ / (kAtomCols / Read::kAtomCodeBytes)),
-        widen_(is_rope_ ? Widener{1, ~0U, 0} : kWidener) {
+        dequantize_(is_rope_ ? Dequantizer{1, ~0U, 0} : kDequantizer) {
     if constexpr (kSharesMultipliers) shared_multipliers_ = multipliers(key_of(lane_ / 4));
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) first_pairs_[half] = load(half);
@@ -58,15 +58,15 @@ class ValueProduct {
         Fragment fragments[kBatch];
         MLA_UNROLL
         for (int i = 0; i < kBatch; ++i) fragments[i] = take_fragment(step, first + i, pairs, next);
-        begin_mmas();
+        wgmma_fence();
         MLA_UNROLL
         for (int i = 0; i < kBatch; ++i)
           mma_add<T>(sums[first + i], fragments[i], operand(probabilities, step), adds || step > 0);
-        commit_mmas();
-        wait_for_mmas<kPending>();
+        wgmma_commit();
+        wgmma_wait<kPending>();
       }
     }
-    wait_for_mmas();
+    wgmma_wait();
     MLA_UNROLL
     for (auto& sum : sums) sum.pin();
   }
@@ -76,9 +76,11 @@ class ValueProduct {
   using T = Read::Weight;
 
   static constexpr bool kIsFp4 = Read::kCode == Code::kE2m1;
-  static constexpr Widener kE4m3Widener = Widener::of<Bf16>(Minifloat::e4m3(false));
-  static constexpr Widener kWidener = kIsFp4 ? Widener::of<Bf16>(Minifloat::e2m1()) : kE4m3Widener;
-  static constexpr int kGainLog2 = kWidener.loss_log2 - Read::kLossLog2;  // that scales are given
+  static constexpr Dequantizer kE4m3Dequantizer = Dequantizer::of<Bf16>(Minifloat::e4m3(false));
+  static constexpr Dequantizer kDequantizer =
+      kIsFp4 ? Dequantizer::of<Bf16>(Minifloat::e2m1()) : kE4m3Dequantizer;
+  static constexpr int kGainLog2 =
+      kDequantizer.loss_log2 - Read::kLossLog2;  // that scales are given
 
   // The sums that are issued together, and the batches left running meanwhile. Each holds on to
   // registers, of which 64 rows leave few.
@@ -104,8 +106,8 @@ class ValueProduct {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int index = 2 * step + half;
-      fragment.words[2 * half] = widen(pairs[half], 2 * pair_of_sum(sum));
-      fragment.words[2 * half + 1] = widen(pairs[half], 2 * pair_of_sum(sum) + 1);
+      fragment.words[2 * half] = dequantize(pairs[half], 2 * pair_of_sum(sum));
+      fragment.words[2 * half + 1] = dequantize(pairs[half], 2 * pair_of_sum(sum) + 1);
       if (sum + 2 < kSums) load_rope(key_of(index), sum + 2, pairs[half]);
       if (sum == kLoadingSum && step + 1 < kAtomSteps) next[half] = load(index + 2);
       if (sum == kSums - 1) pairs[half] = next[half];
@@ -115,8 +117,8 @@ class ValueProduct {
 
   MLA_DEVICE static uint32_t bf16_scales(uint32_t first, uint32_t second) {
     if constexpr (Read::kScale == Code::kE8m0) return (first | second << 16) << 7;
-    constexpr Widener kWiden = kE4m3Widener;
-    return times_power(kWiden(first, second, select_byte(0)), kWiden.loss_log2);
+    constexpr Dequantizer kDequantize = kE4m3Dequantizer;
+    return times_power(kDequantize(first, second, select_byte(0)), kDequantize.loss_log2);
   }
 
   // Of a thread's `index`th pair, from its first.
@@ -172,7 +174,7 @@ class ValueProduct {
     }
   }
 
-  MLA_DEVICE uint32_t widen(const Pair& pair, int col) const {
+  MLA_DEVICE uint32_t dequantize(const Pair& pair, int col) const {
     constexpr uint32_t kLowHalves = 0x5410;
     constexpr uint32_t kHighHalves = 0x7632;
     const int word = kIsFp4 ? col % 2 : col / 4;
@@ -182,7 +184,7 @@ class ValueProduct {
     const uint32_t halves = col % 2 == 0 ? kLowHalves : kHighHalves;
     const uint32_t values =
         Read::kHasByteScales
-            ? widen_(first, second, is_rope_ ? halves : select_byte(byte))
+            ? dequantize_(first, second, is_rope_ ? halves : select_byte(byte))
             : Read::to_fp16(permute_bytes(first, second, byte < 2 ? 0x5140 : 0x7362), byte % 2);
     return Read::kIsBlock ? multiply_pairs<T>(values, pair.multipliers) : values;
   }
@@ -194,7 +196,7 @@ class ValueProduct {
   int col_;
   bool is_rope_;
   int offset_;
-  Widener widen_;
+  Dequantizer dequantize_;
   uint32_t shared_multipliers_ = 0;
   Pair first_pairs_[2];
 };

@@ -7,45 +7,45 @@
 namespace mla::gpu::hopper::quantized {
 
 template <class Formats, int kRows>
-class Scorer {
-  using Shared = quantized::Shared<Formats, kRows>;
+class QkConsumer {
+  using SharedStorage = quantized::SharedStorage<Formats, kRows>;
 
  public:
-  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared)
-      : p_(p), s_(s), shared_(shared), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem)
+      : p_(p), s_(s), smem_(smem), warp_(uniform(warp_in_group())) {}
 
   // Each round takes a segment's tiles, sends for the next one's queries, and only then lets the
   // accumulators write, since the queries would queue behind that. The first round only sends.
-  MLA_DEVICE void run() {
+  MLA_DEVICE void mainloop() {
     RowBlock block{};
     bool has_new_queries = false;
-    for (RingCursor<Shared::kOpenSegments> next;; next.advance()) {
-      const bool has_segment = __any_sync(kAllLanes, block.rows > 0);
-      Softmax softmax(p_, shared_.softmax, warp_);
-      if (has_segment) take_segment(block, has_new_queries, softmax);
+    for (RingCursor<SharedStorage::kOpenSplits> next;; next.advance()) {
+      const bool has_split = __any_sync(kAllLanes, block.rows > 0);
+      Softmax softmax(p_, smem_.softmax, warp_);
+      if (has_split) take_split(block, has_new_queries, softmax);
 
-      shared_.announced[next.index].sleep_until(next.parity);
-      block = shared_.segments[next.index].segment.block;
-      has_new_queries = __any_sync(kAllLanes, shared_.segments[next.index].has_new_queries);
+      smem_.split_full[next.index].sleep_until(next.parity);
+      block = smem_.splits[next.index].split.block;
+      has_new_queries = __any_sync(kAllLanes, smem_.splits[next.index].has_new_queries);
       if constexpr (!Formats::kHasFp8Scores) {
-        if (has_new_queries) Queries::fetch(p_, block, warp_, shared_);
+        if (has_new_queries) Queries::fetch(p_, block, warp_, smem_);
       }
-      shared_.sent_queries.arrive_if(!has_segment);
-      if (has_segment) finish(softmax, next.before());
+      smem_.queries_issued.arrive_if(!has_split);
+      if (has_split) epilogue(softmax, next.before());
       if (__all_sync(kAllLanes, block.rows == 0)) return;
     }
   }
 
  private:
   using Read = Formats::First;
-  using Softmax = Shared::Softmax;
-  using OpenSegment = Shared::OpenSegment;
-  using Stage = Shared::Stage;
+  using Softmax = SharedStorage::Softmax;
+  using OpenSplit = SharedStorage::OpenSplit;
+  using Stage = SharedStorage::Stage;
   using Scores = Accumulator<kRows>;
   using Queries = QueryStore<Formats, kRows>;
 
   // The narrowest blocks wait for memory, and need a short ring to turn quickly.
-  static constexpr bool kHoldsBack = kRows > kWarpRows || Shared::kStages > 3;
+  static constexpr bool kHoldsBack = kRows > kWarpRows || SharedStorage::kStages > 3;
 
   struct Progress {
     bool is_first = true;
@@ -56,20 +56,21 @@ class Scorer {
     return Read::kIsBlock ? 1.0F : p_.sources[0].rows.whole_scale();
   }
 
-  MLA_DEVICE void take_segment(const RowBlock& block, bool has_new_queries, Softmax& softmax) {
+  MLA_DEVICE void take_split(const RowBlock& block, bool has_new_queries, Softmax& softmax) {
     if (has_new_queries) {
       take_queries(block);
     } else {
-      sync_warpgroup(kScorerBarrier);
+      sync_warpgroup(kQkBarrier);
     }
     for (Progress progress; !take_tile(softmax, progress);) tile_.advance();
     tile_.advance();
   }
 
-  MLA_DEVICE void finish(Softmax& softmax, int index) {
+  MLA_DEVICE void epilogue(Softmax& softmax, int index) {
     const float unit = cache_scale() * power_of_two(Read::kLossLog2 +
                                                     (Read::kHasFloatScales ? kUsualScaleLog2 : 0));
-    softmax.finish(s_, shared_.segments[index], unit, [&] { shared_.summed[index].arrive(); });
+    softmax.epilogue(s_, smem_.splits[index], unit,
+                     [&] { smem_.normalizers_full[index].arrive(); });
   }
 
   // The sign of the scales goes into Q, so that the largest score is the largest logit.
@@ -77,35 +78,35 @@ class Scorer {
     const float scale = cache_scale() * p_.q.whole_scale();
     float power = 1;
     if constexpr (Formats::kHasFp8Scores) {
-      Fp8KeyProduct::store_queries(p_, block, warp_, signbit(scale), shared_.q);
+      Fp8QkProduct::store_queries(p_, block, warp_, signbit(scale), smem_.q);
     } else {
-      const auto scaling = Queries::convert(p_, block, warp_, copysignf(1, scale), shared_);
+      const auto scaling = Queries::convert(p_, block, warp_, copysignf(1, scale), smem_);
       power = scaling.common;
       has_row_factors_ = scaling.has_row_factors;
     }
 
-    scale_ = greater(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kLeastLogitScale);
+    scale_ = max(fabsf(scale) * fast_reciprocal(power) * p_.scale_log2, kMinLogitScale);
   }
 
   template <Format kFormat>
-  MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto cue, auto meanwhile) const {
-    std::conditional_t<Formats::kHasFp8Scores, Fp8KeyProduct, KeyProduct<kFormat, kRows>> product(
-        shared_.tiles[tile_.index] + warp_ * kWarpRows * Shared::kPitch, lane, scale_,
+  MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto signal_pv, auto meanwhile) const {
+    std::conditional_t<Formats::kHasFp8Scores, Fp8QkProduct, QkProduct<kFormat, kRows>> product(
+        smem_.tiles[tile_.index] + warp_ * kWarpRows * SharedStorage::kPitch, lane, scale_,
         !has_row_factors_);
     const auto chores = [&] {
       if constexpr (Read::kHasFloatScales)
-        product.leave_scales(warp_, lane, shared_.stages[tile_.index].scales);
+        product.leave_scales(warp_, lane, smem_.stages[tile_.index].scales);
       meanwhile();
     };
     return packing_of(kFormat).width(p_.d_qk) == kMaxDqk
-               ? product.template run<kMaxAtoms>(shared_.q, scores, cue, chores)
-               : product.template run<kMaxAtoms - 1>(shared_.q, scores, cue, chores);
+               ? product.template run<kMaxAtoms>(smem_.q, scores, signal_pv, chores)
+               : product.template run<kMaxAtoms - 1>(smem_.q, scores, signal_pv, chores);
   }
 
   // Undoes the rows' own powers of two, and then adds the gains that the key product left out.
   MLA_DEVICE void apply_row_factors(int lane, const KeyFactors& factors, Scores& scores) const {
     typename Softmax::ByRow by_row;
-    read_by_row(lane, shared_.row_factors, by_row);
+    read_by_row(lane, smem_.row_factors, by_row);
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
       const float gain = Read::kHasFloatScales ? factors.gain_as_score(key) : 0;
@@ -117,10 +118,10 @@ class Scorer {
 
   // Passes on the tile before. Returns whether this one was the segment's last.
   MLA_DEVICE bool take_tile(Softmax& softmax, Progress& progress) {
-    Stage& stage = shared_.stages[tile_.index];
+    Stage& stage = smem_.stages[tile_.index];
     const int lane = lane_.get();
-    if (!progress.owes) stage.loaded.sleep_until(tile_.parity);
-    bool next_is_loaded = false;
+    if (!progress.owes) stage.full.sleep_until(tile_.parity);
+    bool next_is_full = false;
     Scores scores;
     KeyFactors factors;
     TileLabel label;
@@ -128,34 +129,35 @@ class Scorer {
     with_tile_format<Formats>(p_, stage.format, [&](auto format) {
       // The accumulators get the tile before only late in this product, so that they run mostly
       // beside the softmax.
-      const auto cue = [&] { shared_.stages[tile_.before()].scored.arrive_if(progress.owes); };
-      factors = multiply<format.value>(lane, scores, cue, [&] {
+      const auto signal_pv = [&] { smem_.stages[tile_.before()].p_full.arrive_if(progress.owes); };
+      factors = multiply<format.value>(lane, scores, signal_pv, [&] {
         label = stage.label.read();
         softmax.read_offsets(lane, offsets);
         const auto next = tile_.next();
-        next_is_loaded = shared_.stages[next.index].loaded.completed(next.parity);
+        next_is_full = smem_.stages[next.index].full.completed(next.parity);
       });
     });
     const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
     if (!Formats::kHasFp8Scores && has_row_factors_) [[unlikely]]
       apply_row_factors(lane, factors, scores);
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
-      softmax.apply_mask(label, shared_.seen(tile_.index), key_order<Formats>(), lane, scores);
-    softmax.weigh(lane, scores, factors, offsets, progress.is_first, label.present_bits() != 0,
-                  shared_.probabilities[tile_.index], stage.has_factors, stage.factors);
+      softmax.apply_mask(label, smem_.seen(tile_.index), key_order<Formats>(), lane, scores);
+    softmax.apply_softmax(lane, scores, factors, offsets, progress.is_first,
+                          label.present_bits() != 0, smem_.probabilities[tile_.index],
+                          stage.has_factors, stage.factors);
 
-    progress = {false, kHoldsBack && !is_last && __all_sync(kAllLanes, next_is_loaded)};
+    progress = {false, kHoldsBack && !is_last && __all_sync(kAllLanes, next_is_full)};
     fence_async_proxy();
-    stage.scored.arrive_if(!progress.owes);
+    stage.p_full.arrive_if(!progress.owes);
     return is_last;
   }
 
   const Problem& p_;
   const Schedule& s_;
-  Shared& shared_;
+  SharedStorage& smem_;
   int warp_;
   KeptLane lane_;
-  RingCursor<Shared::kStages> tile_;
+  RingCursor<SharedStorage::kStages> tile_;
   float scale_ = 0;  // from a score to a logit
   bool has_row_factors_ = false;
 };

@@ -14,21 +14,21 @@
 namespace mla::gpu::hopper::quantized {
 
 template <Format kFormat, int kRows>
-class KeyProduct {
+class QkProduct {
  public:
   // `rows` are the warp's keys, and `scale` makes a logit of a plain score. Without
   // `adds_gains`, the caller adds the keys' gains to the scores.
-  MLA_DEVICE KeyProduct(const char* rows, int lane, float scale, bool adds_gains)
+  MLA_DEVICE QkProduct(const char* rows, int lane, float scale, bool adds_gains)
       : rows_(rows + KeyOrder{}.key(lane / 4) * Read::kPitch),
         quarter_(lane % 4),
         adds_gains_(adds_gains),
         factors_{{scale, scale}, {}} {}
 
-  // Calls `cue` when the accumulators may start. Calls `meanwhile` while the last wgmmas run, if
-  // there are registers for that, or else after.
+  // Calls `signal_pv` when the accumulators may start. Calls `meanwhile` while the last wgmmas run,
+  // if there are registers for that, or else after.
   template <int kAtoms, class Cue, class Meanwhile>
-  MLA_DEVICE KeyFactors run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores, Cue cue,
-                            Meanwhile meanwhile) {
+  MLA_DEVICE KeyFactors run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores,
+                            Cue signal_pv, Meanwhile meanwhile) {
     Codes codes[kAtoms];
     Accumulator<kRows> apart[2];
     MLA_UNROLL
@@ -44,12 +44,12 @@ class KeyProduct {
       Fragment fragments[kAtomSteps];
       MLA_UNROLL
       for (int step = 0; step < kAtomSteps; ++step)
-        fragments[step] = widen(codes[atom], atom, step);
+        fragments[step] = dequantize(codes[atom], atom, step);
       if (atom + kAtomsAhead < kAtoms) codes[atom + kAtomsAhead] = load(atom + kAtomsAhead);
       const int group = atom / kGroupAtoms;
       const bool starts_group = Read::kHasFloatScales && atom > 0 && atom % kGroupAtoms == 0;
       if (!kSumsApart && starts_group) enter_group(group, scores);
-      begin_mmas();
+      wgmma_fence();
       MLA_UNROLL
       for (int step = 0; step < kAtomSteps; ++step) {
         if (atom == Read::kRopeAtom) {
@@ -60,18 +60,18 @@ class KeyProduct {
                         step > 0 || (atom > 0 && !(kSumsApart && starts_group)));
         }
       }
-      commit_mmas();
-      if (atom == kAtoms - kAtomsAfterCue - 1) cue();
-      wait_for_mmas<1>();
+      wgmma_commit();
+      if (atom == kAtoms - kAtomsAfterSignal - 1) signal_pv();
+      wgmma_wait<1>();
       if (kSumsApart && starts_group && group < kGroups) add_group(group - 1, apart, scores);
     }
     if constexpr (kHasSpareRegisters) meanwhile();
     if constexpr (Read::kHasByteScales) {
       MLA_UNROLL
       for (int key = 0; key < 2; ++key)
-        factors_.to_logit[key] = greater(factors_.to_logit[key] * unit(key), kLeastLogitScale);
+        factors_.to_logit[key] = max(factors_.to_logit[key] * unit(key), kMinLogitScale);
     }
-    wait_for_mmas();
+    wgmma_wait();
     scores.pin();
     if constexpr (kSumsApart) add_group(kGroups - 1, apart, scores);
     if constexpr (!kHasSpareRegisters) meanwhile();
@@ -104,10 +104,10 @@ class KeyProduct {
   // are registers for.
   static constexpr int kAtomsAhead = kMmaRows / kRows;
   // P V takes longer than the softmax that it runs beside, unless rows are many and have no scales.
-  static constexpr int kAtomsAfterCue = kRows < kMmaRows || Read::kIsBlock ? 4 : 0;
+  static constexpr int kAtomsAfterSignal = kRows < kMmaRows || Read::kIsBlock ? 4 : 0;
   static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
 
-  static constexpr int kScales = packing_of(kFormat).split >> Read::kGroupLog2;  // of a key
+  static constexpr int kScales = packing_of(kFormat).rope_col >> Read::kGroupLog2;  // of a key
 
   // Of float scales.
   static constexpr int kGroups = 4;
@@ -165,9 +165,9 @@ class KeyProduct {
         tops = __vimax3_u16x2(tops, word, word << 8);
         bottoms = __vimin3_u16x2(bottoms, word, word << 8);
       }
-      const auto top = static_cast<int>(greater(tops, tops << 16) >> 24);
-      tops_[key] = greater(top, 127 + kLeastScaleLog2);
-      has_faint_groups_ |= is_faint(static_cast<int>(lesser(bottoms, bottoms << 16) >> 24), top);
+      const auto top = static_cast<int>(max(tops, tops << 16) >> 24);
+      tops_[key] = max(top, 127 + kMinScaleLog2);
+      has_faint_groups_ |= is_faint(static_cast<int>(min(bottoms, bottoms << 16) >> 24), top);
     }
   }
 
@@ -207,17 +207,16 @@ class KeyProduct {
   // A scale byte as a pair of fp16.
   MLA_DEVICE uint32_t multipliers(uint32_t scale, int key) const {
     if constexpr (Read::kScale == Code::kE4m3) return e4m3_pair_to_fp16(scale * 0x0101U, 0);
-    return greater(static_cast<int>(scale) - tops_[key] + kTopScaleLog2 + 15, 0) *
-           (kBothHalves << 10);
+    return max(static_cast<int>(scale) - tops_[key] + kTopScaleLog2 + 15, 0) * (kBothHalves << 10);
   }
 
   MLA_DEVICE float unit(int key) const {
     if constexpr (Read::kScale == Code::kE8m0)
       return E8m0::decode(tops_[key]) * power_of_two(-kTopScaleLog2);
-    return power_of_two(Widener::of<Fp16>(Minifloat::e2m1()).loss_log2);
+    return power_of_two(Dequantizer::of<Fp16>(Minifloat::e2m1()).loss_log2);
   }
 
-  MLA_DEVICE Fragment widen(const Codes& codes, int atom, int step) const {
+  MLA_DEVICE Fragment dequantize(const Codes& codes, int atom, int step) const {
     Fragment fragment;
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
@@ -232,8 +231,8 @@ class KeyProduct {
           continue;
         }
         if constexpr (Read::kCode == Code::kE2m1) {
-          pair = Widener::of<Fp16>(Minifloat::e2m1())(words[i / 4] << 4, words[i / 4],
-                                                      select_byte(i % 4));
+          pair = Dequantizer::of<Fp16>(Minifloat::e2m1())(words[i / 4] << 4, words[i / 4],
+                                                          select_byte(i % 4));
         } else {
           pair = Read::to_fp16(words[i / 2], i % 2);
         }
@@ -272,7 +271,7 @@ class KeyProduct {
     MLA_UNROLL
     for (int key = 0; key < 2; ++key) {
       const auto unit_of = [&](int index) {
-        const float least = power_of_two(kLeastScaleLog2);
+        const float least = power_of_two(kMinScaleLog2);
         return fabsf(scales_[key].at[index]) < least ? least : scales_[key].at[index];
       };
       ratios[key] = unit_of(group - 1);
@@ -282,7 +281,7 @@ class KeyProduct {
         gains[key] = choose_gain(key);
       }
     }
-    wait_for_mmas();
+    wgmma_wait();
     scores.pin();
     MLA_UNROLL
     for (int i = 0; i < 2 * Accumulator<kRows>::kPerRow; ++i) {

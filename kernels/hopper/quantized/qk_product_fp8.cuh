@@ -5,7 +5,7 @@
 
 namespace mla::gpu::hopper::quantized {
 
-class Fp8KeyProduct {
+class Fp8QkProduct {
  public:
   using Queries = Part<kFp8Atoms, kMmaRows>;
 
@@ -33,17 +33,17 @@ class Fp8KeyProduct {
       *reinterpret_cast<Chunk*>(q.bytes + offset) = chunks[i];
     }
     fence_async_proxy();
-    sync_warpgroup(kScorerBarrier);
+    sync_warpgroup(kQkBarrier);
   }
 
-  // These two are as in KeyProduct, but the cue comes once the last keys have been read.
-  MLA_DEVICE Fp8KeyProduct(const char* rows, int lane, float scale, bool /*adds_gains*/)
-      : codes_(shared_address(rows) + lane % kWarpRows * Reading<Format::kE4m3>::kPitch +
+  // These two are as in QkProduct, but the cue comes once the last keys have been read.
+  MLA_DEVICE Fp8QkProduct(const char* rows, int lane, float scale, bool /*adds_gains*/)
+      : codes_(smem_address(rows) + lane % kWarpRows * Reading<Format::kE4m3>::kPitch +
                lane / kWarpRows * kChunkBytes),
         scale_(scale) {}
 
   template <int kAtoms, class Cue, class Meanwhile>
-  MLA_DEVICE KeyFactors run(const Queries& q, Accumulator<kMmaRows>& scores, Cue cue,
+  MLA_DEVICE KeyFactors run(const Queries& q, Accumulator<kMmaRows>& scores, Cue signal_pv,
                             Meanwhile meanwhile) const {
     Fragment fragments[kAtoms * kSteps];
     const auto load = [&](int atom) {
@@ -55,18 +55,18 @@ class Fp8KeyProduct {
     for (int atom = 0; atom < kAtomsAhead; ++atom) load(atom);
     MLA_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom) {
-      begin_mmas();
+      wgmma_fence();
       MLA_UNROLL
       for (int step = atom * kSteps; step < (atom + 1) * kSteps; ++step)
         mma_add_e4m3(scores, fragments[step], operand(q, step), step > 0);
-      commit_mmas();
-      if (atom == kAtoms - kAtomsAhead) cue();
+      wgmma_commit();
+      if (atom == kAtoms - kAtomsAhead) signal_pv();
       if (atom + kAtomsAhead >= kAtoms) continue;
-      wait_for_mmas<kPending>();
+      wgmma_wait<kPending>();
       load(atom + kAtomsAhead);
     }
     meanwhile();
-    wait_for_mmas();
+    wgmma_wait();
     scores.pin();
     return {{scale_, scale_}, {}};
   }

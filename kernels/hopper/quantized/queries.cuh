@@ -16,24 +16,25 @@ namespace mla::gpu::hopper::quantized {
 inline constexpr int kLaneCols = kAtomCols / 4;
 
 // Only a row's last atom can be in a second buffer.
-MLA_DEVICE const char* query_atom(const Problem& p, const SplitRow& row, int atom, int bits) {
+MLA_DEVICE const char* query_atom(const Problem& p, const RowParts& row, int atom, int bits) {
   const int col = atom * kAtomCols;
   return col < kMaxDv - kAtomCols ? row.latent + col * bits / 8
-                                  : row.column(lesser(col, p.d_qk - kAtomCols), bits);
+                                  : row.column(min(col, p.d_qk - kAtomCols), bits);
 }
 
 template <class Formats, int kRows>
 class QueryStore {
-  using Shared = quantized::Shared<Formats, kRows>;
+  using SharedStorage = quantized::SharedStorage<Formats, kRows>;
   using Last = std::conditional_t<Formats::First::kIsBlock, Bf16, Fp16>;
 
  public:
   // Starts the copies. Rows past the block's last are zeros.
-  MLA_DEVICE static void fetch(const Problem& p, const RowBlock& block, int warp, Shared& shared) {
+  MLA_DEVICE static void fetch(const Problem& p, const RowBlock& block, int warp,
+                               SharedStorage& smem) {
     const int lane = unhoisted_lane_index();
-    const int bits = bits_of(p.q.coding.latent);
+    const int bits = bits_of(p.q.scheme.latent);
     const int chunk = lane % kRowLanes;
-    const SplitRow mine = p.q.row(block.locate(p, first_row(warp) + lane % kWarpRows));
+    const RowParts mine = p.q.row(block.locate(p, first_row(warp) + lane % kWarpRows));
     const char* last = query_atom(p, mine, kMaxAtoms - 1, bits);
     MLA_NO_UNROLL
     for (int done = 0; done < kOwnBands * kBandRows; done += kWarpLanes / kRowLanes) {
@@ -41,16 +42,16 @@ class QueryStore {
       const int row = first_row(warp) + own;
       const char* latent_source = pointer_of_lane(mine.latent, own) + chunk * kChunkBytes;
       const char* last_source = pointer_of_lane(last, own) + chunk * kChunkBytes;
-      const uint32_t place = shared_address(&shared.q) + shared.q.chunk_offset(row, chunk);
+      const uint32_t place = smem_address(&smem.q) + smem.q.chunk_offset(row, chunk);
       const bool is_present = row < block.rows && chunk * kChunkBytes < kAtomCols * bits / 8;
       MLA_UNROLL
       for (int first = 0; first < kMaxAtoms; first += kAtomStep) {
         const int atom = first + warp % kAtomStep;
         const bool is_last = atom * kAtomCols >= p.d_qk - kAtomCols && atom >= kMaxAtoms - 2;
         if (atom < kMaxAtoms)
-          copy_chunk(place + atom * kAtomBytes,
-                     is_last ? last_source : latent_source + atom * kAtomCols * bits / 8,
-                     is_present, kEvictNormal);
+          cp_async_chunk(place + atom * kAtomBytes,
+                         is_last ? last_source : latent_source + atom * kAtomCols * bits / 8,
+                         is_present, kEvictNormal);
       }
     }
   }
@@ -68,7 +69,7 @@ class QueryStore {
   // kBf16Boost. If there is any other, a second pass gives that row a power of two of its own.
   // Either way, no value is rounded by more than 2^-25 of its row's largest.
   MLA_DEVICE static Scaling convert(const Problem& p, const RowBlock& block, int warp, float sign,
-                                    Shared& shared) {
+                                    SharedStorage& smem) {
     const bool is_bf16 = p.q.format == Format::kBf16;
     const float common = is_bf16 ? kBf16Boost : 1;
     const int lane = unhoisted_lane_index();
@@ -78,37 +79,37 @@ class QueryStore {
     for (float& factor : factors) factor = sign * common;
     for (bool is_retry = false;; is_retry = true) {
       uint32_t largest[kOwnBands] = {};
-      wait_for_chunks();
+      cp_async_wait_all();
       __syncwarp();
       if (is_bf16) {
-        convert_from<Code::kBf16>(warp, factors, shared, largest);
+        convert_from<Code::kBf16>(warp, factors, smem, largest);
       } else if (std::is_same_v<Last, Fp16> && p.q.format == Format::kFp16) {
-        convert_from<Code::kFp16>(warp, factors, shared, largest);
+        convert_from<Code::kFp16>(warp, factors, smem, largest);
       } else {
-        convert_from<Code::kE4m3>(warp, factors, shared, largest);
+        convert_from<Code::kE4m3>(warp, factors, smem, largest);
       }
-      if (!is_retry) store_exponents(warp, largest, shared);
+      if (!is_retry) store_exponents(warp, largest, smem);
       fence_async_proxy();
-      sync_warpgroup(kScorerBarrier);
+      sync_warpgroup(kQkBarrier);
       if (is_retry) return {common, true};
 
       bool is_usual = true;
       MLA_UNROLL
       for (int first = 0; first < kRows; first += kWarpLanes)
-        is_usual &= has_usual_exponent(exponent_of((first + lane) % kRows, shared));
+        is_usual &= has_usual_exponent(exponent_of((first + lane) % kRows, smem));
       if (__all_sync(kAllLanes, is_usual)) [[likely]]
         return {common, false};
       MLA_UNROLL
       for (int band = 0; band < kOwnBands; ++band) {
         const int row = own_row + band * kBandRows;
-        const int exponent = exponent_of(row, shared);
+        const int exponent = exponent_of(row, smem);
         const int power =
-            has_usual_exponent(exponent) ? kBoostLog2 : lesser(kTopExponent - exponent, 126);
+            has_usual_exponent(exponent) ? kBoostLog2 : min(kTopExponent - exponent, 126);
         factors[band] = sign * power_of_two(power);
         if (warp % kAtomStep == 0 && lane % 4 == 0)
-          shared.row_factors[row] = power_of_two(kBoostLog2 - power);
+          smem.row_factors[row] = power_of_two(kBoostLog2 - power);
       }
-      fetch(p, block, warp, shared);
+      fetch(p, block, warp, smem);
     }
   }
 
@@ -127,23 +128,23 @@ class QueryStore {
 
   // `largest` has a pair of bf16 magnitudes for each of the thread's rows.
   MLA_DEVICE static void store_exponents(int warp, const uint32_t (&largest)[kOwnBands],
-                                         Shared& shared) {
+                                         SharedStorage& smem) {
     const int lane = unhoisted_lane_index();
     MLA_UNROLL
     for (int band = 0; band < kOwnBands; ++band) {
-      uint32_t biased = greater(largest[band] << 17 >> 24, largest[band] << 1 >> 24);
+      uint32_t biased = max(largest[band] << 17 >> 24, largest[band] << 1 >> 24);
       MLA_UNROLL
       for (int mask = 1; mask < 4; mask *= 2)
-        biased = greater(biased, __shfl_xor_sync(kAllLanes, biased, mask));
+        biased = max(biased, __shfl_xor_sync(kAllLanes, biased, mask));
       if (lane % 4 == 0)
-        shared.q_exponents[warp % kAtomStep][first_row(warp) + band * kBandRows + lane / 4] =
+        smem.q_exponents[warp % kAtomStep][first_row(warp) + band * kBandRows + lane / 4] =
             static_cast<uint8_t>(biased);
     }
   }
 
   // Of a row's largest bf16 value.
-  MLA_DEVICE static int exponent_of(int row, const Shared& shared) {
-    return greater(shared.q_exponents[0][row], shared.q_exponents[kAtomStep - 1][row]) - 127;
+  MLA_DEVICE static int exponent_of(int row, const SharedStorage& smem) {
+    return max(smem.q_exponents[0][row], smem.q_exponents[kAtomStep - 1][row]) - 127;
   }
 
   // No factor would change a row of zeros, or mend one with an infinity.
@@ -168,17 +169,17 @@ class QueryStore {
 
   // For each of the thread's rows, raises the pair `largest` to the magnitudes of any bf16 values.
   template <Code kCode>
-  MLA_DEVICE static void convert_from(int warp, const float (&factors)[kOwnBands], Shared& shared,
-                                      uint32_t (&largest)[kOwnBands]) {
+  MLA_DEVICE static void convert_from(int warp, const float (&factors)[kOwnBands],
+                                      SharedStorage& smem, uint32_t (&largest)[kOwnBands]) {
     constexpr int kBits = bits_of(kCode);
     constexpr int kCount = kOwnBands * kLaneChunks;
     const int lane = unhoisted_lane_index();
     const auto offset = [&](int i, int row, int chunk) {
-      return shared.q.chunk_offset(row, chunk) +
-             (first_row(warp) / kBandRows + i / kLaneChunks) * shared.q.kBandBytes;
+      return smem.q.chunk_offset(row, chunk) +
+             (first_row(warp) / kBandRows + i / kLaneChunks) * smem.q.kBandBytes;
     };
     const auto convert_atom = [&]<class To>(To, int atom) {
-      char* first = shared.q.bytes + atom * kAtomBytes;
+      char* first = smem.q.bytes + atom * kAtomBytes;
       Chunk chunks[kCount];
       MLA_UNROLL
       for (int i = 0; i < kCount; ++i) {
@@ -190,7 +191,7 @@ class QueryStore {
       MLA_UNROLL
       for (int i = 0; i < kCount; ++i) {
         store_fragment(
-            shared_address(first) +
+            smem_address(first) +
                 offset(i, lane % kBandRows, i % kLaneChunks * 4 + lane / kBandRows),
             bit_cast<Fragment>(converted<kCode, To>(chunks[i], factors[i / kLaneChunks])));
         if constexpr (kCode == Code::kBf16) {

@@ -8,18 +8,18 @@
 namespace mla::gpu::hopper {
 namespace {
 
-struct WideRoles {
+struct WideConsumers {
   template <class T, int kDqk>
-  using Scorer = hopper::Scorer<T, kDqk>;
+  using QkConsumer = hopper::QkConsumer<T, kDqk>;
   template <class T>
-  using Sums = hopper::Sums<T>;
+  using PvProduct = hopper::PvProduct<T>;
 
-  static constexpr bool kIsNarrow = false;
+  static constexpr bool kSwapAb = false;
 };
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int blocks = device.properties().compute_units;
-  return tiling_16_bit(p, blocks, greater(choose_rows(p, blocks), kHalfRows));
+  return tiling_16_bit(p, blocks, max(choose_rows(p, blocks), kHalfRows));
 }
 
 }  // namespace
@@ -28,13 +28,13 @@ Kernel wgmma_kernel() {
   return {.name = "hopper_wgmma",
           .description = "wgmma and TMA on sm_90; 16-bit caches; d_qk/d_v of 576/512 or 512/512",
           .platform = Platform::kCuda,
-          .load = load_16_bit<WideRoles>,
+          .load = load_16_bit<WideConsumers>,
           .steps = Steps<Problem>{.supports = k16BitFeatures,
                                   .limits = latent_limits,
                                   .tiling = tiling,
                                   .plan = gpu::plan,
-                                  .attend = attend_16_bit<WideRoles>,
-                                  .merge = nullptr}};
+                                  .attend = attend_16_bit<WideConsumers>,
+                                  .combine = nullptr}};
 }
 
 }  // namespace mla::gpu::hopper

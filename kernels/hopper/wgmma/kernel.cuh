@@ -3,7 +3,8 @@
 //
 // Its four warpgroups have a role each: the loader owns the keys' addresses, the scorer owns Q and
 // the softmax, and two accumulators own half of O each. Shared memory is a ring of three tiles
-// between them; pipeline.cuh has the barriers. `Roles` names a scorer and the accumulators' sums.
+// between them; pipeline.cuh has the barriers. `Consumers` names a scorer and the accumulators'
+// sums.
 #pragma once
 
 #include "kernels/hopper/heuristics.hpp"
@@ -14,90 +15,92 @@
 
 namespace mla::gpu::hopper {
 
-inline constexpr int kLoaderRegisters = 48;
-inline constexpr int kScorerRegisters = 144;
-inline constexpr int kAccumulatorRegisters = 160;
-static_assert((kLoaderRegisters + kScorerRegisters + kSides * kAccumulatorRegisters) *
-                      kGroupThreads ==
+inline constexpr int kProducerRegisters = 48;
+inline constexpr int kQkRegisters = 144;
+inline constexpr int kPvRegisters = 160;
+static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGroupThreads ==
                   64 * 1024,
               "the roles share out the SM's whole register file");
 
-template <class Roles, class T, int kDqk, Keys kKeys>
+template <class Consumers, class T, int kDqk, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
                                                       const __grid_constant__ CacheMaps maps) {
   // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): it has none
-  extern __shared__ __align__(kAtomBytes) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
-  constexpr int kClusterBlocks = kPaired ? 2 : 1;
-  using Feeder = Loader<kDqk, kKeys, Roles::kIsNarrow>;
-  const bool has_early_keys = kKeys == Keys::kPaged && maps.has_early_keys;
+  extern __shared__ __align__(kAtomBytes) char smem_base[];
+  SharedStorage& smem = *reinterpret_cast<SharedStorage*>(smem_base);
+  constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
+  constexpr int kClusterBlocks = kMulticast ? 2 : 1;
+  using OwnProducer = Producer<kDqk, kKeys, Consumers::kSwapAb>;
+  const bool has_prologue_keys = kKeys == Keys::kPaged && maps.has_prologue_keys;
 
   prefetch_parameter(p);
-  if (threadIdx.x == 0) shared.init_barriers(kClusterBlocks, has_early_keys ? 2 : 1);
+  if (threadIdx.x == 0) smem.init_barriers(kClusterBlocks, has_prologue_keys ? 2 : 1);
   if (threadIdx.x == kWarpLanes && maps.usable) {
     prefetch_tensor_map(maps.halves);
     if (kDqk > kMaxDv) prefetch_tensor_map(maps.rope);
   }
   __syncthreads();
-  if constexpr (kPaired) sync_cluster();
+  if constexpr (kMulticast) sync_cluster();
 
   const int group = warpgroup_index();
-  if (group == kLoaderGroup) {
-    shrink_registers<kLoaderRegisters>();
+  if (group == kProducerGroup) {
+    shrink_registers<kProducerRegisters>();
     // Pairs serve long calls, whose loop runs faster without the second walk in the kernel.
-    shared.meeting.feed_and_arrange(
-        p, s, !kPaired && s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
-          feed<kKeys == Keys::kListed, is_simple.value>(p, s, Feeder(p, maps, shared));
+    smem.fused_combine.produce_and_prepare(
+        p, s, !kMulticast && s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
+          producer_mainloop<kKeys == Keys::kListed, is_simple.value>(p, s,
+                                                                     OwnProducer(p, maps, smem));
         });
   } else {
-    if (group == kScorerGroup) {
-      Feeder(p, maps, shared).fetch_early_queries(s);
-      grow_registers<kScorerRegisters>();
-      typename Roles::template Scorer<T, kDqk>(p, s, shared, kKeys != Keys::kListed && maps.usable)
-          .run();
-      Meeting::join_as_scorer();
+    if (group == kQkGroup) {
+      OwnProducer(p, maps, smem).load_prologue_queries(s);
+      grow_registers<kQkRegisters>();
+      typename Consumers::template QkConsumer<T, kDqk>(p, s, smem,
+                                                       kKeys != Keys::kListed && maps.usable)
+          .mainloop();
+      FusedCombine::join_as_qk_consumer();
     } else {
-      if (!has_early_keys) {
-        scout(p, s, maps.policy);
+      if (!has_prologue_keys) {
+        prefetch_first_keys(p, s, maps.policy);
       } else if (group == 0) {
-        Feeder(p, maps, shared).fetch_early_keys(s);
+        OwnProducer(p, maps, smem).load_prologue_keys(s);
       }
-      grow_registers<kAccumulatorRegisters>();
-      OutputAccumulator<typename Roles::template Sums<T>>(p, s, shared, group).run(kClusterBlocks);
-      Meeting::join_as_accumulator();
+      grow_registers<kPvRegisters>();
+      PvConsumer<typename Consumers::template PvProduct<T>>(p, s, smem, group)
+          .mainloop(kClusterBlocks);
+      FusedCombine::join_as_pv_consumer();
     }
-    shared.meeting.merge(p, s);
+    smem.fused_combine.combine(p, s);
   }
   // The other block of a pair may yet arrive at this one's barriers.
-  if constexpr (kPaired) sync_cluster();
+  if constexpr (kMulticast) sync_cluster();
 }
 
-template <class Roles, class T, Keys kKeys>
+template <class Consumers, class T, Keys kKeys>
 auto kernel_for(int d_qk) {
-  return d_qk == kMaxDqk ? attention_kernel<Roles, T, kMaxDqk, kKeys>
-                         : attention_kernel<Roles, T, kMaxDv, kKeys>;
+  return d_qk == kMaxDqk ? attention_kernel<Consumers, T, kMaxDqk, kKeys>
+                         : attention_kernel<Consumers, T, kMaxDv, kKeys>;
 }
 
-template <class Roles, class T>
+template <class Consumers, class T>
 auto kernel_for(int d_qk, Keys keys) {
-  if constexpr (!Roles::kIsNarrow) {
-    if (keys == Keys::kPagedInPairs) return kernel_for<Roles, T, Keys::kPagedInPairs>(d_qk);
+  if constexpr (!Consumers::kSwapAb) {
+    if (keys == Keys::kPagedMulticast) return kernel_for<Consumers, T, Keys::kPagedMulticast>(d_qk);
   }
-  return keys == Keys::kListed ? kernel_for<Roles, T, Keys::kListed>(d_qk)
-                               : kernel_for<Roles, T, Keys::kPaged>(d_qk);
+  return keys == Keys::kListed ? kernel_for<Consumers, T, Keys::kListed>(d_qk)
+                               : kernel_for<Consumers, T, Keys::kPaged>(d_qk);
 }
 
-template <class Roles>
+template <class Consumers>
 std::string load_16_bit(Device& device) {
   std::string reason = load_sm90(device);
   for_each_format([&]<class T>(T) {
     for (const int d_qk : {kMaxDqk, kMaxDv}) {
-      for (const Keys keys : {Keys::kPaged, Keys::kPagedInPairs, Keys::kListed}) {
+      for (const Keys keys : {Keys::kPaged, Keys::kPagedMulticast, Keys::kListed}) {
         if (reason.empty())
-          reason = gpu::load(device, kernel_for<Roles, T>(d_qk, keys), sizeof(Shared));
+          reason = gpu::load(device, kernel_for<Consumers, T>(d_qk, keys), sizeof(SharedStorage));
       }
     }
   });
@@ -111,47 +114,47 @@ inline constexpr Features k16BitFeatures = kBasicAttention | kCacheAttention | k
 inline int choose_rows(const Problem& p, int blocks) {
   // Costs, in the time that writing out a row takes.
   constexpr int kTileCost = 56;
-  constexpr int kMeetingCost = 80;
-  constexpr int kNarrowSaving = 48;
+  constexpr int kCombineCost = 80;
+  constexpr int kSwapAbSaving = 48;
   // One kernel takes both passes of a shared prefix, and the first has many rows.
   if (p.invariant || p.prefix.groups > 0) return kMmaRows;
-  if (p.typical_rows() <= kNarrowRows) return kNarrowRows;
-  const int tiles = most_tiles(p);
+  if (p.typical_rows() <= kSwapAbRows) return kSwapAbRows;
+  const int tiles = max_tiles(p);
   int best = kMmaRows;
   int64_t least = INT64_MAX;
-  for (int rows = kMmaRows; rows >= kNarrowRows && tiles > 0; rows /= 2) {
-    const int64_t parts = blocks / count_row_blocks(p, rows);
-    if (parts == 0) break;
-    const int written = lesser(rows, p.max_rows());
-    const int64_t cost =
-        written - (rows == kNarrowRows ? kNarrowSaving : 0) +
-        lesser(int64_t{tiles} * kTileCost,
-               ceil_div<int64_t>(tiles, parts) * kTileCost + kMeetingCost + written);
+  for (int rows = kMmaRows; rows >= kSwapAbRows && tiles > 0; rows /= 2) {
+    const int64_t splits = blocks / count_row_blocks(p, rows);
+    if (splits == 0) break;
+    const int written = min(rows, p.max_rows());
+    const int64_t cost = written - (rows == kSwapAbRows ? kSwapAbSaving : 0) +
+                         min(int64_t{tiles} * kTileCost,
+                             ceil_div<int64_t>(tiles, splits) * kTileCost + kCombineCost + written);
     if (cost < least) best = rows;
-    least = lesser(least, cost);
+    least = min(least, cost);
   }
   return best;
 }
 
 inline Tiling tiling_16_bit(const Problem& p, int blocks, int rows) {
   // Writing out a block of many rows takes about as long as a tile.
-  const int unit_cost = lesser(rows, p.max_rows()) > kMmaRows / 2 ? 2 : 1;
+  const int work_item_cost = min(rows, p.max_rows()) > kMmaRows / 2 ? 2 : 1;
   // A lone block is a little faster than its share of memory.
   const int spare_blocks = p.max_rows() <= rows ? blocks / 8 : 0;
-  return {rows,          blocks,       kMostGang, unit_cost, sizeof(PartialRow),
-          kCounterBytes, spare_blocks, kMmaRows};
+  return {
+      rows,         blocks,  kMaxBlocksPerWorker, work_item_cost, sizeof(PartialRow), kCounterBytes,
+      spare_blocks, kMmaRows};
 }
 
 // Whether every block is known to be soon done.
-inline bool is_brief(const Problem& p, const Schedule& s) {
+inline bool is_short_call(const Problem& p, const Schedule& s) {
   constexpr int kFewTiles = 6;
-  const int64_t tiles = most_tiles(p);
+  const int64_t tiles = max_tiles(p);
   return tiles > 0 && tiles * p.batch <= int64_t{kFewTiles} * s.workers;
 }
 
 // When TMA serves a gang of an even size, the full blocks of a long call run as clusters of two,
 // and each fetches half of every tile for both.
-template <class Roles>
+template <class Consumers>
 void attend_16_bit(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
@@ -159,24 +162,25 @@ void attend_16_bit(const Launch& launch) {
   // The first pass over a shared prefix runs the same code as the second, and keeps it in the
   // caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
-  const bool pairs =
-      maps.usable && s.gang % 2 == 0 && s.block_rows == kMmaRows && !is_brief(p, s) &&
-      (!is_first_pass || p.queries.rows({0, greater(p.queries.q_len, 1)}) > kMmaRows);
-  const int cluster_blocks = pairs ? 2 : 1;
-  const Keys paged = pairs ? Keys::kPagedInPairs : Keys::kPaged;
+  const bool multicasts =
+      maps.usable && s.blocks_per_worker % 2 == 0 && s.block_rows == kMmaRows &&
+      !is_short_call(p, s) &&
+      (!is_first_pass || p.queries.rows({0, max(p.queries.q_len, 1)}) > kMmaRows);
+  const int cluster_blocks = multicasts ? 2 : 1;
+  const Keys paged = multicasts ? Keys::kPagedMulticast : Keys::kPaged;
   const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * s.block_rows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
   // The ring is too short to hide memory's latency from a gang, which is short of tensor cores. A
   // lone block is short of bandwidth, and prefetching costs some.
-  maps.prefetches = s.gang > 1;
+  maps.prefetches = s.blocks_per_worker > 1;
   // Early keys hold up the queries. Many rows make that too dear in a long call.
-  maps.has_early_keys =
-      maps.usable && has_plain_units(p, s) && (s.block_rows == kNarrowRows || is_brief(p, s));
+  maps.has_prologue_keys = maps.usable && has_plain_work_items(p, s) &&
+                           (s.block_rows == kSwapAbRows || is_short_call(p, s));
   with_format(p.format, [&]<class T>(T) {
-    gpu::launch(launch.device, launch.stream,
-                {dim3(s.gang, s.workers), kThreads, sizeof(Shared), cluster_blocks},
-                kernel_for<Roles, T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s,
-                maps);
+    gpu::launch(
+        launch.device, launch.stream,
+        {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage), cluster_blocks},
+        kernel_for<Consumers, T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps);
   });
 }
 

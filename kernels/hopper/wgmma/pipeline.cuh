@@ -3,8 +3,8 @@
 // Each segment sends its queries and then its key tiles round the ring. Each side of a tile goes
 //   loader --loaded--> scorer --scored--> that side's accumulator --freed--> loader
 // where an arrow is a barrier. The RoPE part and the label are loaded with the left side, and are
-// free once both sides are. A fourth barrier, `cued`, protects no data: with it the scorer tells an
-// accumulator when to take the tensor cores, in blocks that are not narrow.
+// free once both sides are. A fourth barrier, `pv_turn`, protects no data: with it the scorer tells
+// an accumulator when to take the tensor cores, in blocks that are not narrow.
 //
 // Three tiles are in flight, but a left half is done with early, so five halves hold them: a tile's
 // right half reuses the left of the tile two before, and its left the right of the tile three
@@ -21,10 +21,10 @@ inline constexpr int kHalves = kStages * kSides - 1;
 
 // While the accumulators write out one segment, they have passed on the queries of the next, each
 // stage can hold the start of another, and one more can wait for a stage.
-inline constexpr int kOpenSegments = kStages + 3;
+inline constexpr int kOpenSplits = kStages + 3;
 
-struct OpenSegment {
-  Destination segment;
+struct OpenSplit {
+  Destination split;
   // Published with the segment's last tile at a break, and else with the tile after.
   alignas(8) float normalizers[kMmaRows];
   float lse2[kMmaRows];
@@ -61,61 +61,62 @@ struct Cursor {
   MLA_DEVICE int previous_parity() const { return stage == 0 ? parity ^ 1 : parity; }
 };
 
-MLA_DEVICE int next_open_segment(int index) { return index + 1 < kOpenSegments ? index + 1 : 0; }
+MLA_DEVICE int next_open_split(int index) { return index + 1 < kOpenSplits ? index + 1 : 0; }
 
-inline constexpr int kNarrowRows = 16;
+inline constexpr int kSwapAbRows = 16;
 inline constexpr int kFirstSideBarrier = 4;  // of two, at which a narrow accumulator's warps meet
 
 // What the roles of narrow/ have in place of the rest of Q.
-struct NarrowRoom {
-  Part<kMaxDqk / kAtomCols, kNarrowRows> q;
-  SoftmaxTables<kNarrowRows, 2> softmax;
+struct SwapAbStorage {
+  Part<kMaxDqk / kAtomCols, kSwapAbRows> q;
+  SoftmaxTables<kSwapAbRows, 2> softmax;
   // Each warp's largest sum in each row of a partial result.
-  Vector<float, kGroupWarps> magnitudes[kOpenSegments][kSides][kNarrowRows];
+  Vector<float, kGroupWarps> magnitudes[kOpenSplits][kSides][kSwapAbRows];
   bool has_factors[kStages];
 };
 
-struct Shared {
+struct SharedStorage {
   HalfPart halves[kHalves];
   // RoPE keys are dead once the scores are computed, so the probabilities take their place.
   RopePart ropes[kStages];
   union {
     HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
-    NarrowRoom narrow;
+    SwapAbStorage swap_ab;
   };
 
   Staging stagings[kSides * kGroupWarps];
-  Meeting meeting;
+  FusedCombine fused_combine;
 
   TileLabel labels[kStages];
   uint64_t seen[kStages][kMmaRows];  // a bit for each key, with TileLabel::kMasked
   // By which the accumulators shrink before adding the tile.
   alignas(8) float factors[kStages][kMmaRows];
-  OpenSegment segments[kOpenSegments];
-  RowView views[kMmaRows];           // the loader's own
-  bool has_early_queries;            // the scorer has fetched the first segment's
-  bool has_early_keys[kGroupWarps];  // an accumulator has fetched a warp's part of its first tile
+  OpenSplit splits[kOpenSplits];
+  RowView views[kMmaRows];    // the loader's own
+  bool has_prologue_queries;  // the scorer has fetched the first segment's
+  bool
+      has_prologue_keys[kGroupWarps];  // an accumulator has fetched a warp's part of its first tile
 
-  Barrier peeked;  // protects those two
-  Barrier loaded[kStages][kSides];
-  Barrier scored[kStages];
-  Barrier cued[kStages][kSides];
-  Barrier freed[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
+  Barrier prologue_issued;  // protects those two
+  Barrier full[kStages][kSides];
+  Barrier p_full[kStages];
+  Barrier pv_turn[kStages][kSides];
+  Barrier empty[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
 
-  // The other block of a pair, and a cue, arrive once for each warp. `early_groups` fetch ahead of
-  // the loader.
-  MLA_DEVICE void init_barriers(int cluster_blocks, int early_groups) {
+  // The other block of a pair, and a cue, arrive once for each warp. `prologue_groups` fetch ahead
+  // of the loader.
+  MLA_DEVICE void init_barriers(int cluster_blocks, int prologue_groups) {
     MLA_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      scored[stage].init(kGroupThreads);
+      p_full[stage].init(kGroupThreads);
       MLA_UNROLL
       for (int side = 0; side < kSides; ++side) {
-        loaded[stage][side].init(kGroupThreads);
-        cued[stage][side].init(kGroupWarps);
-        freed[stage][side].init(kGroupThreads + kGroupWarps * (cluster_blocks - 1));
+        full[stage][side].init(kGroupThreads);
+        pv_turn[stage][side].init(kGroupWarps);
+        empty[stage][side].init(kGroupThreads + kGroupWarps * (cluster_blocks - 1));
       }
     }
-    peeked.init(early_groups * kGroupThreads);
+    prologue_issued.init(prologue_groups * kGroupThreads);
     publish_barriers();
   }
 };
@@ -128,15 +129,15 @@ MLA_INLINE constexpr int first_step(Side side) {
 
 // Calls `use` with the part of a tile that holds a step, and the step within it.
 template <int kDqk, class Use>
-MLA_DEVICE auto at_step(const Shared& shared, Cursor at, int step, Use use) {
-  if (step < first_step<kDqk>(kLeft)) return use(shared.ropes[at.stage], step);
+MLA_DEVICE auto at_step(const SharedStorage& smem, Cursor at, int step, Use use) {
+  if (step < first_step<kDqk>(kLeft)) return use(smem.ropes[at.stage], step);
   const Side side = step < first_step<kDqk>(kRight) ? kLeft : kRight;
-  return use(shared.halves[at.half(side)], step - first_step<kDqk>(side));
+  return use(smem.halves[at.half(side)], step - first_step<kDqk>(side));
 }
 
 template <int kDqk>
-MLA_DEVICE Descriptor key_operand(const Shared& shared, Cursor at, int step) {
-  return at_step<kDqk>(shared, at, step,
+MLA_DEVICE Descriptor key_operand(const SharedStorage& smem, Cursor at, int step) {
+  return at_step<kDqk>(smem, at, step,
                        [](const auto& part, int within) { return operand(part, within); });
 }
 
@@ -145,7 +146,7 @@ MLA_DEVICE Descriptor value_operand(const HalfPart& half, int col, int step) {
   return operand(half, col / kMmaDepth) + step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
 }
 
-static_assert(sizeof(Shared) <= kMaxSharedBytes, "the ring must fit one SM");
+static_assert(sizeof(SharedStorage) <= kMaxSmemBytes, "the ring must fit one SM");
 static_assert(kTileKeys == kAtomCols, "a tile's probabilities must fit its RoPE part");
 
 }  // namespace mla::gpu::hopper

@@ -1,4 +1,4 @@
-// The loader role: fills the ring with what feed() names.
+// The loader role: fills the ring with what producer_mainloop() names.
 //
 // If all a warp's keys are there and follow each other in one page, TMA fetches them. Otherwise the
 // warp gathers them itself, and writes zeros for the absent ones, so that no unused slot is ever
@@ -11,31 +11,31 @@
 
 namespace mla::gpu::hopper {
 
-enum class Keys { kPaged, kPagedInPairs, kListed };
+enum class Keys { kPaged, kPagedMulticast, kListed };
 
-template <int kDqk, Keys kKeys, bool kIsNarrow>
-class Loader {
-  static constexpr bool kPaired = kKeys == Keys::kPagedInPairs;
+template <int kDqk, Keys kKeys, bool kSwapAb>
+class Producer {
+  static constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
 
  public:
-  MLA_DEVICE Loader(const Problem& p, const CacheMaps& maps, Shared& shared)
-      : p_(p), maps_(maps), shared_(shared), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE Producer(const Problem& p, const CacheMaps& maps, SharedStorage& smem)
+      : p_(p), maps_(maps), smem_(smem), warp_(uniform(warp_in_group())) {}
 
   // Half of a pair must load its share of the keys even with no rows of its own.
-  static constexpr bool kNeedsEverySegment = kPaired;
+  static constexpr bool kNeedsEverySplit = kMulticast;
 
-  MLA_DEVICE void open(const Destination& segment, bool has_keys) {
+  MLA_DEVICE void open(const Destination& split, bool has_keys) {
     acquire_left(has_keys ? 0U : TileLabel::kLast);
     const bool is_first = open_ < 0;
-    open_ = next_open_segment(open_);
-    if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = segment;
-    if (is_first && claim_head_start()) {
+    open_ = next_open_split(open_);
+    if (warp_ == 0 && elect_one()) smem_.splits[open_].split = split;
+    if (is_first && claim_prologue_loads()) {
       publish(kLeft, 0);
       publish(kRight, 0);
       cursor_ = cursor_.next();
       return;
     }
-    const auto [mine, present] = find_query(segment.block);
+    const auto [mine, present] = find_query(split.block);
     // Only lists make segments so short that queries are much of the traffic.
     if (const int lane = unhoisted_lane_index();
         kKeys == Keys::kListed && (present >> lane & 1U) != 0) {
@@ -50,35 +50,35 @@ class Loader {
 
   // For the scorer, before its work, so that a block's first queries need not wait for the walk,
   // nor the first keys for them. Each warp puts its rows where open() would.
-  MLA_DEVICE void fetch_early_queries(const Schedule& s) {
+  MLA_DEVICE void load_prologue_queries(const Schedule& s) {
     const RowBlock block =
         first_rows(p_, s, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
     const bool fetches = __any_sync(kAllLanes, block.rows > 0);
-    if (warp_ == 0 && elect_one()) shared_.has_early_queries = fetches;
-    shared_.peeked.arrive();
+    if (warp_ == 0 && elect_one()) smem_.has_prologue_queries = fetches;
+    smem_.prologue_issued.arrive();
     if (fetches) {
       const auto [mine, present] = find_query(block);
       gather_left<kQueryRows>(mine, present, kEvictNormal);
       gather_right<kQueryRows>(mine, present, kEvictNormal);
-      wait_for_chunks();
+      cp_async_wait_all();
     }
     // A narrow scorer's warps read each other's rows.
-    if constexpr (kIsNarrow) sync_warpgroup(kScorerBarrier);
+    if constexpr (kSwapAb) sync_warpgroup(kQkBarrier);
     __syncwarp();
   }
 
   // For an accumulator, before its work. Each warp starts what load() would. It first sends a guess
   // at that to L2, since the prior kernel may take a while yet.
-  MLA_DEVICE void fetch_early_keys(const Schedule& s) {
+  MLA_DEVICE void load_prologue_keys(const Schedule& s) {
     Box box{};
     MLA_NO_UNROLL
     for (bool is_guess = true;; is_guess = false) {
       const KeySlot slot = first_slot(p_, s, warp_);
       box = {uniform(slot.page), uniform(slot.token) / kBandRows, 0};
       if (!is_guess) break;
-      if (box.page >= 0 && has_scouting_turn(s, warp_) && elect_one()) {
+      if (box.page >= 0 && has_prefetch_turn(s, warp_) && elect_one()) {
         prefetch(box, kLeft);
-        if constexpr (kHasRope) prefetch_box(maps_.rope, rope_origin(box), maps_.policy);
+        if constexpr (kHasRope) tma_prefetch(maps_.rope, rope_origin(box), maps_.policy);
         prefetch(box, kRight);
       }
       wait_for_prior_kernel();
@@ -89,34 +89,34 @@ class Loader {
         fetch_left(box);
         fetch_right(box);
       }
-      shared_.has_early_keys[warp_] = box.page >= 0;
+      smem_.has_prologue_keys[warp_] = box.page >= 0;
     }
-    shared_.peeked.arrive();
+    smem_.prologue_issued.arrive();
   }
 
-  MLA_DEVICE RowView* views() const { return shared_.views; }
+  MLA_DEVICE RowView* views() const { return smem_.views; }
 
   MLA_DEVICE void reopen() {
-    const Destination& before = shared_.segments[open_].segment;
-    open_ = next_open_segment(open_);
-    if (warp_ == 0 && elect_one()) shared_.segments[open_].segment = before.after_break();
+    const Destination& before = smem_.splits[open_].split;
+    open_ = next_open_split(open_);
+    if (warp_ == 0 && elect_one()) smem_.splits[open_].split = before.after_break();
   }
 
   MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
                        int first_key) {
     const uint32_t present = present_rows(slot);
     const bool by_tma = kKeys != Keys::kListed && maps_.usable && present == kAllPresent;
-    const bool fetches = by_tma && has_turn() && !has_early_keys_;
-    has_early_keys_ = false;
+    const bool fetches = by_tma && has_turn() && !has_prologue_keys_;
+    has_prologue_keys_ = false;
     const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, kv_head};
 
     acquire_left(flags);
     // A lone block is short of bandwidth. More than a tile and a half under way only take longer.
-    if (!kPaired && by_tma && !maps_.prefetches)
-      shared_.loaded[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
+    if (!kMulticast && by_tma && !maps_.prefetches)
+      smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
-      shared_.seen[cursor_.stage][lane_row()] = shared_.views[lane_row()].seen(first_key);
-    if (elect_one()) shared_.labels[cursor_.stage].present[warp_] = present;
+      smem_.seen[cursor_.stage][lane_row()] = smem_.views[lane_row()].seen(first_key);
+    if (elect_one()) smem_.labels[cursor_.stage].present[warp_] = present;
     if (!by_tma) {
       gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present, kEvictNormal);
       return;
@@ -138,7 +138,7 @@ class Loader {
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
   // Of a warp's rows, those that the scorer may take queries from.
-  static constexpr int kQueryRows = kIsNarrow ? kBandRows : kWarpRows;
+  static constexpr int kQueryRows = kSwapAb ? kBandRows : kWarpRows;
 
   // A warp's keys, for TMA.
   struct Box {
@@ -149,11 +149,11 @@ class Loader {
 
   // The blocks of a pair take turns by warp, and each fetches for both.
   MLA_DEVICE bool has_turn() const {
-    return !kPaired || warp_ % 2 == static_cast<int>(blockIdx.x % 2);
+    return !kMulticast || warp_ % 2 == static_cast<int>(blockIdx.x % 2);
   }
 
   struct Query {
-    SplitRow mine;
+    RowParts mine;
     uint32_t present;  // a bit for each lane
   };
 
@@ -164,42 +164,42 @@ class Loader {
   }
 
   // Returns whether the queries are there.
-  MLA_DEVICE bool claim_head_start() {
-    shared_.peeked.wait(0);
-    if (kKeys == Keys::kPaged && maps_.has_early_keys)
-      has_early_keys_ = __any_sync(kAllLanes, shared_.has_early_keys[warp_]);
-    return __any_sync(kAllLanes, shared_.has_early_queries);
+  MLA_DEVICE bool claim_prologue_loads() {
+    smem_.prologue_issued.wait(0);
+    if (kKeys == Keys::kPaged && maps_.has_prologue_keys)
+      has_prologue_keys_ = __any_sync(kAllLanes, smem_.has_prologue_keys[warp_]);
+    return __any_sync(kAllLanes, smem_.has_prologue_queries);
   }
 
   MLA_DEVICE int lane_row() const { return looked_up_row(warp_); }
 
   MLA_DEVICE void acquire_left(uint32_t flags) {
-    shared_.freed[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
-    if (warp_ == 0 && elect_one()) shared_.labels[cursor_.stage].flags = flags;
+    smem_.empty[cursor_.stage][kRight].wait(cursor_.parity ^ 1);
+    if (warp_ == 0 && elect_one()) smem_.labels[cursor_.stage].flags = flags;
   }
 
   MLA_DEVICE bool right_is_free() const {
     const Cursor next = cursor_.next();
-    return shared_.freed[next.stage][kLeft].completed_for_warp(next.parity ^ 1);
+    return smem_.empty[next.stage][kLeft].completed_for_warp(next.parity ^ 1);
   }
 
   MLA_DEVICE void acquire_right() {
     const Cursor next = cursor_.next();
-    shared_.freed[next.stage][kLeft].wait(next.parity ^ 1);
+    smem_.empty[next.stage][kLeft].wait(next.parity ^ 1);
   }
 
   MLA_DEVICE void publish(Side side, int tma_bytes) {
-    shared_.loaded[cursor_.stage][side].arrive_expecting(tma_bytes / kWarpLanes);
+    smem_.full[cursor_.stage][side].arrive_expecting(tma_bytes / kWarpLanes);
   }
 
   template <int kAtoms>
   MLA_DEVICE void fetch(Part<kAtoms>& part, const CUtensorMap& map, BoxOrigin origin, Side side) {
-    const uint32_t rows = shared_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes;
-    Barrier& loaded = shared_.loaded[cursor_.stage][side];
-    if constexpr (kPaired) {
-      copy_box_to_pair(rows, map, origin, loaded, maps_.policy);
+    const uint32_t rows = smem_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes;
+    Barrier& full = smem_.full[cursor_.stage][side];
+    if constexpr (kMulticast) {
+      tma_load_multicast(rows, map, origin, full, maps_.policy);
     } else {
-      copy_box(rows, map, origin, loaded, maps_.policy);
+      tma_load(rows, map, origin, full, maps_.policy);
     }
   }
 
@@ -212,22 +212,21 @@ class Loader {
   }
 
   MLA_DEVICE void fetch_left(Box box) {
-    fetch(shared_.halves[cursor_.half(kLeft)], maps_.halves, origin(box, kLeft), kLeft);
-    if constexpr (kHasRope)
-      fetch(shared_.ropes[cursor_.stage], maps_.rope, rope_origin(box), kLeft);
+    fetch(smem_.halves[cursor_.half(kLeft)], maps_.halves, origin(box, kLeft), kLeft);
+    if constexpr (kHasRope) fetch(smem_.ropes[cursor_.stage], maps_.rope, rope_origin(box), kLeft);
   }
 
   MLA_DEVICE void fetch_right(Box box) {
-    fetch(shared_.halves[cursor_.half(kRight)], maps_.halves, origin(box, kRight), kRight);
+    fetch(smem_.halves[cursor_.half(kRight)], maps_.halves, origin(box, kRight), kRight);
   }
 
   MLA_DEVICE void prefetch(Box box, Side side) const {
-    prefetch_box(maps_.halves, origin(box, side), maps_.policy);
+    tma_prefetch(maps_.halves, origin(box, side), maps_.policy);
   }
 
   // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.
   template <int kRows = kWarpRows>
-  MLA_DEVICE void gather_tile(SplitRow mine, uint32_t present, uint64_t policy) {
+  MLA_DEVICE void gather_tile(RowParts mine, uint32_t present, uint64_t policy) {
     gather_left<kRows>(mine, present, policy);
     publish_gathered(kLeft);
     acquire_right();
@@ -238,17 +237,17 @@ class Loader {
 
   // Only a row's last atom can be in a second buffer.
   template <int kRows>
-  MLA_DEVICE void gather_left(SplitRow mine, uint32_t present, uint64_t policy) const {
-    gather<kRows, kHalfAtoms>(shared_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
+  MLA_DEVICE void gather_left(RowParts mine, uint32_t present, uint64_t policy) const {
+    gather<kRows, kHalfAtoms>(smem_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
     if constexpr (kHasRope)
-      gather<kRows, 1>(shared_.ropes[cursor_.stage], 0, mine.column(kDqk - kAtomCols), present,
+      gather<kRows, 1>(smem_.ropes[cursor_.stage], 0, mine.column(kDqk - kAtomCols), present,
                        policy);
   }
 
   template <int kRows>
-  MLA_DEVICE void gather_right(SplitRow mine, uint32_t present, uint64_t policy) const {
+  MLA_DEVICE void gather_right(RowParts mine, uint32_t present, uint64_t policy) const {
     constexpr int kAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
-    HalfPart& right = shared_.halves[cursor_.half(kRight)];
+    HalfPart& right = smem_.halves[cursor_.half(kRight)];
     gather<kRows, kAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present,
                           policy);
     if constexpr (!kHasRope)
@@ -260,7 +259,7 @@ class Loader {
                          uint64_t policy) const {
     const int lane = unhoisted_lane_index();
     const int chunk = lane % kRowLanes;
-    const uint32_t rows = shared_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
+    const uint32_t rows = smem_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
                           first_atom * kAtomBytes;
     MLA_UNROLL
     for (int first_row = 0; first_row < kRows; first_row += kWarpLanes / kRowLanes) {
@@ -268,23 +267,24 @@ class Loader {
       const char* source = pointer_of_lane(mine, row) + ptrdiff_t{chunk} * kChunkBytes;
       MLA_UNROLL
       for (int atom = 0; atom < kCount; ++atom) {
-        copy_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
-                   source + ptrdiff_t{atom} * kAtomRowBytes, (present >> row & 1U) != 0, policy);
+        cp_async_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
+                       source + ptrdiff_t{atom} * kAtomRowBytes, (present >> row & 1U) != 0,
+                       policy);
       }
     }
   }
 
   MLA_DEVICE void publish_gathered(Side side) {
-    shared_.loaded[cursor_.stage][side].await_chunks();
+    smem_.full[cursor_.stage][side].await_chunks();
     publish(side, 0);
   }
 
   const Problem& p_;
   const CacheMaps& maps_;
-  Shared& shared_;
+  SharedStorage& smem_;
   int warp_;
   int open_ = -1;
-  bool has_early_keys_ = false;
+  bool has_prologue_keys_ = false;
   Cursor cursor_;
 };
 

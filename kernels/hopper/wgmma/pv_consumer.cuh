@@ -5,39 +5,39 @@
 
 namespace mla::gpu::hopper {
 
-template <class Sums>
-class OutputAccumulator {
+template <class PvProduct>
+class PvConsumer {
  public:
-  MLA_DEVICE OutputAccumulator(const Problem& p, const Schedule& s, Shared& shared, int side)
-      : p_(p), s_(s), shared_(shared), side_(side) {}
+  MLA_DEVICE PvConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, int side)
+      : p_(p), s_(s), smem_(smem), side_(side) {}
 
-  MLA_DEVICE void run(int cluster_blocks) {
+  MLA_DEVICE void mainloop(int cluster_blocks) {
     uint32_t flags = pass_queries(cluster_blocks);
-    for (int open = 0; (flags & TileLabel::kStop) == 0; open = next_open_segment(open)) {
-      Sums sums(p_, s_, shared_, side_, open);
+    for (int open = 0; (flags & TileLabel::kStop) == 0; open = next_open_split(open)) {
+      PvProduct product(p_, s_, smem_, side_, open);
       while ((flags & TileLabel::kLast) == 0) {
         flags = acquire();
-        sums.add(cursor_);
+        product.add(cursor_);
         release(cluster_blocks);
       }
       // Writing out takes long, and the loader can use the queries' room meanwhile.
       const bool is_break = (flags & TileLabel::kBreak) != 0;
       flags = is_break ? 0 : pass_queries(cluster_blocks);
-      sums.store();
+      product.epilogue();
       if (is_break) acquire();  // the next piece is described with its first tile
     }
   }
 
  private:
   MLA_DEVICE uint32_t acquire() {
-    shared_.scored[cursor_.stage].wait(cursor_.parity);
-    return shared_.labels[cursor_.stage].flags;
+    smem_.p_full[cursor_.stage].wait(cursor_.parity);
+    return smem_.labels[cursor_.stage].flags;
   }
 
   MLA_DEVICE void release(int cluster_blocks) {
-    Barrier& freed = shared_.freed[cursor_.stage][side_];
-    freed.arrive();
-    if (cluster_blocks > 1 && elect_one()) freed.arrive_in(static_cast<int>(blockIdx.x % 2) ^ 1);
+    Barrier& empty = smem_.empty[cursor_.stage][side_];
+    empty.arrive();
+    if (cluster_blocks > 1 && elect_one()) empty.arrive_in(static_cast<int>(blockIdx.x % 2) ^ 1);
     cursor_ = cursor_.next();
   }
 
@@ -50,7 +50,7 @@ class OutputAccumulator {
 
   const Problem& p_;
   const Schedule& s_;
-  Shared& shared_;
+  SharedStorage& smem_;
   int side_;
   Cursor cursor_;
 };

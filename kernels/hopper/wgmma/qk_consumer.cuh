@@ -13,14 +13,14 @@
 namespace mla::gpu::hopper {
 
 template <class T, int kDqk>
-class Scorer {
+class QkConsumer {
  public:
-  MLA_DEVICE Scorer(const Problem& p, const Schedule& s, Shared& shared, bool uses_tma)
-      : p_(p), s_(s), shared_(shared), uses_tma_(uses_tma) {}
+  MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
+      : p_(p), s_(s), smem_(smem), uses_tma_(uses_tma) {}
 
-  MLA_DEVICE void run() {
+  MLA_DEVICE void mainloop() {
     uint32_t flags = 0;
-    for (int open = 0;; open = next_open_segment(open)) {
+    for (int open = 0;; open = next_open_split(open)) {
       if ((flags & TileLabel::kBreak) != 0) {
         flags = 0;
       } else {
@@ -35,18 +35,18 @@ class Scorer {
       Progress progress;
       while ((flags & TileLabel::kLast) == 0) {
         Scores scores;
-        start_product(scores, progress);
+        issue_qk(scores, progress);
         // Reads of shared memory are slow while wgmmas run, so these go ahead of the wait.
         flags = mask_flags();
         progress.ready = is_ready(cursor_.next());
-        wait_for_mmas();
+        wgmma_wait();
         scores.pin();
         if ((flags & TileLabel::kMasked) != 0) apply_mask(scores);
         move_references(scores, rows, progress);
         store_probabilities(scores, rows);
         cursor_ = cursor_.next();
       }
-      finish(rows, shared_.segments[open], (flags & TileLabel::kBreak) != 0);
+      epilogue(rows, smem_.splits[open], (flags & TileLabel::kBreak) != 0);
     }
     cursor_ = cursor_.next();
     hand_over();
@@ -70,8 +70,8 @@ class Scorer {
   };
 
   struct Progress {
-    bool ready = false;  // the tile's product can start with no wait and no fence
-    bool cued = false;   // both accumulators were cued early for the tile before
+    bool ready = false;         // the tile's product can start with no wait and no fence
+    bool has_signaled = false;  // both accumulators were cued early for the tile before
   };
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
@@ -82,8 +82,8 @@ class Scorer {
   // The first steps read Q from shared memory. Those queue up, which leaves time to check a
   // barrier.
   static constexpr int kRegisterSteps = 21;
-  static constexpr int kSharedSteps = kSteps - kRegisterSteps;
-  static_assert(kSharedSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
+  static constexpr int kSmemSteps = kSteps - kRegisterSteps;
+  static_assert(kSmemSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
   template <int kAtoms>
   MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int step) {
@@ -91,9 +91,9 @@ class Scorer {
                                     lane_index(), step);
   }
 
-  MLA_DEVICE TileLabel label(int stage) const { return shared_.labels[stage].read(); }
+  MLA_DEVICE TileLabel label(int stage) const { return smem_.labels[stage].read(); }
 
-  MLA_DEVICE void wait_for(Side side) { shared_.loaded[cursor_.stage][side].wait(cursor_.parity); }
+  MLA_DEVICE void wait_for(Side side) { smem_.full[cursor_.stage][side].wait(cursor_.parity); }
 
   // The tile's flags, with kMasked also if a key is absent.
   MLA_DEVICE uint32_t mask_flags() const {
@@ -101,30 +101,30 @@ class Scorer {
     return tile.flags | (tile.all_present() ? 0U : TileLabel::kMasked);
   }
 
-  MLA_DEVICE bool has_loaded(Cursor at, Side side) const {
-    return shared_.loaded[at.stage][side].completed_for_warp(at.parity);
+  MLA_DEVICE bool is_full(Cursor at, Side side) const {
+    return smem_.full[at.stage][side].completed_for_warp(at.parity);
   }
 
   MLA_DEVICE bool is_ready(Cursor at) const {
-    return uses_tma_ && has_loaded(at, kLeft) && label(at.stage).all_present();
+    return uses_tma_ && is_full(at, kLeft) && label(at.stage).all_present();
   }
 
   // These pass on the previous tile.
   MLA_DEVICE void publish() {
     fence_async_proxy();
-    shared_.scored[cursor_.previous_stage()].arrive();
+    smem_.p_full[cursor_.previous_stage()].arrive();
   }
 
   // The left accumulator is cued to multiply a tile once the next tile's product is all issued. The
   // right one is cued during the softmax, when the tensor cores would otherwise be idle.
-  MLA_DEVICE void cue(Side side, bool condition) {
-    shared_.cued[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
+  MLA_DEVICE void signal_pv(Side side, bool condition) {
+    smem_.pv_turn[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
   }
 
   MLA_DEVICE void hand_over() {
     publish();
-    cue(kLeft, true);
-    cue(kRight, true);
+    signal_pv(kLeft, true);
+    signal_pv(kRight, true);
   }
 
   MLA_DEVICE void take_queries() {
@@ -132,62 +132,62 @@ class Scorer {
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Fragment fragment =
-          load_fragment(at_step<kDqk>(shared_, cursor_, step, [](const auto& part, int within) {
+          load_fragment(at_step<kDqk>(smem_, cursor_, step, [](const auto& part, int within) {
             return fragment_address(part, within);
           }));
-      if (step < kSharedSteps) {
-        store_fragment(fragment_address(shared_.q_rest, step), fragment);
+      if (step < kSmemSteps) {
+        store_fragment(fragment_address(smem_.q_rest, step), fragment);
       } else {
-        q_[step - kSharedSteps] = fragment;
+        q_[step - kSmemSteps] = fragment;
       }
     }
     fence_async_proxy();
-    sync_warpgroup(kScorerBarrier);
+    sync_warpgroup(kQkBarrier);
   }
 
   // If memory is what we wait for, the previous tile should be on its way back meanwhile.
-  MLA_DEVICE void wait_with_cues(Side side, Progress& progress) {
-    if (has_loaded(cursor_, side)) return;
-    cue(kLeft, !progress.cued);
-    cue(kRight, !progress.cued);
-    progress.cued = true;
+  MLA_DEVICE void wait_and_signal_pv(Side side, Progress& progress) {
+    if (is_full(cursor_, side)) return;
+    signal_pv(kLeft, !progress.has_signaled);
+    signal_pv(kRight, !progress.has_signaled);
+    progress.has_signaled = true;
     wait_for(side);
   }
 
-  MLA_DEVICE void start_product(Scores& scores, Progress& progress) {
+  MLA_DEVICE void issue_qk(Scores& scores, Progress& progress) {
     publish();
-    progress.cued = false;
+    progress.has_signaled = false;
     bool gathered = false;
     if (!progress.ready) {
-      wait_with_cues(kLeft, progress);
+      wait_and_signal_pv(kLeft, progress);
       // Gathered rows are ordinary writes. The fence is too slow to take for every tile.
       gathered = !uses_tma_ || !label(cursor_.stage).all_present();
       if (gathered) fence_async_proxy();
     }
-    begin_mmas();
+    wgmma_fence();
 
     bool right_is_ready = false;
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      if (step == kSharedSteps) right_is_ready = has_loaded(cursor_, kRight) && !gathered;
+      if (step == kSmemSteps) right_is_ready = is_full(cursor_, kRight) && !gathered;
       if (step == kFirstRightStep) {
         if (!right_is_ready) {
-          wait_with_cues(kRight, progress);
+          wait_and_signal_pv(kRight, progress);
           if (gathered) fence_async_proxy();
         }
-        begin_mmas();
+        wgmma_fence();
       }
-      const Descriptor keys = key_operand<kDqk>(shared_, cursor_, step);
+      const Descriptor keys = key_operand<kDqk>(smem_, cursor_, step);
       if (step == 0) {
-        mma_assign<T>(scores, operand(shared_.q_rest, step), keys);
-      } else if (step < kSharedSteps) {
-        mma_add<T>(scores, operand(shared_.q_rest, step), keys);
+        mma_assign<T>(scores, operand(smem_.q_rest, step), keys);
+      } else if (step < kSmemSteps) {
+        mma_add<T>(scores, operand(smem_.q_rest, step), keys);
       } else {
-        mma_add<T>(scores, q_[step - kSharedSteps], keys);
+        mma_add<T>(scores, q_[step - kSmemSteps], keys);
       }
     }
-    commit_mmas();
-    cue(kLeft, !progress.cued);
+    wgmma_commit();
+    signal_pv(kLeft, !progress.has_signaled);
   }
 
   MLA_DEVICE void apply_mask(Scores& scores) const {
@@ -195,15 +195,14 @@ class Scorer {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       uint64_t seen = tile.present_bits();
-      if ((tile.flags & TileLabel::kMasked) != 0)
-        seen &= shared_.seen[cursor_.stage][own_row(half)];
+      if ((tile.flags & TileLabel::kMasked) != 0) seen &= smem_.seen[cursor_.stage][own_row(half)];
       scores.hide(half, 0, seen);
     }
   }
 
   // Of the lane's share of a row.
   MLA_DEVICE float largest_logit(Scores& scores, int half) const {
-    return rounded_logit(largest_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); }),
+    return rounded_logit(max_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); }),
                          p_.scale_log2);
   }
 
@@ -219,7 +218,7 @@ class Scorer {
         is_past |= Rule::is_outside({own, own}, row.softmax.reference, row.max_logit) ||
                    is_huge(row.softmax.reference);
       } else {
-        row.top = largest_bits<Scores::kPerRow + 1>([&](int i) {
+        row.top = max_of_bits<Scores::kPerRow + 1>([&](int i) {
           return i < Scores::kPerRow ? scores.at(half, i) : bit_cast<float>(row.top);
         });
         is_past |= row.top > row.limit;
@@ -242,7 +241,7 @@ class Scorer {
 
   MLA_DEVICE void move_references(Scores& scores, Row (&rows)[2], const Progress& progress) {
     const bool moves = is_past_limits(scores, rows);
-    cue(kRight, !progress.cued);
+    signal_pv(kRight, !progress.has_signaled);
     float factors[2] = {1, 1};
     if (moves) {
       TileLogits tiles[2];
@@ -265,13 +264,13 @@ class Scorer {
     }
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (lane_column() == 0) shared_.factors[cursor_.stage][own_row(half)] = factors[half];
+      if (lane_column() == 0) smem_.factors[cursor_.stage][own_row(half)] = factors[half];
     }
   }
 
   MLA_DEVICE void store_probabilities(Scores& scores, Row (&rows)[2]) {
     // Another warp's product may still be reading the RoPE keys that these replace.
-    if constexpr (kHasRope) sync_warpgroup(kScorerBarrier);
+    if constexpr (kHasRope) sync_warpgroup(kQkBarrier);
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
       Fragment weights;
@@ -285,7 +284,7 @@ class Scorer {
         if constexpr (kSumsRounded)
           row.rounded_sum += T::decode(static_cast<uint16_t>(pair)) + T::decode(pair >> 16);
       }
-      store_fragment(fragment_address(shared_.ropes[cursor_.stage], step), weights);
+      store_fragment(fragment_address(smem_.ropes[cursor_.stage], step), weights);
     }
   }
 
@@ -298,7 +297,7 @@ class Scorer {
 
   // At a break, the next tile's product passes this one on, as it does inside a segment. Otherwise
   // it goes at once, and the normalizers follow with the next queries or the stop.
-  MLA_DEVICE void finish(Row (&rows)[2], OpenSegment& open, bool is_break) {
+  MLA_DEVICE void epilogue(Row (&rows)[2], OpenSplit& open, bool is_break) {
     if (!is_break) hand_over();
     float sums[2] = {rows[0].softmax.sum, rows[1].softmax.sum};
     float rounded[2] = {rows[0].rounded_sum, rows[1].rounded_sum};
@@ -316,16 +315,16 @@ class Scorer {
     const int row = own_row(half);
     if (half < 2) {
       open.normalizers[row] = Softmax{0, kSumsRounded ? own_rounded : mine.sum}.normalizer() *
-                              open.segment.sink_factor(p_, row, mine.lse2());
+                              open.split.sink_factor(p_, row, mine.lse2());
       open.lse2[row] = mine.lse2();
     }
-    if (half < 2 && row < open.segment.block.rows)
-      open.segment.store_statistics(p_, s_, row, mine.lse2(), top);
+    if (half < 2 && row < open.split.block.rows)
+      open.split.store_statistics(p_, s_, row, mine.lse2(), top);
   }
 
   const Problem& p_;
   const Schedule& s_;
-  Shared& shared_;
+  SharedStorage& smem_;
   bool uses_tma_;
   Cursor cursor_;
   Fragment q_[kRegisterSteps];

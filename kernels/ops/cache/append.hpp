@@ -21,8 +21,8 @@ struct Append {
   int d_qk = 0;
   bool aligned = false;  // as in Problem
   const int32_t* slots = nullptr;
-  CodedTensor keys;
-  CodedTensor cache;
+  QuantizedTensor keys;
+  QuantizedTensor cache;
   PagedKeys pages;
   Rotation rotation;
   FaultFlags faults;
@@ -34,21 +34,21 @@ class AppendedRow {
   // Rows from a.rows on are skipped. `packing` is the cache's.
   MLA_INLINE AppendedRow(const Append& a, int row, const Packing& packing, bool aligned)
       : a_(a), packing_(packing), aligned_(aligned), width_(packing.width(a.d_qk)) {
-    const int token = a.kv_heads.quotient(lesser(row, a.rows - 1));
+    const int token = a.kv_heads.quotient(min(row, a.rows - 1));
     head_ = a.kv_heads.remainder(row);
-    source_ = CodedRow(a.keys, {0, token, head_}, a.keys.coding_of_16_bits());
-    packing_.coding.fnuz = a.cache.coding.fnuz;
+    source_ = QuantizedRow(a.keys, {0, token, head_}, a.keys.scheme_of_16_bits());
+    packing_.scheme.fnuz = a.cache.scheme.fnuz;
     slot_ = row < a.rows ? a.slots[token] : -1;
     position_ = a.rotation.positions != nullptr ? a.rotation.positions[token] : 0;
     if (!packing.is_block()) whole_scale_ = a.cache.whole_scale();
   }
 
   // Finds the row's place, and returns whether it has one. Loads need not wait for this.
-  MLA_INLINE bool aim() {
+  MLA_INLINE bool locate_slot() {
     const KeySlot slot = a_.pages.at_slot(slot_);
     if (slot_ >= 0 && !slot.present()) a_.faults.raise(Fault::kSlot);
     wanted_ = slot.present();
-    target_ = CodedRow(a_.cache, {greater(slot.page, 0), slot.token, head_}, packing_);
+    target_ = QuantizedRow(a_.cache, {max(slot.page, 0), slot.token, head_}, packing_);
     if (a_.rotation.positions == nullptr || !wanted_) return wanted_;
     wanted_ = position_ >= 0 && position_ < a_.rotation.max_positions;
     if (wanted_) {
@@ -61,7 +61,7 @@ class AppendedRow {
 
   // The chunks that share a scale of their own, or 1.
   MLA_INLINE int group_chunks() const {
-    return packing_.is_block() ? (1 << packing_.coding.group_log2) / kChunkValues : 1;
+    return packing_.is_block() ? (1 << packing_.scheme.group_log2) / kChunkValues : 1;
   }
 
   MLA_INLINE Chunk load(int col) const {
@@ -69,7 +69,7 @@ class AppendedRow {
   }
 
   MLA_INLINE Values values(int col, const Chunk& codes) const {
-    Values values = decode(codes, source_.code(col), source_.coding());
+    Values values = decode(codes, source_.code(col), source_.scheme());
     const int first = width_ - 2 * a_.rotation.pairs;
     if (angles_ == nullptr || col + kChunkValues <= first) return values;
     MLA_UNROLL
@@ -82,17 +82,17 @@ class AppendedRow {
   // `largest` is largest_magnitude over the chunk's group.
   MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
     if (!wanted_ || col >= width_) return;
-    const Coding& coding = packing_.coding;
+    const QuantScheme& scheme = packing_.scheme;
     if (!target_.is_scaled(col)) {
-      if (packing_.trailing_bytes != 0 && col == packing_.split)
+      if (packing_.trailing_bytes != 0 && col == packing_.rope_col)
         target_.store_scale(col, 0);  // the unused byte
-      target_.store(col, width_, aligned_, encode(values, coding.rope, coding));
+      target_.store(col, width_, aligned_, encode(values, scheme.rope, scheme));
       return;
     }
     float scale = whole_scale_;
     if (packing_.is_block()) {
-      const uint32_t code = choose_scale(coding, largest);
-      if (col % (1 << coding.group_log2) == 0) target_.store_scale(col, code);
+      const uint32_t code = choose_scale(scheme, largest);
+      if (col % (1 << scheme.group_log2) == 0) target_.store_scale(col, code);
       scale = target_.decode_scale(code);
     }
     target_.store(col, width_, aligned_, quantize(packing_, values, scale));
@@ -120,8 +120,8 @@ class AppendedRow {
   int position_;
   float whole_scale_ = 1;
   bool wanted_ = false;
-  CodedRow source_;
-  CodedRow target_;
+  QuantizedRow source_;
+  QuantizedRow target_;
   const float* angles_ = nullptr;
 };
 

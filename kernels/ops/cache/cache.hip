@@ -14,11 +14,11 @@ namespace {
 
 constexpr int kThreads = 256;
 // So that 8,192 rows run at once on a large GPU. Older AMD GPUs have half the registers.
-[[maybe_unused]] constexpr int kBlocksPerUnit = MLA_GPU_CUDA + MLA_CDNA + MLA_RDNA > 0 ? 4 : 2;
+[[maybe_unused]] constexpr int kResidentBlocks = MLA_GPU_CUDA + MLA_CDNA + MLA_RDNA > 0 ? 4 : 2;
 constexpr int kRowLanes = 16;
 constexpr int kBlockRows = kThreads / kRowLanes;
 constexpr int kStepCols = kRowLanes * kChunkValues;
-static_assert(kStepCols >= 1 << packing_of(Format::kFp8Of656).coding.group_log2,
+static_assert(kStepCols >= 1 << packing_of(Format::kFp8Of656).scheme.group_log2,
               "a row's lanes hold a whole group at once");
 
 // Each format has a kernel for aligned buffers, and one more serves all the rest.
@@ -30,7 +30,7 @@ struct Variant {
   // The unaligned one goes a step at a time, as it has code for every format.
   static constexpr int kSteps = kAligned ? ceil_div(kMaxDqk, kStepCols) : 1;
 
-  MLA_DEVICE static Packing packing(const CodedTensor& cache) {
+  MLA_DEVICE static Packing packing(const QuantizedTensor& cache) {
     return packing_of(kAligned ? static_cast<Format>(kVariant) : cache.format);
   }
 
@@ -58,31 +58,32 @@ MLA_DEVICE int first_row() { return spread_index() * kBlockRows; }
 MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 
 // Of each run of `lanes` lanes in a row, a power of two.
-MLA_DEVICE uint32_t largest_among(int lanes, uint32_t value) {
+MLA_DEVICE uint32_t max_among(int lanes, uint32_t value) {
   MLA_UNROLL
   for (int mask = 1; mask < kRowLanes; mask *= 2) {
     if (mask < lanes)
-      value = greater(value, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(value), mask)));
+      value = max(value, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(value), mask)));
   }
   return value;
 }
 
 template <int kVariant>
-__global__ __launch_bounds__(kThreads, kBlocksPerUnit) void append_kernel(const Append a) {
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void append_kernel(const Append a) {
   using V = Variant<kVariant>;
   const int index = first_row() + row_in_block();
   const int byte = thread_index() % kRowLanes * kCacheLineBytes;
-  if (index < a.rows && byte < a.keys.split * kValueBytes)
+  if (index < a.rows && byte < a.keys.rope_col * kValueBytes)
     prefetch_to_l2(a.keys.latent.row({0, a.kv_heads.quotient(index), a.kv_heads.remainder(index)}) +
                    byte);
   wait_for_prior_kernel();
   allow_next_kernel();
   AppendedRow row(a, index, V::packing(a.cache), V::kAligned);
   V::move_row(
-      V::packing(a.cache).width(a.d_qk), [&](int col) { return row.load(col); }, [&] { row.aim(); },
+      V::packing(a.cache).width(a.d_qk), [&](int col) { return row.load(col); },
+      [&] { row.locate_slot(); },
       [&](int col, const Chunk& codes) {
         const Values values = row.values(col, codes);
-        row.store(col, values, largest_among(row.group_chunks(), largest_magnitude(values)));
+        row.store(col, values, max_among(row.group_chunks(), largest_magnitude(values)));
       });
 }
 
@@ -98,7 +99,7 @@ struct Owners {
 
 // For a batch with a thread for each request. It takes one round of loads, and a search several.
 MLA_DEVICE Owner ask_every_request(const Gather& g, int token) {
-  auto& owners = shared_memory<Owners>();
+  auto& owners = smem_as<Owners>();
   if (const int request = thread_index(); request < g.batch) {
     const int start = g.start(request);
     owners.at[request] = {request, g.ranges.of(request, g.faults), start};
@@ -110,7 +111,7 @@ MLA_DEVICE Owner ask_every_request(const Gather& g, int token) {
     const QueryRange range = owners.at[request].range;
     if (token >= range.first_token && token - range.first_token < range.count) found = request + 1;
   }
-  found = largest_among(kRowLanes, found);
+  found = max_among(kRowLanes, found);
   return found > 0 ? owners.at[found - 1] : Owner{-1, {}, 0};
 }
 
@@ -141,7 +142,7 @@ MLA_DEVICE void prefetch_lookups(const Gather& g) {
 }
 
 template <int kVariant>
-__global__ __launch_bounds__(kThreads, kBlocksPerUnit) void gather_kernel(const Gather g) {
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void gather_kernel(const Gather g) {
   using V = Variant<kVariant>;
   if (blockIdx.x == 0) prefetch_lookups(g);
   wait_for_prior_kernel();

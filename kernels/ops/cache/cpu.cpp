@@ -9,19 +9,19 @@ namespace mla::cpu {
 namespace {
 
 // Fewer are not worth waking a thread for.
-constexpr int kLeastRows = 16;
+constexpr int kMinRows = 16;
 
 void append_row(const Append& a, int index) {
   AppendedRow row(a, index, packing_of(a.cache.format), a.aligned);
-  if (!row.aim()) return;
+  if (!row.locate_slot()) return;
   std::array<Values, kMaxDqk / kChunkValues> chunks;
   const int count = ceil_div(a.d_qk, kChunkValues);
   for (int first = 0; first < count; first += row.group_chunks()) {
-    const int end = lesser(first + row.group_chunks(), count);
+    const int end = min(first + row.group_chunks(), count);
     uint32_t largest = 0;
     for (int i = first; i < end; ++i) {
       chunks[i] = row.values(i * kChunkValues, row.load(i * kChunkValues));
-      largest = greater(largest, largest_magnitude(chunks[i]));
+      largest = max(largest, largest_magnitude(chunks[i]));
     }
     for (int i = first; i < end; ++i) row.store(i * kChunkValues, chunks[i], largest);
   }
@@ -38,7 +38,7 @@ void gather_token(const Gather& g, KeySlot slot, int token) {
 
 void append(const Append& a, Device& device, void* /*stream*/) {
   share_out(
-      device, a.rows, kLeastRows,
+      device, a.rows, kMinRows,
       [&](int begin, int end) {
         for (int row = begin; row < end; ++row) append_row(a, row);
       },
@@ -47,11 +47,11 @@ void append(const Append& a, Device& device, void* /*stream*/) {
 
 void gather(const Gather& g, Device& device, void* /*stream*/) {
   share_out(
-      device, g.ranges.tokens, kLeastRows,
+      device, g.ranges.tokens, kMinRows,
       [&](int begin, int end) {
         for (int request = 0; request < g.batch; ++request) {
           const auto [first, count] = g.ranges.of(request, g.faults);
-          for (int token = greater(begin, first); token < lesser(end, first + count); ++token)
+          for (int token = max(begin, first); token < min(end, first + count); ++token)
             gather_token(g, g.locate(request, g.start(request), token - first), token);
         }
       },

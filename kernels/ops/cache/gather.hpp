@@ -14,18 +14,18 @@ struct Gather {
   Divisor kv_heads;
   Queries ranges;  // of the output's tokens
   const int32_t* starts = nullptr;
-  CodedTensor cache;
+  QuantizedTensor cache;
   PagedKeys pages;
-  CodedTensor out;
+  QuantizedTensor out;
   FaultFlags faults;
 
   MLA_INLINE int start(int request) const { return starts != nullptr ? starts[request] : 0; }
 
   // The `index`th key that a request wants.
   MLA_INLINE KeySlot locate(int request, int start, int index) const {
-    const int end = start < 0 ? -1 : lesser(start, kMaxKeys) + lesser(index, kMaxKeys - 2) + 1;
+    const int end = start < 0 ? -1 : min(start, kMaxKeys) + min(index, kMaxKeys - 2) + 1;
     const KeyRange keys = pages.of(request, end, faults);
-    const int position = greater(end - 1, 0);
+    const int position = max(end - 1, 0);
     return pages.locate(keys.pages, position, position < keys.end, faults);
   }
 };
@@ -42,8 +42,8 @@ class GatheredRow {
   MLA_INLINE GatheredRow(const Gather& g, KeySlot slot, int token, int head, const Packing& packing,
                          bool aligned)
       : width_(packing.width(g.d_qk)), aligned_(aligned), present_(slot.present()) {
-    source_ = CodedRow(g.cache, {greater(slot.page, 0), slot.token, head}, packing);
-    target_ = CodedRow(g.out, {0, token, head}, g.out.coding_of_16_bits());
+    source_ = QuantizedRow(g.cache, {max(slot.page, 0), slot.token, head}, packing);
+    target_ = QuantizedRow(g.out, {0, token, head}, g.out.scheme_of_16_bits());
   }
 
   MLA_INLINE Loaded load(int col) const {
@@ -54,17 +54,17 @@ class GatheredRow {
 
   MLA_INLINE void store(int col, const Loaded& loaded) const {
     if (col >= width_) return;
-    Values values = decode(loaded.codes, source_.code(col), source_.coding());
+    Values values = decode(loaded.codes, source_.code(col), source_.scheme());
     if (source_.is_scaled(col)) values = scaled(values, source_.decode_scale(loaded.scale));
-    target_.store(col, width_, aligned_, encode(values, target_.code(col), target_.coding()));
+    target_.store(col, width_, aligned_, encode(values, target_.code(col), target_.scheme()));
   }
 
  private:
   int width_;
   bool aligned_;
   bool present_;
-  CodedRow source_;
-  CodedRow target_;
+  QuantizedRow source_;
+  QuantizedRow target_;
 };
 
 }  // namespace mla

@@ -33,7 +33,7 @@ void scan_channel(const Scan& s, int request, int channel) {
   };
   std::array<Step, kSpanSteps> span;
   for (int first = 0; first < s.steps; first += kSpanSteps) {
-    const int count = lesser(s.steps - first, kSpanSteps);
+    const int count = min(s.steps - first, kSpanSteps);
     for (int i = 0; i < count; ++i) {
       const float dt =
           s.time_steps<1>({read_plain(delta, first + i, s.code)}, s.bias(channel)).at[0];
@@ -59,8 +59,8 @@ void scan_channel(const Scan& s, int request, int channel) {
 }
 
 void scan_channels(const Scan& s, Device& device, void* /*stream*/) {
-  constexpr int kLeastUpdates = 4096;
-  const int least = greater(kLeastUpdates / s.steps / s.states, 1);
+  constexpr int kMinUpdates = 4096;
+  const int least = max(kMinUpdates / s.steps / s.states, 1);
   share_out(device, s.batch * s.channels, least, [&](int begin, int end) {
     for (int index = begin; index < end; ++index)
       scan_channel(s, index / s.channels, index % s.channels);

@@ -11,13 +11,13 @@ namespace mla::gpu {
 template <int kRows>
 MLA_DEVICE void load_quads(Chunk (&codes)[kRows], const char* const (&rows)[kRows], int step,
                            int count, Code code, bool aligned) {
-  const auto load_as = [&]<class Unit>(Unit) MLA_INLINE_LAMBDA {
-    constexpr int kWordUnits = sizeof(Unit) == sizeof(uint16_t) ? 2 : 1;
-    const auto first = [&](int row) { return reinterpret_cast<const Unit*>(rows[row]) + step; };
+  const auto load_as = [&]<class Word>(Word) MLA_INLINE_LAMBDA {
+    constexpr int kPerWord = sizeof(Word) == sizeof(uint16_t) ? 2 : 1;
+    const auto first = [&](int row) { return reinterpret_cast<const Word*>(rows[row]) + step; };
     if (aligned && count >= kQuadValues) {
       MLA_UNROLL
       for (int row = 0; row < kRows; ++row)
-        codes[row] = load_codes(reinterpret_cast<const char*>(first(row)), 16 / kWordUnits);
+        codes[row] = load_codes(reinterpret_cast<const char*>(first(row)), 16 / kPerWord);
       return;
     }
     MLA_UNROLL
@@ -25,8 +25,8 @@ MLA_DEVICE void load_quads(Chunk (&codes)[kRows], const char* const (&rows)[kRow
       codes[row] = {};
       MLA_UNROLL
       for (int i = 0; i < kQuadValues; ++i)
-        codes[row].at[i / kWordUnits] |= (i < count ? uint32_t{first(row)[i]} : 0)
-                                         << (i % kWordUnits * 16);
+        codes[row].at[i / kPerWord] |= (i < count ? uint32_t{first(row)[i]} : 0)
+                                       << (i % kPerWord * 16);
     }
   };
   code == Code::kFloat ? load_as(uint32_t{}) : load_as(uint16_t{});

@@ -18,7 +18,7 @@ template <class States>
 class SingleStep {
  public:
   using One = Vector<float, 1>;
-  using Shared = One[kScanThreads];
+  using SharedStorage = One[kScanThreads];
 
   MLA_DEVICE SingleStep(const Scan& s, ScanShare share) : s_(s), share_(share) {}
 
@@ -33,7 +33,7 @@ class SingleStep {
     MLA_UNROLL
     for (int i = 0; i < 2 * States::kOwn; ++i)
       rows[2 + i] =
-          load(i % 2 == 0 ? s_.b : s_.c, share_.group, lesser(States::state(i / 2), s_.states - 1));
+          load(i % 2 == 0 ? s_.b : s_.c, share_.group, min(States::state(i / 2), s_.states - 1));
     const float bias = s_.bias(channel);
     const float skip = s_.skip(channel);
     Chunk codes[2 + 2 * States::kOwn];
@@ -50,7 +50,7 @@ class SingleStep {
       states.advance(i, dt, u.at[0] * dt, exists ? values[2 + 2 * i].at[0] : 0,
                      exists ? values[3 + 2 * i].at[0] : 0, part.at[0]);
     }
-    auto& parts = shared_memory<Shared>();
+    auto& parts = smem_as<SharedStorage>();
     parts[thread_index()] = part;
     __syncthreads();
     states.store();
@@ -66,31 +66,31 @@ class SingleStep {
 };
 
 // How the blocks are dealt.
-struct Dealing {
+struct BlockMap {
   Divisor group_blocks;
   Divisor groups;
 };
 
 // NVIDIA's compiler would otherwise take all the registers there are.
 template <class States>
-constexpr int kBlocksPerUnit = MLA_GPU_CUDA && States::kOwn <= 4 ? 4 : 1;
+constexpr int kResidentBlocks = MLA_GPU_CUDA && States::kOwn <= 4 ? 4 : 1;
 
 template <class States, template <class> class Way>
-__global__ __launch_bounds__(kScanThreads, kBlocksPerUnit<States>) void steps_kernel(
-    const MLA_GRID_CONSTANT Scan s, const Dealing dealing) {
-  const int of_all = dealing.group_blocks.quotient(spread_index());
-  const int group = dealing.groups.remainder(of_all);
-  const int skipped = dealing.group_blocks.remainder(spread_index()) * States::kChannels;
-  const ScanShare share{dealing.groups.quotient(of_all), group,
+__global__ __launch_bounds__(kScanThreads, kResidentBlocks<States>) void steps_kernel(
+    const MLA_GRID_CONSTANT Scan s, const BlockMap map) {
+  const int of_all = map.group_blocks.quotient(spread_index());
+  const int group = map.groups.remainder(of_all);
+  const int skipped = map.group_blocks.remainder(spread_index()) * States::kChannels;
+  const ScanShare share{map.groups.quotient(of_all), group,
                         group * s.group_channels.value() + skipped,
-                        lesser(s.group_channels.value() - skipped, int{States::kChannels})};
+                        min(s.group_channels.value() - skipped, int{States::kChannels})};
   wait_for_prior_kernel();
   if (share.request < s.batch) Way<States>(s, share).run();
 }
 
 struct Form {
-  void (*kernel)(Scan, Dealing);
-  size_t shared_bytes;
+  void (*kernel)(Scan, BlockMap);
+  size_t smem_bytes;
   int states;
   int channels;
 };
@@ -98,7 +98,7 @@ struct Form {
 template <template <class> class Way, int kOwn, int kLanes>
 Form form_of() {
   using States = ScanStates<kOwn, kLanes>;
-  return {steps_kernel<States, Way>, sizeof(typename Way<States>::Shared), States::kStates,
+  return {steps_kernel<States, Way>, sizeof(typename Way<States>::SharedStorage), States::kStates,
           States::kChannels};
 }
 
@@ -118,11 +118,11 @@ void run(const Scan& s, Device& device, void* stream) {
   const std::array all = s.steps == 1 ? forms<SingleStep>() : forms<TiledScan>();
   const Form form =
       *std::ranges::find_if(all, [&](const Form& each) { return each.states >= s.states; });
-  const Dealing dealing{Divisor(ceil_div(s.group_channels.value(), form.channels)),
-                        Divisor(s.group_channels.quotient(s.channels))};
-  const int blocks = s.batch * dealing.groups.value() * dealing.group_blocks.value();
-  gpu::launch(device, stream, {gpu::spread(blocks), kScanThreads, form.shared_bytes}, form.kernel,
-              s, dealing);
+  const BlockMap map{Divisor(ceil_div(s.group_channels.value(), form.channels)),
+                     Divisor(s.group_channels.quotient(s.channels))};
+  const int blocks = s.batch * map.groups.value() * map.group_blocks.value();
+  gpu::launch(device, stream, {gpu::spread(blocks), kScanThreads, form.smem_bytes}, form.kernel, s,
+              map);
 }
 
 }  // namespace

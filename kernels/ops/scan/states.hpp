@@ -16,7 +16,7 @@ struct ScanShare {
   int channels;
 
   // Rows past the last repeat it.
-  MLA_DEVICE int channel(int row) const { return first_channel + lesser(row, channels - 1); }
+  MLA_DEVICE int channel(int row) const { return first_channel + min(row, channels - 1); }
 };
 
 // kLanes lanes share a channel, and each has kOwnStates of its states in registers.

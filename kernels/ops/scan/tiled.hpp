@@ -20,7 +20,7 @@ class TiledScan {
   // The padding keeps neighbouring rows in different banks.
   using Row = Quad[kQuads + 1];
 
-  struct Shared {
+  struct SharedStorage {
     Row dt[States::kChannels];
     Row input[States::kChannels];
     Row b[States::kStates];
@@ -39,11 +39,11 @@ class TiledScan {
     }
     MLA_UNROLL
     for (int i = 0; i < kStateMoves; ++i) {
-      const RowIndex at{share.request, share.group, lesser(moved_row(i), s.states - 1)};
+      const RowIndex at{share.request, share.group, min(moved_row(i), s.states - 1)};
       rows_[kB + i] = s.b.row(at);
       rows_[kC + i] = s.c.row(at);
       if (moved_row(i) < States::kStates)
-        shared().b[moved_row(i)][moved_quad()] = shared().c[moved_row(i)][moved_quad()] = Quad{};
+        smem().b[moved_row(i)][moved_quad()] = smem().c[moved_row(i)][moved_quad()] = Quad{};
     }
   }
 
@@ -54,7 +54,7 @@ class TiledScan {
       Quad u[kChannelMoves];
       stage(u);
       __syncthreads();
-      const int count = lesser(s_.steps - first, int{kTileSteps});
+      const int count = min(s_.steps - first, int{kTileSteps});
       if (count < s_.steps - first) fetch(first + kTileSteps);
       if (count == kTileSteps) {
         MLA_UNROLL_TWICE
@@ -82,7 +82,7 @@ class TiledScan {
   static constexpr int kC = kB + kStateMoves;
   static constexpr int kMoves = kC + kStateMoves;
 
-  MLA_DEVICE static Shared& shared() { return shared_memory<Shared>(); }
+  MLA_DEVICE static SharedStorage& smem() { return smem_as<SharedStorage>(); }
   MLA_DEVICE static int moved_row(int index) {
     return index * kRowsAtOnce + thread_index() / kQuads;
   }
@@ -103,32 +103,32 @@ class TiledScan {
       Quad input = u[i] = values[kU + i];
       MLA_UNROLL
       for (int j = 0; j < kQuadValues; ++j) input.at[j] *= dt.at[j];
-      shared().dt[moved_row(i)][moved_quad()] = dt;
-      shared().input[moved_row(i)][moved_quad()] = input;
+      smem().dt[moved_row(i)][moved_quad()] = dt;
+      smem().input[moved_row(i)][moved_quad()] = input;
     }
     MLA_UNROLL
     for (int i = 0; i < kStateMoves; ++i) {
       if (moved_row(i) >= s_.states) continue;
-      shared().b[moved_row(i)][moved_quad()] = values[kB + i];
-      shared().c[moved_row(i)][moved_quad()] = values[kC + i];
+      smem().b[moved_row(i)][moved_quad()] = values[kB + i];
+      smem().c[moved_row(i)][moved_quad()] = values[kC + i];
     }
   }
 
   // By the first `count` steps of a quad.
   MLA_DEVICE void advance(int quad, int count) {
-    const Quad dt = shared().dt[States::row()][quad];
-    const Quad input = shared().input[States::row()][quad];
+    const Quad dt = smem().dt[States::row()][quad];
+    const Quad input = smem().input[States::row()][quad];
     Quad part{};
     MLA_UNROLL
     for (int i = 0; i < States::kOwn; ++i) {
-      const Quad b = shared().b[States::state(i)][quad];
-      const Quad c = shared().c[States::state(i)][quad];
+      const Quad b = smem().b[States::state(i)][quad];
+      const Quad c = smem().c[States::state(i)][quad];
       MLA_UNROLL
       for (int j = 0; j < kQuadValues; ++j) {
         if (j < count) states_.advance(i, dt.at[j], input.at[j], b.at[j], c.at[j], part.at[j]);
       }
     }
-    shared().parts[thread_index()][quad] = part;
+    smem().parts[thread_index()][quad] = part;
   }
 
   MLA_DEVICE void store(int first, const Quad (&u)[kChannelMoves]) const {
@@ -137,7 +137,7 @@ class TiledScan {
     for (int i = 0; i < kChannelMoves; ++i) {
       if (moved_row(i) >= share_.channels) continue;
       const Quad out = States::output(u[i], skips_[i], [&](int lane) {
-        return shared().parts[States::thread_of(moved_row(i), lane)][moved_quad()];
+        return smem().parts[States::thread_of(moved_row(i), lane)][moved_quad()];
       });
       store_quad(s_.out.row({share_.request, 0, share_.channel(moved_row(i))}), step,
                  s_.steps - step, s_.out_code, s_.aligned, out);

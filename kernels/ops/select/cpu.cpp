@@ -13,11 +13,11 @@ namespace {
 
 using SelectRow = std::array<float, kSelectDepth>;
 
-SelectRow widen_row(const CodedTensor& tensor, RowIndex at) {
-  const CodedRow row(tensor, at);
+SelectRow dequantize_row(const QuantizedTensor& tensor, RowIndex at) {
+  const QuantizedRow row(tensor, at);
   SelectRow values;
   for (int col = 0; col < kSelectDepth; col += kChunkValues) {
-    const Values chunk = decode(row.load(col, kSelectDepth, false), row.code(col), row.coding());
+    const Values chunk = decode(row.load(col, kSelectDepth, false), row.code(col), row.scheme());
     std::copy_n(chunk.at, kChunkValues, &values[col]);
   }
   return values;
@@ -28,7 +28,7 @@ class RowScorer {
   RowScorer(const Select& s, const RowRun& run) : s_(s), run_(run) {
     for (int head = 0; head < s.heads; ++head) {
       const RowIndex at = s.locate(run, 0, head);
-      const SelectRow q = widen_row(s.q, at);
+      const SelectRow q = dequantize_row(s.q, at);
       weights_[head] = s.weight(at);
       for (int col = 0; col < kSelectDepth; ++col)
         q_[head / kHeadsAtOnce][col][head % kHeadsAtOnce] = q[col];
@@ -37,14 +37,14 @@ class RowScorer {
 
   void score(int key) const {
     const KeySlot slot = s_.pages.locate(run_.pages, key, true, s_.faults);
-    const SelectRow values = widen_row(s_.keys, Select::place_of(slot));
+    const SelectRow values = dequantize_row(s_.keys, Select::place_of(slot));
     const float scale = s_.scale_of(slot);
     float sum = 0;
     for (int first = 0; first < s_.heads; first += kHeadsAtOnce) {
       Heads products{};
       for (int col = 0; col < kSelectDepth; ++col)
         products += q_[first / kHeadsAtOnce][col] * values[col];
-      for (int i = 0; i < lesser(kHeadsAtOnce, s_.heads - first); ++i)
+      for (int i = 0; i < min(kHeadsAtOnce, s_.heads - first); ++i)
         sum += weights_[first + i] *
                (std::copysign(1.0F, scale) * products[i] + std::abs(products[i]));
     }
@@ -68,18 +68,18 @@ void score_rows(const Select& s, Device& device, void* /*stream*/) {
   int longest = 0;
   for (int row = 0; row < s.rows; ++row) {
     s.describe_row(row);
-    longest = greater(longest, s.lengths[row]);
+    longest = max(longest, s.lengths[row]);
   }
   const int64_t tasks = int64_t{s.rows} * ceil_div(longest, kSpanKeys);
   std::atomic<int64_t> next = 0;
-  const auto threads = static_cast<int>(lesser<int64_t>(tasks, device.properties().compute_units));
+  const auto threads = static_cast<int>(min<int64_t>(tasks, device.properties().compute_units));
   parallel_for(device, threads, [&](int /*thread*/) {
     for (int64_t task = next++; task < tasks; task = next++) {
       const auto row = static_cast<int>(task % s.rows);
       const auto first = static_cast<int>(task / s.rows * kSpanKeys);
       s.for_each_run(row, row + 1, first, [&](const RowRun& run) {
         const RowScorer scorer(s, run);
-        for (int key = first; key < lesser(first + kSpanKeys, run.keys); ++key) scorer.score(key);
+        for (int key = first; key < min(first + kSpanKeys, run.keys); ++key) scorer.score(key);
       });
     }
   });

@@ -16,11 +16,11 @@
 namespace mla::gpu::hopper {
 namespace {
 
-constexpr int kMostRows = 4;
-constexpr int kMostHeads = 64;
+constexpr int kMaxRows = 4;
+constexpr int kMaxHeads = 64;
 // An FP8 product keeps about 14 bits of its terms, so one that nearly cancels is coarse. Among this
 // many that does not show in a score.
-constexpr int kLeastFp8Heads = 16;
+constexpr int kMinFp8Heads = 16;
 constexpr int kQuadLanes = 4;
 constexpr int kRowChunks = kSelectDepth / kChunkBytes;
 constexpr int kLaneChunks = kRowChunks / kQuadLanes;
@@ -110,7 +110,7 @@ class QuadKeys {
     Products products;
     const auto start = [&](int tile) {
       products.pin();
-      begin_mmas();
+      wgmma_fence();
       MLA_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         const Descriptor heads = operand(query.codes, step);
@@ -120,7 +120,7 @@ class QuadKeys {
           mma_add<Fp16>(products, fragments_[tile][step], heads, step > 0);
         }
       }
-      commit_mmas();
+      wgmma_commit();
     };
     start(0);
     // fp16 operands leave no registers to hold the weights in.
@@ -132,7 +132,7 @@ class QuadKeys {
     for (int tile = 0; tile < 2; ++tile) {
       // One at a time, which leaves the registers for another block.
       if (tile == 1) start(1);
-      wait_for_mmas();
+      wgmma_wait();
       products.pin();
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -168,8 +168,8 @@ class QuadKeys {
 template <int kHeads, bool kIsFp8>
 MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int key_step,
                           uint64_t policy) {
-  extern __shared__ __align__(kAtomBytes) char memory[];
-  auto* queries = reinterpret_cast<Query<kHeads, kIsFp8>*>(memory);
+  extern __shared__ __align__(kAtomBytes) char smem_base[];
+  auto* queries = reinterpret_cast<Query<kHeads, kIsFp8>*>(smem_base);
   const auto entry_of = [&](int key) { return s.pages.entry(run.pages, key, key < run.keys); };
   const auto slot_of = [&](int entry, int key) {
     const KeySlot slot = s.pages.resolve(entry, key, key < run.keys, s.faults);
@@ -203,7 +203,7 @@ __global__ __launch_bounds__(kGroupThreads, blocks_per_sm(kIsFp8)) void score_ke
   wait_for_prior_kernel();
   const int first_row = static_cast<int>(blockIdx.x) / grid.shares * grid.rows;
   const int first_key = static_cast<int>(blockIdx.x) % grid.shares * kGroupThreads;
-  s.for_each_run(first_row, lesser(first_row + grid.rows, s.rows), first_key,
+  s.for_each_run(first_row, min(first_row + grid.rows, s.rows), first_key,
                  [&](const RowRun& run) MLA_INLINE_LAMBDA {
                    score_run<kHeads, kIsFp8>(s, run, first_key, grid.shares * kGroupThreads,
                                              policy);
@@ -217,30 +217,30 @@ struct Form {
 
 template <bool kIsFp8>
 Form form_for(int heads) {
-  constexpr int kFew = kMostHeads / 2;
+  constexpr int kFew = kMaxHeads / 2;
   return heads <= kFew ? Form{score_kernel<kFew, kIsFp8>, sizeof(Query<kFew, kIsFp8>)}
-                       : Form{score_kernel<kMostHeads, kIsFp8>, sizeof(Query<kMostHeads, kIsFp8>)};
+                       : Form{score_kernel<kMaxHeads, kIsFp8>, sizeof(Query<kMaxHeads, kIsFp8>)};
 }
 
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty()) reason = load_select_rows(device);
-  for (const int heads : {1, kMostHeads}) {
+  for (const int heads : {1, kMaxHeads}) {
     for (const Form form : {form_for<false>(heads), form_for<true>(heads)}) {
-      if (reason.empty()) reason = gpu::load(device, form.kernel, kMostRows * form.row_bytes);
+      if (reason.empty()) reason = gpu::load(device, form.kernel, kMaxRows * form.row_bytes);
     }
   }
   return reason;
 }
 
 const char* limits(const Select& s) {
-  return s.heads > kMostHeads ? "there are more than 64 heads" : nullptr;
+  return s.heads > kMaxHeads ? "there are more than 64 heads" : nullptr;
 }
 
 void run(const Select& s, Device& device, void* stream) {
   describe_rows(s, device, stream);
-  const bool is_fp8 = s.allows_fp8_products && s.heads >= kLeastFp8Heads;
-  const auto grid = SelectGrid::of(s, kMostRows, kGroupThreads,
+  const bool is_fp8 = s.allows_fp8_products && s.heads >= kMinFp8Heads;
+  const auto grid = SelectGrid::of(s, kMaxRows, kGroupThreads,
                                    blocks_per_sm(is_fp8) * device.properties().compute_units);
   // Keys that are read once should leave L2 to the scores.
   const uint64_t policy = s.queries.tokens <= s.batch * grid.rows ? kEvictFirst : kEvictNormal;

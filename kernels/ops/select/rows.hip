@@ -24,18 +24,18 @@ std::string load_select_rows(Device& device) { return gpu::load(device, select_r
 void describe_rows(const Select& s, Device& device, void* stream) {
   // No row may lead to a request whose offsets are bad.
   const int checked = s.first_token == 0 && s.queries.offsets != nullptr ? s.batch : 0;
-  gpu::launch(device, stream, {dim3(ceil_div(greater(s.rows, checked), kThreads)), kThreads},
+  gpu::launch(device, stream, {dim3(ceil_div(max(s.rows, checked), kThreads)), kThreads},
               select_rows_kernel, s, checked);
 }
 
 // Lengths are on the device. With several times the blocks that run at once, the GPU's own dealing
 // evens them out.
-SelectGrid SelectGrid::of(const Select& s, int most_rows, int span_keys, int resident_blocks) {
+SelectGrid SelectGrid::of(const Select& s, int max_rows, int span_keys, int resident_blocks) {
   constexpr int kRounds = 4;
-  const int rows = lesser(ceil_div(s.queries.tokens, s.batch), most_rows);
+  const int rows = min(ceil_div(s.queries.tokens, s.batch), max_rows);
   const int groups = ceil_div(s.rows, rows);
   const int shares =
-      lesser(ceil_div(kRounds * resident_blocks, groups), ceil_div(s.max_keys, span_keys));
+      min(ceil_div(kRounds * resident_blocks, groups), ceil_div(s.max_keys, span_keys));
   return {rows, shares, groups * shares};
 }
 

@@ -13,7 +13,7 @@ namespace mla::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBlocksPerUnit = 2;
+constexpr int kResidentBlocks = 2;
 constexpr int kRowChunks = kSelectDepth / kChunkValues;
 constexpr int kSteps = kSelectDepth / kMmaDepth;
 constexpr int kKeyOperands = kWaveLanes / kMmaSize;
@@ -28,12 +28,12 @@ struct Heads {
 MLA_INLINE int padded_heads(const Select& s) { return round_up(s.heads, kMmaSize); }
 
 template <int kCount>
-MLA_DEVICE void widen_e4m3(Chunk (&chunks)[kCount], bool fnuz) {
-  const auto widen_all = [&](Minifloat format) MLA_INLINE_LAMBDA {
+MLA_DEVICE void dequantize_e4m3(Chunk (&chunks)[kCount], bool fnuz) {
+  const auto dequantize_all = [&](Minifloat format) MLA_INLINE_LAMBDA {
     MLA_UNROLL
-    for (Chunk& chunk : chunks) chunk = widen<Bf16>(format, chunk, 1.0F);
+    for (Chunk& chunk : chunks) chunk = dequantize<Bf16>(format, chunk, 1.0F);
   };
-  fnuz ? widen_all(Minifloat::e4m3(true)) : widen_all(Minifloat::e4m3(false));
+  fnuz ? dequantize_all(Minifloat::e4m3(true)) : dequantize_all(Minifloat::e4m3(false));
 }
 
 MLA_DEVICE void load_heads(const Select& s, const RowRun& run, Heads& heads) {
@@ -44,8 +44,8 @@ MLA_DEVICE void load_heads(const Select& s, const RowRun& run, Heads& heads) {
     const RowIndex at = s.locate(run, line / padded, line % padded);
     Chunk chunk[1] = {};
     if (at.head < s.heads)
-      chunk[0] = CodedRow(s.q, at).load(i % kRowChunks * kChunkValues, kSelectDepth, s.aligned);
-    if (s.q.format == Format::kE4m3) widen_e4m3(chunk, s.q.coding.fnuz);
+      chunk[0] = QuantizedRow(s.q, at).load(i % kRowChunks * kChunkValues, kSelectDepth, s.aligned);
+    if (s.q.format == Format::kE4m3) dequantize_e4m3(chunk, s.q.scheme.fnuz);
     heads.q[line / kTileRows].at[line % kTileRows][i % kRowChunks] = chunk[0];
     if (i % kRowChunks == 0) heads.weights[line] = s.weight(at);
   }
@@ -60,7 +60,7 @@ class WaveKeys {
       slots_[i] = s.pages.locate(run.pages, key(i), key(i) < run.keys, s.faults);
     Chunk chunks[kLaneGroups * kLineChunks];
     s.aligned ? load(chunks, true) : load(chunks, false);
-    if constexpr (kFormat != Format::kBf16) widen_e4m3(chunks, s.keys.coding.fnuz);
+    if constexpr (kFormat != Format::kBf16) dequantize_e4m3(chunks, s.keys.scheme.fnuz);
     MLA_UNROLL
     for (int i = 0; i < kLaneGroups * kLineChunks; ++i) {
       const int line = i / kLineChunks;
@@ -108,7 +108,7 @@ class WaveKeys {
   MLA_DEVICE void load(Chunk (&chunks)[kLaneGroups * kLineChunks], bool aligned) {
     MLA_UNROLL
     for (int line = 0; line < kLaneGroups; ++line) {
-      const CodedRow row(s_.keys, Select::place_of(slots_[line]), packing_of(kFormat).coding);
+      const QuantizedRow row(s_.keys, Select::place_of(slots_[line]), packing_of(kFormat).scheme);
       scales_[line] = s_.scale_of(slots_[line]);
       MLA_UNROLL
       for (int i = 0; i < kLineChunks; ++i) {
@@ -131,7 +131,7 @@ class WaveKeys {
   }
 
   // Of a value, which is also the bytes of a chunk.
-  static constexpr int kBits = bits_of(packing_of(kFormat).coding.latent);
+  static constexpr int kBits = bits_of(packing_of(kFormat).scheme.latent);
 
   const Select& s_;
   int first_;
@@ -143,11 +143,11 @@ class WaveKeys {
 template <Format kFormat>
 __global__ __launch_bounds__(kThreads) void score_kernel(const MLA_GRID_CONSTANT Select s,
                                                          const SelectGrid grid) {
-  auto& heads = shared_memory<Heads>();
+  auto& heads = smem_as<Heads>();
   wait_for_prior_kernel();
   const int first_row = spread_index() / grid.shares * grid.rows;
   const int first_key = spread_index() % grid.shares * kThreads;
-  s.for_each_run(first_row, lesser(first_row + grid.rows, s.rows), first_key,
+  s.for_each_run(first_row, min(first_row + grid.rows, s.rows), first_key,
                  [&](const RowRun& run) MLA_INLINE_LAMBDA {
                    __syncthreads();
                    load_heads(s, run, heads);
@@ -176,7 +176,7 @@ std::string load(Device& device) {
 void run(const Select& s, Device& device, void* stream) {
   describe_rows(s, device, stream);
   const auto grid = SelectGrid::of(s, kMaxSelectHeads / padded_heads(s), kThreads,
-                                   kBlocksPerUnit * device.properties().compute_units);
+                                   kResidentBlocks * device.properties().compute_units);
   gpu::launch(device, stream, {gpu::spread(grid.blocks), kThreads, sizeof(Heads)},
               kernel_for(s.keys.format), s, grid);
 }

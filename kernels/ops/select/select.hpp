@@ -27,9 +27,9 @@ struct Select {
   bool aligned = false;  // as in Problem
   bool allows_fp8_products = false;
   Queries queries;
-  CodedTensor q;
+  QuantizedTensor q;
   Tensor weights;
-  CodedTensor keys;
+  QuantizedTensor keys;
   PagedKeys pages;
   FaultFlags faults;
 
@@ -53,7 +53,7 @@ struct Select {
     const int later = causal ? range.first_token + range.count - 1 - token(row, request) : 0;
     const int seen = clamp(own.length - later, 0, own.end);
     if (seen > max_keys) faults.raise(Fault::kKvLength);
-    lengths[row] = lesser(seen, max_keys);
+    lengths[row] = min(seen, max_keys);
     tables[row] = own.pages;
   }
 
@@ -78,9 +78,7 @@ struct Select {
   }
 
   // An absent key reads as the cache's first.
-  MLA_INLINE static RowIndex place_of(KeySlot slot) {
-    return {greater(slot.page, 0), slot.token, 0};
-  }
+  MLA_INLINE static RowIndex place_of(KeySlot slot) { return {max(slot.page, 0), slot.token, 0}; }
 
   MLA_INLINE float scale_of(KeySlot slot) const {
     return keys.scales.data != nullptr
@@ -128,7 +126,7 @@ void describe_rows(const Select& s, Device& device, void* stream);
 
 // A block takes `rows` rows, and of their keys every `shares`th span.
 struct SelectGrid {
-  static SelectGrid of(const Select& s, int most_rows, int span_keys, int resident_blocks);
+  static SelectGrid of(const Select& s, int max_rows, int span_keys, int resident_blocks);
 
   int rows;
   int shares;

@@ -44,9 +44,9 @@ void list_row(const Topk& t, int row) {
 }
 
 void list_rows(const Topk& t, Device& device, void* /*stream*/) {
-  constexpr int kLeastScores = 4096;
+  constexpr int kMinScores = 4096;
   share_out(
-      device, t.rows, ceil_div(kLeastScores, t.len),
+      device, t.rows, ceil_div(kMinScores, t.len),
       [&](int begin, int end) {
         for (int row = begin; row < end; ++row) list_row(t, row);
       },

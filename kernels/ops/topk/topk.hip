@@ -21,12 +21,12 @@ class RowSearch {
   static constexpr int kOwnDigits = 4;
   static constexpr int kThreads = (1 << kDigitBits) / kOwnDigits;
 
-  struct Shared {
+  struct SharedStorage {
     // The last few take the scores that do not count, which is quicker than a branch round them.
     Vector<int, kOwnDigits> counts[kThreads + kWaveLanes / kOwnDigits];
-    Tally<kThreads> digits;
-    Tally<kThreads> ties;
-    Tally<kThreads> chosen;
+    BlockScan<kThreads> digits;
+    BlockScan<kThreads> ties;
+    BlockScan<kThreads> chosen;
     struct {
       int digit;
       int above;
@@ -38,51 +38,50 @@ class RowSearch {
       : scores_(t.scores + row * t.scores_stride), length_(t.length(row)), threshold_(t.k) {}
 
   MLA_DEVICE void find_threshold() {
-    auto& shared = shared_memory<Shared>();
+    auto& smem = smem_as<SharedStorage>();
     const int own = kThreads - 1 - thread_index();
-    shared.counts[own] = {};
+    smem.counts[own] = {};
     __syncthreads();
     for (int count = length_; threshold_.is_unsettled(count);) {
-      count_digits(reinterpret_cast<int*>(shared.counts));
+      count_digits(reinterpret_cast<int*>(smem.counts));
       __syncthreads();
-      const Vector<int, kOwnDigits> counts = shared.counts[own];
-      shared.counts[own] = {};
-      Prefix above = shared.digits.sum(counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3]);
+      const Vector<int, kOwnDigits> counts = smem.counts[own];
+      smem.counts[own] = {};
+      Prefix above = smem.digits.sum(counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3]);
       if (above.total <= threshold_.wanted()) return;
       MLA_UNROLL
       for (int i = kOwnDigits - 1; i >= 0; above.before += counts.at[i--]) {
         if (above.before < threshold_.wanted() &&
             above.before + counts.at[i] >= threshold_.wanted())
-          shared.found = {own * kOwnDigits + i, above.before, counts.at[i]};
+          smem.found = {own * kOwnDigits + i, above.before, counts.at[i]};
       }
       __syncthreads();
-      count = shared.found.count;
-      threshold_.narrow(shared.found.digit, shared.found.above);
+      count = smem.found.count;
+      threshold_.narrow(smem.found.digit, smem.found.above);
     }
   }
 
   // Returns how many it chose.
   MLA_DEVICE int list(int32_t* positions, int k) const {
-    auto& shared = shared_memory<Shared>();
+    auto& smem = smem_as<SharedStorage>();
     int wanted = threshold_.wanted();
     int listed = 0;
     MLA_NO_UNROLL
     for (int first = 0; first < length_; first += kThreads * kWaveLanes) {
-      const int wave_runs =
-          lesser(round_up(ceil_div(length_ - first, kThreads), kAtOnce), kWaveLanes);
+      const int wave_runs = min(round_up(ceil_div(length_ - first, kThreads), kAtOnce), kWaveLanes);
       const int begin = first + wave_index() * wave_runs * kWaveLanes;
       auto [bits, ties] = classify(begin, wave_runs);
-      const Prefix tied = shared.ties.sum(count_bits(ties));
+      const Prefix tied = smem.ties.sum(count_bits(ties));
       for (int taken = tied.before; ties != 0 && taken < wanted; ++taken, ties &= ties - 1)
         bits |= ties & -ties;
-      const Prefix chosen = shared.chosen.sum(count_bits(bits));
+      const Prefix chosen = smem.chosen.sum(count_bits(bits));
       // There are more than k only if something writes the scores meanwhile.
       for (int next = listed + chosen.before; bits != 0 && next < k; bits &= bits - 1)
         positions[next++] = begin + lane_index() * kWaveLanes + count_bits((bits & -bits) - 1);
       wanted -= tied.total;
       listed += chosen.total;
     }
-    return lesser(listed, k);
+    return min(listed, k);
   }
 
  private:
@@ -168,12 +167,12 @@ __global__ __launch_bounds__(Search::kThreads) void search_kernel(const Topk t) 
 struct Form {
   void (*kernel)(Topk);
   int threads;
-  size_t shared_bytes;
+  size_t smem_bytes;
 };
 
 template <class Search>
 Form form_of() {
-  return {search_kernel<Search>, Search::kThreads, sizeof(typename Search::Shared)};
+  return {search_kernel<Search>, Search::kThreads, sizeof(typename Search::SharedStorage)};
 }
 
 std::array<Form, 3> forms() {
@@ -188,8 +187,7 @@ void run(const Topk& t, Device& device, void* stream) {
   const Form form = *std::find_if(all.begin(), all.end() - 1, [&](const Form& each) {
     return t.len <= kAmpleScores * each.threads;
   });
-  gpu::launch(device, stream, {gpu::spread(t.rows), form.threads, form.shared_bytes}, form.kernel,
-              t);
+  gpu::launch(device, stream, {gpu::spread(t.rows), form.threads, form.smem_bytes}, form.kernel, t);
 }
 
 }  // namespace

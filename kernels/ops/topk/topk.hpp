@@ -62,8 +62,8 @@ class Threshold {
   MLA_INLINE void narrow(int digit, int above) {
     const uint32_t skipped = static_cast<uint32_t>(digit) << shift_;
     low_ += skipped;
-    span_ = lesser(span_ - skipped, (1U << shift_) - 1);
-    shift_ = greater(shift_ - kDigitBits, 0);
+    span_ = min(span_ - skipped, (1U << shift_) - 1);
+    shift_ = max(shift_ - kDigitBits, 0);
     wanted_ -= above;
   }
 

@@ -22,11 +22,11 @@ void pool_block(const Vsa& v, int input, int matrix, int block) {
     Values sums{};
     for (int row = 0; row < size; ++row) {
       const Values values =
-          v.widen(v.load(v.inputs[input], matrix, block * kBlockTokens + row, col, true));
+          v.to_floats(v.load(v.inputs[input], matrix, block * kBlockTokens + row, col, true));
       for (int i = 0; i < kChunkValues; ++i) sums.at[i] += values.at[i];
     }
     for (int i = 0; i < kChunkValues; ++i)
-      v.mean(input, matrix, block, col + i) = sums.at[i] / static_cast<float>(greater(size, 1));
+      v.mean(input, matrix, block, col + i) = sums.at[i] / static_cast<float>(max(size, 1));
   }
 }
 

@@ -17,7 +17,7 @@ class FloatProduct {
   static constexpr int kRowLanes = kVsaDepthStep / kQuadValues;
   static constexpr int kThreads = kSize * kRowLanes;
 
-  struct Shared {
+  struct SharedStorage {
     Quad steps[2][2][kVsaDepthStep][kSize / kQuadValues + 1];
   };
 
@@ -34,7 +34,7 @@ class FloatProduct {
 
   // `a` and `b` are the fetched rows. `change` is applied once to each value of A.
   template <class Change>
-  MLA_DEVICE FloatProduct(Shared& shared, const float* a, const float* b, int depth,
+  MLA_DEVICE FloatProduct(SharedStorage& smem, const float* a, const float* b, int depth,
                           Change change) {
     const auto fetch = [](const float* from, int first) {
       return *reinterpret_cast<const Quad*>(from + first + fetched_col());
@@ -43,15 +43,15 @@ class FloatProduct {
     Quad next_b = fetch(b, 0);
     MLA_NO_UNROLL
     for (int first = 0; first < depth; first += kVsaDepthStep) {
-      auto& step = shared.steps[first / kVsaDepthStep % 2];
+      auto& step = smem.steps[first / kVsaDepthStep % 2];
       MLA_UNROLL
       for (int i = 0; i < kQuadValues; ++i) {
         const int own = fetched_row();
         step[0][fetched_col() + i][own / kQuadValues].at[own % kQuadValues] = change(next_a.at[i]);
         step[1][fetched_col() + i][own / kQuadValues].at[own % kQuadValues] = next_b.at[i];
       }
-      next_a = fetch(a, lesser(first + kVsaDepthStep, depth - kVsaDepthStep));
-      next_b = fetch(b, lesser(first + kVsaDepthStep, depth - kVsaDepthStep));
+      next_a = fetch(a, min(first + kVsaDepthStep, depth - kVsaDepthStep));
+      next_b = fetch(b, min(first + kVsaDepthStep, depth - kVsaDepthStep));
       __syncthreads();
       MLA_UNROLL
       for (int k = 0; k < kVsaDepthStep; ++k)

@@ -50,19 +50,18 @@ MLA_DEVICE void pool(const Vsa& v, int input, int matrix, int block, int size) {
   Values sums{};
   MLA_UNROLL
   for (const Chunk& chunk : chunks) {
-    const Values values = v.widen(chunk);
+    const Values values = v.to_floats(chunk);
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; ++i) sums.at[i] += values.at[i];
   }
-  auto& groups = shared_memory<GroupSums>();
+  auto& groups = smem_as<GroupSums>();
   groups.at[lane_row(0)][thread_index() % kRowLanes] = sums;
   __syncthreads();
   const int col = thread_index();
   float sum = 0;
   MLA_UNROLL
   for (const auto& group : groups.at) sum += group[col / kChunkValues].at[col % kChunkValues];
-  if (col < v.width())
-    v.mean(input, matrix, block, col) = sum / static_cast<float>(greater(size, 1));
+  if (col < v.width()) v.mean(input, matrix, block, col) = sum / static_cast<float>(max(size, 1));
 }
 
 // The blocks of queries come first, then those of keys, then those of values.
@@ -85,8 +84,8 @@ struct ResultTile : Place {
       : Place(v),
         first_row(index / tiles(cols) * Product::kSize),
         first_col(index % tiles(cols) * Product::kSize),
-        a_row(lesser(first_row + Product::fetched_row(), v.queries.count - 1)),
-        b_row(lesser(first_col + Product::fetched_row(), cols - 1)) {}
+        a_row(min(first_row + Product::fetched_row(), v.queries.count - 1)),
+        b_row(min(first_col + Product::fetched_row(), cols - 1)) {}
 
   int first_row;
   int first_col;
@@ -97,7 +96,7 @@ struct ResultTile : Place {
 __global__ __launch_bounds__(Product::kThreads) void logits_kernel(const MLA_GRID_CONSTANT Vsa v) {
   const ResultTile tile(v, v.padded_keys());
   if (tile.first_row >= v.queries.count) return;
-  const Product product(shared_memory<Product::Shared>(),
+  const Product product(smem_as<Product::SharedStorage>(),
                         &v.mean(Vsa::kQ, tile.matrix, tile.a_row, 0),
                         &v.mean(Vsa::kK, tile.matrix, tile.b_row, 0), v.width(),
                         [&](float q) { return q * v.scale_log2; });
@@ -118,8 +117,8 @@ __global__ __launch_bounds__(Product::kThreads) void logits_kernel(const MLA_GRI
   }
 }
 
-struct CoarseShared {
-  Product::Shared product;
+struct CoarseStorage {
+  Product::SharedStorage product;
   float normalizers[Product::kSize];
 };
 
@@ -137,14 +136,13 @@ __global__ __launch_bounds__(Product::kThreads) void coarse_kernel(const MLA_GRI
   for (int mask = 1; mask < Product::kRowLanes; mask *= 2)
     softmax.max = fmaxf(softmax.max, shuffle_xor(softmax.max, mask));
 
-  auto& shared = shared_memory<CoarseShared>();
-  const Product product(shared.product, logits, &v.mean(Vsa::kV, tile.matrix, 0, tile.b_row),
+  auto& smem = smem_as<CoarseStorage>();
+  const Product product(smem.product, logits, &v.mean(Vsa::kV, tile.matrix, 0, tile.b_row),
                         v.padded_keys(), [&](float logit) { return softmax.add(logit); });
   MLA_UNROLL
   for (int mask = 1; mask < Product::kRowLanes; mask *= 2)
     softmax.sum += shuffle_xor(softmax.sum, mask);
-  if (Product::fetched_col() == 0)
-    shared.normalizers[Product::fetched_row()] = softmax.normalizer();
+  if (Product::fetched_col() == 0) smem.normalizers[Product::fetched_row()] = softmax.normalizer();
   __syncthreads();
   const int col = tile.first_col + Product::col();
   MLA_UNROLL
@@ -152,7 +150,7 @@ __global__ __launch_bounds__(Product::kThreads) void coarse_kernel(const MLA_GRI
     const int row = tile.first_row + Product::row() + i;
     if (row < v.queries.count && col < v.width()) {
       *reinterpret_cast<Quad*>(v.coarse_row(tile.matrix, row) + col) =
-          scaled(product.sums[i], shared.normalizers[Product::row() + i]);
+          scaled(product.sums[i], smem.normalizers[Product::row() + i]);
     }
   }
 }
@@ -178,21 +176,20 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const MLA_GRID_CONSTA
 std::string load(Device& device) {
   std::string reason;
   for (const auto kernel : {pool_kernel, logits_kernel, coarse_kernel, combine_kernel}) {
-    if (reason.empty()) reason = gpu::load(device, kernel, sizeof(CoarseShared));
+    if (reason.empty()) reason = gpu::load(device, kernel, sizeof(CoarseStorage));
   }
   return reason;
 }
 
 void attend_coarsely(const Vsa& v, Device& device, void* stream) {
-  const auto launch = [&](void (*kernel)(Vsa), int blocks, int threads, size_t shared_bytes) {
-    gpu::launch(device, stream, {gpu::spread(v.matrices * blocks), threads, shared_bytes}, kernel,
-                v);
+  const auto launch = [&](void (*kernel)(Vsa), int blocks, int threads, size_t smem_bytes) {
+    gpu::launch(device, stream, {gpu::spread(v.matrices * blocks), threads, smem_bytes}, kernel, v);
   };
   const int row_tiles = tiles(v.queries.count);
   launch(pool_kernel, v.queries.count + 2 * v.padded_keys(), kThreads, sizeof(GroupSums));
   launch(logits_kernel, row_tiles * tiles(v.padded_keys()), Product::kThreads,
-         sizeof(Product::Shared));
-  launch(coarse_kernel, row_tiles * tiles(v.width()), Product::kThreads, sizeof(CoarseShared));
+         sizeof(Product::SharedStorage));
+  launch(coarse_kernel, row_tiles * tiles(v.width()), Product::kThreads, sizeof(CoarseStorage));
 }
 
 void combine(const Vsa& v, Device& device, void* stream) {

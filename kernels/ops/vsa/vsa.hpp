@@ -82,13 +82,13 @@ struct Vsa {
     return wanted && col < d ? row(tensor, matrix, token).load(col, d, aligned) : Chunk{};
   }
 
-  MLA_INLINE Values widen(const Chunk& codes) const { return decode(codes, code(), {}); }
+  MLA_INLINE Values to_floats(const Chunk& codes) const { return decode(codes, code(), {}); }
 
   // Adds the coarse result to eight values of the sparse one.
   MLA_INLINE void store(int matrix, int token, int col, bool is_valid, const Chunk& sparse,
                         const Chunk& gates, const Values& coarse_values) const {
-    Values values = widen(sparse);
-    const Values factors = widen(gates);
+    Values values = to_floats(sparse);
+    const Values factors = to_floats(gates);
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; ++i) {
       const float factor = gate.data != nullptr ? factors.at[i] : 1.0F;
@@ -100,9 +100,9 @@ struct Vsa {
  private:
   MLA_INLINE Code code() const { return format == Format::kFp16 ? Code::kFp16 : Code::kBf16; }
 
-  MLA_INLINE CodedRow row(const Tensor& tensor, int matrix, int token) const {
+  MLA_INLINE QuantizedRow row(const Tensor& tensor, int matrix, int token) const {
     const int whole = first_matrix + matrix;
-    return CodedRow(tensor.row({heads.quotient(whole), token, heads.remainder(whole)}));
+    return QuantizedRow(tensor.row({heads.quotient(whole), token, heads.remainder(whole)}));
   }
 };
 
