@@ -7,7 +7,8 @@
 
 namespace mla {
 
-// src/core/features.cpp finds those of a call, and has the reason that a kernel gives for each.
+// src/core/features.cpp finds the features that a call uses, and words the reason for declining
+// each.
 enum class Feature : int {
   // The entry point and the queries.
   kDecode,
@@ -30,7 +31,7 @@ enum class Feature : int {
   kBlockLists,
   kSharedPrefix,
 
-  // How they are stored.
+  // How the keys are stored.
   kBf16Keys,
   kFp16Keys,
   kE4m3Keys,
@@ -44,7 +45,7 @@ enum class Feature : int {
   kSeparateRope,
   kUnalignedRows,
 
-  // Which of them a query sees, and its logits.
+  // Which keys a query sees, and what is added to its logits.
   kCausalMask,
   kWindowMask,
   kTopLeftMask,
@@ -60,7 +61,7 @@ enum class Feature : int {
   kPositiveEmptyLse,
   kBatchInvariance,
 
-  // Of top-k, Video Sparse Attention and the scan.
+  // The features of top-k, Video Sparse Attention and the scan.
   kRowLengths,
   kSlotOutput,
   kBlockSizes,
@@ -89,7 +90,7 @@ class Features {
     return other;
   }
 
-  // The first of these that `supported` lacks, or Feature::kCount.
+  // Returns the first feature of this set that `supported` lacks, or Feature::kCount.
   constexpr Feature first_outside(Features supported) const {
     const uint64_t missing = bits_ & ~supported.bits_;
     return missing == 0 ? Feature::kCount : static_cast<Feature>(__builtin_ctzll(missing));
@@ -113,7 +114,7 @@ inline constexpr Features kBasicAttention{
     Feature::kMaxLogits,   Feature::kPositiveEmptyLse, Feature::kBatchInvariance,
     Feature::kSharedPrefix};
 
-// What a kernel that reads caches through KeySource gets besides.
+// What a kernel also gets by reading caches through KeySource.
 inline constexpr Features kCacheAttention{
     Feature::kDecode,      Feature::kPagedCache,  Feature::kSlotLists, Feature::kPositionLists,
     Feature::kListLengths, Feature::kSecondCache, Feature::kTreeMask};
@@ -124,7 +125,8 @@ inline constexpr Features kQuantizedLatentKeys{Feature::kE4m3Keys,     Feature::
                                                Feature::kFp8Of656Keys, Feature::kFp8Of584Keys,
                                                Feature::kFp8Of528Keys, Feature::kFp4Of288Keys};
 
-// Of the portable GPU kernel and the CPU kernels, so that no valid call is left without a kernel.
+// The portable GPU kernel and the CPU kernels support every feature, so that no valid call is left
+// without a kernel.
 inline constexpr Features kPortableAttention =
     kBasicAttention | kCacheAttention | k16BitKeys | kQuantizedLatentKeys |
     Features{Feature::kE4m3Queries,  Feature::kUncachedKeys,  Feature::kBlockLists, Feature::kFnuz,

@@ -12,14 +12,16 @@ namespace mla {
 
 // The shape of a kernel's launch, from which the core derives a Schedule.
 struct Tiling {
-  int block_rows;             // query rows that a block takes at once
-  int blocks;                 // blocks that the chip runs at once; at most kPlanBoundaries
-  int max_blocks_per_worker;  // the most blocks worth pointing at the same keys
-  int work_item_cost;         // see Schedule; at least 1
-  size_t partial_bytes;       // of one row of a partial result
-  size_t scratch_bytes;       // of workspace for each block, a multiple of 64
-  int spare_blocks = 0;  // that can idle at no cost, since the others use all of memory's speed
-  int max_rows = 0;      // in a block, if other lengths or layouts would make that more
+  int block_rows;             // query rows in one block's tile
+  int blocks;                 // blocks that are resident at once; at most kPlanBoundaries
+  int max_blocks_per_worker;  // the most blocks that gain by sharing their KV tiles
+  int work_item_cost;         // see Schedule::work_item_cost; at least 1
+  size_t partial_bytes;       // bytes in one row of a partial result
+  size_t scratch_bytes;       // bytes of workspace for each block, a multiple of 64
+  // Blocks that may idle at no cost, since the rest saturate memory bandwidth.
+  int spare_blocks = 0;
+  // The largest block_rows that other lengths or layouts could give, if that is larger.
+  int max_rows = 0;
 };
 
 struct Launch {
@@ -36,7 +38,7 @@ struct Steps {
 
   Features supports;
   Step run;
-  Step finish = nullptr;  // for an operator with other kernels in its middle
+  Step finish = nullptr;  // a second step, for an operator that calls others in between
   // Optional, and asked only about calls whose features are supported. Returns why a call's shape
   // or its combination of features is beyond the kernel, or null.
   const char* (*limits)(const Call&) = nullptr;
@@ -46,12 +48,13 @@ template <>
 struct Steps<Problem> {
   Features supports;
   const char* (*limits)(const Problem&) = nullptr;
-  // The largest workspace that a platform's kernels need must not shrink as the rows grow.
+  // The workspace is sized from the largest tiling of a platform's kernels, which therefore must
+  // not shrink as a call's rows grow.
   Tiling (*tiling)(const Problem&, const Device&);
 
   void (*plan)(const Launch&);
   void (*attend)(const Launch&);
-  void (*combine)(const Launch&);  // null if `attend` leaves nothing to merge
+  void (*combine)(const Launch&);  // null if `attend` leaves no partial results to combine
   bool splits_kv = true;
   // Optional. Returns why a call that does not force it should go to a later kernel, or null.
   const char* (*defers)(const Problem&, const Device&) = nullptr;

@@ -1,5 +1,5 @@
-// Attention on the CPU. A thread is a worker: it brings a tile of keys into the form that its
-// products take, and takes each panel of its query rows through it. Its buffers are a piece of the
+// Attention on the CPU. Each thread is a worker. It converts a KV tile to the form that its
+// products take, and runs each of its 16-row query tiles against it. Its buffers are in the
 // caller's workspace.
 #include <algorithm>
 #include <array>
@@ -25,12 +25,12 @@ struct Buffers {
   RowView views[kQueryTiles * kQueryTileRows];
 };
 
-// Of a tile.
+// Up to kTileKeys consecutive keys of a KV tile.
 struct Part {
   int first_key;
-  int place;  // of that in the tile
+  int place;  // the tile row of first_key
   int keys;
-  uint64_t present;  // a bit for each
+  uint64_t present;  // a bit for each key that is present
 };
 
 template <class Tile>
@@ -53,7 +53,8 @@ class SplitAttention {
         extent_{0, round_up(p_.d_qk, kProductStep), p_.has_cache() ? 0 : kSeparateCols,
                 round_up(p_.d_v, kProductStep)} {}
 
-  // `next` is the segment that the thread takes after this one, if any.
+  // Computes the split. `next` is the split that the thread takes after it, if any, whose first
+  // keys are prefetched.
   void run(const Split* next) {
     for (int q_tile = 0; q_tile < q_tiles_; ++q_tile) start(q_tile);
     for (int source = 0; source < kSources; ++source) {
@@ -82,7 +83,7 @@ class SplitAttention {
     std::memcpy(to, from, count * sizeof *to);
   }
 
-  // Goes by stretches of one code and one scale.
+  // Converts a row, in runs of columns that share a number format and a scale.
   void read(const QuantizedTensor& tensor, RowIndex at, Value* to) const {
     const QuantizedRow row(tensor, at);
     for (int col = 0, count = 0; col < p_.d_qk; col += count) {
@@ -113,12 +114,13 @@ class SplitAttention {
     std::fill_n(q_tile.sum, kQueryTileRows, 0);
   }
 
-  // At as much of each part of the tile from `key` as lies in one piece.
+  // Points the prefetcher at the tile that starts at `key`. It covers as much of each part as is
+  // contiguous in memory.
   void plan_prefetch(const KeySource& source, const KeyRun& run, int key) {
     ahead_ = {};
     const Tensor& rows = source.rows.latent;
     if (p_.queries.listing != Listing::kNone || rows.token_stride > kMaxDqk * kValueBytes) return;
-    // The last requests need time to be answered.
+    // Prefetching runs this much ahead of an even pace, so that the last lines arrive in time.
     constexpr float kHaste = 1.2F;
     const int terms = extent_.keys * (extent_.depth + extent_.value_cols) / kWordValues * q_tiles_;
     const float share = kHaste / static_cast<float>(max(terms, 1));
@@ -133,7 +135,7 @@ class SplitAttention {
     }
   }
 
-  // Returns the key after it.
+  // Loads the tile that starts at `key`, and returns the key after it.
   int load_tile(const KeySource& source, const KeyRun& run, int key) {
     extent_.keys = 0;
     for (part_count_ = 0; part_count_ < products_.parts && key < run.end; key += kTileKeys) {
@@ -144,7 +146,8 @@ class SplitAttention {
     return key;
   }
 
-  // A whole tile's keys, if they lie in the cache as they would in the tile's rows; else null.
+  // Returns the address of kTileKeys keys if the cache already has them in the tile's layout, and
+  // else null.
   const uint16_t* find_in_place(const KeySource& source, const KeyRun& run, int head) const {
     const QuantizedTensor& rows = source.rows;
     if (run.list != nullptr || !p_.aligned || rows.rope_col != kMaxDqk ||
@@ -174,7 +177,8 @@ class SplitAttention {
         return;
       }
     }
-    // Found between rows, each slot would wait for the stores of the row before.
+    // All slots are looked up first. Between rows, each lookup would wait for the stores of the row
+    // before.
     std::array<KeySlot, kTileKeys> slots;
     for (int key = 0; key < part.keys; ++key)
       slots[key] = source.locate(run, run.begin + key, p_.faults);
@@ -211,7 +215,7 @@ class SplitAttention {
     products_.accumulate(q_tiles, count, buffers_.tile, extent_, ahead_);
   }
 
-  // With a bias, this also turns scores into logits.
+  // Masks one row's scores. With a bias, this also turns them into logits.
   void mask(int row, const Part& part, uint64_t seen) {
     if (seen == UINT64_MAX && !p_.bias.exists()) return;
     for (int key = 0; key < part.keys; ++key) {
@@ -284,12 +288,12 @@ void attend_with(const Launch& launch, const Simd& simd, const Products<Tile>& p
   });
 }
 
-// Those products round the weights.
+// Whether the bf16 products, which round the weights, are accurate enough for a call.
 bool suits_bf16_products(const Problem& p) {
   return p.format == Format::kBf16 && p.is_all_16_bit() && p.d_v >= kMinAveragingCols;
 }
 
-// With or without products of pairs.
+// Uses the bf16 products kPairs if they are given and suit the call, and else the float ones.
 template <const Simd& kSimd, const Products<Bf16Tile>&... kPairs>
 void attend(const Launch& launch) {
   if constexpr (sizeof...(kPairs) > 0) {

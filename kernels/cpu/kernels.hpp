@@ -15,7 +15,7 @@ Kernel avx2_kernel();
 #endif
 Kernel portable_kernel();
 
-// A result before rounding.
+// An output row before it is rounded to 16 bits.
 using FloatRow = std::array<float, kMaxDv>;
 
 struct alignas(64) PartialRow {

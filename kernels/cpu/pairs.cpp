@@ -1,6 +1,6 @@
-// Products of bf16 values as they are, by AVX-512 BF16 or by AMX. Both sum over pairs that lie side
-// by side: of columns for the scores, and of keys for the output. Weights round to bf16, as on
-// GPUs.
+// Products of bf16 values without conversion, by AVX-512 BF16 or by AMX. Both instructions sum over
+// adjacent pairs: pairs of columns in Q K^T, and pairs of keys in P V. Weights are rounded to bf16,
+// as on GPUs.
 #include <immintrin.h>
 
 #include "kernels/cpu/vectors.hpp"
@@ -15,7 +15,7 @@ using Values = Lists<const Column, std::extent_v<decltype(Bf16Tile::values), 1>>
 using Keys = Matrix<uint32_t, kMaxDqk / 2, 1>;
 using Weights = Matrix<uint32_t, Bf16Tile::kKeys / 2, 1>;
 
-// Each round moves one bit of the row's number into the column's.
+// Transposes 16 x 16 words. Each round moves one bit of the row index into the column index.
 MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
@@ -33,7 +33,8 @@ MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
   }
 }
 
-// Of each step's columns, the first list gets 0 to 3, 8 to 11 and so on, and the second the rest.
+// Interleaves the V rows of each two keys. Of every 32 columns, the first list gets 0 to 3, 8 to 11
+// and so on, and the second list gets the rest.
 void pair_values(Bf16Tile& tile, Extent extent) {
   for (int key = 0; key < extent.keys; key += 2) {
     const uint16_t* row =
@@ -59,10 +60,11 @@ void read_row(const QueryTile& q_tile, int row, float factor, Extent extent, flo
   }
 }
 
-// A panel, ready for its product with the values.
+// A query tile's weights, rounded and transposed for P V.
 class Probabilities {
  public:
-  // Rounds halves up, which for weights is as good as to even. A NaN has shown in the sum already.
+  // Rounds halves up, which for weights is as good as rounding to even. A NaN has already reached
+  // the row's sum.
   void take(QueryTile& q_tile, Extent extent) {
     const auto rounded = [&](int key) {
       return reinterpret_cast<Pairs>(part(q_tile.scores[key], 0)) + 0x8000U;
@@ -119,8 +121,8 @@ struct ByVectors {
   }
 };
 
-// AMX's eight registers, each 16 rows of 64 bytes, for the life of an object. The calling thread
-// may use them for other shapes in between.
+// Configures AMX's eight tile registers, each 16 rows of 64 bytes, for the life of the object. The
+// calling thread may use them with other shapes between calls.
 class TileRegisters {
  public:
   TileRegisters() { asm volatile("ldtilecfg %0" ::"m"(kShapes)); }
@@ -139,7 +141,7 @@ class TileRegisters {
                  : "memory");
   }
 
-  // The same for what need not stay in L1.
+  // As load(), for data that need not stay in L1.
   template <int kTile>
   void stream(const void* from, int64_t row_bytes = sizeof(Column)) {
     asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" ::"i"(kTile), "r"(from), "r"(row_bytes)
@@ -167,11 +169,12 @@ class TileRegisters {
       {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 };
 
-// Registers 0 to 3 are the sums of two panels, in 6 and 7, with two blocks of the tile, in 4 and 5.
-// The panels stay in L1 while the tile streams past.
+// Registers 0 to 3 accumulate the products of two query tiles, in 6 and 7, with two blocks of the
+// KV tile, in 4 and 5. The query tiles stay in L1 while the KV tile streams past.
 struct ByTiles {
   static constexpr int kQueryTiles = 2;
-  static constexpr int kParts = kMaxParts;  // since sums are slow to load and store
+  // Long tiles, since accumulators are slow to load and store.
+  static constexpr int kParts = kMaxParts;
 
   static void score(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
                     Prefetcher& ahead) {

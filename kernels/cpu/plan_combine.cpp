@@ -1,4 +1,4 @@
-// Planning and merging on the CPU.
+// The planner and the split-KV combine on the CPU.
 #include <algorithm>
 
 #include "kernels/common/scheduler/combine.hpp"
@@ -83,7 +83,7 @@ void plan(const Launch& launch) {
     store_boundary(p, s, index, finder.advance_to(p, s, shares, index));
 }
 
-// The threads share out the rows of every unit that was cut.
+// The threads share out the rows of every work item that was split.
 void combine(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;

@@ -26,7 +26,7 @@ std::string lacks_avx512_bf16() {
 }
 
 std::string lacks_amx() {
-  // Older compilers have no name for these.
+  // Older compilers have no names for these CPUID bits and Linux constants.
   constexpr unsigned kFeatureLeaf = 7;
   constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
   constexpr int kRequestPermission = 0x1023;

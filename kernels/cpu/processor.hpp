@@ -9,10 +9,11 @@ std::string lacks_avx2();
 std::string lacks_avx512();
 std::string lacks_avx512_bf16();
 
-// Also asks Linux to let the process use AMX.
+// This also asks Linux to let the process use AMX.
 std::string lacks_amx();
 
-// Whether AVX-512 BF16 is the faster way to multiply. Intel's takes longer than two FMAs.
+// Whether AVX-512 BF16 multiplies faster than float FMAs. On Intel processors one such instruction
+// takes longer than two FMAs.
 bool has_fast_pairs();
 
 }  // namespace mla::cpu

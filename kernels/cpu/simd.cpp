@@ -1,4 +1,5 @@
-// Compiled once for each instruction set; MLA_SIMD names the table that it defines.
+// The float products and the softmax of the CPU kernel. The file is compiled once for each
+// instruction set, and MLA_SIMD names the table that it defines.
 #ifdef __AVX512F__
 #include <immintrin.h>
 #endif
@@ -39,7 +40,8 @@ void dequantize(Minifloat format, const uint8_t* __restrict from, float scale, f
   }
 }
 
-// A value that is loaded serves so many lists. Narrower vectors fill the registers with one.
+// The lists that one loaded value is multiplied with. With vectors narrower than 512 bits, one list
+// already fills the registers.
 constexpr int kLists = kVectors == 1 ? 4 : 1;
 
 constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
@@ -50,7 +52,8 @@ using Scores = Lists<Column, FloatTile::kKeys>;
 static_assert(kLists <= kMaxParts, "each list has room for its scores");
 
 #ifdef __AVX512F__
-// With a value at a time, a panel that is alone would need a load for each product.
+// Four adjacent values of a key, broadcast together. With one value at a time, a single query tile
+// would need a load for every FMA.
 struct KeyWord {
   float values[kLists];
 };
@@ -68,7 +71,7 @@ Floats add_neighbours(Floats low, Floats high) {
   return pick(even) + pick(even + 1);
 }
 
-// Adds up each row's lanes, into the first list.
+// Sums the four lanes of each query row, and leaves the scores in the first list.
 void fold(Scores scores, int keys) {
   for (int key = 0; key < keys; ++key) {
     const auto of = [&](int list) -> Floats& { return part(scores[list][key], 0); };
@@ -92,7 +95,7 @@ void score(QueryTile* q_tiles, int count, const FloatTile& tile, Extent extent, 
   }
 }
 
-// A few columns of the values stay in L1 for all the panels.
+// O += P V. A few columns of V stay in L1 for all the query tiles.
 void accumulate(QueryTile* q_tiles, int count, const FloatTile& tile, Extent extent,
                 Prefetcher& ahead) {
   using Values = Lists<const Column, 1, FloatTile::kStride / kQueryTileRows>;

@@ -1,7 +1,7 @@
-// The arithmetic of the CPU kernel, which is compiled once for each instruction set.
+// The interface to the CPU kernel's arithmetic, which is compiled once for each instruction set.
 //
-// A panel is 16 query rows. Their scores lie across the lanes, so the softmax needs no horizontal
-// step. Both products are sums of a broadcast word times a vector.
+// A query tile is 16 rows. Their scores lie across the vector lanes, so the softmax needs no
+// horizontal reduction. Both products are sums of a broadcast word times a vector.
 #pragma once
 
 #include "kernels/common/scheduler/plan.hpp"
@@ -16,10 +16,10 @@ static_assert(kTileKeys % kProductStep == 0 && kMaxDqk % kProductStep == 0 &&
                   kMaxDv % kProductStep == 0,
               "padding fits");
 
-// A tile has parts of kTileKeys.
+// A KV tile has up to this many parts of kTileKeys keys.
 inline constexpr int kMaxParts = 4;
 
-// One value for each row of a panel. In a product of pairs, two bf16 values.
+// One value for each row of a query tile. In the bf16 products, each is a pair of bf16 values.
 struct alignas(64) Column {
   float rows[kQueryTileRows];
 };
@@ -27,14 +27,14 @@ struct alignas(64) Column {
 struct QueryTile {
   Column q[kMaxDqk];
   Column scores[kMaxParts * kTileKeys];
-  Column out[kMaxDv];  // in an order that is up to the products, as q is
+  Column out[kMaxDv];  // the products choose the layout of `out` and of `q`
   Column max;
-  Column factors;              // by which the output shrinks before a tile is added
+  Column factors;              // the rescale factors for `out`, applied before a tile is added
   double sum[kQueryTileRows];  // a float would drift over the millions of keys that one thread may
                                // take
 };
 
-// What a tile holds, padded with zeros.
+// The sizes of what a KV tile holds, after padding with zeros.
 struct Extent {
   int keys;
   int depth;
@@ -50,23 +50,23 @@ struct alignas(64) FloatTile {
   float rows[kKeys][kStride];
 };
 
-// For the instructions that multiply bf16 values two at a time.
+// The KV tile for the instructions that multiply bf16 values two at a time.
 struct alignas(64) Bf16Tile {
   using Value = uint16_t;
   static constexpr int kKeys = kMaxParts * kTileKeys;
   uint16_t rows[kKeys][kMaxDqk];
-  // Sixteen columns of two keys. The odd length spreads a key over the sets of L1.
+  // Each Column is sixteen V columns of two keys. The odd length spreads a key over the sets of L1.
   Column values[kMaxDv / kQueryTileRows][kKeys / 2 + 1];
   // Where each step's keys are: in `rows`, or in a cache that has the same layout.
   const uint16_t* steps[kKeys / kProductStep];
 };
 
-// Asks for the next tile a little at a time, while the products of this one run. A burst of
-// requests would hold up their loads.
+// Prefetches the next KV tile a little at a time while this tile's products run. A burst of
+// prefetches would delay their loads.
 struct Prefetcher {
   static constexpr int kLineBytes = 64;
 
-  // The requests of one loop.
+  // The prefetches of one loop.
   struct Stream {
     const char* next;
     int stride;
@@ -83,15 +83,17 @@ struct Prefetcher {
     int lines = 0;
   } parts[kMaxParts];
   int part = 0;
-  float pace = 0;  // lines for each term of a product, which is a word times a Column
+  // Cache lines to prefetch for each term of a product, which is a word times a Column.
+  float pace = 0;
   float due = 0;
 
-  // A loop of `steps` with `terms` in all asks for a line at each step, or for none.
+  // Returns the prefetches for a loop of `steps` steps with `terms` terms in all: either a line at
+  // each step, or none.
   MLA_INLINE Stream spread(int steps, int terms) {
     if (parts[part].lines == 0 && part + 1 < kMaxParts) ++part;
     auto& [next, lines] = parts[part];
     due += pace * static_cast<float>(terms);
-    // Asking for a line of L1 costs less than a branch.
+    // Prefetching a line that is already in L1 costs less than a branch.
     if (due <= 0 || lines == 0) return {reinterpret_cast<const char*>(this), 0};
     const int taken = min(steps, lines);
     const Stream stream{next, taken == steps ? kLineBytes : taken * kLineBytes / steps};
@@ -101,7 +103,7 @@ struct Prefetcher {
     return stream;
   }
 
-  // For an instruction of many terms.
+  // Issues the prefetches that are due for one instruction of many terms, such as an AMX product.
   MLA_INLINE void ask(int terms) {
     const int lines = static_cast<int>(pace * static_cast<float>(terms)) + 1;
     Stream stream = spread(lines, terms);
@@ -113,19 +115,19 @@ inline constexpr int kMaxQueryTiles = 4;
 
 template <class Tile>
 struct Products {
-  // How many to take at once. They share what is read of the tile.
+  // The query tiles to take at once, which share the loads of the KV tile.
   int q_tiles;
-  int parts;  // of a tile
+  int parts;  // the parts of a KV tile
   // Puts a query into `q`, as `score` takes it.
   void (*write_query)(QueryTile& q_tile, int row, Extent extent, const Tile::Value* from);
-  // For a tile whose rows are in place; may be null.
+  // Rearranges a KV tile once its rows are loaded. It may be null.
   void (*prepare)(Tile& tile, Extent extent);
   // scores = K Q^T
   void (*score)(QueryTile* q_tiles, int count, const Tile& tile, Extent extent, Prefetcher& ahead);
   // out = out * factors + V^T scores
   void (*accumulate)(QueryTile* q_tiles, int count, const Tile& tile, Extent extent,
                      Prefetcher& ahead);
-  // A row of the output, times `factor`.
+  // Copies out a row of the output, times `factor`.
   void (*read_row)(const QueryTile& q_tile, int row, float factor, Extent extent, float* to);
 };
 

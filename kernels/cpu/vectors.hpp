@@ -19,8 +19,8 @@ constexpr int kLanes = 4;
 #endif
 constexpr int kVectors = kQueryTileRows / kLanes;
 
-// The sums that a product keeps in registers, if a row of them is `width` vectors. Eight only just
-// cover the latency of two FMA units, but without FMA, products take registers too.
+// The accumulators that a product keeps in registers, if a row of them is `width` vectors. Eight
+// only just cover the latency of two FMA units, but without FMA the products need registers too.
 static constexpr int max_sums(int width) {
   if (kLanes == 16) return width == 4 ? 24 : 16;
   return kLanes == 8 ? 12 : 8;
@@ -36,8 +36,8 @@ MLA_INLINE Floats part(const Column& column, int index) {
   return reinterpret_cast<const Floats*>(column.rows)[index];
 }
 
-// Lists of Columns that start kApart from each other, such as the queries of several panels. A
-// list's items are kStride apart.
+// Several lists of Columns, such as the Q of several query tiles. Lists start kApart from each
+// other, and a list's items are kStride apart.
 template <class Item, int kApart, int kStride = 1>
 struct Lists {
   Item* first;
@@ -53,8 +53,8 @@ MLA_INLINE auto in_q_tiles(Item* first) {
   return Lists<Item, sizeof(QueryTile) / sizeof(Column)>{first};
 }
 
-// A panel's output has its columns across the lanes, since it is cheaper to transpose the weights
-// than the values. It is a list of its rows for each 16 columns.
+// A query tile's output has its columns across the lanes, since it is cheaper to transpose the
+// weights than V. It is stored as a list of the 16 rows for each 16 columns.
 using Output = Lists<Column, kQueryTileRows>;
 
 MLA_INLINE void rescale_output(QueryTile& q_tile, Extent extent) {
@@ -71,8 +71,8 @@ static constexpr int count_in(size_t bytes) {
   return static_cast<int>(bytes / sizeof(Item));
 }
 
-// A word is the values of a key that one instruction multiplies, with those of as many query rows
-// as fit a Column. So a word of n lanes cuts a panel's queries into n lists.
+// A word is the adjacent values of a key that one instruction multiplies with as many query rows as
+// fit a Column. So a word of n lanes divides a query tile's Q into n lists.
 template <class Word>
 static constexpr int kQueryLists = count_in<float>(sizeof(Word));
 
@@ -88,7 +88,7 @@ static void write_query(QueryTile& q_tile, int row, Extent extent, const Value* 
     __builtin_memcpy(&list[word].rows[row % kRows * kQueryLists<Word>], from, sizeof(Word));
 }
 
-// With strides that are constants, every address is an offset from one register.
+// A matrix with constant strides, so that every address is an offset from one register.
 template <class Word, int kMStride, int kKStride>
 struct Matrix {
   static constexpr int kRowBytes = kMStride * sizeof(Word);
@@ -103,8 +103,8 @@ struct Matrix {
   MLA_INLINE const Word* at(int m, int k) const { return words + offset(m, k); }
 };
 
-// In each list, results[m] is a sum over k of a(m, k) * factors[k], with kAdds on top of what it
-// was. `step(sum, word, vector)` returns the sum with one more term.
+// For each list, computes results[m] as the sum over k of a(m, k) * factors[k]. With kAdds, that is
+// added to the old result. `step(sum, word, vector)` returns the sum with one more term.
 template <bool kAdds, class A, class Factors, class Results, class Step>
 struct Product {
   A a;
@@ -112,7 +112,8 @@ struct Product {
   Results results;
   Step step;
 
-  // Takes kLists at once, and what is left by halves. A result's bits do not depend on kLists.
+  // Takes kLists lists at once, and the remainder in groups of half as many. A result's bits do not
+  // depend on kLists.
   template <int kLists>
   MLA_INLINE void run(int count, Prefetcher& ahead) {
     for (; count >= kLists; count -= kLists) {
@@ -127,11 +128,12 @@ struct Product {
   template <int kLists>
   MLA_INLINE void take_lists(Prefetcher& ahead) const {
     constexpr int kRows = max_sums(kLists * kVectors) / (kLists * kVectors);
-    // Blocks of six rows go in twos, and leave a multiple of four.
+    // Blocks of six rows are taken in twos, which leaves a multiple of four rows for the smaller
+    // blocks.
     constexpr int kRestRows = kProductStep % kRows == 0 ? kRows : 4;
     constexpr int kRound = std::lcm(kRows, kRestRows);
     const int whole_count = a.m_count - a.m_count % kRound;
-    // So many factors stay in L1 while the matrix streams past.
+    // This many factors stay in L1 while the matrix streams past.
     constexpr int kDepthAtOnce = 192;
     for (int first = 0; first < a.k_count; first += kDepthAtOnce) {
       const Span terms{first, min(first + kDepthAtOnce, a.k_count)};
@@ -143,10 +145,10 @@ struct Product {
     }
   }
 
-  // Some terms of kRows results from `m`, with their sums in registers.
+  // Adds a range of terms to kRows results from row `m`, with their accumulators in registers.
   template <int kLists, int kRows>
   MLA_INLINE void take_block(int m, Span terms, Prefetcher& ahead) const {
-    constexpr int kTerms = kVectors == 1 ? 2 : 4;  // to a step of the loop
+    constexpr int kTerms = kVectors == 1 ? 2 : 4;  // the terms in one step of the loop
     constexpr int kWidth = kLists * kVectors;
     const auto [first, end] = terms;
     Floats sums[kRows][kWidth] = {};

@@ -1,4 +1,4 @@
-// Counting over the lanes of a wave and the threads of a block.
+// Ballots and prefix sums over the lanes of a wave and the threads of a block.
 #pragma once
 
 #include <type_traits>
@@ -25,7 +25,7 @@ MLA_DEVICE int count_bits(LaneBits bits) {
 #endif
 }
 
-// Of bits that are not all zero.
+// Returns the first lane whose bit is set. At least one must be.
 MLA_DEVICE int lowest_lane(LaneBits bits) { return count_bits(~bits & (bits - 1)); }
 
 MLA_DEVICE int highest_lane(LaneBits bits) {
@@ -37,7 +37,7 @@ MLA_DEVICE int highest_lane(LaneBits bits) {
 }
 
 struct Prefix {
-  int before;  // the sum over those that come earlier
+  int before;  // the sum over the earlier lanes or threads
   int total;
 };
 
@@ -52,7 +52,8 @@ MLA_DEVICE Prefix sum_lanes(int value) {
   return sum;
 }
 
-// In shared memory. Each sum has a barrier in it, and needs another before the next sum.
+// A prefix sum over a block, whose state is in smem. sum() contains a barrier, and another barrier
+// must separate two calls.
 template <int kThreads>
 class BlockScan {
  public:

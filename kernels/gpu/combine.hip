@@ -1,11 +1,13 @@
-// The kernels that merge divided units after an attention kernel.
+// The split-KV combine, as a launch of its own after an attention kernel.
 //
-// There is a row of blocks for each cut, and the cuts inside one unit share its output evenly. So
-// every block reads about as much, whether many units were cut once or one unit many times.
+// The grid has a row of blocks for each split boundary, and the boundaries inside one work item
+// share its output evenly. So every block reads about as much, whether many items were split once
+// or one item many times.
 //
-// In batch-invariant mode the layers follow from a request's pieces alone. Its output is cut into
-// strips that fill a wave, and the waves deal out the strips of all requests. Shared memory holds
-// the table of those: their counts after the first barrier, and their sums after the second.
+// In batch-invariant mode, the order of summation must follow from a request's fixed-size splits
+// alone. Each request's output is divided into groups of tasks that fill a wave, and the waves
+// share out the groups of all requests. Smem holds the table of those groups: their counts are
+// valid after the first barrier, and their prefix sums after the second.
 #include "kernels/gpu/combine_tasks.hpp"
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/kernels.hpp"
@@ -17,8 +19,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWaveLanes;
-constexpr int kResidentBlocks = 3;  // that an SM or CU holds at once
-// The most that the registers of so many blocks allow.
+constexpr int kResidentBlocks = 3;  // blocks that an SM or CU holds at once
+// The parts that a lane loads at once. The registers of kResidentBlocks blocks allow no more.
 constexpr int kFanIn = 3;
 
 struct TaskGroups {
@@ -50,7 +52,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void fixed_split_combine
   }
   __syncthreads();
 
-  // Neighbouring strips go to different blocks, so that even a few are spread over the chip.
+  // Neighbouring groups go to different blocks, so that even a few are spread over the chip.
   const auto blocks = static_cast<int>(gridDim.x);
   for (int group = wave_index() * blocks + static_cast<int>(blockIdx.x);
        group < groups.firsts[count]; group += kWaves * blocks) {
@@ -66,7 +68,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void fixed_split_combine
     const int end = min(begin + width, source.rows() * row_tasks.value());
     combine_tasks<kFanIn>(p, s, source, row_tasks, {{begin, end}, layers_log2}, 0, 1);
   }
-  // Or what follows in the stream could overtake the attention.
+  // Without this wait, later work in the stream could overtake the attention kernel.
   wait_for_prior_kernel();
 }
 
@@ -80,7 +82,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void split_kv_combine_ke
   const BoundaryRange boundaries = find_boundaries(p, s, boundary);
   const SplitWorkItem work_item = SplitWorkItem::of(p, s, boundary, boundaries);
 
-  // If some blocks get no items, they are a cut's last, which keeps the busy ones on different SMs.
+  // Any blocks without tasks are the last of their row, which keeps the busy ones on different SMs.
   const int tasks = work_item.block.rows * row_tasks.value();
   const int share = round_up(
       ceil_div(tasks, max(boundaries.count, 1) * static_cast<int>(gridDim.x)), kGroupTasks);
@@ -112,7 +114,7 @@ void combine(const Launch& launch) {
                 fixed_split_combine_kernel, p, s, row_tasks);
     return;
   }
-  // An item a thread, but never a second wave of blocks.
+  // Launch a thread for each task, but no more blocks than are resident at once.
   const int boundaries = s.workers - 1;
   const int row_blocks =
       clamp(resident / boundaries, 1, ceil_div(s.slot_rows * row_tasks.value(), kThreads));

@@ -1,8 +1,8 @@
-// How waves combine the partial results of a unit.
+// How waves combine the partial results of a work item.
 //
-// The output is counted in items of 16 columns. A wave takes several at once. If it has few items
-// and they have many parts, its lanes form layers, which share out the parts and meet by shuffles.
-// The bits of a result depend on the layers, and on nothing else about who computes it.
+// A task is 16 columns of one output row, and a wave takes several at once. If it has few tasks
+// with many parts each, its lanes form layers, which share out the parts and reduce by shuffles.
+// The bits of a result depend on the number of layers, but not on which lane or block computes it.
 #pragma once
 
 #include "kernels/common/numeric/store.hpp"
@@ -13,7 +13,8 @@
 
 namespace mla::gpu {
 
-// An item is a chunk from each half of a group of columns, which spreads the cost of their weight.
+// A task takes one chunk from each half of a group of columns, so that two chunks share the cost of
+// the group's weight.
 inline constexpr int kTaskChunks = 2;
 inline constexpr int kTaskStride = PartialRow::kGroupCols / kTaskChunks;
 inline constexpr int kGroupTasks = kTaskStride / kChunkValues;
@@ -22,23 +23,24 @@ MLA_INLINE constexpr int tasks_in_row(int d_v) {
   return ceil_div(d_v, PartialRow::kGroupCols) * kGroupTasks;
 }
 
-// With more, no two lanes would read the same sector.
+// With more layers, no two lanes would read the same 32-byte sector.
 inline constexpr int kMaxLayers = kWaveLanes / 2;
 
-// Some waves' share of a merge.
+// The tasks that some waves have to do, and the layers that they form.
 struct Tasks {
   Span span;
   int layers_log2;
 };
 
-// As many layers as keep `threads` busy, with at least two parts for each.
+// Returns log2 of the most layers that keep `threads` busy, with at least two parts in each.
 MLA_INLINE int layers_log2_for(int parts, int tasks, int threads) {
   int log2 = 0;
   while (2 << log2 < parts && tasks << (log2 + 1) <= threads && 2 << log2 <= kMaxLayers) ++log2;
   return log2;
 }
 
-// The same where the batch must have no say: a lane reads all its parts at once, if it can.
+// The same for batch-invariant mode, which may depend only on `parts`: enough layers for each lane
+// to load all its parts at once, if possible.
 MLA_INLINE int invariant_layers_log2(int parts, int fan_in) {
   int log2 = 0;
   while (fan_in << log2 < parts && 2 << log2 <= kMaxLayers) ++log2;
@@ -50,7 +52,7 @@ MLA_DEVICE unsigned first_col_of(unsigned task_in_row) {
          task_in_row % kGroupTasks * kChunkValues;
 }
 
-// One part of an item, as it was stored. One that was not read counts for nothing.
+// One split's part of a task, as it was stored. A part that was never read has no weight.
 struct StoredPart {
   Chunk chunks[kTaskChunks] = {};
   PartialRow::Weight weight{0, -kInfinity};
@@ -114,7 +116,7 @@ class TaskSum {
   Values out_[kTaskChunks] = {};
 };
 
-// Where a merged row goes.
+// Where a combined row goes.
 struct OutputRow {
   char* out;
   int head;
@@ -126,9 +128,10 @@ struct OutputRow {
   }
 };
 
-// Does the part of wave `wave` of `waves`. A lane has kFanIn parts on their way at a time.
+// Does the share of `tasks` that falls to wave `wave` of `waves`. Each lane has kFanIn parts in
+// flight at a time.
 //
-// A wave waits for the attention kernel as late as it can, and not at all if it has no items.
+// A wave waits for the attention kernel as late as it can, and not at all if it has no tasks.
 template <int kFanIn, class Source>
 MLA_DEVICE void combine_tasks(const Problem& p, const Schedule& s, const Source& source,
                               Divisor row_tasks, Tasks tasks, int wave, int waves) {

@@ -1,4 +1,4 @@
-// From the codes of a quantized row to 16-bit values, exactly.
+// Exact conversion of a quantized row's codes to 16-bit values.
 #pragma once
 
 #include <type_traits>
@@ -8,8 +8,8 @@
 
 namespace mla::gpu {
 
-// A code times a float scale does not fit 16 bits, and rounding it would spoil the LSE. A code
-// times a power of two does.
+// A float scale as a power of two times a residue. A code times the power is exact in 16 bits, so
+// only the power goes into a tile. Rounding the full product would spoil the LSE.
 struct FactoredScale {
   MLA_INLINE explicit FactoredScale(float scale)
       : power(bit_cast<float>(bit_cast<uint32_t>(scale) & ~kFraction)),
@@ -17,14 +17,15 @@ struct FactoredScale {
             bit_cast<float>((bit_cast<uint32_t>(scale) & kFraction) | bit_cast<uint32_t>(1.0F))) {}
 
   static constexpr uint32_t kFraction = (1U << 23) - 1;
-  float power;    // with the sign
+  float power;    // carries the scale's sign
   float residue;  // from 1 to 2
 };
 
-// The one scale of an e4m3 or e5m2 buffer, in two factors. Only `sign` is multiplied into a 16-bit
-// tile, whose range the scaled values might not fit; `magnitude` is applied to float results.
+// The per-tensor scale of an e4m3 or e5m2 buffer, as two factors. Only `sign` is multiplied into a
+// 16-bit tile, whose range the scaled values might not fit. `magnitude` is applied to float
+// results.
 struct WholeScale {
-  // Both are 1 for a buffer with no such scale.
+  // Both factors are 1 for a buffer with no per-tensor scale.
   MLA_INLINE explicit WholeScale(const QuantizedTensor& tensor) {
     const float scale = tensor.scheme.group_log2 == kWholeRowLog2 ? tensor.whole_scale() : 1.0F;
     sign = sign_of(scale);
@@ -37,7 +38,7 @@ struct WholeScale {
   float magnitude;
 };
 
-// Of values that need no rounding. Most AMD GPUs have no conversion to bf16.
+// Packs two values that are exact in T. Most AMD GPUs have no instruction that converts to bf16.
 template <class T>
 MLA_DEVICE uint32_t pack_exact(float low, float high) {
   if constexpr (MLA_GPU_CUDA || !std::is_same_v<T, Bf16>) return T::encode_pair(low, high);
@@ -45,7 +46,8 @@ MLA_DEVICE uint32_t pack_exact(float low, float high) {
 }
 
 #if MLA_CDNA >= 3 || MLA_RDNA >= 4
-// Four OCP codes as the FNUZ codes of half their values: -0 becomes 0, and NaN takes its place.
+// Converts four OCP codes to the FNUZ codes of half their values. -0 becomes 0, and NaN takes the
+// code of -0.
 MLA_DEVICE uint32_t as_halved_fnuz(uint32_t codes) {
   constexpr uint32_t kSigns = 0x80808080U;
   const uint32_t raised = (codes & ~kSigns) + 0x01010101U;
@@ -69,8 +71,8 @@ MLA_DEVICE Chunk dequantize_native_e4m3(uint32_t first, uint32_t second, float f
 }
 #endif
 
-// Eight codes, as load_codes gives them, times a factor that leaves them exact. `format` is one
-// that with_code passes.
+// Dequantizes eight codes from load_codes(). `factor` must leave them exact, and `format` comes
+// from with_code().
 template <class T, class CodeFormat>
 MLA_DEVICE Chunk dequantize(CodeFormat format, const Chunk& codes, float factor) {
 #if MLA_CDNA >= 3 || MLA_RDNA >= 4
@@ -92,18 +94,19 @@ MLA_DEVICE Chunk dequantize(CodeFormat format, const Chunk& codes, float factor)
   return values;
 }
 
-// The eight codes from `col`, of the aligned chunk of a row that holds them.
+// Extracts the eight codes at column `col` from the aligned 16-byte chunk that holds them.
 MLA_DEVICE Chunk codes_at(const Chunk& chunk, int col, int bits) {
   if (bits == 16) return chunk;
   const bool is_upper = (col * bits & 64) != 0;
-  // By value: a choice between addresses would move the chunk to scratch memory.
+  // Select between values, since selecting between addresses would move the chunk to scratch
+  // memory.
   const auto choose = [](bool is_second, uint32_t a, uint32_t b) { return is_second ? b : a; };
   const uint32_t first = choose(is_upper, chunk.at[0], chunk.at[2]);
   const uint32_t second = choose(is_upper, chunk.at[1], chunk.at[3]);
   return {(col * bits & 32) != 0 ? second : first, second};
 }
 
-// Where that chunk is.
+// Returns the byte offset of the aligned 16-byte chunk that holds column `col`.
 MLA_DEVICE int chunk_offset(int col, int bits) { return col * bits >> 7 << 4; }
 
 }  // namespace mla::gpu

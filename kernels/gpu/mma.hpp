@@ -1,4 +1,4 @@
-// The target's matrix instruction; matrix/operand.hpp says what they have in common.
+// Selects the target's matrix instruction. matrix/operand.hpp describes their common interface.
 #pragma once
 
 #include "kernels/gpu/target.hpp"
@@ -15,9 +15,10 @@
 
 namespace mla::gpu {
 
-// CDNA has a second register file, which only matrix instructions and memory reach. It suits Q if
-// the compiler can keep the sums in the first, as the build then says. Left to itself, the compiler
-// copies operands from one to the other in every tile.
+// Moves an operand to CDNA's AGPRs, which only matrix and memory instructions can reach. That suits
+// Q if the compiler can keep the accumulators in VGPRs, which the build then signals with
+// MLA_SUMS_IN_VGPRS. Left alone, the compiler copies operands between the two register files in
+// every tile.
 MLA_DEVICE void move_to_second_file([[maybe_unused]] Operand& operand) {
 #if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__) && defined(MLA_SUMS_IN_VGPRS)
   auto words = bit_cast<uint32_t __attribute__((vector_size(16)))>(operand);
@@ -26,7 +27,7 @@ MLA_DEVICE void move_to_second_file([[maybe_unused]] Operand& operand) {
 #endif
 }
 
-// Over the lanes that share a row.
+// row_max and row_sum reduce over the lanes that share a row of the accumulator.
 MLA_DEVICE float row_max(float value) {
   MLA_UNROLL
   for (int step = 1; step < kLaneGroups; step *= 2)

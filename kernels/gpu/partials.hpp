@@ -1,6 +1,6 @@
-// How GPU kernels store a row of a partial result for the merge.
+// How GPU kernels store a row of a partial result for the split-KV combine.
 //
-// Writing and reading these is most of what cutting a unit costs, so they are fp16. Each group of
+// Writing and reading these rows is most of the cost of a split, so they are fp16. Each group of
 // columns has a float scale, which gives them the range of bf16 with eight times its precision.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace mla::gpu {
 struct PartialRow {
   static constexpr int kGroupCols = 64;
 
-  // Each group repeats the row's LSE, so that one load gives all that a merge needs.
+  // Each group repeats the row's LSE, so that one load gives the combine all that it needs.
   struct alignas(8) Weight {
     float scale;  // normalized result = value * scale
     float lse2;

@@ -1,6 +1,7 @@
-// The planner, one block. Each thread adds up the cost of a run of requests, a scan in shared
-// memory turns those into starting costs, and then each thread finds the run and the request of a
-// cut. In batch-invariant mode each thread tries one of the dealer's limits instead.
+// The planner on a GPU, as one block. Each thread sums the cost of a run of requests, and a block
+// scan in smem turns those sums into starting costs. Each thread then finds the run and the request
+// of one split boundary. In batch-invariant mode, each thread tries one of the load balancer's
+// limits instead.
 #include "kernels/common/scheduler/load_balancer.hpp"
 #include "kernels/common/scheduler/planner.hpp"
 #include "kernels/gpu/dependent_launch.hpp"
@@ -11,7 +12,7 @@
 namespace mla::gpu {
 namespace {
 
-// The scan has two levels of this many, so that it takes two barriers.
+// The block scan has two levels of this fan-out, so that it takes two barriers.
 constexpr int kFanOut = 16;
 constexpr int kThreads = kFanOut * kFanOut;
 
@@ -30,7 +31,7 @@ MLA_DEVICE Cost sum_first(const Cost* costs, int count) {
   return sum;
 }
 
-// The last run that starts at or before `cost`.
+// Returns the last run that starts at or before `cost`.
 MLA_DEVICE int find_run(const SharedStorage& smem, int64_t cost) {
   int run = 0;
   MLA_UNROLL
@@ -126,7 +127,7 @@ void plan(const Launch& launch) {
 
 bool waits_for_prior_kernel() {
 #if MLA_GPU_CUDA
-  // Code compiled for an older GPU also runs on a newer one, so the device does not tell.
+  // Code compiled for an older GPU also runs on a newer one, so ask the kernel and not the device.
   constexpr int kFirstWithWait = 90;
   cudaFuncAttributes attributes{};
   const cudaError_t result = cudaFuncGetAttributes(&attributes, plan_kernel);

@@ -1,21 +1,22 @@
-// Guesses a block's first keys, so that they can be on their way to L2 while it is still working
-// out its segment.
+// Speculative prefetch: guesses a block's first keys, so that they are on their way to L2 while the
+// tile scheduler is still finding the first split.
 //
-// A guess skips the rarer features, and need not wait for the prior kernel. It checks all that it
-// reads, raises no fault, and leaves nothing stale in L1.
+// A guess ignores the rarer features and runs before the prior kernel has finished. So it checks
+// everything that it reads, raises no fault, and bypasses L1 to leave nothing stale there.
 #pragma once
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
 
 namespace mla::gpu {
 
-// Past L1.
+// Reads a split boundary, bypassing L1.
 MLA_DEVICE SplitBoundary fresh_boundary(const Schedule& s, int index) {
   return s.in_range(index, bit_cast<SplitBoundary>(
                                __ldcg(reinterpret_cast<const int4*>(s.stored_boundary(index)))));
 }
 
-// Of a request's key in a rectangular page table. Absent unless `more` keys follow it.
+// Guesses the slot of a request's key in a rectangular page table. It is absent unless `more`
+// further keys follow it.
 MLA_DEVICE KeySlot guess_paged_slot(const PagedKeys& pages, int request, int key, int more = 0) {
   const int index = pages.page_size.quotient(key);
   if (index >= pages.table_len) return {-1, 0};
@@ -24,7 +25,7 @@ MLA_DEVICE KeySlot guess_paged_slot(const PagedKeys& pages, int request, int key
   return {key < end && page < pages.num_pages ? page : -1, pages.page_size.remainder(key)};
 }
 
-// Of the key in a row of the tile at a cut.
+// Guesses the slot of the key in one row of the tile that starts at a boundary.
 MLA_DEVICE KeySlot guess_slot(const Problem& p, const Schedule& s, const SplitBoundary& boundary,
                               int row) {
   const Selection& lists = p.sources[0].selection;
@@ -44,8 +45,8 @@ MLA_DEVICE KeySlot guess_slot(const Problem& p, const Schedule& s, const SplitBo
   return pages.at_slot(__ldcg(lists.list(boundary.request, token) + key));
 }
 
-// Calls `prefetch` with the address and the bytes of a row. The blocks of a gang want the same
-// keys, and take them in turn; `turn` is the thread's among those of its block.
+// Calls `prefetch` with the address and size of one key. The blocks of a worker want the same keys,
+// so they share them out. `turn` numbers the calling threads within a block.
 template <class Prefetch>
 MLA_DEVICE void prefetch_first_keys(const Problem& p, const Schedule& s, int turn,
                                     Prefetch prefetch) {

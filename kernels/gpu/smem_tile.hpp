@@ -1,4 +1,4 @@
-// A tile of keys in shared memory, and how waves read it as operands.
+// A 16-bit tile of keys in smem, and how waves read it as matrix operands.
 #pragma once
 
 #include "kernels/common/numeric/formats.hpp"
@@ -6,30 +6,31 @@
 
 namespace mla::gpu {
 
-// A tile is one operand deep in P V.
+// A tile has as many keys as one P V instruction is deep.
 inline constexpr int kTileRows = kMmaDepth;
 inline constexpr int kScoreSums = kTileRows / kMmaSize;
 inline constexpr int kLaneKeys = kScoreSums * kLaneCols;
 
-// The key of a lane's score `index`, counting through both sums.
+// Returns the key within the tile of a lane's score `index`, which counts through both
+// accumulators.
 MLA_DEVICE int key_of(int index) {
   return index / kLaneCols * kMmaSize + Mma::col(index % kLaneCols);
 }
 
-// Of the output.
+// An output tile is this many accumulators wide.
 inline constexpr int kOutTileSums = 4;
 inline constexpr int kOutTileCols = kOutTileSums * kMmaSize;
 
 #if MLA_GPU_CUDA
-// Column c of operand t is the panel's column 16t + c.
+// The V operands of one output tile. Column c of operand t is the output tile's column 16t + c.
 struct ValueTile {
   Operand operands[kOutTileSums];
 
   MLA_DEVICE Operand operand(int t) const { return operands[t]; }
 };
 #else
-// A lane reads four adjacent values of each of its keys, and transposes them. So column c of
-// operand t is the panel's column 4c + t.
+// The V operands of one output tile. A lane reads four adjacent values of each of its keys and
+// transposes them, so column c of operand t is the output tile's column 4c + t.
 struct ValueTile {
   using Four = Vector<uint32_t, 2>;
   Four of_keys[kLaneKeys];
@@ -48,12 +49,12 @@ struct ValueTile {
 
 template <int kChunks>
 struct TileRows {
-  // The padding shifts each row by as many banks as keep the lanes of a read apart: with 32 banks
-  // or gfx950's 64, and in the order in which AMD GPUs serve lanes. Unlike an XOR swizzle, it
-  // leaves every address a constant away from one register.
+  // The padding avoids bank conflicts, both with 32 banks and with gfx950's 64, given the order in
+  // which AMD GPUs serve lanes. Unlike an XOR swizzle, it leaves every address a constant offset
+  // from one register.
   Chunk at[kTileRows][kChunks + (MLA_GPU_CUDA ? 1 : 2)];
 
-  // One step of the depth of 16 rows.
+  // Reads 16 rows as an operand, at step `first_step + step` of the depth.
   MLA_DEVICE Operand read_keys(int first_row, int first_step, int step) const {
     Operand operand;
     MLA_UNROLL
@@ -68,7 +69,7 @@ struct TileRows {
   MLA_DEVICE ValueTile read_values(int col) const {
     ValueTile values;
 #if MLA_GPU_CUDA
-    // Half of the keys at a time, as mma.sync takes them, so that fewer wait in registers.
+    // Load half of the keys at a time, as mma.sync consumes them, so that fewer wait in registers.
     MLA_UNROLL
     for (int i = 0; i < 2 * kOutTileSums; ++i) {
       const int t = i % kOutTileSums;

@@ -1,4 +1,4 @@
-// How a wave finds the workers that share a unit.
+// How a wave finds the workers that share a work item.
 #pragma once
 
 #include "kernels/common/scheduler/combine.hpp"
@@ -6,11 +6,12 @@
 
 namespace mla::gpu {
 
-// The cuts that divide the same unit as `boundary`; none if it divides none.
-// Counting rather than searching takes one trip to memory, and stays in range whatever the plan.
+// Returns the boundaries that split the same work item as `boundary`, or none if it splits none.
+// Every lane of the wave must call it. It counts rather than searches, which takes one round of
+// loads and stays in range whatever the plan holds.
 //
-// In a plan those cuts are consecutive. If they are not, this raises a fault and finds none, for
-// all of the unit's workers alike, so that none of them waits for another. For a whole wave.
+// In a valid plan those boundaries are consecutive. If they are not, this raises a fault and
+// returns none to all of the item's workers alike, so that none of them waits for another.
 MLA_DEVICE BoundaryRange find_boundaries(const Problem& p, const Schedule& s,
                                          const SplitBoundary& boundary) {
   constexpr int kAtOnce = 5;

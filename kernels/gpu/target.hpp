@@ -17,7 +17,8 @@
 #define MLA_CDNA 0
 #endif
 
-// Only those whose WMMA is known. Other members of their families have other register layouts.
+// Only the RDNA targets whose WMMA is known are listed. Others in their families have different
+// register layouts.
 #if defined(__gfx1200__) || defined(__gfx1201__)
 #define MLA_RDNA 4
 #elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || \
@@ -39,13 +40,13 @@ inline constexpr int kWaveLanes = 64;
 // gfx90a's MFMA takes fp16 subnormals as zero.
 inline constexpr bool kFlushesFp16Subnormals = MLA_CDNA == 2;
 
-// The e4m3 that a matrix instruction multiplies.
+// The variant of e4m3 that a target's matrix instruction multiplies.
 enum class Fp8 : int32_t { kNone, kOcp, kFnuz };
 
 struct Target {
-  int smem_bytes;            // that a block may take; on NVIDIA, the least of any GPU
-  int max_rows;              // whose latent queries and outputs fit a block's registers
-  int max_dequantized_rows;  // the same, with room to widen keys
+  int smem_bytes;  // the smem that a block may use; on NVIDIA, the least of any supported GPU
+  int max_rows;    // the most query rows whose latent Q and O fit a block's registers
+  int max_dequantized_rows;  // the same, with registers left to dequantize keys
   Fp8 fp8 = Fp8::kNone;
   int chiplet_units = 0;  // the most CUs behind one L2; 0 if that is all of them
 
@@ -63,7 +64,7 @@ struct Target {
     return of_cdna(architecture == "gfx90a" ? 2 : 0);
   }
 
-  // Chiplets are alike, but some products use fewer of their CUs.
+  // Returns the number of chiplets. They are all alike, but some products enable fewer CUs in each.
   constexpr int chiplets(int compute_units) const {
     if (chiplet_units == 0) return 1;
     int count = 1;
@@ -72,7 +73,7 @@ struct Target {
   }
 };
 
-// Not for host code.
+// The target being compiled for. Host code must use Target::named() instead.
 inline constexpr Target kTarget = Target::of_cdna(MLA_CDNA);
 
 }  // namespace mla::gpu

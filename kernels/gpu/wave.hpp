@@ -25,10 +25,11 @@ MLA_DEVICE int thread_index() {
 }
 MLA_DEVICE int lane_index() { return thread_index() % kWaveLanes; }
 
-// Of a block in a grid from gpu::spread().
+// The index of this block in a grid that spread() made.
 MLA_DEVICE int spread_index() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
 
-// The same, but what follows from it is computed afresh rather than kept in registers over a loop.
+// As lane_index(), but opaque to the compiler. Values derived from it are recomputed where they are
+// used, and not hoisted out of a loop into registers.
 MLA_DEVICE int unhoisted_lane_index() {
   int lane = lane_index();
 #if defined(__HIP_DEVICE_COMPILE__)
@@ -49,7 +50,8 @@ MLA_DEVICE int unhoisted_thread_index() {
   return thread & 1023;
 }
 
-// The same for a kernel's first parameter, whose fields would fill an AMD GPU's scalar registers.
+// Makes a kernel's first parameter opaque in the same way, since its hoisted fields would fill an
+// AMD GPU's scalar registers.
 template <class Parameter>
 MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Parameter& parameter) {
 #ifdef __HIP_DEVICE_COMPILE__
@@ -62,7 +64,8 @@ MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Par
 #endif
 }
 
-// A value that is the same in every lane, now known to the compiler to be.
+// Takes a value that is equal in every lane, and lets the compiler keep it in a scalar or uniform
+// register.
 MLA_DEVICE int uniform(int value) {
 #if MLA_GPU_CUDA
   return __shfl_sync(0xffffffffU, value, 0);
@@ -81,15 +84,16 @@ MLA_DEVICE bool any_lane(bool condition) {
 #endif
 }
 
-// AMD's compiler moves no instruction across this. It would otherwise start every read at once.
+// A scheduling barrier for AMD's compiler, which would otherwise issue every LDS read at once and
+// run out of registers.
 MLA_DEVICE void keep_order() {
 #ifdef __HIP_DEVICE_COMPILE__
   __builtin_amdgcn_sched_barrier(0);
 #endif
 }
 
-// Uses items of shared memory in order. On CDNA it reads kBatch of them during the kBatch before:
-// the compiler would rather save the registers and wait for every read, which a SIMD with one wave
+// Calls use(i, read(i)) for kCount items of smem in order, reading kBatch items ahead. Left alone,
+// AMD's compiler would save registers and wait for every read, which a SIMD with a single wave
 // cannot hide.
 template <int kCount, int kBatch, class Read, class Use>
 MLA_DEVICE void read_ahead(Read read, Use use) {
@@ -110,7 +114,8 @@ MLA_DEVICE void read_ahead(Read read, Use use) {
   }
 }
 
-// A barrier for the `index`th `kThreads` threads of a block. AMD GPUs have one only for all.
+// A named barrier for group `index` of kThreads threads. AMD GPUs have only the barrier for the
+// whole block.
 template <int kThreads>
 MLA_DEVICE void sync_among([[maybe_unused]] int index) {
 #if MLA_GPU_CUDA
@@ -130,7 +135,7 @@ MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
 }
 
 #if MLA_GPU_CUDA
-// Data that is not needed again should be the first to leave L2.
+// Returns an L2 cache policy: evict-first for data that is not read again, and else the normal one.
 MLA_DEVICE uint64_t l2_policy(bool is_last_read) {
   uint64_t first = 0;
   uint64_t normal = 0;
@@ -153,13 +158,14 @@ MLA_DEVICE Chunk load_last_time(const Chunk* from) {
 #endif
 }
 
-// Through a pointer whose origin the compiler cannot see. A flat load would hold up those of LDS.
+// Loads from global memory through a pointer whose address space the compiler cannot see. A flat
+// load would stall LDS accesses.
 template <int kWords>
 MLA_DEVICE void load_global(Vector<uint32_t, kWords>& to, const char* from) {
 #ifdef __HIP_DEVICE_COMPILE__
   using Words = uint32_t __attribute__((ext_vector_type(kWords)));
   const Words words = *(const __attribute__((address_space(1))) Words*)from;
-  // Word by word: clang keeps an array that is only ever copied whole in scratch memory.
+  // Copy word by word, since clang keeps an array that is only ever copied whole in scratch memory.
   MLA_UNROLL
   for (int word = 0; word < kWords; ++word) to.at[word] = words[word];
 #else
@@ -170,7 +176,7 @@ MLA_DEVICE void load_global(Vector<uint32_t, kWords>& to, const char* from) {
 #endif
 }
 
-// One wait for all of a wave's loads, where the compiler would spend an instruction on each.
+// Waits once for all of a wave's global loads, where the compiler would spend an s_waitcnt on each.
 MLA_DEVICE void wait_for_loads() {
 #if MLA_CDNA && defined(__HIP_DEVICE_COMPILE__)
   constexpr int kOnlyVectorMemory = 0x0f70;
@@ -178,7 +184,7 @@ MLA_DEVICE void wait_for_loads() {
 #endif
 }
 
-// The low or the high halves of two words, side by side.
+// Packs the low halves, or the high halves, of two words into one.
 MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
 #if MLA_GPU_CUDA
   return __byte_perm(first, second, high ? 0x7632 : 0x5410);
@@ -187,7 +193,8 @@ MLA_DEVICE uint32_t zip_halves(uint32_t first, uint32_t second, bool high) {
 #endif
 }
 
-// A kernel has one Layout. It is static on AMD GPUs, whose compiler plans registers by its size.
+// Returns the block's smem as a Layout, of which a kernel has only one. It is a static allocation
+// on AMD GPUs, whose compiler budgets registers by its size.
 template <class Layout>
 MLA_DEVICE Layout& smem_as() {
 #ifdef __HIPCC__
@@ -198,7 +205,8 @@ MLA_DEVICE Layout& smem_as() {
   return *reinterpret_cast<Layout*>(smem_base);
 }
 
-// One instruction each, whose bank conflicts the wave simulator counts.
+// load_smem and store_smem are one instruction each, whose bank conflicts the wave simulator
+// counts.
 template <class Value>
 MLA_DEVICE Value load_smem(const Value& from, [[maybe_unused]] int line = __builtin_LINE()) {
 #ifdef MLA_SIMULATED

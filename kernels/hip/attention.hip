@@ -15,10 +15,11 @@
 namespace mla::gpu::hip {
 namespace {
 
-// For where a kernel can start before the prior one has finished.
+// Prefetches the block's first keys, on GPUs where a kernel can start before the prior one has
+// finished.
 MLA_DEVICE void prefetch_keys_speculatively([[maybe_unused]] const Call& call) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  // The first wave has the walk to do.
+  // The last threads do this, since the first wave runs the tile scheduler.
   prefetch_first_keys(call.p, call.s, static_cast<int>(blockDim.x) - 1 - thread_index(),
                       [](const char* row, int bytes) {
                         MLA_NO_UNROLL
@@ -28,8 +29,8 @@ MLA_DEVICE void prefetch_keys_speculatively([[maybe_unused]] const Call& call) {
 #endif
 }
 
-// Empty on an AMD target that lacks the form. There the second bound counts waves for each SIMD,
-// of which a block has one.
+// The kernel is empty on an AMD target that lacks the form. On AMD GPUs the second launch bound
+// counts waves for each SIMD, which equals the blocks because a block has one wave on each.
 template <class T, Keys kKeys, int kRows>
 __global__ __launch_bounds__(
     (Compiled<T, kKeys, kRows>::kThreads),
@@ -45,7 +46,7 @@ __global__ __launch_bounds__(
         "its blocks must fit the target");
     prefetch_parameter(call);
     if constexpr (kRows < 64)
-      prefetch_keys_speculatively(call);  // more rows do not wait for memory
+      prefetch_keys_speculatively(call);  // blocks of 64 rows are not bound by memory latency
     wait_for_prior_kernel();
     allow_next_kernel();
     int worker = static_cast<int>(blockIdx.y);
@@ -63,7 +64,8 @@ __global__ __launch_bounds__(
 
 struct Entry {
   void (*kernel)(Call) = nullptr;
-  size_t smem_bytes = 0;  // with kMaxStages; see smem_as() for AMD GPUs
+  // The smem with kMaxStages stages; AMD GPUs allocate it statically instead.
+  size_t smem_bytes = 0;
   size_t stage_bytes = 0;
 
   size_t bytes_with(int stages) const { return smem_bytes - (kMaxStages - stages) * stage_bytes; }
@@ -89,7 +91,7 @@ Entry entry_at(size_t index, std::index_sequence<kIndices...> /*all*/) {
 
 Target target_of(const Device& device) { return Target::named(device.properties().architecture); }
 
-// A form as one device runs it.
+// A form of the kernel, with the launch settings that one device needs.
 struct Fitted {
   Fitted(const Device& device, Target target, Format format, Form chosen) : form(chosen) {
     with_format(format, [&]<class T>(T) {
@@ -114,11 +116,11 @@ struct Fitted {
   Form form;
   Entry entry;
   LaunchTuning tuning;
-  int blocks;  // for each SM or CU
+  int blocks;  // resident blocks in each SM or CU
 
  private:
   void fit_smem(size_t max_bytes) {
-    constexpr size_t kReserved = 1024;  // by the driver, for each block
+    constexpr size_t kReserved = 1024;  // smem that the driver reserves for each block
     const auto fits = [&](int stages) {
       return blocks * (entry.bytes_with(stages) + kReserved) <= max_bytes + kReserved;
     };
@@ -145,14 +147,15 @@ std::string load(Device& device) {
 Tiling tiling(const Problem& p, const Device& device) {
   const Target target = target_of(device);
   const Fitted fitted(device, target, p);
-  // What an SM or CU could have at once, with other lengths or layouts.
+  // The most rows that an SM or CU could hold at once with other lengths or layouts. They size the
+  // workspace.
   const int cu_rows = p.has_cache()
                           ? max(target.max_rows, 64)
                           : 128 * Fitted(device, target, p.format, {Keys::kExpanded, 128}).blocks;
   return {.block_rows = fitted.form.rows,
           .blocks = fitted.blocks * device.properties().compute_units,
           .max_blocks_per_worker = fitted.form.rows > kMmaSize ? 8 : 1,
-          // A second block covers much of the start and end of the first one's segments.
+          // A second resident block hides much of the first one's prologue and epilogue.
           .work_item_cost = fitted.form.shares_p() && fitted.blocks == 1 ? 3 : 1,
           .partial_bytes = sizeof(PartialRow),
           .scratch_bytes = 0,

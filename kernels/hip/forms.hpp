@@ -1,4 +1,5 @@
-// The forms of the attention kernel: which a target has, and which serves a call.
+// The forms (compiled variants) of the portable attention kernel: which ones a target has, and
+// which serves a call.
 #pragma once
 
 #include <array>
@@ -11,7 +12,7 @@ namespace mla::gpu::hip {
 
 enum class Keys : int32_t {
   kLatent,     // a 16-bit cache of 576/512 or 512/512
-  kQuantized,  // a quantized one
+  kQuantized,  // a quantized cache of those widths
   kFp8,        // e4m3 queries and cache, in the encoding that the target multiplies
   kExpanded,   // no cache, 192/128 or 128/128
   kAny16Bit,
@@ -39,17 +40,18 @@ struct Form {
     }
   }
 
-  // The same for all AMD GPUs, since one build's host code launches them all.
+  // The block size is the same on all AMD GPUs, since one build's host code launches them all.
   constexpr int threads() const { return MLA_GPU_CUDA && rows == kMmaSize ? 128 : 256; }
 
-  // FP8 leaves no room for a pool's trays. With 32 rows half of a pool's waves only fetch, which
-  // takes asynchronous copies.
+  // Whether the waves share P through smem: see tuned/shared_p.hpp. The FP8 form has no smem left
+  // for P. With 32 rows, half of the waves would be producers only, which needs asynchronous
+  // copies.
   constexpr bool shares_p() const {
     return rows == 64 ? keys != Keys::kFp8 : MLA_GPU_CUDA && rows == 32 && keys == Keys::kLatent;
   }
 
-  // That an SM or CU holds, on a GPU with room for them. A second block covers the first one's
-  // waits and softmax, but has to fit the registers that are left.
+  // The blocks that an SM or CU should hold, if it has the smem. A second block hides the first
+  // one's stalls and softmax, but must fit the registers that are left.
   constexpr int blocks_on(Target target) const {
     if (MLA_GPU_CUDA) return rows == kMmaSize ? 2 : 1;
     if (keys == Keys::kExpanded) return target.max_rows >= 64 ? 2 : 1;
@@ -64,7 +66,7 @@ inline constexpr std::array kForms{
     Form{Keys::kFp8, 64},       Form{Keys::kExpanded, 128}, Form{Keys::kAny16Bit, 16},
     Form{Keys::kAny16Bit, 32},  Form{Keys::kAny, 16},       Form{Keys::kAny, 32}};
 
-// The class that a form is on the target being compiled for.
+// The types and constants of a form on the target being compiled for.
 template <class T, Keys kKeys, int kRows>
 struct Compiled {
   static constexpr Form kForm{kKeys, kRows};
@@ -72,12 +74,13 @@ struct Compiled {
   static constexpr int kThreads = kForm.threads();
   static constexpr int kBlocks = kForm.blocks_on(kTarget);
   static constexpr bool kSharesP = kForm.shares_p();
-  // Of tiles that wait in registers.
+  // The smem stages of a producer that loads through registers.
   static constexpr int kStages = !kSharesP && kTarget.smem_bytes / kBlocks >= 128 * 1024 ? 2 : 1;
 
   using Shape =
       std::conditional_t<kSharesP, SharedPShape<kRows, kThreads>, BlockShape<kRows, kThreads>>;
-  // The threads that do not score, or else all.
+  // The threads that load keys: those of the waves that do not compute Q K^T, or all if every wave
+  // does.
   static constexpr int kFetchers = kThreads - Shape::kQkWaves % Shape::kWaves * kWaveLanes;
   using Producer = std::conditional_t<
       kKeys == Keys::kQuantized || kKeys == Keys::kFp8,
@@ -92,7 +95,7 @@ struct Compiled {
                                        TunedAttention<T, Shape, Producer, Accumulator>>;
 };
 
-// Of the tuned forms, but for their rows.
+// Returns the kind of form that serves a call. form_for() then chooses its rows.
 inline Keys keys_of(const Problem& p) {
   const Keys general = p.is_all_16_bit() ? Keys::kAny16Bit : Keys::kAny;
   if (!has_whole_slices(p) || p.bias.exists() || p.queries.listing == Listing::kBlocks)

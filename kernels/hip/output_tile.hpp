@@ -1,4 +1,5 @@
-// 64 columns of 16 rows of O, from the sums in a wave's registers to memory.
+// An output tile is 16 rows by 64 columns of O, accumulated in a wave's registers. The epilogue
+// writes it to memory.
 #pragma once
 
 #include "kernels/common/numeric/store.hpp"
@@ -20,11 +21,11 @@ class OutputTile {
     for (Sum& sum : accumulator_) sum.rows[line] = scaled(sum.rows[line], factor);
   }
 
-  // A lane's part of one row, in runs of four adjacent columns.
+  // A lane's share of one row of the tile, in runs of four adjacent columns.
   struct Row {
     Quad quads[kLaneCols];
     int first_col;
-    int group;  // the lane's
+    int group;  // the lane's group: see matrix/operand.hpp
 
     MLA_DEVICE int col(int index) const {
       if constexpr (MLA_GPU_CUDA)
@@ -40,9 +41,9 @@ class OutputTile {
       }
     }
 
-    // For a whole wave.
+    // Stores the row as a partial result. Every lane of the wave must call it.
     MLA_DEVICE void store_partial(int d_v, RowEnd end, bool wanted, PartialRow& partial) const {
-      static_assert(kOutTileCols == PartialRow::kGroupCols, "a panel has one scale");
+      static_assert(kOutTileCols == PartialRow::kGroupCols, "an output tile has one scale");
       // Columns past d_v hold RoPE sums, which must not set the scale.
       float largest = 0;
       MLA_UNROLL
@@ -62,13 +63,14 @@ class OutputTile {
     }
   };
 
-  // For a whole wave. ValueTile says which column is where.
+  // Returns a lane's share of a row. Every lane of the wave must call it. ValueTile describes the
+  // order of the columns.
   MLA_DEVICE Row row(int line, int first_col) const {
     Row row{{}, first_col, Mma::group(unhoisted_lane_index())};
     MLA_UNROLL
     for (int i = 0; i < kLaneCols; ++i) {
       if constexpr (MLA_GPU_CUDA) {
-        // Neighbouring lanes trade two columns.
+        // Neighbouring lanes exchange two columns.
         const bool is_odd = row.group % 2 != 0;
         const auto& own = accumulator_[i].rows[line].at;
         MLA_UNROLL
@@ -90,15 +92,16 @@ class OutputTile {
   Sum accumulator_[kOutTileSums] = {};
 };
 
-// Where a segment's results go.
+// Writes a split's output tiles, to the output or as a partial result.
 struct Epilogue {
   const Problem& p;
   const Schedule& s;
   const Destination& to;
   RowForm form;
-  float factor;  // that all values lacked
+  float factor;  // a scale that the V tiles lacked
 
-  // One line of a wave's panels, which start `step` columns apart.
+  // Stores one line of a wave's output tiles, which start at column `col` and are `step` columns
+  // apart.
   template <class T, int kOutTiles>
   MLA_DEVICE void store(const OutputTile (&out_tiles)[kOutTiles], int line, int row, RowEnd end,
                         int col, int step) const {

@@ -1,5 +1,5 @@
-// A block's walk through its segments. One thread does it in shared memory, where it takes up no
-// registers, between two barriers.
+// A block's loop over its splits. One thread runs the tile scheduler, with its state in smem so
+// that it takes no registers. A barrier on each side of that step protects the state.
 #pragma once
 
 #include "kernels/common/scheduler/tile_scheduler.hpp"
@@ -10,7 +10,7 @@ namespace mla::gpu::hip {
 
 struct BlockScheduler {
   TileScheduler tile_scheduler;
-  Split split;  // of no rows: the block has no more work
+  Split split;  // has no rows once the block has no more work
   Span unmasked;
 
   template <bool kMayListBlocks, class Body>

@@ -1,4 +1,4 @@
-// From the scores of a tile to its probabilities, for kLines rows of each lane.
+// The portable kernel's online softmax: from a KV tile's scores to its probabilities P.
 #pragma once
 
 #include "kernels/common/attention/online_softmax.hpp"
@@ -20,7 +20,8 @@ MLA_DEVICE void for_each_key(Visit visit) {
   for (int i = 0; i < kLines * kLaneKeys; ++i) visit(i / kLaneKeys, i % kLaneKeys);
 }
 
-// `key_masks` is 0 for each key of a tile that is present, and -infinity for the rest.
+// Initializes the scores from `key_masks`, which holds 0 for each key of the tile that is present
+// and -infinity for the rest.
 template <int kLines = kLaneLines>
 MLA_DEVICE void start_scores(Scores& scores, const float* key_masks) {
   const auto* aligned = static_cast<const float*>(__builtin_assume_aligned(key_masks, kChunkBytes));
@@ -45,8 +46,8 @@ MLA_DEVICE void hide_unseen(LineWeights& scores, const RowView& view, int first_
   }
 }
 
-// Most AMD GPUs have no conversion to bf16. A weight needs no care for ties, or for NaN, which
-// shows in the sum.
+// Rounds two weights to T. Most AMD GPUs have no conversion to bf16, so there it rounds halves up.
+// Ties do not matter for a weight, and a NaN shows in the row's sum.
 template <class T>
 MLA_DEVICE uint32_t encode_weights(float low, float high) {
   if constexpr (MLA_GPU_CUDA || !std::is_same_v<T, Bf16>) return T::encode_pair(low, high);
@@ -60,19 +61,20 @@ MLA_DEVICE uint32_t encode_weights(float low, float high) {
 #endif
 }
 
-// Of the two keys from `key`.
+// Returns the word of an operand that holds keys `key` and `key + 1`.
 MLA_DEVICE uint32_t& pair_at(Operand& operand, int line, int key) {
   return operand.lines[line][key / kChunkValues].at[key % kChunkValues / 2];
 }
 
-// Of the lane's keys, at a column.
+// Reads the residues of the lane's keys for the group of column `col`.
 MLA_DEVICE void read_residues(const Residues& all, int col, LineWeights& residues) {
   MLA_UNROLL
   for (int key = 0; key < kLaneKeys; ++key) residues[key] = all.at[col / kResidueCols][key_of(key)];
 }
 
-// Weights times their keys' residues. No one sum can stand for all the ways that these round, so
-// they take two operands, which is as good as exact.
+// Multiplies weights by their keys' residues, and gives each product as the sum of two 16-bit
+// terms, which is nearly exact. One term would round differently in each group of columns, and no
+// single row sum could normalize them all.
 template <class T>
 MLA_DEVICE void two_term_weights(const LineWeights (&weights)[kLaneLines],
                                  const LineWeights& residues, Operand (&terms)[2]) {
@@ -88,15 +90,15 @@ MLA_DEVICE void two_term_weights(const LineWeights (&weights)[kLaneLines],
 }
 
 struct Logits {
-  float scale;    // of scores
-  float ceiling;  // of bf16 weights. At 0 a row's reference is its max logit
+  float scale;    // the factor from a score to a logit in base 2
+  float ceiling;  // the rescale ceiling with bf16 weights; at 0, a row's reference is its max logit
 
   MLA_DEVICE Logits(const Problem& p, float scale_log2)
       : scale(scale_log2),
         ceiling(p.max_logits.data != nullptr ? 0 : RescaleRule<Bf16>::kCeiling) {}
 };
 
-// What a row's output needs of its softmax.
+// What the epilogue needs of a row's softmax.
 struct alignas(8) RowEnd {
   float normalizer;
   float lse2;
@@ -107,8 +109,8 @@ class LaneSoftmax {
  public:
   using Weights = LineWeights[kLines];
 
-  // Turns masked scores into probabilities. If any row needs it, calls `rescale` with each line and
-  // the factor for its earlier sums.
+  // Turns masked scores into probabilities. If any row's reference moves, calls `rescale` with each
+  // line and the factor for its accumulators.
   template <class Rescale>
   MLA_DEVICE void apply_softmax(Weights& scores, Logits logits, Rescale rescale) {
     float tops[kLines];
@@ -148,8 +150,9 @@ class LaneSoftmax {
     }
   }
 
-  // A row's largest weight is seldom a round 1, so O is normalized by the sum of the rounded
-  // weights, which is their product with ones.
+  // Rounds the weights to a P operand, and sums the rounded weights by a product with ones. O is
+  // normalized by that sum, since a row's largest weight is seldom exactly 1 and its rounding would
+  // otherwise show.
   MLA_DEVICE Operand to_operand(const Weights& weights) {
     Operand operand;
     Operand ones;
@@ -160,7 +163,7 @@ class LaneSoftmax {
       pair_at(ones, line, key) = std::is_same_v<T, Bf16> ? 0x3f803f80 : 0x3c003c00;
     });
     if constexpr (MLA_GPU_CUDA) {
-      // The sums that do not count then take no registers between tiles.
+      // Only the first column is kept, so that the others take no registers between tiles.
       Sum counted = {};
       MLA_UNROLL
       for (int line = 0; line < kLines; ++line)
@@ -171,7 +174,7 @@ class LaneSoftmax {
     return operand;
   }
 
-  // In place of that, for weights that go to two_term_weights().
+  // Sums the weights unrounded. It replaces to_operand() for weights that go to two_term_weights().
   MLA_DEVICE void count_exactly(const Weights& weights) {
     MLA_UNROLL
     for (int line = 0; line < kLines; ++line) {
@@ -182,7 +185,8 @@ class LaneSoftmax {
     }
   }
 
-  // For a whole wave. One that `stores` for the row stores its statistics.
+  // Finishes a row's softmax. Every lane of the wave must call it. With `stores`, it also writes
+  // the row's statistics.
   MLA_DEVICE RowEnd finish(const Problem& p, const Schedule& s, const Destination& to, int line,
                            int row, bool stores) const {
     const Row& own = rows_[line];
@@ -190,7 +194,7 @@ class LaneSoftmax {
     const float max_logit = Rule::kFalls ? row_max(own.max_logit) : exact.max;
     if (stores && row < to.block.rows && Mma::group() == 0)
       to.store_statistics(p, s, row, exact.lse2(), max_logit);
-    // encode_weights may have lost a NaN.
+    // encode_weights may have lost a NaN, which the exact sum brings back.
     const Softmax rounded{exact.max, fmaf(exact.sum, 0, multiplied_.rows[line].at[0])};
     return {rounded.normalizer() * to.sink_factor(p, row, exact.lse2()), exact.lse2()};
   }
@@ -200,7 +204,8 @@ class LaneSoftmax {
 
   struct Row {
     OnlineSoftmax<Rule> softmax;
-    float max_logit = -kInfinity;  // with fp16; the row's is the largest of its lanes'
+    // Kept only with fp16; the row's max logit is the largest of its lanes'.
+    float max_logit = -kInfinity;
     // NVIDIA GPUs are short of registers, so they derive these two in every tile. AMD GPUs are
     // short of issue slots, and keep them.
     float kept_origin = 0;
@@ -213,7 +218,8 @@ class LaneSoftmax {
       return is_huge(softmax.reference) ? -kInfinity : softmax.reference + logits.ceiling;
     }
 
-    // Takes the lane's largest score. Returns whether the row may need either.
+    // Takes the lane's largest score. Returns whether the row may need a new reference or
+    // centering.
     MLA_DEVICE bool check(float top, Logits logits) {
       const float own = rounded_logit(top, logits.scale);
       if constexpr (!Rule::kFalls) return own > (MLA_GPU_CUDA ? limit(logits) : kept_limit);
@@ -222,7 +228,8 @@ class LaneSoftmax {
              is_huge(softmax.reference);
     }
 
-    // For a whole wave. A row's own scores decide, so that its bits do not depend on other rows.
+    // Moves the reference if needed, and returns the rescale factor. Every lane of the wave must
+    // call it. Only the row's own scores decide, so that its bits do not depend on other rows.
     MLA_DEVICE float move_reference(float top, Logits logits) {
       const float own = rounded_logit(top, logits.scale);
       if constexpr (Rule::kFalls) max_logit = row_max(max_logit);
@@ -237,7 +244,7 @@ class LaneSoftmax {
     }
   };
 
-  // CDNA has instructions for two floats.
+  // CDNA has packed instructions for two floats.
 #ifdef __HIP_DEVICE_COMPILE__
   using Two = float __attribute__((ext_vector_type(2)));
 
@@ -258,7 +265,7 @@ class LaneSoftmax {
 #endif
 
   Row rows_[kLines];
-  Sum multiplied_ = {};  // only its first column counts
+  Sum multiplied_ = {};  // the sums of the rounded weights, in its first column
 };
 
 }  // namespace mla::gpu::hip

@@ -5,15 +5,16 @@
 
 namespace mla::gpu::hip {
 
-// No float scale covers fewer columns.
+// The smallest group of columns that a float scale covers.
 inline constexpr int kResidueCols = 1 << packing_of(Format::kFp8Of656).scheme.group_log2;
 inline constexpr int kResidueSteps = kResidueCols / kMmaDepth;
 
-// What a tile's values lack of their scales, by group of columns and key; see FactoredScale.
+// The factors that a tile's values still lack of their float scales, by group of columns and by
+// key: see FactoredScale.
 struct Residues {
   alignas(16) float at[ceil_div(kMaxDqk, kResidueCols)][kTileRows];
 
-  // Whether any value has one that is not 1. For a whole wave.
+  // Whether any residue of a V column is not 1. Every lane of the wave must call it.
   MLA_DEVICE bool any() const {
     bool found = false;
     MLA_UNROLL
@@ -25,7 +26,7 @@ struct Residues {
 
 template <int kCols>
 struct Tile {
-  TileRows<kCols / kChunkValues> rows;  // absent ones are 0
+  TileRows<kCols / kChunkValues> rows;  // the rows of absent keys are zeros
 
   MLA_DEVICE const auto& keys() const { return rows; }
 };

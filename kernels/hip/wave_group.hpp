@@ -1,8 +1,9 @@
-// How the waves of a block share the work on a tile.
+// How the waves of a block share the work on a KV tile.
 //
-// A block's rows are strips of 16. A team of waves has one strip, or a wave alone has two and uses
-// each operand that it reads for both. A team's waves share out the depth of Q K^T, add up their
-// parts, each do the same softmax, and share out the columns of O. Q, P and O stay in registers.
+// A block's query rows are divided into row tiles of 16. Either a group of waves owns one row tile,
+// or a single wave owns two and uses each operand that it reads for both. The waves of a group
+// divide the depth of Q K^T, sum their partial scores through smem, each compute the same softmax,
+// and divide the columns of O. Q, P and O stay in registers.
 #pragma once
 
 #include "kernels/hip/output_tile.hpp"
@@ -16,23 +17,23 @@ struct BlockShape {
   static constexpr int kWaves = kThreads / kWaveLanes;
   static constexpr int kGroupWaves = max(kWaves * kMmaSize / kRows, 1);
   static constexpr int kGroupRowTiles = max(kRows / kMmaSize / kWaves, 1);
-  static constexpr int kQkWaves = kWaves;  // the first waves, which are those in teams
+  static constexpr int kQkWaves = kWaves;  // the first kQkWaves waves compute Q K^T
   static constexpr bool kExchangesLines = false;
 };
 
-// Which wave this is.
+// A wave's place in its block.
 template <class Shape>
 struct Role {
   int wave = wave_index();
 
   MLA_DEVICE int wave_group() const { return static_cast<unsigned>(wave) / Shape::kGroupWaves; }
   MLA_DEVICE int member() const { return static_cast<unsigned>(wave) % Shape::kGroupWaves; }
-  // The waves of a team count its strips from different ones.
+  // Each wave of a group starts from a different one of the group's row tiles.
   MLA_DEVICE int first_row(int row_tile) const {
     return (wave_group() * Shape::kGroupRowTiles + (row_tile + member()) % Shape::kGroupRowTiles) *
            kMmaSize;
   }
-  // And its lines, if those are what they trade.
+  // If the waves exchange lines instead of row tiles, each also starts from a different line.
   MLA_DEVICE int row(int row_tile, int line) const {
     return first_row(row_tile) + Mma::line(Shape::kExchangesLines ? line ^ member() : line);
   }
@@ -42,7 +43,7 @@ struct Role {
   MLA_DEVICE void sync_group() const { sync_among<Shape::kGroupWaves * kWaveLanes>(wave_group()); }
 };
 
-// One line's scores or weights of each lane of a wave, in shared memory.
+// The scores or weights of one line of every lane of a wave, in smem.
 struct SmemLine {
   Quad quads[kLaneKeys / kQuadValues][kWaveLanes];
 
@@ -67,7 +68,7 @@ struct SmemLine {
 
 struct Nothing {};
 
-// A wave's share of its team's softmax and output.
+// A wave's share of its group's online softmax and output accumulators.
 template <class T, class Shape, int kValueCols>
 class GroupAccumulator {
   static constexpr int kRowTiles = Shape::kGroupRowTiles;
@@ -81,8 +82,9 @@ class GroupAccumulator {
   MLA_DEVICE GroupAccumulator(SharedStorage& parts, Role<Shape> role)
       : parts_(parts), role_(role) {}
 
-  // Takes the wave's part of the scores. `adjust` gets each row's number and its whole scores. The
-  // block must have met at a barrier since the last call.
+  // Takes the wave's partial scores, sums them over the group and turns them into weights. `adjust`
+  // is called with each row's number and its complete scores, to mask them. A block barrier must
+  // separate two calls.
   template <class Adjust>
   MLA_DEVICE void apply_softmax(Scores (&scores)[kRowTiles], Logits logits, Adjust adjust) {
     MLA_UNROLL
@@ -124,8 +126,8 @@ class GroupAccumulator {
     }
   }
 
-  // The same, but if it `two_terms`, with weights that are as good as exact, times the factors that
-  // `read_factors` gives for a column.
+  // As above. With `two_terms`, the weights are multiplied by the factors that `read_factors` gives
+  // for a column, and kept nearly exact: see two_term_weights().
   template <class Rows, class ReadFactors>
   MLA_DEVICE void accumulate(const Rows& rows, int value_col, int d_v, bool two_terms,
                              ReadFactors read_factors) {
@@ -154,7 +156,7 @@ class GroupAccumulator {
     }
   }
 
-  // For values that may lack their residues.
+  // O += P V for a dequantized tile, whose values may still lack their Residues.
   MLA_DEVICE void accumulate_scaled(const ScaledTile& tile, int d_v) {
     accumulate(tile.rows, 0, d_v, d_v < kMinAveragingCols || tile.residues.any(),
                [&](int col, LineWeights& residues)
@@ -198,7 +200,8 @@ class GroupAccumulator {
       MLA_UNROLL
       for (int line = 0; line < kLaneLines; ++line) parts_[wave][line].read(scores[line], adds);
     };
-    // The waves agree to the bit: two may add in either order, and more add in the same.
+    // All waves must get the same bits. Two terms can be added in either order; more are added in
+    // one fixed order.
     if constexpr (Shape::kGroupWaves == 2) {
       read(role_.wave ^ 1, true);
       return;
@@ -206,7 +209,7 @@ class GroupAccumulator {
     const int first = role_.wave - role_.member();
     read(first, false);
     if constexpr (kLaneChunks > 1) {
-      // All at once, they would not fit the registers.
+      // Unrolled, these reads would not fit the registers.
       MLA_NO_UNROLL
       for (int turn = 1; turn < Shape::kGroupWaves; ++turn) read(first + turn, true);
     } else {

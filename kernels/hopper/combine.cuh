@@ -1,12 +1,12 @@
-// How the warps of a Hopper block combine the partial results of a unit.
+// How the warps of a Hopper block combine the partial results of a work item.
 //
-// The whole chip waits for this, and its code runs once, from cold caches. So a lane works out
-// every address before the parts are ready, reads all its parts at once, and then has few
-// instructions left.
+// The whole chip waits for this code, which runs once and from cold instruction caches. So a lane
+// computes every address before the parts are ready, loads all its parts at once, and has few
+// instructions left after that.
 //
-// The output is counted in chunks. If parts are few, a lane takes several chunks of a row. If they
-// are many, lanes form layers, which share out the parts and meet by shuffles. The bits of a result
-// depend on that shape, and on nothing else about who computes it.
+// The output is counted in 16-byte chunks. If there are few parts, a lane takes several chunks of a
+// row. If there are many, lanes form layers, which share out the parts and reduce by shuffles. The
+// bits of a result depend on that shape, but not on which lane or block computes it.
 #pragma once
 
 #include "kernels/common/numeric/quantized_row.hpp"
@@ -20,8 +20,9 @@ namespace mla::gpu::hopper {
 inline constexpr int kRowChunks = kMaxDv / kChunkValues;
 inline constexpr int kGroupChunks = PartialRow::kGroupCols / kChunkValues;
 
-// Where a lane's results go. It stores what store_output and store_statistics would, but those read
-// the call and branch on it, which here is done while the parts are awaited.
+// Writes a lane's share of a combined row, as store_output() and store_statistics() would. Those
+// read the Problem and branch on it; this does so in its constructor, while the parts are still
+// awaited.
 class CombinedRow {
  public:
   MLA_DEVICE CombinedRow(const Problem& p, RowIndex at, int chunk, bool stores)
@@ -35,7 +36,7 @@ class CombinedRow {
     materialize(out_, lse_, sink2_, empty_lse_, format_, rounding_);
   }
 
-  // Each sum goes kStep chunks after the one before.
+  // Normalizes and stores kCount chunks, which are kStep chunks apart.
   template <int kStep, int kCount>
   MLA_DEVICE void store(Values (&values)[kCount], Softmax softmax) const {
     const float lse2 = softmax.max + fast_log2(softmax.sum);
@@ -73,13 +74,13 @@ class CombinedRow {
   int rounding_;
 };
 
-// A lane's kChunks of one part. One that was not read counts for nothing.
+// A lane's kChunks chunks of one part. A part that was never read has no weight.
 template <int kChunks>
 class StoredChunks {
  public:
   static constexpr int kStep = kRowChunks / kChunks;
 
-  // `weights` is the distance from the first chunk to its own.
+  // `weights` is the byte offset from the chunk at `first` to its PartialRow::Weight.
   MLA_DEVICE void read(const char* first, int weights) {
     const auto* groups = reinterpret_cast<const float2*>(first + weights);
     MLA_UNROLL
@@ -113,7 +114,7 @@ class StoredChunks {
   float lse2_ = -kInfinity;
 };
 
-// The parts that a lane reads at once: those from `first` on, one in every 2^layers_log2.
+// The parts that a lane loads at once: every 2^layers_log2-th part from `first` on.
 template <int kChunks, int kParts>
 class LaneParts {
  public:
@@ -134,7 +135,7 @@ class LaneParts {
     materialize(first_, second_, stride_, weights_, count_);
   }
 
-  // Returns the largest LSE.
+  // Loads the parts, and returns their largest LSE.
   MLA_DEVICE float read() {
     for_each([&](int i) {
       if (i < count_)
@@ -151,7 +152,8 @@ class LaneParts {
   }
 
  private:
-  // Calls `use` with each part that some lane has, and maybe a few more.
+  // Calls `use` with the index of each part that any lane has. It may add a few more, to save
+  // branches.
   template <class Use>
   MLA_DEVICE void for_each(Use use) const {
     constexpr int kBetweenExits = kChunks == 1 ? 3 : 1;
@@ -163,7 +165,7 @@ class LaneParts {
   }
 
   const char* first_;
-  const char* second_;  // the later ones are evenly spaced
+  const char* second_;  // parts after the second are stride_ bytes apart
   int stride_;
   int weights_;
   int count_;
@@ -171,20 +173,22 @@ class LaneParts {
   StoredChunks<kChunks> parts_[kParts];
 };
 
-// For the first kThreads of a block.
+// How the first kThreads threads of a block share out a combine.
 template <int kThreads>
 class CombineShape {
  public:
   CombineShape() = default;
 
-  // For a block that has about `chunks` to do. With `is_invariant` they have no say.
+  // Chooses the shape for a block with about `chunks` chunks to write. With `is_invariant`, it
+  // depends on `parts` alone.
   MLA_DEVICE CombineShape(int parts, int chunks, bool is_invariant)
       : lane_chunks_(1), layers_log2_(0) {
     while (2 * lane_chunks_ * max(parts, 2) <= kSlots &&
            (is_invariant || lane_chunks_ * kThreads < chunks))
       lane_chunks_ *= 2;
     if (lane_chunks_ > 1) return;
-    // Idle lanes pay for their shuffles if they save the others three parts.
+    // A further layer of otherwise idle lanes is worth its shuffles if it saves each lane three
+    // parts.
     const auto wants_layer = [&] {
       const bool has_room = !is_invariant && chunks << (layers_log2_ + 1) <= kThreads;
       return (has_room ? 6 : kMaxParts) << layers_log2_ < parts;
@@ -195,14 +199,15 @@ class CombineShape {
   // A block's share must be a multiple of this.
   MLA_DEVICE int grain() const { return lane_chunks_ > 1 ? kRowChunks : 2; }
 
-  // Calls `ready` before it reads any part, and gives up if that is false.
+  // Combines a span of chunks. Calls `ready` before it reads any part, and gives up if that returns
+  // false.
   template <class Ready>
   MLA_DEVICE void combine(const Problem& p, const Schedule& s, const SplitWorkItem& work_item,
                           Span chunks, Ready ready) const {
     dispatch<1>(p, s, work_item, chunks, ready);
     if (p.max_logits.data == nullptr) [[likely]]
       return;
-    // A row's goes with its first chunk.
+    // A row's max logit is written by the block that has the row's first chunk.
     const int row = ceil_div(chunks.begin, kRowChunks) + static_cast<int>(threadIdx.x);
     if (ready() && row * kRowChunks < chunks.end)
       *reinterpret_cast<float*>(p.max_logits.row(work_item.locate(p, row))) =
@@ -210,9 +215,10 @@ class CombineShape {
   }
 
  private:
-  static constexpr int kSlots = 16;         // the chunks that a lane reads at once
-  static constexpr int kMaxParts = 17;      // with one chunk each; 132 parts then fit eight layers
-  static constexpr int kMaxLayersLog2 = 4;  // with more, no two lanes would read the same sector
+  static constexpr int kSlots = 16;  // the chunks that a lane reads at once
+  // A lane's parts at one chunk each; 132 parts then fit eight layers.
+  static constexpr int kMaxParts = 17;
+  static constexpr int kMaxLayersLog2 = 4;  // with more layers, no two lanes would share a sector
 
   template <int kChunks, class Ready>
   MLA_DEVICE void dispatch(const Problem& p, const Schedule& s, const SplitWorkItem& work_item,
@@ -233,7 +239,8 @@ class CombineShape {
     const int width = kWarpLanes >> layers_log2;
     const int warp = uniform(static_cast<int>(threadIdx.x / kWarpLanes));
     const int begin = tasks.begin + warp * width;
-    // An idle warp goes through the motions at once, which fetches the code for the others.
+    // An idle warp runs the loop at once without loads or stores, which warms the instruction cache
+    // for the others.
     const bool warms_code = warp == kThreads / kWarpLanes - 1 && begin >= tasks.end;
     MLA_NO_UNROLL
     for (int first = warms_code ? tasks.end - 1 : begin; first < tasks.end;

@@ -10,24 +10,25 @@
 
 namespace mla::gpu::hopper {
 
-// Of workspace for each counter.
+// The bytes of workspace that each counter takes.
 inline constexpr size_t kCounterBytes = 64;
 
-// For one thread of each block. Counts are below kLimit.
+// One thread of each block uses the counter. Counts are below kLimit.
 template <uint32_t kLimit>
 class GlobalCounter {
  public:
   MLA_DEVICE GlobalCounter(char* scratch, int index)
       : word_(reinterpret_cast<uint64_t*>(scratch + index * kCounterBytes)) {}
 
-  // These two must come before the thread's other calls. They are apart so that the thread can wait
-  // for something else during the load. If the swap fails, another block has made it.
+  // A thread must call replace_garbage(peek()) before anything else. They are separate so that it
+  // can wait for something else during the load. If the swap fails, another block has already made
+  // it.
   MLA_DEVICE uint64_t peek() const { return load_relaxed(word_); }
   MLA_DEVICE void replace_garbage(uint64_t word) const {
     if (decode(word) >= kLimit) compare_and_swap(word_, word, kZero);
   }
 
-  // These two order the block's accesses to global memory with those of the other blocks.
+  // increment() and read() order the block's global memory accesses with those of the other blocks.
   MLA_DEVICE uint64_t increment() const { return decode(add_in_order(word_, kStep)) + 1; }
   MLA_DEVICE uint64_t read() const { return decode(load_in_order(word_)); }
 

@@ -1,14 +1,17 @@
-// Merging divided units in the launch that computed their parts.
+// The fused combine: split work items are combined in the launch that computed their partial
+// results.
 //
-// When a block has done its segments, it signs in at a counter for each unit that it has a part of.
-// If it has a share of that unit's output, it waits for the other parts and then merges its share.
-// Nothing promises that the other blocks are running, so it waits only so long. It then leaves a
-// mark instead, and whoever signs in last merges everything, to the same bits. In batch-invariant
-// mode a block also has the pieces of the units in between, which it merges alone.
+// When a block has finished its splits, it arrives at a global counter for each work item that it
+// has a part of. If it has a share of that item's output, it waits for the other parts and then
+// combines its share. Nothing guarantees that the other blocks are running, so the wait has a
+// timeout. A block that times out marks the counter, and the last block to arrive then combines
+// everything, with the same bits. In batch-invariant mode a block also holds all the fixed-size
+// splits of the work items between its two boundaries, and combines those alone.
 //
-// The loader, which finishes first, finds the units and signs in; the other roles merge. All meet
-// at kStoredBarrier once the parts and the duties are written, and `decided` protects a verdict.
-// Each of the units in between is handed over at kListBarrier.
+// The producer finishes first, so it finds the work items and arrives at the counters, and the
+// consumers combine. All warpgroups sync at kStoredBarrier once the partial results and the jobs
+// are written. `decided_` protects a verdict, and kListBarrier hands over each of the work items in
+// between.
 #pragma once
 
 #include "kernels/gpu/split_boundaries.hpp"
@@ -20,8 +23,9 @@ namespace mla::gpu::hopper {
 
 class FusedCombine {
  public:
-  // All that the loader's warpgroup does. `producer_mainloop` is told `is_simple` as a constant.
-  // Such a call has code of its own to the end, since a short call waits for every jump.
+  // Runs the producer warpgroup: its mainloop, and then the preparation of the combine. The
+  // mainloop gets `is_simple` as a constant. A simple call has its own copy of the code to the end,
+  // since a short call stalls on every jump to cold code.
   MLA_DEVICE void produce_and_prepare(const Problem& p, const Schedule& s, bool is_simple,
                                       auto producer_mainloop) {
     if (!is_simple) {
@@ -33,8 +37,9 @@ class FusedCombine {
     }
   }
 
-  // The other roles call one of these two, which even out their registers, and then merge. A scorer
-  // with no work must not take registers that an accumulator has yet to claim.
+  // Each consumer calls one of these two, which even out their registers, and then combine(). The
+  // QK consumer syncs first: if it had no work, it could otherwise take registers that a PV
+  // consumer has yet to claim.
   MLA_DEVICE static void join_as_qk_consumer() {
     sync_threads<kThreads>(kStoredBarrier);
     grow_registers<kCombineRegisters>();
@@ -46,13 +51,15 @@ class FusedCombine {
   }
 
   MLA_DEVICE void combine(const Problem& p, const Schedule& s) {
-    // A bit for each turn that has work: the shares of the two units, then their wholes.
+    // A bit for each turn that has work. Turns 0 and 1 are this block's shares of its two work
+    // items. Turns 2 and 3 are the whole items, in case another block timed out.
     uint32_t turns = 0;
     MLA_UNROLL
     for (int work_item = 0; work_item < kWorkItems; ++work_item)
       turns |= (jobs_[work_item].share.empty() ? 0U : 1U << work_item) |
                (jobs_[work_item].all.empty() ? 0U : 1U << (kWorkItems + work_item));
-    // The units in between come first, at turns -2 and -1.
+    // In batch-invariant mode, the work items between the boundaries come first, at turns -2 and
+    // -1.
     MLA_NO_UNROLL
     for (int turn = p.invariant ? -2 : first_turn(turns); turn < 2 * kWorkItems;) {
       if (turn < 0) sync_threads<kCombineThreads + kWarpLanes>(kListBarrier);
@@ -73,14 +80,14 @@ class FusedCombine {
   }
 
  private:
-  static constexpr int kWorkItems = 2;  // those of a worker's two cuts
+  static constexpr int kWorkItems = 2;  // the work items at a worker's two boundaries
   static constexpr int kCombineThreads = kProducerGroup * kGroupThreads;
   static constexpr int kCombineRegisters = 152;
   static constexpr int kStoredBarrier = 2;
   static constexpr int kListBarrier = 3;
   static constexpr int64_t kPatienceCycles = int64_t{256} * 1024;
 
-  // The fields of a count.
+  // A counter holds the number of arrivals, and a bit that says that a block timed out.
   static constexpr uint32_t kArrivalMask = 2 * kPlanBoundaries - 1;
   static constexpr uint32_t kAbandoned = 2 * kPlanBoundaries;
   using Counter = GlobalCounter<2 * kAbandoned>;
@@ -90,7 +97,7 @@ class FusedCombine {
   struct CombineJob {
     SplitWorkItem work_item;
     BoundaryRange boundaries;
-    Span all;  // the chunks in this block's rows; empty if it does not sign in
+    Span all;  // the output chunks of this block's rows; empty if the block does not arrive
     Span share;
     Shape shape;
   };
@@ -101,7 +108,7 @@ class FusedCombine {
     return __ffs(static_cast<int>(turns | 1U << 2 * kWorkItems)) - 1;
   }
 
-  // For helper `place` of `helpers`.
+  // Returns the job of block `place` among the `helpers` blocks that share a work item's output.
   MLA_DEVICE static CombineJob job_in(const Problem& p, const Schedule& s,
                                       const SplitBoundary& boundary, BoundaryRange boundaries,
                                       int place, int helpers) {
@@ -116,21 +123,22 @@ class FusedCombine {
     return {work_item, boundaries, all, {begin, min(begin + share, all.end)}, shape};
   }
 
-  // At the cut that the block starts from, or with `at_end`, stops at. For a whole warp.
+  // Returns the job at the boundary where the block starts, or with `at_end`, where it stops. Every
+  // lane of the warp must call it.
   MLA_DEVICE static CombineJob find_job(const Problem& p, const Schedule& s, int at_end) {
     const int index = static_cast<int>(blockIdx.y) + at_end;
     const SplitBoundary boundary = s.boundary(index);
     const BoundaryRange boundaries = find_boundaries(p, s, boundary);
     const int place = index - boundaries.first + 1 - at_end;
-    // A block that starts and stops in one unit signs in once.
+    // A block that starts and stops inside the same work item arrives only once.
     if (boundaries.count == 0 || (at_end == 0 && place < boundaries.count)) return {};
-    // The unit's last worker has a share only if it has none of another.
+    // The item's last worker takes a share only if it has no share of the next item.
     return job_in(
         p, s, boundary, boundaries, place,
         boundaries.count + (s.boundary(boundaries.first + boundaries.count).tile == 0 ? 1 : 0));
   }
 
-  // The first warps take a unit each.
+  // Finds the block's jobs and arrives at their counters. Warps 0 and 1 take one work item each.
   MLA_DEVICE void prepare(const Problem& p, const Schedule& s) {
     const int warp = uniform(warp_in_group());
     if (warp == kWorkItems && p.invariant) {
@@ -154,7 +162,8 @@ class FusedCombine {
     decided_[warp].arrive_if(true);
   }
 
-  // For a whole warp. It finds each unit while the one before is merged.
+  // Hands the consumers the work items between the block's boundaries, finding each while the one
+  // before is combined. Every lane of the warp must call it.
   MLA_DEVICE void list_own_work_items(const Problem& p, const Schedule& s) {
     signal_threads<kThreads>(kStoredBarrier);
     SplitBoundary at = s.boundary(static_cast<int>(blockIdx.y));
@@ -175,7 +184,7 @@ class FusedCombine {
     }
   }
 
-  // That of the block with the same rows in the unit's first worker.
+  // A work item uses the counter of the block that has the same rows in the item's first worker.
   MLA_DEVICE static Counter counter_of(const Schedule& s, const CombineJob& job) {
     return {s.scratch,
             (job.boundaries.first - 1) * s.blocks_per_worker + static_cast<int>(blockIdx.x)};

@@ -15,7 +15,7 @@ inline const char* rope_limits(const Problem& p) {
   return nullptr;
 }
 
-// For the kernels that read caches.
+// The limits of the kernels that read caches.
 inline const char* latent_limits(const Problem& p) {
   if (p.d_v != kMaxDv || (p.d_qk != kMaxDqk && p.d_qk != kMaxDv))
     return "d_qk/d_v is not 576/512 or 512/512";

@@ -1,4 +1,5 @@
-// Finding a block's first keys and queries before its walk does.
+// Finding a block's first keys and queries ahead of the tile scheduler, for speculative prefetches
+// and prologue loads.
 #pragma once
 
 #include "kernels/gpu/prefetch.cuh"
@@ -6,7 +7,7 @@
 
 namespace mla::gpu::hopper {
 
-// For one of `threads`, which share out its lines.
+// Prefetches a query row to L2. `threads` threads share out its cache lines.
 MLA_DEVICE void prefetch_query(const Problem& p, RowIndex at, int thread, int threads) {
   const char* first = p.q.latent.row(at);
   const int bytes = p.q.rope_col * bits_of(p.q.scheme.latent) / 8;
@@ -15,7 +16,8 @@ MLA_DEVICE void prefetch_query(const Problem& p, RowIndex at, int thread, int th
     prefetch_to_l2(first + byte);
 }
 
-// For the accumulators, which have nothing else to do yet.
+// Prefetches the block's first keys to L2. The PV consumers call it, since they are idle until the
+// first tile is ready.
 MLA_DEVICE void prefetch_first_keys(const Problem& p, const Schedule& s, uint64_t policy) {
   constexpr int kWarps = kSides * kGroupWarps;
   const int turn = lane_index() * kWarps + static_cast<int>(threadIdx.x / kWarpLanes);
@@ -23,7 +25,7 @@ MLA_DEVICE void prefetch_first_keys(const Problem& p, const Schedule& s, uint64_
                            [&](const char* row, int bytes) { bulk_prefetch(row, bytes, policy); });
 }
 
-// The same for the first queries of a sparse call. Its keys are too scattered to gain by it.
+// Prefetches the first queries of a sparse call. Its keys are too scattered to gain by a prefetch.
 template <int kRows>
 MLA_DEVICE void prefetch_first_queries(const Problem& p, const Schedule& s) {
   constexpr int kRowThreads = kSides * kGroupThreads / kRows;
@@ -40,7 +42,8 @@ MLA_DEVICE void prefetch_first_queries(const Problem& p, const Schedule& s) {
                  kRowThreads);
 }
 
-// The rows of a block's first segment, which can usually be told from its cuts. Else none.
+// Returns the rows of a block's first split, if its boundaries are enough to tell them, and else no
+// rows.
 MLA_DEVICE RowBlock first_rows(const Problem& p, const Schedule& s, Listing listing) {
   const auto peek = [&](const Problem& known) __attribute__((always_inline)) {
     return TileScheduler(known, s, static_cast<int>(blockIdx.y))
@@ -51,27 +54,30 @@ MLA_DEVICE RowBlock first_rows(const Problem& p, const Schedule& s, Listing list
   return s.is_plain ? peek(p.as_plain(listing)) : RowBlock{};
 }
 
-// Where a warp's keys start in its block's first tile. Absent unless the walk will find them all
-// there. It is for a call that has_plain_work_items(), and much the quicker. Before the prior
-// kernel has finished, it is only a guess.
+// Returns the slot of a warp's first key in its block's first tile, much faster than the tile
+// scheduler would. It is absent unless all 16 of the warp's keys are certain to be there. The call
+// must satisfy has_plain_work_items(). Until the prior kernel has finished, the result is only a
+// guess.
 MLA_DEVICE KeySlot first_slot(const Problem& p, const Schedule& s, int warp) {
-  // Hidden from the compiler, since arithmetic in uniform registers is slow.
+  // The shuffle hides that this is uniform, since arithmetic in uniform registers is slow.
   const int worker = __shfl_sync(kAllLanes, static_cast<int>(blockIdx.y), lane_index());
   const SplitBoundary at = fresh_boundary(s, worker);
   if (!at.before(fresh_boundary(s, worker + 1)) || at.group > 0 || at.tile >= kMaxTiles)
     return {-1, 0};
-  // A causal mask hides no key that all the queries follow.
+  // Requiring q_len - 1 further keys ensures that a causal mask hides none of these.
   return guess_paged_slot(p.sources[0].pages, at.request, at.tile * kTileKeys + warp * kWarpRows,
                           kWarpRows - 1 + p.queries.q_len - 1);
 }
 
-// The blocks of a gang want the same keys.
+// Whether this warp should prefetch. The blocks of a worker want the same keys, so they share them
+// out.
 MLA_DEVICE bool has_prefetch_turn(const Schedule& s, int warp) {
   const auto member = static_cast<int>(blockIdx.x);
   return s.blocks_per_worker == 1 || warp == member;
 }
 
-// Whether each request is one unit of consecutive keys from its first, with rows for every block.
+// Whether each request is one work item of consecutive keys from position 0, with rows for every
+// block of a worker.
 inline bool has_plain_work_items(const Problem& p, const Schedule& s) {
   return s.is_simple && !p.queries.sparse() &&
          ceil_div(p.max_rows(), s.block_rows) == s.blocks_per_worker;

@@ -1,7 +1,7 @@
-// The walk of a loader warpgroup through its block's segments and their key tiles. This is all that
-// the Hopper kernels know of where keys come from.
+// The mainloop of a producer warpgroup, over its block's splits and their KV tiles. This is all
+// that the Hopper decode kernels know of where keys come from.
 //
-// Each warp owns 16 rows of every tile and needs nothing from the other three.
+// Each warp owns 16 rows of every tile, and needs nothing from the other three.
 #pragma once
 
 #include "kernels/common/scheduler/tile_scheduler.hpp"
@@ -11,28 +11,29 @@
 namespace mla::gpu::hopper {
 
 static_assert(kWarpRows * kGroupWarps == kTileKeys && kTileKeys == kMmaRows,
-              "a role's warps cover a tile");
+              "a warpgroup's warps cover a tile");
 
-// The warpgroups of a block, after an accumulator for each side.
+// A block's warpgroups are a PV consumer for each half of V, then the QK consumer, then the
+// producer.
 inline constexpr int kQkGroup = kSides;
 inline constexpr int kProducerGroup = kQkGroup + 1;
 inline constexpr int kThreads = (kProducerGroup + 1) * kGroupThreads;
 
 inline constexpr int kQkBarrier = 1;
 
-// What a loader tells the other roles of a tile.
+// The metadata that the producer passes to the consumers with each tile.
 struct alignas(16) TileLabel {
   enum : uint32_t {
-    kLast = 1,    // of its segment; on queries, the segment has no keys
-    kMasked = 2,  // some row does not see a key that is present; the stage says which
+    kLast = 1,    // the last tile of its split; on a Q tile, the split has no keys
+    kMasked = 2,  // some row does not see a key that is present; the stage has the mask bits
     kStop = 4,    // no tile: the block has no more work
-    kBreak = 8,   // with kLast: the next tile goes on with the same queries
+    kBreak = 8,   // with kLast: the next tile starts a fixed-size split with the same Q
   };
 
   uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
   uint32_t flags;
 
-  // As one load.
+  // Reads the label with one load.
   MLA_DEVICE TileLabel read() const {
     return bit_cast<TileLabel>(*reinterpret_cast<const uint4*>(this));
   }
@@ -59,19 +60,21 @@ MLA_DEVICE const char* pointer_of_lane(const char* mine, int lane) {
   return bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(mine), lane));
 }
 
-// The same run, known to the compiler to be the same in every lane.
+// Lets the compiler keep a run's bounds in uniform registers.
 MLA_DEVICE KeyRun uniform(KeyRun run) {
   run.begin = uniform(run.begin);
   run.end = uniform(run.end);
   return run;
 }
 
-// Calls loader.open for each segment, loader.load for each of its tiles, and at last loader.stop.
-// A break is a call of loader.reopen between two tiles, and every piece has at least one tile.
-// A tile's entries are read while the one before it is loaded.
+// Calls producer.open() for each split, producer.load() for each of its tiles, and at last
+// producer.stop(). At a break between fixed-size splits it calls producer.reopen(); each of those
+// has at least one tile. A tile's page-table or list entries are read while the tile before it is
+// loaded.
 template <bool kSparse, bool kIsSimple, class Producer>
 MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer producer) {
-  // A role that does not wait too relies on global memory only after it hears from this one.
+  // Consumers need not wait for the prior kernel themselves, since they use global memory only
+  // after the producer has signaled them.
   wait_for_prior_kernel();
   allow_next_kernel();
   const int warp = uniform(warp_in_group());
@@ -116,7 +119,7 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer 
 
     bool has_more = !run.empty() || breaks > 0;
     producer.open(split, has_more);
-    // In shared memory, since a loader has no registers to spare.
+    // The rows' masks go to smem, since a producer has no registers to spare.
     if (unmasked.begin > 0 || unmasked.end < INT32_MAX) {
       __syncwarp();
       const RowView view = split.view(p, looked_up_row(warp));

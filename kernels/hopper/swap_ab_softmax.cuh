@@ -1,33 +1,35 @@
-// The softmax of a scorer whose product is S^T = K Q^T, so that a thread has two keys of many rows.
+// The online softmax of a swap-AB QK consumer. Its product is S^T = K Q^T, so a thread has two keys
+// of many query rows.
 //
-// A query row's scores are spread over all four warps, which makes its maximum costly. So the
+// A query row's scores are spread over all four warps, which makes its maximum expensive. So the
 // common path only checks that no row needs a rescale (see online_softmax.hpp). The largest weight
-// is seldom a round 1, so with bf16 weights the output is divided by their sum as they were
-// rounded.
+// is seldom exactly 1, so with bf16 weights the output is divided by the sum of the rounded
+// weights.
 #pragma once
 
 #include "kernels/hopper/producer_mainloop.cuh"
 
 namespace mla::gpu::hopper {
 
-// A wgmma counts keys in places: 16 of them are the rows of a warp's scores, or one step of P V.
-// The order lets both products read a tile with no bank conflict.
+// The order of 16 keys within a wgmma, where they are the rows of a warp's scores, or one step of P
+// V. A "place" is an index in that order. The permuted order lets both products read a quantized
+// tile with no bank conflict.
 struct KeyOrder {
-  bool is_natural;  // as suits keys that are read as whole fragments
+  bool is_natural;  // no permutation, for keys that are read as whole fragments
 
-  // For `place` below 8.
+  // Returns the key at a place below 8.
   MLA_DEVICE constexpr int key(int place) const {
     return is_natural || place % 2 == 0 ? place : 8 + ((place - 1) ^ 4);
   }
 
-  // From there to the key that is 8 places on.
+  // The key at place + 8 is key(place) + step().
   MLA_DEVICE constexpr int step() const { return is_natural ? 8 : 1; }
 };
 
-// A thread's accumulators have two of every 8 query rows.
+// Returns the query row of a thread's value `index`. A thread has two of every 8 query rows.
 MLA_DEVICE int query_row(int lane, int index) { return lane % 4 * 2 + value_column(index); }
 
-// Reads a table's entries for those rows.
+// Reads the entries of a per-row table for the thread's query rows.
 template <int kCount>
 MLA_DEVICE void read_by_row(int lane, const float* table, float (&mine)[kCount]) {
   MLA_UNROLL
@@ -38,8 +40,8 @@ MLA_DEVICE void read_by_row(int lane, const float* table, float (&mine)[kCount])
   }
 }
 
-// Replaces a magnitude for each of a thread's query rows by the largest in the warp, cut to bf16.
-// Two rows share each shuffle.
+// Takes a magnitude for each of a thread's query rows, and replaces it by the row's largest in the
+// warp, truncated to bf16. Two rows share each shuffle.
 template <int kCount>
 MLA_DEVICE void max_by_row(float (&magnitudes)[kCount]) {
   MLA_UNROLL
@@ -54,34 +56,37 @@ MLA_DEVICE void max_by_row(float (&magnitudes)[kCount]) {
   }
 }
 
-// What a product leaves to the softmax, for each of a thread's two keys.
+// What the softmax needs from the QK product for each of a thread's two keys.
 struct KeyFactors {
-  float to_logit[2];  // from its scores
-  int gain_log2[2];   // that is in its logits, and so in its weights, to make up for its values
+  float to_logit[2];  // the factor from the key's scores to logits
+  // A gain that is added to the key's logits, so that its weights make up for the power of two that
+  // its V values lack.
+  int gain_log2[2];
 
   MLA_DEVICE float gain_as_score(int key) const {
     return static_cast<float>(gain_log2[key]) * fast_reciprocal(to_logit[key]);
   }
 };
 
-// What the scorer's warps tell each other.
+// The per-row state in smem through which the QK consumer's warps communicate.
 template <int kRows, int kSums>
 struct SoftmaxTables {
-  alignas(8) float offsets[kRows];  // minus the references of the weights
-  float max_logits[kRows];          // if the call wants them
+  alignas(8) float offsets[kRows];  // the negated reference of each row
+  float max_logits[kRows];          // kept only if the call wants max logits
   float peaks[kRows];               // the largest logits with their gains, as of the last rescale
   alignas(8) float by_warp[kSums][kGroupWarps][kRows];
 };
 
-// Of one segment. The warpgroup must meet at kQkBarrier between making this and using it.
+// The softmax state of one split. The warpgroup must sync at kQkBarrier between constructing it and
+// using it.
 template <class Weight, int kRows, bool kHasGains = false>
 class SwapAbSoftmax {
   using Rule = RescaleRule<Weight>;
   static constexpr bool kSumsRounded = std::is_same_v<Weight, Bf16>;
-  static constexpr int kCount = Accumulator<kRows>::kPerRow;  // of a thread's query rows
+  static constexpr int kCount = Accumulator<kRows>::kPerRow;  // the query rows that a thread has
 
  public:
-  // The widest blocks have no room for a table that they do not use.
+  // Blocks of 64 rows have no smem for the second table of sums, which only bf16 weights need.
   using Tables = SoftmaxTables<kRows, !kSumsRounded && kRows == kMmaRows ? 1 : 2>;
   using Scores = Accumulator<kRows>;
   using ByRow = float[kCount];
@@ -94,12 +99,13 @@ class SwapAbSoftmax {
     }
   }
 
-  // For the next tile. It is best done while that tile's product runs.
+  // Reads the rows' offsets for the next tile. It is best called while that tile's wgmmas run.
   MLA_DEVICE void read_offsets(int lane, ByRow& offsets) const {
     read_by_row(lane, tables_.offsets, offsets);
   }
 
-  // `words` has a bit for each key that a row sees, if the label says so.
+  // Masks the scores. If the label has kMasked, `words` holds for each row a bit for each key that
+  // it sees.
   MLA_DEVICE void apply_mask(const TileLabel& label, const uint64_t* words, KeyOrder order,
                              int lane, Scores& scores) const {
     const auto present = static_cast<uint32_t>(label.present_bits() >> (warp_ * kWarpRows));
@@ -116,8 +122,9 @@ class SwapAbSoftmax {
     }
   }
 
-  // Leaves a tile's weights in `probabilities`, after a barrier, and says whether the sums so far
-  // must first shrink, and by how much.
+  // Turns a tile's scores into weights, and stores them in `probabilities` after a warpgroup
+  // barrier. Sets `has_rescales` if the PV consumers must first multiply their accumulators by
+  // `rescales`.
   MLA_DEVICE void apply_softmax(int lane, Scores& scores, const KeyFactors& factors, ByRow& offsets,
                                 bool is_first, bool has_keys, const auto& probabilities,
                                 bool& has_rescales, float* rescales) {
@@ -133,7 +140,7 @@ class SwapAbSoftmax {
     if (moves) [[unlikely]] {
       move_references(scores, factors, rescales);
       read_offsets(unhoisted_lane_index(), offsets);
-      // Rounded logits, since a row's may be huge.
+      // The logits are rounded before the offset is added, since a row's may be huge.
       MLA_UNROLL
       for (int i = 0; i < 2 * kCount; ++i) {
         exponents.at(i % 2, i / 2) =
@@ -143,8 +150,8 @@ class SwapAbSoftmax {
     store_weights(lane, exponents, factors, probabilities);
   }
 
-  // Fills in a segment's normalizers, times `unit`, and its LSE. Then calls `publish`, and writes
-  // the statistics.
+  // Stores a split's normalizers, times `unit`, and its LSE for the PV consumers. Then calls
+  // `publish`, and writes the statistics.
   MLA_DEVICE void epilogue(const Schedule& s, auto& open, float unit, auto publish) {
     const int lane = unhoisted_lane_index();
     const auto add = [](float a, float b) { return a + b; };
@@ -170,7 +177,7 @@ class SwapAbSoftmax {
   // Stands for infinity, which cannot be subtracted from itself.
   static constexpr float kNoOffset = 1e38F;
 
-  // One thread looks after each query row.
+  // Thread r of the warpgroup keeps the state of query row r.
   MLA_DEVICE static int own_row() { return unhoisted_thread_in_group(); }
 
   MLA_DEVICE static Scores to_exponents(Scores& scores, const KeyFactors& factors,
@@ -205,7 +212,8 @@ class SwapAbSoftmax {
            (1U << 4 * kChecked) - 1;
   }
 
-  // A bit for each row that this thread checks, if its reference can fall no further.
+  // Returns a bit for each row that this thread checks, which is set if the row's reference can
+  // fall no further.
   MLA_DEVICE uint32_t find_lowest_rows() const {
     uint32_t lowest = 0;
     MLA_UNROLL
@@ -241,8 +249,9 @@ class SwapAbSoftmax {
     }
   }
 
-  // Combines each row's values over the eight lanes that share it. At each step two lanes swap half
-  // of their rows, as long as they have more than two. Returns the first of the two that are left.
+  // Reduces each row's values over the eight lanes that share the row. At each step two lanes swap
+  // half of their rows, as long as they hold more than two. Returns the index of the first of the
+  // two rows that the lane is left with.
   template <int kMask = 4, int kHeld = kCount, class Combine>
   MLA_DEVICE static int fold(int lane, ByRow& values, Combine combine) {
     constexpr int kKept = max(kHeld / 2, 2);
@@ -260,19 +269,20 @@ class SwapAbSoftmax {
     return skipped;
   }
 
-  // Leaves each warp's results in a table, for all to read after a barrier.
+  // Stores each warp's reduced values in a table, for all warps to read after a barrier.
   MLA_DEVICE void share(int table, int lane, int first, const ByRow& folded) {
     float* mine = tables_.by_warp[table][own_row() / kWarpLanes];
     *reinterpret_cast<float2*>(&mine[query_row(lane, first)]) = {folded[0], folded[1]};
   }
 
-  // Of a thread's own row.
+  // Summarizes the warps' largest logits for the row that this thread keeps.
   MLA_DEVICE TileLogits logits_of_row() const {
     const auto of = [&](int warp) { return tables_.by_warp[0][warp][own_row()]; };
     return {max_of<kGroupWarps>(of), fminf(fminf(of(0), of(1)), fminf(of(2), of(3)))};
   }
 
-  // Folds the largest logit of each row, with or without the gains.
+  // Reduces the largest logit of each row over the warp, with or without the gains. Returns what
+  // fold() does.
   MLA_DEVICE static int fold_logits(int lane, Scores& scores, const KeyFactors& factors,
                                     bool with_gains, ByRow& tops) {
     const auto logit = [&](int key, int i) {

@@ -22,8 +22,8 @@ Encoder encoder() {
 
 constexpr int kRank = 5;
 
-// An axis of size 1 has stride 0 in a Problem, but the encoder wants a real one. The elements are
-// 16-bit values in swizzled atoms, or else words.
+// Encodes a tensor map of 16-bit values in swizzled atoms, or without `as_atoms`, of plain 32-bit
+// words. An axis of size 1 has stride 0 in a Problem, which the driver would reject.
 bool encode(CUtensorMap& map, char* data, const int64_t (&sizes)[kRank],
             const int64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
             CUtensorMapL2promotion promotion, bool as_atoms = true) {

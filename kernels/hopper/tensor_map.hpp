@@ -1,4 +1,4 @@
-// How TMA sees a paged cache, and packed rows.
+// The TMA tensor maps of paged caches and of keys in no cache.
 #pragma once
 
 #include <cuda.h>
@@ -9,31 +9,33 @@
 
 namespace mla::gpu::hopper {
 
-// The axes are (column, row in band, atom, band in page, page), and a box is one warp's rows of a
-// part. TMA has no sixth axis, so a KV head is an offset along the first.
+// The maps of a 16-bit cache. The axes are (column, row in band, atom, band in page, page), and a
+// box is one warp's rows of a tile part. TMA has no sixth axis, so a KV head is an offset along the
+// first.
 struct CacheMaps {
   CUtensorMap halves;
   CUtensorMap rope;
-  uint64_t policy;  // for L2
-  int head_cols;    // from one KV head to the next
+  uint64_t policy;  // the L2 cache policy
+  int head_cols;    // the columns from one KV head to the next
   int rope_head_cols;
-  bool has_prologue_keys;  // the first tile is fetched ahead of the walk
-  bool prefetches;         // a tile's right half, while it waits for room
+  bool has_prologue_keys;  // the first tile is loaded in the prologue
+  bool prefetches;         // a tile's right half is prefetched to L2 while it waits for smem
   bool usable;             // false if TMA cannot fetch from this cache
 };
 
-// Of a quantized cache. The axes are (word, token in page, KV head, page, none), and a box is one
-// warp's rows. It is wider than a row, which pads them to the pitch of a tile.
+// The map of a quantized cache. The axes are (word, token in page, KV head, page, unused), and a
+// box is one warp's rows. A box is wider than a row, which pads the rows to the pitch of a tile.
 struct QuantizedMap {
   CUtensorMap map;
-  uint64_t policy;  // for L2
+  uint64_t policy;  // the L2 cache policy
   bool usable;
-  bool has_prologue_keys;  // the first tiles go to L2 ahead of the walk
+  bool has_prologue_keys;  // the first tiles are prefetched to L2 in the prologue
 };
 
-// The axes are (column, row, first token, head, request), and a box is 64 rows of an atom. The
-// second and third both step by a token, so a box can take any number of tokens from anywhere, as
-// its last rows. Those before have negative coordinates, and TMA fills them with zeros.
+// The map of Q, K or V in no cache. The axes are (column, row, first token, head, request), and a
+// box is 64 rows of an atom. The second and third axes both step by one token, so a box can take
+// any number of tokens from anywhere as its last rows. The rows before them have negative
+// coordinates, and TMA fills those with zeros.
 struct RowMap {
   CUtensorMap map;
   int head_step;  // 0 or 1, for an axis that may be broadcast

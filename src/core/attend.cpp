@@ -9,7 +9,8 @@
 namespace mla {
 namespace {
 
-// What one pass may need, with any kernel. A first pass may have more rows than any request.
+// Returns the workspace that one pass may need with any kernel. The pass over a shared prefix may
+// have more rows than any single request.
 size_t pass_bytes(const Context& context, const Problem& problem) {
   Problem widest = problem;
   if (problem.prefix.groups > 0 && !problem.invariant) {

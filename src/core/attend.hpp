@@ -5,7 +5,7 @@
 
 namespace mla {
 
-// Enough for any kernel that the context can run.
+// Returns a workspace size that is enough for any kernel that the context can run.
 size_t workspace_bytes(const Context& context, const Problem& problem);
 
 void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,

@@ -25,7 +25,8 @@ bool is_flat(const Problem& p, const Tensor& tensor) {
          tensor.outer_stride == p.queries.q_len * tensor.token_stride;
 }
 
-// The merge undoes that only nearly, which any other rounding would make a whole step.
+// Whether each pass applies the sinks itself. The merge undoes them only approximately, and with
+// any rounding but to nearest even that small error could become a whole rounding step.
 bool passes_take_sinks(const Problem& p) {
   return p.sinks != nullptr && p.rounding == Rounding::kNearestEven;
 }

@@ -1,5 +1,5 @@
-// A call with a shared prefix, as two passes that each leave a state in the workspace, and the
-// merge of those.
+// Cascade attention: a call with a shared prefix runs as two passes, each of which leaves an output
+// and an LSE in the workspace, and a merge of those.
 #pragma once
 
 #include "kernels/common/attention/problem.hpp"

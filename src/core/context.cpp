@@ -49,7 +49,8 @@ int count_devices(Platform platform) {
 Context::Context(Platform platform, int device, int cpu_threads)
     : device_(open_device(platform, device, cpu_threads)) {
   const DeviceScope scope(*device_, nullptr);
-  std::string last_reason;  // of the platform's last attention kernel, which is its most general
+  // Why the platform's last attention kernel, its most general, cannot run.
+  std::string last_reason;
   for (const Kernel& kernel : kernel_table()) {
     const bool is_own = kernel.platform == platform;
     unavailable_.push_back(is_own

@@ -28,7 +28,7 @@ struct RowKernels {
   void (*merge)(const StateMerge&, Device&, void* stream);
 };
 
-// Constant once made, which is what lets threads share it.
+// A context never changes after it is made, so threads can share it.
 class Context {
  public:
   Context(Platform platform, int device, int cpu_threads);
@@ -40,8 +40,9 @@ class Context {
   // Why a kernel of the table cannot run here, or "".
   const std::string& unavailable(const Kernel& kernel) const;
 
-  // The kernel named by `forced`, or else the first of its operator that accepts the call and does
-  // not defer. Each before it adds a line to `declined`, if that is given.
+  // Returns the kernel named by `forced`, or else the operator's first kernel that accepts the call
+  // and does not defer. If `declined` is given, each kernel that was passed over adds a line with
+  // its reason.
   template <class Call>
   const Kernel& select(const Call& call, const char* forced = nullptr,
                        std::string* declined = nullptr) const {
@@ -51,7 +52,7 @@ class Context {
   }
 
  private:
-  // A call of any operator, to be put to the kernels.
+  // A call of any operator with its type erased, so that the search of the table is not a template.
   struct Question {
     bool (Kernel::*is_served)() const;
     const void* call;

@@ -1,4 +1,5 @@
-// Every kernel in this build, each operator's fastest first.
+// Every kernel in this build. Those of each operator are in order from the fastest to the most
+// general.
 #pragma once
 
 #include <span>

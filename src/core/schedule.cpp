@@ -7,8 +7,9 @@
 namespace mla {
 namespace {
 
-// A gang covers all of a request's rows if it can, since each further group reads the keys again.
-// With more rows than that the work is compute-bound, and what counts is leaving no block idle.
+// A worker covers all of a request's rows if it can, since each further row group reads the keys
+// again. With more rows than that the call is compute-bound, and what counts is leaving no block
+// idle.
 int choose_blocks_per_worker(const Problem& p, const Tiling& tiling) {
   constexpr int kAmpleBlocks = 4;
   const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
@@ -55,7 +56,8 @@ Schedule make_schedule(const Problem& p, const Tiling& tiling, void* plan) {
 }
 
 WorkspaceLayout::WorkspaceLayout(const Problem& problem, const Tiling& tiling) {
-  // Two slots a worker, however the blocks are ganged.
+  // There are two slots for each worker, so this many rows suffice however blocks are grouped into
+  // workers.
   size_t rows = size_t{2} * tiling.blocks * std::max(tiling.block_rows, tiling.max_rows);
   if (problem.invariant)
     rows = std::max(rows, size_t{kRequestPartials} * std::min(problem.batch, kLaunchRequests));

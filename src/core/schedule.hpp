@@ -5,15 +5,16 @@
 
 namespace mla {
 
-// Two lists of cuts: see store_boundary.
+// A plan holds two lists of split boundaries: see store_boundary().
 inline constexpr size_t kPlanBytes = sizeof(SplitBoundary) * 2 * kPlanBoundaries;
 
 Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem);
 
-// For the whole batch, and with no room yet for partial results.
+// Returns the schedule of the whole batch. The caller must still set its workspace pointers.
 Schedule make_schedule(const Problem& problem, const Tiling& tiling, void* plan);
 
-// Offsets from the workspace's first aligned byte. A plan of the call's own comes first.
+// Offsets from the workspace's first aligned byte. The workspace starts with room for a plan, for
+// calls that bring none.
 struct WorkspaceLayout {
   static constexpr size_t kAlignment = 256;
 

@@ -16,7 +16,8 @@ struct Bias {
 
   MLA_INLINE bool exists() const { return kv_len > 0; }
 
-  // A logit in base 2 with its bias. `at` and `key` count from the request's first query and key.
+  // Adds the bias to a logit in base 2. `at` and `key` count from the request's first query and
+  // key.
   MLA_INLINE float add_to(float logit2, RowIndex at, int key, FaultFlags faults) const {
     if (at.token >= q_len || key >= kv_len) {
       faults.raise(Fault::kExtent);

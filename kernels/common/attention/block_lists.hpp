@@ -1,4 +1,4 @@
-// The lists of a block-sparse call. Each entry stands for a short run of keys in order.
+// The lists of a block-sparse call. Each entry names a block of up to 64 consecutive keys.
 #pragma once
 
 #include "kernels/common/attention/key_source.hpp"
@@ -8,7 +8,7 @@ namespace mla {
 struct BlockLists {
   const int32_t* indices = nullptr;
   const int32_t* counts = nullptr;  // null if every list is full
-  const int32_t* sizes = nullptr;   // null if every block is
+  const int32_t* sizes = nullptr;   // null if every block is full
   int64_t sizes_stride = 0;
   int heads = 0;
   int q_blocks = 0;
@@ -31,8 +31,8 @@ struct BlockLists {
     return {indices + index * list_size, clamp(given, 0, list_size)};
   }
 
-  // The valid positions of a block, for a request whose keys start at `first`. They are cut short
-  // at `wanted`'s end, and there are none unless some are wanted.
+  // Returns the valid positions of a block, for a request whose keys start at position `first`. The
+  // span stops at the end of `wanted`, and is empty if it does not overlap `wanted`.
   MLA_INLINE Span positions(int request, int block, int first, Span wanted,
                             FaultFlags faults) const {
     if (block < 0 || block >= min(kv_blocks, ceil_div(wanted.end - first, kBlockTokens))) return {};

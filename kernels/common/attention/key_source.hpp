@@ -1,5 +1,6 @@
-// Where keys come from: a cache, and either a request's pages in order or a query's list of
-// indices. Kernels see both as a run of entries, each of which resolves to a slot or to nothing.
+// Where keys come from: a cache, read either in the order of a request's pages or by a query's list
+// of indices. Kernels see both as a run of entries, each of which resolves to a cache slot or is
+// absent.
 #pragma once
 
 #include "kernels/common/attention/mask.hpp"
@@ -10,14 +11,14 @@ namespace mla {
 inline constexpr int kSources = 2;
 inline constexpr int kMaxTopk = 1 << 28;
 
-// The lists of a sparse call.
+// The top-k index lists of a sparse call.
 struct Selection {
   Tensor indices;
   const int32_t* lengths = nullptr;  // null if every list is full
   int topk = 0;
-  int request_lengths = 0;  // the steps in `lengths` from one request, and one token, to the next
+  int request_lengths = 0;  // the stride of `lengths` between requests, and below, between tokens
   int token_lengths = 0;
-  bool holds_positions = false;  // rather than slots
+  bool holds_positions = false;  // the indices are positions in the request, not cache slots
 
   MLA_INLINE const int32_t* list(int request, int token) const {
     return reinterpret_cast<const int32_t*>(indices.row({request, token, 0}));
@@ -31,11 +32,12 @@ struct Selection {
   }
 };
 
-// Entries `begin` to `end` of a list, or if there is none, those positions of a request.
+// The keys of one split from one source: entries `begin` to `end` of `list`, or if that is null,
+// those positions of a request.
 struct KeyRun {
   const int32_t* list;
   const int32_t* pages;
-  int begin;  // of a tile
+  int begin;  // the first key of a tile
   int end;
   Span wanted;  // other positions are absent, and not looked up
   int first;    // the position of the request's first key, which lists count from
@@ -51,7 +53,8 @@ struct KeySource {
   PagedKeys pages;
   Selection selection;
 
-  // Two steps, as in PagedKeys. Keys from the run's end on are absent.
+  // A lookup is entry() and then resolve(), so that a kernel can hide the latency of the load
+  // between them. Keys from the run's end on are absent.
   MLA_INLINE int entry(const KeyRun& run, int key) const {
     if (run.list == nullptr) return pages.entry(run.pages, key, is_in_order(run, key));
     return key < run.end ? run.list[key] : -1;

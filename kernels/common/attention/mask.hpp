@@ -20,12 +20,13 @@ struct Span {
   MLA_INLINE bool empty() const { return begin >= end; }
 };
 
-// The positions that one query sees: a span, less some of the last 64 before its end.
+// The positions that one query sees. They are a span, of whose last 64 positions a tree mask hides
+// those that have their bit set in `hidden`.
 struct alignas(16) RowView {
   Span span;
   uint64_t hidden;
 
-  // One bit for each of the 64 positions from `first`.
+  // Returns a bit for each of the 64 positions from `first`, which is set if the query sees it.
   MLA_INLINE uint64_t seen(int first) const {
     const int end = span.end - first;
     const uint64_t in_span = low_bits(end) & ~low_bits(span.begin - first);
@@ -34,14 +35,15 @@ struct alignas(16) RowView {
   }
 };
 
-// A rank's share of a sequence: in each cycle of positions, `run` of them from `first`.
+// A rank's share of a sequence under context parallelism: in each `cycle` positions, `run` of them
+// from `first`.
 struct Partition {
   const int32_t* total_lens = nullptr;  // null if the call has every key
   Divisor cycle;
   int run = 1;
   int first = 0;
 
-  // How many keys before a position of the whole sequence are this rank's.
+  // Returns how many of this rank's keys come before a position of the whole sequence.
   MLA_INLINE int count_before(int position) const {
     if (total_lens == nullptr) return position;
     const int cycles = cycle.quotient(position);
@@ -63,13 +65,13 @@ struct Mask {
   }
 };
 
-// A mask applied to one request. Tokens are those of RowIndex, and positions those of KeyRange.
+// A mask applied to one request. Tokens count as in RowIndex, and positions as in KeyRange.
 struct Visibility {
-  Span keys;        // that can be read
+  Span keys;        // the positions that can be read
   int total;        // keys in the whole sequence
-  int diagonal;     // where in that the first query stands
-  int first_token;  // of the request
-  int first_word;   // of the request's tree mask; negative if it has none
+  int diagonal;     // the first query's position in the whole sequence
+  int first_token;  // the request's first query token
+  int first_word;   // the request's first word in mask.tree; negative if it has no tree mask
 
   MLA_INLINE static Visibility of(const Mask& mask, const Queries& all, int request,
                                   QueryRange queries, const KeyRange& keys, FaultFlags faults) {
@@ -88,7 +90,8 @@ struct Visibility {
             has_tree ? request * all.q_len + queries.first_token : -1};
   }
 
-  // Both ends grow with the token.
+  // The span of positions that a query token sees. Neither end decreases from one token to the
+  // next.
   MLA_INLINE int begin(const Mask& mask, int token) const {
     if (mask.before == kMaxKeys) return keys.begin;
     return position_of(mask, diagonal + (token - first_token) - mask.before);
@@ -97,7 +100,7 @@ struct Visibility {
     return position_of(mask, diagonal + (token - first_token) + mask.ahead);
   }
 
-  // A query from `token` on sees every position from its begin() to this one.
+  // Every query from `token` on sees all positions from its begin() up to the one returned.
   MLA_INLINE int unbroken_end(const Mask& mask, int token) const {
     return first_word < 0 ? end(mask, token) : position_of(mask, diagonal);
   }
@@ -106,7 +109,7 @@ struct Visibility {
     RowView view{{begin(mask, token), end(mask, token)}, 0};
     if (first_word < 0) return view;
     const uint64_t word = mask.tree[first_word + (token - first_token)];
-    // Each draft token moves the earlier ones down a bit, unless it is not among these keys.
+    // Each draft token shifts the earlier ones down by a bit, unless another rank holds its key.
     int position = position_of(mask, diagonal);
     MLA_NO_UNROLL
     for (int draft = 0; position < view.span.end; ++draft) {
@@ -118,7 +121,8 @@ struct Visibility {
   }
 
  private:
-  // Of the first key here that is at or after a place in the whole sequence.
+  // Returns the local position of this rank's first key at or after position `place` of the whole
+  // sequence.
   MLA_INLINE int position_of(const Mask& mask, int place) const {
     const int count = mask.partition.count_before(clamp(place, 0, total));
     return keys.begin + min(count, keys.end - keys.begin);

@@ -15,7 +15,8 @@
 
 namespace mla {
 
-// The least factor from a score to a logit. A masked score is -infinity, which times 0 is NaN.
+// The smallest factor from a score to a logit. It is not 0, because a masked score is -infinity,
+// which times 0 is NaN.
 inline constexpr float kMinLogitScale = 0x1p-120F;
 
 // Mainloops compute score * scale - reference as one FMA, which leaves the rounding error of the
@@ -55,7 +56,8 @@ struct RescaleRule {
   static constexpr float kCeiling = kFalls ? 14.5F : 12;
   static constexpr float kFloor = kFlushesSubnormals ? 2 : -8;
 
-  // In these three, `row_max` is the row's largest logit so far; only fp16 reads it.
+  // In the next three functions, `row_max` is the row's largest logit so far. Only the fp16 rule
+  // reads it.
   MLA_DEVICE static bool can_fall(float reference, float row_max) {
     return kFalls && reference > row_max - kDeepestFall;
   }
@@ -66,7 +68,7 @@ struct RescaleRule {
            (tile.bulk - reference < kFloor && can_fall(reference, row_max));
   }
 
-  // The reference for a tile, which `row_max` must include.
+  // Returns the reference to use for a tile. `row_max` must already include that tile.
   MLA_DEVICE static float next_reference(TileLogits tile, float reference, float row_max,
                                          float ceiling = kCeiling) {
     if (!is_outside(tile, reference, row_max, ceiling)) return reference;

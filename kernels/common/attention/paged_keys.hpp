@@ -13,9 +13,9 @@ inline constexpr int kMaxKeys = 1 << 30;
 // A request's keys. Positions count through its row of the page table.
 struct KeyRange {
   const int32_t* pages;
-  int length;  // as the caller gave it, which is what masks align to
+  int length;  // the length as the caller gave it, which masks align to
   int first;
-  int end;  // of the part that can be read
+  int end;  // the end of the positions that can be read
 };
 
 struct KeySlot {
@@ -25,8 +25,9 @@ struct KeySlot {
   MLA_INLINE bool present() const { return page >= 0; }
 };
 
-// Keys in no cache have no table, and its length, stride and offsets count rows instead. A page is
-// then the rows of one request, or if the arrays are flat, all of them.
+// The page table and lengths of a cache. Keys that are in no cache have no table: table_len,
+// table_stride and offsets then count rows, and a page is the rows of one request, or all rows if
+// the arrays are flat.
 struct PagedKeys {
   const int32_t* lengths = nullptr;  // null if every request has all of its rows
   const int32_t* starts = nullptr;
@@ -50,12 +51,13 @@ struct PagedKeys {
     return subrange(whole, start, lengths != nullptr ? length : whole.length - start, faults);
   }
 
-  // The first `length` keys of a request's room.
+  // Returns a request's first `length` keys, whatever its own length is.
   MLA_INLINE KeyRange of(int request, int length, FaultFlags faults) const {
     return subrange(room(request, faults), 0, length, faults);
   }
 
-  // About as many keys as of() would find, without the table. A wild length counts for little.
+  // Estimates a request's length for the planner, without reading the page table. A length beyond
+  // the table's capacity is clamped.
   MLA_INLINE int estimate_length(int request) const {
     if (lengths == nullptr && offsets == nullptr) return page_size.value();
     const int64_t length =
@@ -65,8 +67,8 @@ struct PagedKeys {
         clamp<int64_t>(length, 0, limit == 0 || limit > kMaxKeys ? kMaxKeys : limit));
   }
 
-  // A lookup has two steps so that a kernel can do other work while the entry is on its way.
-  // It must lie inside a KeyRange if it is `wanted`, and is absent otherwise.
+  // A lookup is entry() and then resolve(), so that a kernel can hide the latency of the load
+  // between them. A position that is `wanted` must lie inside a KeyRange; any other is absent.
   MLA_INLINE int entry(const int32_t* pages, int position, bool wanted) const {
     if (!wanted) return -1;
     const int index = page_size.quotient(position);
@@ -87,7 +89,8 @@ struct PagedKeys {
     return resolve(entry(pages, position, wanted), position, wanted, faults);
   }
 
-  // Slot page * page_size + token, which is absent if the cache has no such slot.
+  // Decodes a slot number, page * page_size + token. The result is absent if the cache has no such
+  // slot.
   MLA_INLINE KeySlot at_slot(int slot) const {
     const int page = page_size.quotient(slot);
     if (slot < 0 || page >= num_pages) return {-1, 0};
@@ -95,7 +98,8 @@ struct PagedKeys {
   }
 
  private:
-  // All the positions that a request may use. The length is negative if a fault left it none.
+  // Returns all the positions that a request has room for. The length is negative if its offsets
+  // are invalid.
   MLA_INLINE KeyRange room(int request, FaultFlags faults) const {
     int64_t first = request * table_stride;
     int count = table_len;

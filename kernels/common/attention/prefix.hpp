@@ -1,6 +1,6 @@
-// Groups of requests that start with the same keys. Such a call takes two passes. In the first,
-// each group stands as one request, with all its queries and the shared keys. The second has the
-// rest.
+// Groups of requests that start with the same keys. Such a call takes two passes, as in cascade
+// attention. In the first, each group acts as one request, with all its queries against the shared
+// keys. In the second, each request attends to the rest of its keys.
 #pragma once
 
 #include "src/runtime/faults.hpp"
@@ -16,7 +16,8 @@ struct SharedPrefix {
   int requests = 0;
   Pass pass = Pass::kOnly;
 
-  // For an `index` up to `groups`. The groups cover the batch, whatever the offsets hold.
+  // Returns the first request of group `index`, which may equal `groups`. The groups cover the
+  // batch even if the offsets are invalid.
   MLA_INLINE int first_request(int index, FaultFlags faults) const {
     const int given = offsets[index];
     const int first = clamp(given, index == groups ? requests : 0, index == 0 ? 0 : requests);

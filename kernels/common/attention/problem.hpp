@@ -7,17 +7,19 @@
 
 namespace mla {
 
-// Where a kernel that keeps a key and a separate value in one row puts the value.
+// A kernel that keeps a key and its separate value in one tile row puts the value at this column.
 inline constexpr int kSeparateCols = 256;
 static_assert(2 * kSeparateCols <= kMaxDv, "both fit the room for a latent key");
 
 struct Problem {
   int batch = 0;
-  Divisor kv_heads;    // times kv_repeats
-  Divisor kv_repeats;  // a KV head counts once for each of its query heads if those have own lists
+  Divisor kv_heads;  // the number of KV heads, times kv_repeats
+  // How often each KV head is repeated: once for each of its query heads if those have their own
+  // lists, and else once.
+  Divisor kv_repeats;
   int d_qk = 0;
   int d_v = 0;
-  Format format = Format::kBf16;  // of the output and the arithmetic, so 16-bit
+  Format format = Format::kBf16;  // the 16-bit format of the output and of the products
   Rounding rounding = Rounding::kNearestEven;
   float scale_log2 = 0;  // softmax_scale * log2(e)
   bool aligned = false;  // every row of q, the keys and out is whole, aligned 16-byte chunks
@@ -30,21 +32,23 @@ struct Problem {
   Mask mask;
   SharedPrefix prefix;
   QuantizedTensor q;
-  KeySource sources[kSources];  // an unused second one selects nothing
+  KeySource sources[kSources];  // the second has empty lists if it is unused
   int source_count = 1;
   const float* sinks = nullptr;
   Tensor out;
-  Tensor lse;  // in these two, data is null if not wanted
+  Tensor lse;  // lse.data and max_logits.data are null if not wanted
   Tensor max_logits;
   FaultFlags faults;
-  Tensor values;  // of keys in no cache
+  Tensor values;  // the separate V of keys that are in no cache
   BlockLists blocks;
   Bias bias;
 
   MLA_INLINE bool has_cache() const { return sources[0].pages.has_table; }
 
-  // What a walk needs of a plain call. The rest are constants, which rid a kernel of the code for
-  // the rarer features: a short call waits for every instruction of its start.
+  // Returns a copy with only the fields that the tile scheduler needs for a "plain" call, which is
+  // one that uses none of the rarer features. The other fields are then constants, so the compiler
+  // drops their code. That matters because a short call waits for every instruction of its
+  // prologue.
   MLA_INLINE Problem as_plain(Listing listing) const {
     Problem plain;
     plain.invariant = invariant;
@@ -63,7 +67,7 @@ struct Problem {
     return plain;
   }
 
-  // Whether that leaves nothing out.
+  // Whether as_plain() describes this call completely.
   bool needs_only_plain() const {
     const bool is_plain_mask = mask.before == kMaxKeys && !mask.top_left && mask.tree == nullptr &&
                                mask.partition.total_lens == nullptr;
@@ -72,8 +76,8 @@ struct Problem {
            !sources[0].selection.holds_positions && !sources[1].selection.holds_positions;
   }
 
-  // The same two for the commonest plain calls: uniform queries, and a rectangular page table or
-  // one full list for each query.
+  // As as_plain(), for the "simple" calls, which are the commonest plain ones: uniform queries, and
+  // either a rectangular page table or one full list for each query.
   MLA_INLINE Problem as_simple(Listing listing) const {
     Problem simple = as_plain(listing);
     simple.invariant = false;
@@ -103,28 +107,29 @@ struct Problem {
     return {0, 0};
   }
 
-  // The request must have queries.
+  // Returns the keys of a request, which must have at least one query.
   MLA_INLINE KeyRange keys_of(int request) const {
     if (prefix.pass != Pass::kPrefixes) return sources[0].pages.of(request, faults);
     return sources[0].pages.of(prefix.first_request(request, faults),
                                prefix.length(request, faults), faults);
   }
 
-  // The leading keys of a request that another pass has taken.
+  // Returns how many of a request's leading keys the shared-prefix pass has already covered.
   MLA_INLINE int keys_done(int request) const {
     return prefix.pass == Pass::kRest ? prefix.length(prefix.group_of(request), faults) : 0;
   }
 
-  // Of a matrix of queries. Ragged lengths are on the device, so this takes their mean.
+  // The rows of a typical query matrix. Ragged lengths are on the device, so this uses their mean.
   int typical_rows() const { return queries.rows({0, ceil_div(queries.tokens, max(batch, 1))}); }
 
-  // The most that any matrix can have.
+  // An upper bound on the rows of any query matrix.
   int max_rows() const {
     const bool uniform = queries.offsets == nullptr && prefix.pass != Pass::kPrefixes;
     return queries.rows({0, uniform ? queries.q_len : queries.tokens});
   }
 
-  // For choosing between kernels whose bits differ: one of those two, unless the batch has no say.
+  // The row count by which to choose between kernels that round differently. It is `rows`, unless
+  // the call is batch-invariant and the choice must not depend on the batch.
   int deciding_rows(int rows) const {
     return invariant ? queries.rows({0, is_prefill ? kBlockTokens : 1}) : rows;
   }

@@ -8,10 +8,10 @@
 
 namespace mla {
 
-// What the entries of a call's lists name.
+// What the entries of a call's index lists name, if it has any.
 enum class Listing : int32_t { kNone, kKeys, kBlocks };
 
-// Of queries and of keys, in block lists.
+// The tokens in one block of queries or of keys, in a block-sparse call.
 inline constexpr int kBlockTokens = 64;
 
 struct QueryRange {
@@ -20,9 +20,9 @@ struct QueryRange {
 };
 
 struct Queries {
-  const int32_t* offsets = nullptr;  // null when uniform
-  int q_len = 0;                     // when uniform
-  int tokens = 0;                    // in the whole batch
+  const int32_t* offsets = nullptr;  // null if every request has q_len queries
+  int q_len = 0;                     // the queries of each request, if `offsets` is null
+  int tokens = 0;                    // the queries of the whole batch
   Divisor heads_per_kv;
   Listing listing = Listing::kNone;
 
@@ -39,8 +39,8 @@ struct Queries {
     return {begin, end - begin};
   }
 
-  // The request that has a token, or -1. The search steps over requests whose offsets are bad, so
-  // that those cannot mislead it about another's.
+  // Returns the request that owns a query token, or -1. The binary search skips requests with
+  // invalid offsets, so that they cannot hide a valid request.
   MLA_INLINE int owner_of(int token, int batch) const {
     if (offsets == nullptr) return token / q_len;
     for (int low = 0, high = batch; low < high;) {
@@ -58,7 +58,7 @@ struct Queries {
     return -1;
   }
 
-  // In each matrix but the last.
+  // The query tokens in each of a request's matrices. The last matrix may have fewer.
   MLA_INLINE int matrix_tokens(QueryRange range) const {
     if (listing == Listing::kNone) return range.count;
     return sparse() ? 1 : kBlockTokens;

@@ -19,7 +19,8 @@ MLA_INLINE float fast_exp2(float x) {
 #endif
 }
 
-// These two skip the care for subnormals: the sum of a softmax is about 1 or more.
+// fast_log2 and fast_reciprocal flush subnormals. That is harmless for the sum of a softmax, which
+// is far larger.
 MLA_INLINE float fast_log2(float x) {
 #ifdef __CUDA_ARCH__
   return __log2f(x);

@@ -16,19 +16,20 @@ MLA_INLINE constexpr int bits_of(Code code) {
   return code == Code::kE2m1 ? 4 : 8;
 }
 
-// A number in one of the codes that need no scale.
+// Reads element `index` of a row of float, bf16 or fp16 values.
 MLA_INLINE float read_plain(const char* row, int index, Code code) {
   if (code == Code::kFloat) return reinterpret_cast<const float*>(row)[index];
   const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[index];
   return code == Code::kBf16 ? Bf16::decode(bits) : Fp16::decode(bits);
 }
 
-// What reading or writing a row needs to know. Scales apply to the values narrower than 16 bits.
+// How a row's values are quantized. Scales apply only to the parts that have fewer than 16 bits a
+// value.
 struct QuantScheme {
   Code latent = Code::kBf16;
   Code rope = Code::kBf16;
   Code scale = Code::kNone;
-  int group_log2 = 0;  // of the values that share a scale
+  int group_log2 = 0;  // log2 of the number of values that share a scale
   bool fnuz = false;
 
   MLA_INLINE constexpr Minifloat minifloat(Code code) const {
@@ -37,14 +38,15 @@ struct QuantScheme {
   }
 };
 
-// The group of a scale that covers a whole buffer.
+// The group_log2 of a per-tensor scale.
 inline constexpr int kWholeRowLog2 = 10;
 static_assert(kMaxDqk <= 1 << kWholeRowLog2, "no row has a second such group");
 
 struct Packing {
   QuantScheme scheme;
 
-  // Block formats only. Offsets are bytes from the start of a row.
+  // The rest describes a block format, whose scales are stored with each token. Offsets are bytes
+  // from the start of a row.
   int d_qk = 0;
   int rope_col = 0;
   int token_bytes = 0;
@@ -53,7 +55,7 @@ struct Packing {
   int trailing_bytes = 0;  // if not 0, each token has this many for scales after the page's rows
 
   MLA_INLINE constexpr bool is_block() const { return d_qk != 0; }
-  // A call's d_qk, as a constant where it is one.
+  // Returns the call's d_qk, which for a block format is a compile-time constant.
   MLA_INLINE constexpr int width(int given) const { return is_block() ? d_qk : given; }
   MLA_INLINE constexpr int row_bytes() const { return token_bytes - trailing_bytes; }
 };
@@ -87,20 +89,21 @@ MLA_INLINE constexpr bool is_16_bit(Format format) {
   return format == Format::kBf16 || format == Format::kFp16;
 }
 
-// Queries or keys in any format. A scale for the whole buffer has strides of 0, and no data if it
-// is 1.
+// Queries or keys in any format; a 16-bit tensor is one with no scales. A per-tensor scale has
+// strides of 0, and a null pointer if it is 1.
 struct QuantizedTensor : TensorParts {
   Tensor scales;
   QuantScheme scheme;
   Format format = Format::kBf16;
 
-  // For a tensor that is known to be 16-bit. Saying so spares a kernel the code for anything else.
+  // The scheme of a tensor that is known to be 16-bit. Using it lets the compiler drop the code for
+  // quantized formats.
   MLA_INLINE QuantScheme scheme_of_16_bits() const {
     const Code code = format == Format::kFp16 ? Code::kFp16 : Code::kBf16;
     return {code, code};
   }
 
-  // In the formats that have no groups.
+  // The per-tensor scale of an e4m3 or e5m2 tensor.
   MLA_INLINE float whole_scale() const {
     return scales.data != nullptr ? *reinterpret_cast<const float*>(scales.data) : 1.0F;
   }

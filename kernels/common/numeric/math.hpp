@@ -51,7 +51,7 @@ MLA_INLINE float power_of_two(int exponent) {
   return bit_cast<float>(static_cast<uint32_t>(exponent + 127) << 23);
 }
 
-// Vectors that move as one load or store.
+// A short array that is aligned so that one instruction loads or stores it.
 template <class T, int kCount>
 struct alignas(min<size_t>(sizeof(T) * kCount, 16)) Vector {
   T at[kCount];

@@ -9,7 +9,7 @@
 namespace mla {
 
 #ifdef __CUDACC__
-// Of two OCP codes, on sm_89 and later.
+// Converts two OCP e4m3 codes to two fp16 values. Needs sm_89 or later.
 MLA_DEVICE uint32_t e4m3_to_fp16(uint16_t codes) {
   uint32_t halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
@@ -30,12 +30,12 @@ struct Minifloat {
     return fnuz ? Minifloat{8, 3, 8, 240, 0xff, 0x80} : Minifloat{8, 3, 7, 448, 0x7f, 0x7f};
   }
   MLA_INLINE static constexpr Minifloat e5m2() { return {8, 2, 15, 57344, 0x7f, 0x7f}; }
-  // It has no NaN, and encodes one as its largest value.
+  // e2m1 has no NaN, so a NaN is encoded as its largest value.
   MLA_INLINE static constexpr Minifloat e2m1() { return {4, 1, 1, 6, 0, 0x7}; }
 
   MLA_INLINE constexpr uint32_t sign_bit() const { return 1U << (bits - 1); }
 
-  // By way of the fp16 with the same fields, which differs only in its bias.
+  // Builds the fp16 that has the same sign, exponent and mantissa, and then corrects for its bias.
   MLA_INLINE float decode(uint32_t code) const {
     const uint32_t half = (code & (sign_bit() - 1)) << (10 - mantissa_bits) | (code & sign_bit())
                                                                                   << (16 - bits);
@@ -58,7 +58,7 @@ struct Minifloat {
     return code == 0 && nan == sign_bit() ? 0 : sign | code;
   }
 
-  // Two codes side by side, the first in the low bits.
+  // The pair functions pack two codes into a word, the first in the low bits.
   MLA_INLINE Vector<float, 2> decode_pair(uint32_t codes) const {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     if (bias == e4m3(false).bias) {
@@ -86,12 +86,12 @@ struct Minifloat {
   }
 };
 
-// A bare exponent, for scales.
+// The format of power-of-two scales: eight exponent bits and nothing else.
 struct E8m0 {
   MLA_INLINE static float decode(uint32_t code) {
     return code == 0xff ? kNan : bit_cast<float>(code == 0 ? 1U << 22 : code << 23);
   }
-  // Of a normal power of two, or NaN.
+  // `value` must be a normal power of two, or NaN.
   MLA_INLINE static uint32_t encode(float value) { return bit_cast<uint32_t>(value) >> 23 & 0xffU; }
 };
 

@@ -92,7 +92,7 @@ struct Fp16 {
   }
 
  private:
-  // As float bit patterns.
+  // These constants are the bit patterns of floats.
   static constexpr uint32_t kRebias = (127U - 15U) << 23;
   static constexpr uint32_t kMinNormal = (127U - 14U) << 23;
   static constexpr uint32_t kOverflow = (127U + 16U) << 23;
@@ -101,14 +101,15 @@ struct Fp16 {
 // In the order of mla_rounding.
 enum class Rounding : int32_t { kNearestEven, kTruncate, kHalfAway };
 
-// For the two roundings that are not Bf16's own: the result, as a float that it encodes exactly.
+// Rounds to bf16 by truncation or with ties away from zero. Returns a float that Bf16::encode keeps
+// exactly.
 MLA_INLINE float round_to_bf16(float value, Rounding rounding) {
   const uint32_t bits = bit_cast<uint32_t>(value) + (rounding == Rounding::kHalfAway ? 0x8000U : 0);
   return value != value ? value : bit_cast<float>(bits & 0xffff0000U);
 }
 
-// Calls `body` with a value of a 16-bit format's type. Formats left out of the build are not
-// compiled.
+// Calls `body` with a Bf16 or an Fp16, so that it can use the format as a type. Formats left out of
+// the build are not compiled.
 template <class Body>
 void with_format([[maybe_unused]] Format format, Body&& body) {
 #if MLA_FP16

@@ -6,7 +6,8 @@
 
 namespace mla {
 
-// Magnitudes compare as their bits, which puts NaN above all others.
+// Returns the bits of the largest magnitude. Compared as integers, NaN is above all others, so it
+// reaches the scale.
 MLA_INLINE uint32_t largest_magnitude(const Values& values) {
   uint32_t largest = 0;
   MLA_UNROLL
@@ -20,7 +21,7 @@ MLA_INLINE uint32_t largest_magnitude(const Values& values) {
   return largest;
 }
 
-// Limits a magnitude to 1, for nothing on a GPU.
+// Clamps a magnitude to 1, which on NVIDIA GPUs is a free instruction modifier.
 MLA_INLINE float saturated(float magnitude) {
 #ifdef __CUDA_ARCH__
   return __saturatef(magnitude);
@@ -29,14 +30,15 @@ MLA_INLINE float saturated(float magnitude) {
 #endif
 }
 
-// Rounds as a division does, since ties between two codes are common.
+// value / divisor from its reciprocal, corrected to round as a true division does. That matters
+// because ties between two codes are common.
 MLA_INLINE float divide(float value, float divisor, float reciprocal) {
   const float estimate = value * reciprocal;
   const float exact = fmaf(-fmaf(estimate, divisor, -value), reciprocal, estimate);
   return fabsf(estimate) < kInfinity ? exact : estimate;
 }
 
-// The code of a block format's scale, for a group's largest_magnitude.
+// Returns the code of a block format's scale for a group whose largest_magnitude() is `largest`.
 MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest) {
   const float top_code = scheme.minifloat(scheme.latent).largest;
   if (scheme.scale == Code::kE4m3) {
@@ -45,7 +47,8 @@ MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest) {
         with_code(Code::kE4m3, scheme.fnuz, [&](auto e4m3) { return e4m3.encode_pair(ratio, 0); }),
         1U);
   }
-  // ceil(log2(largest / top_code)), exactly. The least is that of 1e-4.
+  // The scale is 2^ceil(log2(largest / top_code)), computed exactly. The smallest scale is the one
+  // that a ratio of 1e-4 gives.
   constexpr int kMinLog2 = -13;
   constexpr int kFraction = (1 << 23) - 1;
   constexpr uint32_t kInfinityBits = 0x7f800000U;
@@ -79,7 +82,7 @@ MLA_INLINE uint32_t quantize_e2m1(const Values& values, float scale) {
   return codes;
 }
 
-// The codes of values / scale. In a block format, that is a scale which choose_scale gave.
+// Returns the codes of values / scale. In a block format, `scale` must come from choose_scale().
 MLA_INLINE Chunk quantize(const Packing& packing, Values values, float scale) {
   const Code code = packing.scheme.latent;
   if (code == Code::kE2m1) return {quantize_e2m1(values, scale)};

@@ -7,7 +7,7 @@ namespace mla {
 
 using Values = Vector<float, kChunkValues>;
 
-// The codes of eight values, of `bits` each, fill the first bits / 4 words of a Chunk.
+// Loads the codes of eight values, of `bits` bits each, into the first words of a Chunk.
 MLA_INLINE Chunk load_codes(const char* aligned, int bits) {
   if (bits == 16) return *reinterpret_cast<const Chunk*>(aligned);
   if (bits == 4) return {*reinterpret_cast<const uint32_t*>(aligned)};
@@ -15,7 +15,7 @@ MLA_INLINE Chunk load_codes(const char* aligned, int bits) {
   return {two.at[0], two.at[1]};
 }
 
-// A 16-bit format, with the members that Minifloat has for pairs.
+// Gives Bf16 or Fp16 the interface that Minifloat has for pairs of values.
 template <class T>
 struct PairsOf : T {
   int bits = 16;
@@ -24,7 +24,8 @@ struct PairsOf : T {
   }
 };
 
-// Calls `body` with a code's format. Choosing once for a chunk leaves constants in each branch.
+// Calls `body` with the number format of `code`. Branching once for a whole chunk makes the
+// format's fields constants in each branch.
 template <class Body>
 MLA_INLINE auto with_code(Code code, bool fnuz, Body body) {
   if (code == Code::kBf16) return body(PairsOf<Bf16>());
@@ -80,11 +81,11 @@ class QuantizedRow {
  public:
   QuantizedRow() = default;
 
-  // A kernel that knows the format when it is compiled passes that coding.
+  // A kernel that is compiled for one format passes that format's scheme, so that it is a constant.
   MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at, const QuantScheme& scheme)
       : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), scheme_(scheme) {}
 
-  // The same for a whole Packing, whose offsets are then constants too.
+  // Takes a whole Packing, so that the offsets within the row are constants too.
   MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at, const Packing& packing)
       : QuantizedRow(tensor, at, packing.scheme) {
     scheme_.fnuz = tensor.scheme.fnuz;
@@ -96,7 +97,7 @@ class QuantizedRow {
   MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at)
       : QuantizedRow(tensor, at, tensor.scheme) {}
 
-  // For copying 16-bit codes as they are.
+  // A contiguous row of 16-bit values, which are copied without conversion.
   MLA_INLINE explicit QuantizedRow(char* whole) : parts_{whole, whole, kMaxDqk} {}
 
   MLA_INLINE const QuantScheme& scheme() const { return scheme_; }
@@ -106,7 +107,8 @@ class QuantizedRow {
   MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }
   MLA_INLINE char* column(int col) const { return parts_.column(col, bits_of(code(col))); }
 
-  // The codes from `col`, a multiple of 8, in a row of `width` values. Those past its end are 0.
+  // Loads eight codes from column `col`, a multiple of 8, of a row of `width` values. Codes past
+  // the row's end are 0.
   MLA_INLINE Chunk load(int col, int width, bool aligned) const {
     const int bits = bits_of(code(col));
     if (aligned) return load_codes(column(col), bits);
@@ -149,7 +151,7 @@ class QuantizedRow {
     }
   }
 
-  // A scale is read in two steps, so that a kernel can do other work while it is on its way.
+  // A scale is loaded and decoded in separate calls, so that a kernel can hide the load's latency.
   MLA_INLINE uint32_t load_scale(int col) const {
     const int group = col >> scheme_.group_log2;
     if (scheme_.scale != Code::kFloat) return reinterpret_cast<const uint8_t*>(scales_)[group];

@@ -5,7 +5,7 @@
 
 namespace mla {
 
-// The widest load and store, and the values that it moves.
+// A chunk is the widest load or store: 16 bytes, or eight 16-bit values.
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kChunkValues = kChunkBytes / kValueBytes;
 
@@ -30,7 +30,7 @@ struct Tensor {
   }
 };
 
-// A query or key, whose values from `rope_col` on may lie in a second buffer.
+// The addresses of a query or key. Its columns from `rope_col` on may lie in a second buffer.
 struct RowParts {
   char* latent = nullptr;
   char* rope = nullptr;
@@ -45,8 +45,8 @@ struct RowParts {
 
 struct TensorParts {
   Tensor latent;
-  Tensor rope;       // all zero when joined
-  int rope_col = 0;  // d_qk when joined
+  Tensor rope;       // all zero if the RoPE part is in the same buffer
+  int rope_col = 0;  // the first column in `rope`, or d_qk if that is unused
 
   MLA_INLINE RowParts row(RowIndex at) const { return {latent.row(at), rope.row(at), rope_col}; }
 };

@@ -1,4 +1,5 @@
-// Where the partial results are that a merge combines.
+// Finding the partial results that a split-KV combine reads. A "part" is one split's result for a
+// row.
 #pragma once
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
@@ -6,7 +7,7 @@
 
 namespace mla {
 
-// The consecutive cuts that lie inside one unit.
+// The consecutive split boundaries that lie inside one work item.
 struct BoundaryRange {
   int first;
   int count;
@@ -14,9 +15,10 @@ struct BoundaryRange {
 
 class SplitWorkItem {
  public:
-  RowBlock block;  // has no rows if there is nothing to merge
+  RowBlock block;  // has no rows if there is nothing to combine
 
-  // The unit that a cut lies in or starts, which `inside` divide, or else its pieces do.
+  // Returns the work item that `boundary` lies in or starts. The boundaries `inside` divide it, or
+  // in batch-invariant mode its fixed-size splits do.
   MLA_INLINE static SplitWorkItem of(const Problem& p, const Schedule& s,
                                      const SplitBoundary& boundary, BoundaryRange inside) {
     SplitWorkItem work_item{};
@@ -43,7 +45,7 @@ class SplitWorkItem {
   MLA_INLINE int parts() const { return parts_; }
   MLA_INLINE RowIndex locate(const Problem& p, int row) const { return block.locate(p, row); }
 
-  // Where one part of a row is in partials and partial_max.
+  // Returns the index of one part of a row in Schedule::partials and Schedule::partial_max.
   MLA_INLINE int partial_row(const Schedule& /*s*/, int part, int row) const {
     return (part == 0 ? first_ : base_ + part * step_) + row;
   }
@@ -55,7 +57,7 @@ class SplitWorkItem {
   int step_;
 };
 
-// The same for all the units of a request in batch-invariant mode.
+// As SplitWorkItem, for all the work items of a request in batch-invariant mode.
 struct SplitRequest {
   int request;
   QueryRange queries;
@@ -80,7 +82,7 @@ struct SplitRequest {
   }
 };
 
-// A row's max logit in base 2, if the call wants those.
+// Returns a row's max logit in base 2. The call must want max logits.
 template <class Source>
 MLA_INLINE float combined_max2(const Schedule& s, const Source& source, int row) {
   float max2 = -kInfinity;

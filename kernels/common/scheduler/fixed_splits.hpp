@@ -1,7 +1,8 @@
-// How long a request's units are, and how batch-invariant mode divides them.
+// The length of a request's work items, and their fixed-size splits in batch-invariant mode.
 //
-// There a plan cannot say where a sum is broken off. Each unit is divided into pieces by its
-// request alone, every piece is a partial result of its own, and a plan only deals the pieces out.
+// In that mode the plan must not decide where a sum is broken off. Each work item is divided into
+// splits that depend on its request alone, every such split is a partial result of its own, and the
+// plan only assigns them to workers.
 #pragma once
 
 #include "kernels/common/numeric/fast_math.hpp"
@@ -9,7 +10,7 @@
 
 namespace mla {
 
-// The tiles that `tokens` consecutive queries of a request need, judging by lengths alone.
+// Estimates, from lengths alone, how many KV tiles `tokens` consecutive queries of a request need.
 MLA_INLINE int estimate_tiles(const Problem& p, int request, QueryRange queries, int tokens) {
   if (queries.count == 0) return 0;
   if (p.queries.listing == Listing::kBlocks) return p.blocks.list_size;
@@ -31,14 +32,15 @@ MLA_INLINE int estimate_tiles(const Problem& p, int request, QueryRange queries,
   return ceil_div(max(keys, 0), kTileKeys);
 }
 
-// The partial rows that each request has to itself, and the requests that one launch takes.
+// In batch-invariant mode: the partial rows reserved for each request, and the most requests in one
+// launch.
 inline constexpr int kRequestPartials = 4096;
 inline constexpr int kLaunchRequests = 128;
 
 struct FixedSplits {
   int count;
-  int tiles;  // in all, by the estimate. The last piece takes whatever is left
-  int rows;   // of the whole request
+  int tiles;  // the estimated tiles of a work item; the last split takes whatever is left
+  int rows;   // the query rows of the whole request
 
   MLA_INLINE static FixedSplits of(const Problem& p, int request, QueryRange queries) {
     return of(p, estimate_tiles(p, request, queries, queries.count), queries.count);
@@ -46,8 +48,9 @@ struct FixedSplits {
 
   MLA_INLINE static FixedSplits of(const Problem& p, int tiles, int queries) {
     const int rows = max(queries * p.heads(), 1);
-    // A request alone waits for its longest piece, and a full batch pays for each piece in
-    // proportion to its rows. So pieces grow with the request, up to a length that is cheap.
+    // A request that runs alone waits for its longest split, while a full batch pays for each split
+    // in proportion to its rows. So splits grow with the request, up to a length at which writing
+    // them out is cheap.
     const int shortest = max(rows / kRowsPerTile, 2);
     const int cheap = rows <= kRowsPerTile
                           ? kFewRowsTiles
@@ -57,26 +60,29 @@ struct FixedSplits {
     return {max(min(wanted, rough_quotient(kRequestPartials, rows)), 1), tiles, rows};
   }
 
-  // In kTileParts, so that the pieces differ by a tile at most.
+  // The length of a split in 1/kTileParts of a tile, so that the splits differ by one tile at most.
   MLA_INLINE int length() const { return rough_quotient(tiles * kTileParts, count); }
 
   MLA_INLINE int first_tile(int fixed_split) const {
     return fixed_split < count ? fixed_split * length() / kTileParts : kMaxTiles;
   }
 
-  // `row` counts as RowBlock::place does.
+  // Returns the index of a split's row among the partial results. `row` counts as RowBlock::place
+  // does.
   MLA_INLINE int partial_row(const Schedule& s, int request, int fixed_split, int row) const {
     return (request - s.first_request) * kRequestPartials + fixed_split * rows + row;
   }
 
  private:
-  // Much sooner than a division on a GPU. Exact up to 2^20, and the same each time beyond that.
+  // a / b, much faster than an integer division on a GPU. It is exact up to 2^20, and deterministic
+  // beyond that.
   MLA_INLINE static int rough_quotient(int a, int b) {
     return static_cast<int>((static_cast<float>(a) + 0.5F) *
                             fast_reciprocal(static_cast<float>(b)));
   }
 
-  static constexpr int kRowsPerTile = 16;  // writing these out is about a quarter of a tile's bytes
+  // Writing this many rows moves about a quarter of a KV tile's bytes.
+  static constexpr int kRowsPerTile = 16;
   static constexpr int kShortRequest = 16;
   static constexpr int kGrowth = 4;
   static constexpr int kFewRowsTiles = 8;

@@ -1,26 +1,26 @@
-// Choosing the cuts of a batch-invariant plan.
+// Choosing the split boundaries of a batch-invariant plan.
 //
-// Pieces are coarse, so rounding even shares to them can leave a worker a whole piece over. Instead
-// the workers are filled in turn up to a limit, and the least limit that needs no more workers than
-// there are is found by trying many.
+// Fixed-size splits are coarse, so rounding even shares to them can overload a worker by a whole
+// split. Instead the workers are filled in turn up to a load limit. Many limits are tried, to find
+// the lowest that needs no more workers than there are.
 #pragma once
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
 
 namespace mla {
 
-// The pieces of all a request's units.
+// The fixed-size splits of all of a request's work items.
 struct alignas(16) RequestLoad {
   int fixed_splits;
   int splits_per_item;
-  float cost;  // of each, in tiles
+  float cost;  // the cost of each split, in tiles
   float per_cost;
 
   MLA_INLINE static RequestLoad of(const Problem& p, const Schedule& s, int request) {
     const QueryRange queries = p.queries_of(request);
     const FixedSplits fixed_splits = FixedSplits::of(p, request, queries);
-    // Half of a unit's overhead is writing it out, which each piece repeats. A merge is a whole
-    // one.
+    // Half of a work item's overhead is its epilogue, which each split repeats. The combine costs
+    // one whole overhead.
     const int halves = fixed_splits.count > 1 ? fixed_splits.count + 3 : 2;
     const float overhead = static_cast<float>(s.work_item_cost * halves) / 2;
     const float cost = (static_cast<float>(fixed_splits.tiles) + overhead) /
@@ -33,7 +33,7 @@ struct alignas(16) RequestLoad {
   }
 };
 
-// The worker that is being filled.
+// The worker that is being filled, and its load so far.
 struct WorkerFill {
   int worker;
   float load;
@@ -43,7 +43,7 @@ class LoadBalancer {
  public:
   static constexpr int kLimits = 256;
 
-  // Takes the `attempt`th limit. The last is high enough for any stacks.
+  // Uses limit number `attempt` of kLimits. The last limit is high enough for any batch.
   MLA_INLINE LoadBalancer(const Schedule& s, const RequestLoad* requests, int attempt)
       : requests_(requests), count_(s.end_request - s.first_request) {
     float total = 0;
@@ -56,7 +56,8 @@ class LoadBalancer {
              max_cost * static_cast<float>(attempt + 1) / kLimits;
   }
 
-  // Returns the workers that get any work, and unless `fills` is null, where each stack began.
+  // Returns the number of workers that get any work. Unless `fills` is null, also records the state
+  // at which each request began.
   MLA_INLINE int assign(WorkerFill* fills) const {
     WorkerFill fill{};
     for (int index = 0; index < count_; ++index) {
@@ -74,7 +75,7 @@ class LoadBalancer {
     return fill.worker + 1;
   }
 
-  // Where a worker starts, if assign() counted it.
+  // Returns the boundary at which a worker starts. The worker must be one that assign() counted.
   MLA_INLINE SplitBoundary boundary(const Schedule& s, const WorkerFill* fills, int worker) const {
     int index = 0;
     MLA_UNROLL

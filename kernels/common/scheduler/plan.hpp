@@ -1,12 +1,12 @@
-// The plan: how a batch's work is divided between workers.
+// The plan: how a batch's work is divided between workers (split-KV).
 //
-// A unit is one request's keys against one group of its query rows. Units are ordered by request,
-// then group, and each is a run of key tiles. A plan is a sorted list of cuts in that order, and
-// worker w does everything from cut w to cut w + 1.
-// In batch-invariant mode, a unit is a run of pieces instead: see pieces.hpp.
+// A work item is one request's keys against one group of its query rows. Work items are ordered by
+// request and then by group, and each is a run of KV tiles. A plan is a sorted list of split
+// boundaries in that order, and worker w does everything from boundary w to boundary w + 1. In
+// batch-invariant mode, boundaries count fixed-size splits instead of tiles: see fixed_splits.hpp.
 //
-// A cut says where to stop, never how long anything is: extents always come from the call's own
-// lengths. So every sorted list divides every batch correctly, and a stale plan is merely slow.
+// A boundary only says where to stop. Lengths always come from the call itself, so every sorted
+// list divides every batch correctly, and a stale plan is merely slow.
 #pragma once
 
 #include "kernels/common/attention/problem.hpp"
@@ -14,29 +14,29 @@
 namespace mla {
 
 inline constexpr int kTileKeys = 64;
-static_assert(2 * (kMaxTopk + kTileKeys) <= kMaxKeys, "a unit can hold two lists");
+static_assert(2 * (kMaxTopk + kTileKeys) <= kMaxKeys, "a work item can hold two lists");
 inline constexpr int kMaxTiles = kMaxKeys / kTileKeys;
-inline constexpr int kTileParts = 64;  // a fraction of a tile counts these
+inline constexpr int kTileParts = 64;  // the denominator of fixed-point tile counts
 
-// A plan always has this many cuts. Those past the planner's own workers mark the end of the
-// batch, so a kernel with more workers can use it too.
+// A plan always has this many boundaries. Those beyond the planner's own workers mark the end of
+// the batch, so a kernel with more workers can use the plan too.
 inline constexpr int kPlanBoundaries = 1024;
 
 struct alignas(16) SplitBoundary {
   int32_t request;
-  int32_t group;  // counts through KV heads, then matrices, then their row groups
+  int32_t group;  // the work item within the request, by KV head, then matrix, then row group
   int32_t tile;
   int32_t padding = 0;
 
   MLA_INLINE bool same_work_item(const SplitBoundary& other) const {
     return request == other.request && group == other.group;
   }
-  // Whether this lies inside the other's unit, rather than elsewhere or at its start.
+  // Whether this boundary lies in the same work item as `other`, and after that item's first tile.
   MLA_INLINE bool splits_work_item_of(const SplitBoundary& other) const {
     return tile > 0 && same_work_item(other);
   }
   MLA_INLINE bool before(const SplitBoundary& other) const {
-    // With no branch. No field is negative.
+    // This comparison has no branch. It relies on no field being negative.
     const auto work_item = [](const SplitBoundary& boundary) {
       return int64_t{boundary.request} << 32 | boundary.group;
     };
@@ -44,35 +44,36 @@ struct alignas(16) SplitBoundary {
   }
 };
 
-// How one launch is laid over the chip. A worker is a gang of blocks that read the same keys at
-// the same time, each for its own rows, so that memory delivers those keys once.
+// How one launch is laid over the chip. A worker is a set of blocks that share KV: they read the
+// same tiles at the same time, each for its own query rows, so that DRAM delivers those tiles once.
 struct Schedule {
   int workers = 0;
   int blocks_per_worker = 0;
   int block_rows = 0;
-  Divisor group_rows;      // gang * block_rows
-  Divisor matrix_groups;   // the row groups of a matrix, if the call has lists
-  int work_item_cost = 0;  // of starting and finishing a unit, in tiles
+  Divisor group_rows;      // blocks_per_worker * block_rows
+  Divisor matrix_groups;   // the row groups in one query matrix, if the call has lists
+  int work_item_cost = 0;  // the cost of a work item's prologue and epilogue, in tiles
   int spare_workers = 0;   // see Tiling::spare_blocks
   SplitBoundary* boundaries = nullptr;
-  int first_request = 0;  // these requests are the launch's
+  int first_request = 0;  // the launch serves requests first_request to end_request
   int end_request = 0;
   bool is_plain = false;   // see Problem::as_plain
-  bool is_simple = false;  // and as_simple
+  bool is_simple = false;  // see Problem::as_simple
 
-  // Results of units that were cut, as `slot_rows` rows in each of 2 * workers slots. Pieces have
-  // a layout of their own.
+  // The partial results of work items that were split. There are 2 * workers slots of `slot_rows`
+  // rows each. FixedSplits::partial_row gives the layout in batch-invariant mode.
   int slot_rows = 0;
-  char* partials = nullptr;      // normalized and with their LSE, in the kernel's own form
-  float* partial_max = nullptr;  // base 2; kept only if the call wants max logits
-  char* scratch = nullptr;       // Tiling::scratch_bytes for each block
+  char* partials = nullptr;  // normalized rows with their LSE, in a format of the kernel's choice
+  // Each partial row's max logit in base 2, if the call wants max logits.
+  float* partial_max = nullptr;
+  char* scratch = nullptr;  // Tiling::scratch_bytes for each block
 
   template <class Row>
   MLA_INLINE Row* partial(int row) const {
     return reinterpret_cast<Row*>(partials) + row;
   }
 
-  // For one KV head.
+  // The number of work items that a request has for each KV head.
   MLA_INLINE int row_groups(const Problem& p, QueryRange queries) const {
     return group_rows.quotient(p.queries.rows(queries) + group_rows.value() - 1) *
            p.queries.matrices(queries);
@@ -82,9 +83,9 @@ struct Schedule {
     return row_groups(p, queries) * p.kv_heads.value();
   }
 
-  // Which of a request's `count` queries a sparse call takes in its `turn`th place. They are dealt
-  // out like cards, so that workers get short and long lists alike, and at any moment serve
-  // neighbouring queries, whose keys overlap in L2.
+  // Returns which of a request's `count` queries a sparse call serves in place `turn`. The queries
+  // go to the workers round-robin. Each worker then gets short and long lists alike, and at any
+  // moment the workers serve neighbouring queries, whose keys overlap in L2.
   MLA_INLINE int query_in_turn(int turn, int count) const {
     if (count <= workers) return turn;
     const int lowest = count / workers;
@@ -96,8 +97,8 @@ struct Schedule {
 
   MLA_INLINE SplitBoundary last_boundary() const { return {end_request, 0, 0}; }
 
-  // Cut `index`, brought into range whatever the plan holds.
-  // It is read whether it is needed or not, so that the reads of several cuts overlap.
+  // Returns boundary `index`, clamped to the batch whatever the plan holds. The plan is read
+  // unconditionally, so that the loads of several boundaries overlap.
   MLA_INLINE SplitBoundary boundary(int index) const {
     return in_range(index, *stored_boundary(index));
   }

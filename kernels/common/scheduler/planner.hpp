@@ -1,21 +1,21 @@
-// Choosing the cuts of a plan that is not batch-invariant. The sums over requests are left to each
-// back end.
+// Choosing the split boundaries of a plan that is not batch-invariant. Each back end supplies the
+// sum over requests in its own way.
 #pragma once
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
 
 namespace mla {
 
-// What a unit costs: one for every `chunk` tiles, and `overhead` for being a unit.
+// The cost model of a work item: 1 for every `chunk` tiles, plus `overhead`.
 struct Pricing {
   int chunk;
   int overhead;
 };
 
-// Of some requests.
+// The cost of a range of requests.
 struct alignas(16) Cost {
   int64_t total = 0;
-  int max_cost = 0;  // of their units
+  int max_cost = 0;  // the cost of their most expensive work item
 
   MLA_INLINE void add(const Cost& other) {
     total += other.total;
@@ -30,7 +30,8 @@ class RequestCost {
     groups_ = max(s.groups(p, queries), 1);
     const int tokens = p.queries.heads_per_kv.quotient(s.group_rows.value());
     tiles_ = estimate_tiles(p, request, queries, min(tokens, queries.count));
-    // A worker with several units of a causal prompt gets early and late ones alike.
+    // A worker with several work items of a causal prompt gets early and late ones alike, so each
+    // is charged the mean length.
     if (groups_ > s.workers && p.mask.ahead == 1 && p.queries.listing == Listing::kNone)
       tiles_ = max(tiles_ - queries.count / (2 * kTileKeys),
                    p.mask.before < kMaxKeys ? tiles_ : tiles_ / 2);
@@ -43,12 +44,14 @@ class RequestCost {
 
   MLA_INLINE Cost cost() const { return {total(), item_cost_}; }
 
-  // The cut that leaves `cost` of this request behind it. A unit's overhead comes first.
+  // Returns the boundary that lies `cost` into this request. A work item's overhead comes before
+  // its tiles.
   MLA_INLINE SplitBoundary boundary(int request, int64_t cost) const {
     const int64_t group = cost < item_cost_ ? 0 : cost / item_cost_;
     const auto within = static_cast<int>(cost - group * item_cost_);
     const int chunk = max(within - (item_cost_ - chunks_), 0);
-    // A unit has at most a chunk a worker, unless they are single tiles, so nothing overflows.
+    // This cannot overflow: either a chunk is one tile, or a work item has no more chunks than
+    // there are workers.
     const int tile = chunk * (tiles_ / chunks_) + chunk * (tiles_ % chunks_) / chunks_;
     return {request, static_cast<int>(group), tile};
   }
@@ -60,18 +63,20 @@ class RequestCost {
   int item_cost_;
 };
 
-// Deals the batch's cost to the workers.
+// Divides the batch's cost between the workers.
 //
-// Even shares always balance, but most workers then finish one unit and start another. If the batch
-// is small enough to give each worker a piece of just one unit, no larger than a share, that is
-// faster. So is cutting nothing, if whole units come out nearly even.
+// Even shares always balance, but most workers then finish one work item and start another. Two
+// alternatives are faster where they apply: splitting nothing, if whole work items come out nearly
+// even; and giving each worker a single split no larger than its share, if the batch is that small.
 class Shares {
  public:
-  // `total_cost` sums RequestCost over the batch. Its last call is for the pricing chosen.
+  // `total_cost` sums RequestCost over the batch for a given Pricing. It is last called with the
+  // pricing that was chosen.
   template <class TotalCost>
   MLA_INLINE Shares(const Problem& p, const Schedule& s, TotalCost total_cost)
       : pricing_{1, s.work_item_cost} {
-    // One call in a loop, since a planner's time goes into fetching its code.
+    // total_cost is called from one place, since the planner's time goes into fetching its
+    // instructions.
     int64_t total = 0;
     Search search;
     for (Pricing trial = pricing_;;) {
@@ -90,7 +95,8 @@ class Shares {
       }
     }
     count_ = static_cast<int>(max<int64_t>(min<int64_t>(s.workers, total), 1));
-    // No more workers than keep the longest share as it is, so that they all finish together.
+    // Use the fewest workers that leave the longest share as it is, so that they all finish
+    // together.
     if (pricing_.overhead == 0 && total > count_)
       count_ = ceil_div(static_cast<int>(total), ceil_div(static_cast<int>(total), count_));
     whole_ = total / count_;
@@ -99,24 +105,25 @@ class Shares {
 
   MLA_INLINE Pricing pricing() const { return pricing_; }
 
-  // Workers that get any work.
+  // The number of workers that get any work.
   MLA_INLINE int count() const { return count_; }
 
-  // The cost before cut `index`, which is at most count().
+  // Returns the cost that precedes boundary `index`, which is at most count().
   MLA_INLINE int64_t start(int index) const { return whole_ * index + spare_ * index / count_; }
 
  private:
-  // Names the chunks that are worth trying, the better ones later.
+  // Proposes the chunk sizes that are worth trying. Of those that fit, the last is the best.
   struct Search {
-    static constexpr int kSplitCost = 2;         // in overheads: one more segment, and a merge
-    static constexpr int kMaxWholeItems = 2048;  // with more, a cut matters little
+    // The cost of a split, in overheads: one more epilogue, and a combine.
+    static constexpr int kSplitCost = 2;
+    static constexpr int kMaxWholeItems = 2048;  // with more work items, one split matters little
 
     enum class Step { kEven, kWhole, kOneEach } step = Step::kEven;
-    int64_t max_chunks = INT64_MAX;  // that the latest try may come to
-    int chunk = 0;                   // the next to try for one each, if not below `lowest`
+    int64_t max_chunks = INT64_MAX;  // the latest try fits if its total is at most this
+    int chunk = 0;  // the next size for Step::kOneEach, unless it is below `lowest`
     int lowest = 1;
 
-    // Takes the result of the latest try. Returns 0 if there is nothing more.
+    // Takes the result of the latest try. Returns the next chunk size to try, or 0 to stop.
     MLA_INLINE int next_chunk(const Problem& p, const Schedule& s, Cost cost, bool fits) {
       if (step == Step::kEven) {
         const bool is_uniform = p.queries.offsets == nullptr && p.prefix.pass != Pass::kPrefixes;
@@ -152,15 +159,15 @@ class Shares {
   int spare_;
 };
 
-// A call with a shared prefix follows a second list of cuts in its first pass. A call with none
-// writes that too, so that its plan serves both.
+// Stores a boundary. A call with a shared prefix uses a second list of boundaries in its first
+// pass. A call without one fills that list too, so that its plan serves both kinds of call.
 MLA_INLINE void store_boundary(const Problem& p, const Schedule& s, int index,
                                const SplitBoundary& boundary) {
   s.boundaries[index] = boundary;
   if (p.prefix.pass == Pass::kOnly) s.boundaries[kPlanBoundaries + index] = boundary;
 }
 
-// Walks forward through the requests to the ones that given cuts fall in.
+// Finds the requests in which successive boundaries fall, by a forward scan.
 struct BoundaryFinder {
   int request;
   int64_t cost_before;

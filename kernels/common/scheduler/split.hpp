@@ -1,8 +1,9 @@
-// What a block does at a time, and where its results go.
+// A split: what a block computes at a time, and where its results go.
 //
-// A segment is the part of one unit that falls to one worker. A whole unit is written straight to
-// the output. Otherwise worker w writes slot 2w if it continues a unit and slot 2w + 1 if it starts
-// one that it does not finish, and a merge combines the slots afterwards.
+// A split is the part of one work item that falls to one worker. If that is the whole item, it is
+// written straight to the output. Otherwise it is a partial result, which is combined with the
+// others afterwards. Worker w writes slot 2w if it continues a work item, and slot 2w + 1 if it
+// starts one that it does not finish.
 #pragma once
 
 #include "kernels/common/attention/softmax.hpp"
@@ -13,7 +14,7 @@ namespace mla {
 MLA_INLINE int continuing_slot(int worker) { return 2 * worker; }
 MLA_INLINE int starting_slot(int worker) { return 2 * worker + 1; }
 
-// Takes a row's LSE and max logit in base 2.
+// Writes a row's LSE and max logit, both given in base 2, if the call wants them.
 MLA_INLINE void store_statistics(const Problem& p, RowIndex at, float lse2, float max2) {
   if (p.lse.data != nullptr)
     *reinterpret_cast<float*>(p.lse.row(at)) = reported_lse(lse2 * kLn2, p.empty_lse_is_positive);
@@ -34,7 +35,8 @@ struct RowBlock {
     // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a request with this group has some
     const int kv_head = group < row_groups ? 0 : group / row_groups;
     const int turn = group - kv_head * row_groups;
-    // From both ends in turn, since a causal mask makes later rows dearer.
+    // Row groups alternate between the two ends, since a causal mask makes later rows more
+    // expensive.
     int row_group = turn % 2 == 0 ? turn / 2 : row_groups - 1 - turn / 2;
     int skipped = 0;
     if (p.queries.listing != Listing::kNone) {
@@ -48,19 +50,20 @@ struct RowBlock {
             clamp(tokens * p.queries.heads_per_kv.value() - first_row, 0, s.group_rows.value())};
   }
 
-  // What falls to one block of a gang.
+  // Returns the rows that fall to block `member` of a worker.
   MLA_INLINE RowBlock share(const Schedule& s, int member) const {
     const int skipped = min(member * s.block_rows, rows);
     return {request, first_token, kv_head, first_row + skipped, min(rows - skipped, s.block_rows)};
   }
 
-  // Of its first row among the request's, which count through KV heads, tokens and then heads.
+  // Returns the index of the first row among all the request's rows, which count by KV head, then
+  // token, then head.
   MLA_INLINE int place(const Problem& p, QueryRange queries) const {
     const int tokens = kv_head * queries.count + first_token - queries.first_token;
     return tokens * p.queries.heads_per_kv.value() + first_row;
   }
 
-  // Rows past the last count as the last.
+  // Returns a row's query token. Rows past the last count as the last.
   MLA_INLINE int token(const Problem& p, int row) const {
     return first_token + p.queries.heads_per_kv.quotient(first_row + min(row, rows - 1));
   }
@@ -70,18 +73,19 @@ struct RowBlock {
   }
 };
 
-// The rows that one block has of a segment, and where their results go.
+// The query rows that one block has in a split, and where their results go.
 struct Destination {
   RowBlock block;
-  int partial_row;       // where row 0 goes in the slots; negative if the unit is whole
-  int fixed_split_rows;  // by which a break moves that
+  // Where row 0 goes among the partial results; negative if the work item is not split.
+  int partial_row;
+  int fixed_split_rows;  // what a break (see Breaks) adds to partial_row
 
   MLA_INLINE Destination after_break() const {
     return {block, partial_row + fixed_split_rows, fixed_split_rows};
   }
   MLA_INLINE bool is_partial() const { return partial_row >= 0; }
 
-  // The LSE of a partial result goes with its values instead.
+  // Writes a row's statistics. The LSE of a partial result is stored with its values instead.
   MLA_INLINE void store_statistics(const Problem& p, const Schedule& s, int row, float lse2,
                                    float max2) const {
     if (!is_partial()) {
@@ -91,27 +95,29 @@ struct Destination {
     if (p.max_logits.data != nullptr) s.partial_max[partial_row + row] = max2;
   }
 
-  // The merge applies the sinks to a unit that was cut. Rows past the block's last have no head.
+  // Returns a row's sink factor. It is 1 for a partial result, whose sink the combine applies, and
+  // for rows past the block's last, which have no head.
   MLA_INLINE float sink_factor(const Problem& p, int row, float lse2) const {
     if (p.sinks == nullptr || is_partial() || row >= block.rows) return 1.0F;
     return mla::sink_factor(p.sinks, block.locate(p, row).head, lse2);
   }
 };
 
-// Where a segment that spans several pieces starts its sums afresh.
+// In batch-invariant mode, a split may span several fixed-size splits. A break is the border
+// between two of them, where the kernel writes a partial result and restarts its accumulators.
 struct Breaks {
   int count;
-  int step;  // from one to the next, in kTileParts
-  int due;   // the same to the first, which comes after the last whole tile of that
+  int step;  // the distance between breaks, in 1/kTileParts of a tile
+  int due;   // the distance to the first break, which is rounded down to a whole tile
 };
 
-// One block's share of a segment.
+// One block's share of a split.
 struct Split : Destination {
-  KeyRun runs[kSources];  // the same for the whole gang
+  KeyRun runs[kSources];  // the same for all the blocks of a worker
   Visibility visibility;
   Breaks breaks;
 
-  // Not runs[source], which would keep a segment out of registers.
+  // Indexing `runs` with a variable would force the whole Split out of registers.
   MLA_INLINE KeyRun run(int source) const { return source == 0 ? runs[0] : runs[1]; }
 
   MLA_INLINE bool has_keys() const { return !runs[0].empty() || !runs[1].empty(); }
@@ -122,7 +128,8 @@ struct Split : Destination {
                               : visibility.view(p.mask, block.token(p, row));
   }
 
-  // Of a dense call: where every row sees all keys that are present.
+  // Returns the positions of a dense call that need no mask, because every row sees all keys that
+  // are present there.
   MLA_INLINE Span unmasked(const Problem& p) const {
     if (!p.mask.hides_any()) return {0, INT32_MAX};
     const int begin = visibility.begin(p.mask, block.token(p, block.rows));
@@ -130,8 +137,8 @@ struct Split : Destination {
     return {begin > runs[0].wanted.begin ? begin : 0, end < runs[0].end ? end : INT32_MAX};
   }
 
-  // The keys of a run from `key` to the end of their tile, as a run that starts with them. For a
-  // block list these are positions, and there may be none.
+  // Returns a run that starts at `key`, for reading the tile there. With block lists, the result
+  // counts positions instead of entries, and may be empty.
   MLA_INLINE KeyRun from(const Problem& p, KeyRun run, int key) const {
     run.begin = key;
     if (p.queries.listing != Listing::kBlocks || run.empty()) return run;
@@ -140,7 +147,7 @@ struct Split : Destination {
     return {nullptr, run.pages, keys.begin + key % kBlockTokens, keys.end, run.wanted, run.first};
   }
 
-  // A logit in base 2, with the bias of a row and a position.
+  // Adds the bias of a row and a key position to a logit in base 2.
   MLA_INLINE float add_bias(const Problem& p, float logit2, int row, int position) const {
     RowIndex at = block.locate(p, min(row, block.rows - 1));
     at.token -= visibility.first_token;

@@ -1,4 +1,5 @@
-// Following a plan: from a worker's two cuts to the segments of one of its blocks.
+// The tile scheduler: it follows a plan, from a worker's two split boundaries to the splits of one
+// of its blocks.
 #pragma once
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
@@ -6,7 +7,7 @@
 
 namespace mla {
 
-// Yields, in order, the segments of block `member` of one worker's gang.
+// Yields the splits of one worker in order.
 class TileScheduler {
  public:
   MLA_INLINE TileScheduler(const Problem& p, const Schedule& s, int worker)
@@ -14,10 +15,12 @@ class TileScheduler {
     if (end_.before(at_)) p.faults.raise(Fault::kPlan);
   }
 
-  // A kernel that `takes_breaks` gets all its pieces of a unit as one segment.
+  // Gives the next split of the worker's block `member`, or returns false. A kernel that
+  // `takes_breaks` gets consecutive fixed-size splits of a work item as one split: see Breaks.
   MLA_INLINE bool next(const Problem& p, const Schedule& s, int member, Split& split,
                        bool takes_breaks = false) {
-    // Equal cuts inside a unit still owe the merge an empty slot.
+    // Two equal boundaries inside a work item still yield an empty split, since the combine reads
+    // its slot.
     while (at_.before(end_) || (!p.invariant && at_.tile > 0 && !end_.before(at_))) {
       const SplitBoundary from = at_;
       const QueryRange queries = p.queries_of(from.request);
@@ -48,7 +51,8 @@ class TileScheduler {
     return false;
   }
 
-  // The rows of the next segment, or none if it takes more than the cuts and the queries to tell.
+  // Returns the rows of the next split without advancing. Returns no rows if the boundaries and the
+  // query offsets are not enough to tell.
   MLA_INLINE RowBlock peek(const Problem& p, const Schedule& s, int member) const {
     if (p.invariant || !at_.before(end_)) return {};
     const QueryRange queries = p.queries_of(at_.request);
@@ -57,10 +61,11 @@ class TileScheduler {
   }
 
  private:
-  // Of a unit's keys, counting from its first tile.
+  // A range of a work item's keys, counting from its first tile.
   using Share = Span;
 
-  // These two give a range of tiles.
+  // Returns the tiles from `from` to the worker's end or the work item's, and sets the split's
+  // partial row.
   MLA_INLINE Span take_to_boundary(const Schedule& s, SplitBoundary from, Split& split) const {
     const bool unfinished = from.same_work_item(end_);
     if (from.tile > 0 || unfinished) {
@@ -70,7 +75,8 @@ class TileScheduler {
     return {from.tile, unfinished ? end_.tile : kMaxTiles};
   }
 
-  // Returns whether the unit has such a piece.
+  // The same in batch-invariant mode, with the result in `tiles`. Returns whether the work item has
+  // such a fixed-size split.
   MLA_INLINE bool take_fixed_split(const Problem& p, const Schedule& s, SplitBoundary from,
                                    QueryRange queries, bool takes_breaks, Split& split,
                                    Span& tiles) {
@@ -111,12 +117,12 @@ class TileScheduler {
                        wanted,  keys.first};
       return;
     }
-    // Tiles line up with pages, or with no table, with the request wherever it lies.
+    // Tiles are aligned to pages. Keys in no cache have tiles aligned to the request's first key.
     const int grid = p.has_cache() ? 0 : keys.first;
     const auto tile_of = [&](int position) { return grid + ((position - grid) & -kTileKeys); };
     if (p.invariant) {
-      // How many rows a unit has depends on the batch, so that may only add tiles that a row does
-      // not see at all. Pieces count from the request's first tile.
+      // A work item's rows depend on the batch, so they may only add tiles that a given row does
+      // not see at all. Fixed-size splits count from the request's first tile.
       const int first = visibility.begin(p.mask, queries.first_token);
       const int last = visibility.end(p.mask, queries.first_token + queries.count - 1);
       wanted = {split.is_partial() ? first : max(first, tile_of(wanted.begin)),

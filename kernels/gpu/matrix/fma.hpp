@@ -1,15 +1,16 @@
-// Any other AMD GPU: float FMAs, on operands that the lanes pass to each other.
+// The matrix operation for AMD GPUs without a known matrix instruction: float FMAs, on operands
+// that the lanes shuffle to each other.
 #pragma once
 
 #include "kernels/gpu/matrix/operand.hpp"
 
 namespace mla::gpu {
 
-// The simulator has its own, which does not stop the wave for every word.
+// The simulator has a faster EveryLane, which does not switch lanes for every word.
 #ifdef MLA_SIMULATED
 using sim::EveryLane;
 #else
-// A value in each lane of a wave, which the whole wave reads at once.
+// A value held by each lane, which any lane can read. The whole wave must call of() together.
 template <class Value>
 struct EveryLane {
   MLA_DEVICE explicit EveryLane(const Value& value) : own(value) {}

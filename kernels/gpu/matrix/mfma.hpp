@@ -1,4 +1,5 @@
-// CDNA: one 16x16x32 MFMA on gfx950, and two of half the depth before it or in FP8.
+// The matrix operation on CDNA: one 16x16x32 MFMA on gfx950, or two of half the depth on earlier
+// GPUs and in FP8.
 #pragma once
 
 #include "kernels/gpu/matrix/operand.hpp"

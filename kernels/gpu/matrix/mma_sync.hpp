@@ -1,4 +1,4 @@
-// NVIDIA: four mma.sync.m16n8k16.
+// The matrix operation on NVIDIA GPUs: four mma.sync.m16n8k16.
 #pragma once
 
 #include "kernels/gpu/matrix/operand.hpp"
@@ -14,7 +14,7 @@ struct Mma {
     return 2 * of_group + index % 2 + index / 2 * 8;
   }
 
-  // Two steps interleave, so that no two lanes of a read share a bank.
+  // The chunks of two steps interleave, so that an smem read has no bank conflict.
   MLA_DEVICE static int chunk(int step, int /*index*/) {
     return (step >> 1) * 2 * kStepChunks + (step & 1) + 2 * group();
   }
@@ -44,7 +44,8 @@ struct Mma {
     }
   }
 
-  // Lane l names chunk l of 32 in shared memory, and gets word l of each eight of them.
+  // ldmatrix: lane l gives the address of chunk l of 32, and receives word l of each group of eight
+  // chunks.
   MLA_DEVICE static Chunk load(const uint32_t* chunk) {
     Chunk words;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -54,7 +55,7 @@ struct Mma {
     return words;
   }
 
-  // The same, but each eight chunks are transposed as a matrix of 16-bit values.
+  // As load(), but each group of eight chunks is transposed as an 8 x 8 matrix of 16-bit values.
   MLA_DEVICE static Chunk load_transposed(const Chunk& row) {
     Chunk line;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

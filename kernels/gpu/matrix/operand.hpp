@@ -1,10 +1,10 @@
 // The matrix instruction, as one operation on a wave: sum[r][c] += x[r][:] . y[c][:], for 16 rows,
 // 16 columns and a depth of 32.
 //
-// The wave is two or four groups of lanes. A lane holds its group's share of the depth for each of
-// its `lines`, which are rows of x and columns of y; any share will do if x and y agree. Of the sum
-// it holds its group's share of the columns for each of its rows. Two sums are therefore an x as
-// they stand, and P never leaves its registers.
+// The wave is two or four groups of lanes. A lane's "lines" are the rows of x and the columns of y
+// that it holds part of. For each line it holds its group's share of the depth; any share will do
+// if x and y agree. Of the sum it holds its group's share of the columns in each of its rows. Two
+// sums therefore already have the layout of an x, so P can feed P V without leaving its registers.
 //
 // Each file beside this one defines the struct Mma for one kind of GPU.
 #pragma once
@@ -32,7 +32,8 @@ struct Sum {
   Vector<float, kLaneCols> rows[kLaneLines];
 };
 
-// In place of Bf16 or Fp16: operands of the target's own e4m3, which are twice as deep.
+// The element type for FP8 operands in the target's own e4m3, which are twice as deep as 16-bit
+// ones.
 struct E4m3 {};
 
 // The layout of AMD GPUs. Their instructions compute the transpose, with y as A, so that a lane's
@@ -46,7 +47,7 @@ struct GroupsOfSixteen {
     return kLaneCols * of_group + index;
   }
 
-  // Of a row, a lane's `index`th in a step of the depth.
+  // Returns which chunk of a row is a lane's chunk `index` in one step of the depth.
   MLA_DEVICE static int chunk(int step, int index) {
     return step * kStepChunks + index * kLaneGroups + group();
   }

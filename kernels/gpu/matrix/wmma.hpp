@@ -1,4 +1,4 @@
-// RDNA3 and RDNA4: two 16x16x16 WMMAs.
+// The matrix operation on RDNA3 and RDNA4: two 16x16x16 WMMAs.
 #pragma once
 
 #include "kernels/gpu/matrix/operand.hpp"
@@ -24,7 +24,8 @@ struct Mma : GroupsOfSixteen {
 #if MLA_RDNA == 3
   using Both = Vector<uint32_t, 8>;
 
-  // RDNA3 wants the whole depth in both groups. Keeping that would double Q's registers.
+  // RDNA3's WMMA needs the whole depth in both lane groups. The halves are exchanged for each
+  // product, since keeping both would double Q's registers.
   MLA_DEVICE static Both of_both_groups(const Chunk& own) {
     Both both;
     MLA_UNROLL

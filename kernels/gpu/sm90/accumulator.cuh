@@ -14,15 +14,16 @@ MLA_DEVICE int accumulator_row(int half) {
   return warp_in_group() * 16 + half * 8 + lane_index() / 4;
 }
 
-// The column of a row's value i is the sum of these two.
+// A thread's value i of a row is in column lane_column() + value_column(i).
 MLA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 MLA_INLINE constexpr int value_column(int i) { return i / 2 * 8 + i % 2; }
 
-// A warp's room to turn 8 rows of 32 columns from an accumulator's order into that of memory.
+// A warp's smem for rearranging 8 rows of 32 columns from the accumulator layout into 16-byte
+// chunks.
 struct alignas(kAtomRowBytes) Staging {
   Chunk chunks[4][kBandRows];
 
-  // A lane gives two of every 8 columns, and gets 8 adjacent ones of the same row.
+  // Each lane passes two of every 8 columns, and receives 8 adjacent columns of the same row.
   MLA_DEVICE Chunk to_chunk(const Fragment& pairs) {
     const int lane = lane_index();
     __syncwarp();
@@ -31,7 +32,8 @@ struct alignas(kAtomRowBytes) Staging {
     return at(lane / 4, lane % 4);
   }
 
-  // The same for 16 rows of 16 columns that lie transposed. A lane gets half of row lane / 2.
+  // As to_chunk(), for a transposed accumulator of 16 rows and 16 columns. A lane receives half of
+  // row lane / 2.
   MLA_DEVICE Chunk transposed_to_chunk(const Fragment& pairs) {
     const int lane = lane_index();
     const auto place = [&](int row, int half) -> Chunk& {
@@ -46,7 +48,7 @@ struct alignas(kAtomRowBytes) Staging {
   }
 
  private:
-  // Neither 8 rows of a chunk nor two whole rows share a bank.
+  // This swizzle avoids bank conflicts both for 8 rows of one chunk and for two whole rows.
   MLA_DEVICE Chunk& at(int row, int chunk) { return chunks[chunk][row ^ (2 * chunk)]; }
 };
 
@@ -59,13 +61,15 @@ struct Accumulator {
 
   MLA_DEVICE float& at(int half, int i) { return values[i / 2 * 4 + half * 2 + i % 2]; }
 
-  // These loops count, since one over pointers can keep two adjacent accumulators out of registers.
+  // The loops here use indices, since a loop over pointers can force two adjacent accumulators out
+  // of registers.
   MLA_DEVICE void clear() {
     MLA_UNROLL
     for (int i = 0; i < 2 * kPerRow; ++i) values[i] = 0;
   }
 
-  // Masks a row's `index`th 64 columns, by a bit for each.
+  // Sets to -infinity those of a row's columns 64 * index to 64 * index + 63 whose bit in `seen` is
+  // clear.
   MLA_DEVICE void hide(int half, int index, uint64_t seen) {
     constexpr int kCount = kAtomCols / 4;
     seen >>= lane_column();
@@ -75,7 +79,7 @@ struct Accumulator {
     }
   }
 
-  // The `step`th 16 columns, rounded to be the left operand of another product.
+  // Returns columns 16 * step onward, rounded to be the A operand of another wgmma.
   template <class T>
   MLA_DEVICE Fragment fragment(int step) const {
     Fragment rounded;
@@ -105,7 +109,7 @@ struct Accumulator {
     }
   }
 
-  // The same in half the instructions, where there is shared memory to spare.
+  // As above, in half the instructions, for kernels with smem to spare.
   template <class T>
   MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted, Staging& staging) {
     Chunk chunks[kPerRow / kChunkValues];
@@ -125,7 +129,7 @@ struct Accumulator {
     }
   }
 
-  // The same for a result, with the rounding that the caller chose.
+  // As store_row(), for a final result, with the rounding that the caller chose.
   template <class T>
   MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, bool wanted,
                                auto&... staging) {
@@ -160,7 +164,7 @@ struct Accumulator {
   }
 };
 
-// Over the four lanes that share a row, for both of a thread's rows at once.
+// Reduces over the four lanes that share a row, for both of a thread's rows at once.
 template <class Combine>
 MLA_DEVICE void reduce_rows(float (&values)[2], Combine combine) {
   MLA_UNROLL
@@ -183,8 +187,8 @@ MLA_DEVICE void summarize_rows(const float (&own_max)[2], TileLogits (&tiles)[2]
   for (int half = 0; half < 2; ++half) tiles[half] = {maxima[half], bulks[half]};
 }
 
-// The largest of value(0) to value(kCount - 1), as a tree: a warp alone waits out every step of a
-// chain.
+// Returns the largest of value(0) to value(kCount - 1). It reduces as a tree, since a lone warp
+// would stall on every step of a chain.
 template <int kCount, int kFirst = 0, class Value>
 MLA_DEVICE float max_of(Value value) {
   if constexpr (kCount == 1) {
@@ -194,8 +198,8 @@ MLA_DEVICE float max_of(Value value) {
   }
 }
 
-// As max_of, but of the bits, which is right if the largest is positive, and negative
-// otherwise. One instruction takes the largest of three.
+// As max_of(), but compares the floats' bits as integers, where one instruction takes the maximum
+// of three. The result is right if the maximum is positive, and is negative otherwise.
 template <int kCount, int kFirst = 0, class Value>
 MLA_DEVICE int max_of_bits(Value value) {
   constexpr int kThird = (kCount - 1) / 6 * 2 + 1;  // odd counts waste no operand

@@ -5,7 +5,8 @@
 
 namespace mla::gpu::hopper {
 
-// `kCount` threads meet at a barrier, where only those that call the first of these wait.
+// Named barriers for kCount threads. sync_threads() arrives and waits; signal_threads() only
+// arrives.
 template <int kCount>
 MLA_DEVICE void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
@@ -19,7 +20,7 @@ MLA_DEVICE void signal_threads(int barrier) {
 // A barrier for one warpgroup. Barrier 0 is __syncthreads.
 MLA_DEVICE void sync_warpgroup(int barrier) { sync_threads<kGroupThreads>(barrier); }
 
-// As sync_warpgroup, and whether `condition` holds in any of its threads.
+// As sync_warpgroup(), and returns whether `condition` holds in any of the warpgroup's threads.
 template <int kBarrier>
 MLA_DEVICE bool any_in_warpgroup(bool condition) {
   uint32_t any;
@@ -35,7 +36,7 @@ MLA_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
 }
 
-// These two order a block's accesses to global memory, before and after, with those of any other.
+// add_in_order and load_in_order have acquire and release semantics over the whole GPU.
 MLA_DEVICE uint64_t add_in_order(uint64_t* counter, uint64_t amount) {
   uint64_t before;
   asm volatile("atom.add.acq_rel.gpu.global.u64 %0, [%1], %2;"
@@ -51,7 +52,7 @@ MLA_DEVICE uint64_t load_in_order(const uint64_t* counter) {
   return value;
 }
 
-// These three are atomic over the GPU, and order no other address.
+// The next three are relaxed atomics over the whole GPU, which order no other address.
 MLA_DEVICE uint64_t load_relaxed(const uint64_t* counter) {
   uint64_t value;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
@@ -73,7 +74,7 @@ MLA_DEVICE bool compare_and_swap(uint64_t* counter, uint64_t expected, uint64_t 
   return before == expected;
 }
 
-// Orders ordinary shared-memory accesses before those of wgmma and TMA.
+// Orders ordinary smem accesses before those of wgmma and TMA.
 MLA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 MLA_DEVICE void publish_barriers() {
@@ -81,7 +82,7 @@ MLA_DEVICE void publish_barriers() {
 }
 
 // An mbarrier. Its phases alternate between parity 0 and 1. Every thread whose accesses it orders
-// arrives for itself, since a race checker does not let one lane stand for its warp.
+// arrives for itself, since compute-sanitizer's racecheck does not let one lane stand for its warp.
 class Barrier {
  public:
   MLA_DEVICE void init(int arrivals) {
@@ -92,7 +93,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Predicated, since a branch between two wgmmas would serialize them.
+  // Arrives under a predicate, since a branch between two wgmmas would serialize them.
   MLA_DEVICE void arrive_if(bool condition) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
@@ -101,7 +102,7 @@ class Barrier {
         : "memory");
   }
 
-  // Arrives at this barrier's twin in block `rank` of the cluster.
+  // Arrives at the barrier with the same address in block `rank` of the cluster.
   MLA_DEVICE void arrive_in(int rank) {
     asm volatile(
         "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
@@ -145,7 +146,7 @@ class Barrier {
         : "memory");
   }
 
-  // The same, but the warp sleeps. Polling would slow the shared memory accesses of the others.
+  // As wait(), but the warp sleeps. Polling would slow the smem accesses of other warps.
   MLA_DEVICE void sleep_until(int parity) {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000;"
@@ -160,7 +161,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// A place in a ring of barriers.
+// A pipeline state: a stage of a ring of barriers, and the parity of its phase.
 template <int kSize>
 struct RingCursor {
   int index = 0;
@@ -178,7 +179,8 @@ struct RingCursor {
     return moved;
   }
 
-  // In the first lap, the parity is one that a new barrier has already completed.
+  // Returns the state `count` stages back. In the first lap its parity is one that a new barrier
+  // counts as completed.
   MLA_DEVICE RingCursor behind(int count) const {
     return index >= count ? RingCursor{index - count, parity}
                           : RingCursor{index + kSize - count, parity ^ 1};

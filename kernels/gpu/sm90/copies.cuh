@@ -7,7 +7,7 @@
 
 namespace mla::gpu::hopper {
 
-// Into registers, and past L1.
+// Loads 16 bytes into registers, bypassing L1.
 MLA_DEVICE Chunk load_chunk(const Chunk* source, uint64_t policy) {
   Chunk chunk;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
@@ -16,7 +16,7 @@ MLA_DEVICE Chunk load_chunk(const Chunk* source, uint64_t policy) {
   return chunk;
 }
 
-// Plain loads, which the compiler must not put off.
+// Ordinary loads that the compiler cannot sink to their first use.
 MLA_DEVICE float load_now(const float* source) {
   float value;
   asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(source));
@@ -29,7 +29,7 @@ MLA_DEVICE float2 load_now(const float2* source) {
   return value;
 }
 
-// These two are for a pointer whose origin the compiler cannot see.
+// load_global and store_global are for a pointer whose address space the compiler cannot see.
 template <class T>
 MLA_DEVICE T load_global(const T* source) {
   __builtin_assume(__isGlobal(source));
@@ -42,7 +42,8 @@ MLA_DEVICE void store_global(T* destination, const T& value) {
   *destination = value;
 }
 
-// Starts copying 16 bytes to shared memory, or zeros without reading `source`.
+// cp.async: starts copying 16 bytes to smem. Unless `present`, it writes zeros and does not read
+// `source`.
 MLA_DEVICE void cp_async_chunk(uint32_t destination, const void* source, bool present,
                                uint64_t policy) {
   asm volatile(
@@ -51,7 +52,7 @@ MLA_DEVICE void cp_async_chunk(uint32_t destination, const void* source, bool pr
       : "memory");
 }
 
-// Returns once this thread's chunks have landed.
+// Returns once all of this thread's cp.async copies have landed.
 MLA_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 MLA_DEVICE void cp_async_half_chunk(uint32_t destination, const void* source, bool present) {
@@ -60,7 +61,7 @@ MLA_DEVICE void cp_async_half_chunk(uint32_t destination, const void* source, bo
                : "memory");
 }
 
-// Starts copying a multiple of 16 bytes, which the barrier must expect.
+// Starts a bulk copy of a multiple of 16 bytes, which `barrier` must expect.
 MLA_DEVICE void bulk_copy(uint32_t destination, const void* source, int bytes, Barrier& barrier,
                           uint64_t policy) {
   asm volatile(
@@ -80,7 +81,7 @@ MLA_DEVICE void bulk_prefetch(const void* source, int bytes, uint64_t policy) {
 inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr uint64_t kEvictFirst = 0x12f0000000000000;
 
-// Where a box starts in a tensor map (see tensor_map.hpp).
+// The coordinates at which a TMA box starts. kernels/hopper/tensor_map.hpp names the axes.
 struct BoxOrigin {
   int at[5];
 };
@@ -99,7 +100,7 @@ MLA_DEVICE void tma_load(uint32_t destination, const CUtensorMap& map, BoxOrigin
       : "memory");
 }
 
-// The same, but only as far as L2.
+// Prefetches a TMA box into L2.
 MLA_DEVICE void tma_prefetch(const CUtensorMap& map, BoxOrigin box, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::
@@ -107,7 +108,7 @@ MLA_DEVICE void tma_prefetch(const CUtensorMap& map, BoxOrigin box, uint64_t pol
       "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "l"(policy));
 }
 
-// As tma_load, into both blocks of a cluster of two.
+// As tma_load(), into both blocks of a cluster of two.
 MLA_DEVICE void tma_load_multicast(uint32_t destination, const CUtensorMap& map, BoxOrigin box,
                                    Barrier& barrier, uint64_t policy) {
   asm volatile(

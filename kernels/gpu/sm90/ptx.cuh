@@ -1,5 +1,5 @@
-// Named wrappers for Hopper's warp and register instructions.
-// Shared memory is addressed by 32-bit offsets, as the instructions take it.
+// Named wrappers for Hopper's warp and register instructions. Smem is addressed by 32-bit offsets,
+// as the instructions take it.
 #pragma once
 
 #include <type_traits>
@@ -34,7 +34,8 @@ MLA_DEVICE int unhoisted_thread_in_group() {
   return static_cast<int>(thread % kGroupThreads);
 }
 
-// A lane's index for a warp's inner loop, where asking the hardware each time would be too slow.
+// A lane index that is opaque to the compiler like unhoisted_lane_index(), but stays in a register.
+// It is for inner loops, where reading %laneid each time is too slow.
 class KeptLane {
  public:
   MLA_DEVICE KeptLane() : lane_(__shfl_sync(kAllLanes, lane_index(), lane_index())) {}
@@ -49,7 +50,8 @@ class KeptLane {
   int lane_;
 };
 
-// Has values computed by now, which the compiler would otherwise put off until their use.
+// Forces values to be computed here. The compiler would otherwise sink the computation to their
+// first use.
 template <class T, class... Others>
 MLA_DEVICE void materialize(T& value, Others&... others) {
   if constexpr (std::is_pointer_v<T>) {  // NOLINT(bugprone-branch-clone): the asm differs
@@ -70,7 +72,8 @@ MLA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 MLA_DEVICE int warpgroup_index() { return uniform(static_cast<int>(threadIdx.x / kGroupThreads)); }
 
-// True in one lane. A TMA copy under any other condition is compiled as a loop over the lanes.
+// Returns true in exactly one lane of the warp. A TMA copy under any other condition compiles to a
+// loop over the lanes.
 MLA_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
@@ -87,12 +90,12 @@ MLA_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A warp's 16x16 piece of a wgmma's A operand.
+// A warp's 16 x 16 fragment of a wgmma's A operand, in registers.
 struct Fragment {
   uint32_t words[4];
 };
 
-// Lane l names row l % 16, columns 8 * (l / 16) on.
+// ldmatrix: lane l gives the address of row l % 16, from column 8 * (l / 16).
 MLA_DEVICE Fragment load_fragment(uint32_t address) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -108,7 +111,7 @@ MLA_DEVICE void store_fragment(uint32_t address, const Fragment& f) {
                : "memory");
 }
 
-// Each 8 x 8 quarter is stored transposed.
+// As store_fragment(), but each 8 x 8 quarter is stored transposed.
 MLA_DEVICE void store_fragment_transposed(uint32_t address, const Fragment& f) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
@@ -116,14 +119,15 @@ MLA_DEVICE void store_fragment_transposed(uint32_t address, const Fragment& f) {
       : "memory");
 }
 
-// Each nibble of `selector` picks one of the eight bytes; with 8 added, that byte's sign, repeated.
+// prmt: each nibble of `selector` picks one of the eight bytes. A nibble with 8 added gives that
+// byte's sign bit in all eight bits.
 MLA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
 }
 
-// Arithmetic on two 16-bit values at once. Subnormals are kept.
+// Multiplies two pairs of 16-bit values. Subnormals are kept.
 template <class T>
 MLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
@@ -135,14 +139,15 @@ MLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
-// The signs of the result mean nothing, and NaN is passed over.
+// Returns the larger magnitude in each half of two bf16 pairs. The result's signs mean nothing, and
+// NaN is ignored.
 MLA_DEVICE uint32_t larger_bf16_magnitudes(uint32_t a, uint32_t b) {
   uint32_t larger;
   asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
   return larger;
 }
 
-// Of the low or the high two bytes of a word.
+// Converts the low (half 0) or the high two codes of a word to a pair of fp16.
 MLA_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t codes, int half) {
   uint16_t halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));

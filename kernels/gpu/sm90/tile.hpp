@@ -1,8 +1,8 @@
-// How 64 queries or keys lie in shared memory.
+// The smem layout of 64 queries or keys, as wgmma and TMA take it.
 //
-// A tile has three parts: the left and right halves of the 512 values, and the RoPE columns. Each
-// part is a stack of bands. A band is 8 rows, cut into atoms of 64 columns whose 16-byte chunks are
-// swizzled. So one TMA box fills a run of bands from consecutive tokens of a page.
+// A tile has three parts: the left and right halves of the 512 latent columns, and the RoPE
+// columns. Each part is a stack of bands. A band is 8 rows, divided into atoms of 64 columns with
+// the 128-byte swizzle. So one TMA box fills consecutive bands from consecutive tokens of a page.
 #pragma once
 
 #include "kernels/common/scheduler/plan.hpp"
@@ -11,7 +11,7 @@ namespace mla::gpu::hopper {
 
 inline constexpr int kBandRows = 8;
 
-// The rows of a tile that each warp of a role owns.
+// The rows of a tile that each warp of a warpgroup owns.
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpBands = kWarpRows / kBandRows;
 
@@ -30,7 +30,7 @@ struct alignas(kAtomBytes) Part {
   static constexpr int kAtoms = kAtomCount;
   static constexpr int kBandBytes = kAtoms * kAtomBytes;
 
-  // Of a row's chunk in the first atom of its band.
+  // Returns the swizzled byte offset of a row's chunk in the first atom of its band.
   MLA_INLINE static constexpr uint32_t chunk_offset(int row, int chunk) {
     return row / kBandRows * kBandBytes + row % kBandRows * kAtomRowBytes +
            (chunk ^ (row % kBandRows)) * kChunkBytes;

@@ -1,11 +1,12 @@
-// Attention for any width, layout, format and feature.
+// The general form of the portable kernel, for any width, layout, format and feature.
 //
-// team.hpp says how the waves share the work. Shared memory holds one tile of 32 keys, which the
-// barriers in TileProducer::commit protect, and the parts of the scores. The rows' views are
-// written between the barriers that bring in the queries and those of the first tile.
+// wave_group.hpp says how the waves share the work. Smem holds one tile of 32 keys, which the
+// barriers in TileProducer::commit protect, and the partial scores. The rows' masks are written
+// between the barriers that bring in Q and those of the first KV tile.
 //
-// kQuantized is for calls with any buffer of less than 16 bits. Their tiles are exact, but may lack
-// a factor of each scale (see Residues), which is then applied to scores and probabilities.
+// kQuantized is for calls with any buffer of fewer than 16 bits a value. Their tiles are exact, but
+// may lack a factor of each scale (see Residues), which is applied to the scores and probabilities
+// instead.
 #pragma once
 
 #include "kernels/hip/general/producer.hpp"
@@ -39,7 +40,7 @@ class GeneralAttention {
   static_assert(Shape::kRows <= kTileRows, "the queries come in as one tile");
   using Producer = TileProducer<T, Shape::kThreads, kQuantized>;
 
-  // The waves of a team take slices of the depth in turn.
+  // The waves of a group take slices of the depth in turn.
   static constexpr int kSliceSteps = 2;
   static constexpr int kSlices = ceil_div(kMaxDqk / kMmaDepth / kSliceSteps, Shape::kGroupWaves);
 
@@ -87,7 +88,7 @@ class GeneralAttention {
     }
   }
 
-  // Tiles lack a cache's WholeScale, so the output is accumulated in units of it.
+  // Tiles lack a cache's per-tensor scale, so the output is accumulated in units of that scale.
   MLA_DEVICE void enter_cache(const QuantizedTensor& keys) {
     const float scale = WholeScale(keys).magnitude;
     if (p_.source_count > 1) accumulator_.scale_output(cache_scale_ / scale);
@@ -108,7 +109,8 @@ class GeneralAttention {
     }
   }
 
-  // Moves `key` past the blocks of a list that have nothing to see. Returns the tile's position.
+  // Starts loading the tile at `key`, and returns its first position. With block lists, it first
+  // moves `key` past blocks that have no visible key.
   MLA_DEVICE int fetch_keys(const KeySource& source, const KeyRun& run, int& key) {
     KeyRun keys = split_.from(p_, run, key);
     while (keys.empty() && key < run.end) keys = split_.from(p_, run, key += kTileRows);
@@ -149,7 +151,8 @@ class GeneralAttention {
                                });
   }
 
-  // Turns scores into logits. As a loop that rotates them, to stay small.
+  // Turns scores into logits and adds the bias. The loop rotates the array instead of being
+  // unrolled, to keep the code small.
   MLA_DEVICE void add_bias(int row, int first_key, LineWeights& scores) const {
     MLA_NO_UNROLL
     for (int turn = 0; turn < kLaneKeys; ++turn) {

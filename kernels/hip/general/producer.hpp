@@ -1,5 +1,5 @@
-// Brings 32 queries or keys into shared memory as 16-bit values, by way of registers so that the
-// loads of one tile overlap the arithmetic of the tile before.
+// The general form's producer. It brings 32 queries or keys into smem as 16-bit values. They pass
+// through registers, so that one tile's loads overlap the arithmetic of the tile before.
 #pragma once
 
 #include "kernels/common/attention/problem.hpp"
@@ -18,7 +18,8 @@ class TileProducer {
  public:
   MLA_DEVICE static int row() { return thread_index() / kRowThreads; }
 
-  // With `has_value`, the row's separate value goes in from column kSeparateCols.
+  // Starts loading this thread's chunks of a row. With `has_value`, the row's separate V goes in
+  // from column kSeparateCols.
   MLA_DEVICE void fetch(const Problem& p, const QuantizedTensor& tensor, RowIndex at, bool present,
                         bool has_value) {
     constexpr Code kOwn = std::is_same_v<T, Bf16> ? Code::kBf16 : Code::kFp16;
@@ -31,13 +32,14 @@ class TileProducer {
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Chunk loaded = load(p, first + step * kRowThreads, true);
-      // Word by word: clang keeps an array that is only ever copied whole in scratch memory.
+      // Copy word by word, since clang keeps an array that is only ever copied whole in scratch
+      // memory.
       MLA_UNROLL
       for (int word = 0; word < 4; ++word) chunks_[step].at[word] = loaded.at[word];
     }
   }
 
-  // Replaces the tile's contents, between two barriers. Columns past d_qk are 0.
+  // Stores the fetched rows into the tile, between two barriers. Columns past d_qk are 0.
   MLA_DEVICE void commit(const Problem& p, MaskedTile& tile) const {
     __syncthreads();
     const int first = first_chunk();
@@ -60,7 +62,7 @@ class TileProducer {
   static constexpr int kRowChunks = kMaxDqk / kChunkValues;
   static constexpr int kSteps = kRowChunks / kRowThreads;
   static_assert(kSteps * kRowThreads == kRowChunks, "threads have equal shares");
-  // Narrow codes leave this word of a chunk free for their scale.
+  // 8-bit and 4-bit codes leave this word of a chunk free for their scale.
   static constexpr int kScaleWord = 3;
 
   MLA_DEVICE static int first_chunk() { return unhoisted_lane_index() % kRowThreads; }
@@ -79,7 +81,7 @@ class TileProducer {
     return codes;
   }
 
-  // This thread's chunks. As a loop, since it has code for every format.
+  // Dequantizes this thread's chunks. The loop is not unrolled, since it has code for every format.
   MLA_DEVICE void dequantize_in_place(const Problem& p, MaskedTile& tile) const {
     MLA_NO_UNROLL
     for (int index = first_chunk(); index < kRowChunks; index += kRowThreads) {

@@ -1,4 +1,5 @@
-// Where the next keys are. Each thread looks one key up, which serves several tiles.
+// The addresses of the coming keys. Each thread looks up one key, so one batch of lookups serves
+// several tiles.
 #pragma once
 
 #include "kernels/common/scheduler/split.hpp"
@@ -21,12 +22,12 @@ struct Fetcher {
   MLA_DEVICE int place() const { return thread % kRowThreads; }
 };
 
-// Reading this for an absent key takes no branch.
+// An absent key points at this row, so that loading it needs no branch.
 MLA_DEVICE_DATA const Chunk kZeroRow[kMaxDqk / kChunkValues] = {};
 MLA_DEVICE const char* zero_row() { return reinterpret_cast<const char*>(kZeroRow); }
 
-// Only a row's last slice can be in a second buffer, or in another code. A third part is a row's
-// scales or its separate value.
+// The addresses of a key's parts. Only a row's last slice can be in a second buffer or another
+// number format. The third part is the row's scales or its separate V.
 template <int kParts>
 struct KeyAddress {
   enum Part : int32_t { kFirst, kLast, kThird };
@@ -41,19 +42,20 @@ inline bool has_whole_slices(const Problem& p) {
   return p.aligned;
 }
 
-// Keys count from the start of a run here.
+// Looks up a run's keys and keeps their addresses in smem. Keys count from the start of the run.
 template <class Producer, int kThreads>
 class KeyAddresses {
  public:
   using Address = Producer::Address;
 
   struct Entries {
-    // Two rings. A batch's addresses come in beside those of the last tile of the batch before.
+    // Both arrays are ring buffers. A new batch of addresses is written while those of the previous
+    // batch's last tile are still in use.
     Address addresses[kThreads + kTileRows];
     alignas(16) float key_masks[2 * kThreads];  // see start_scores()
   };
 
-  // Between two barriers.
+  // A block barrier must come before this constructor and after it.
   MLA_DEVICE KeyAddresses(const Problem& p, const KeySource& source, const KeyRun& run,
                           const RowBlock& block, Entries& entries)
       : p_(p), source_(source), run_(run), block_(block), entries_(entries) {
@@ -61,8 +63,8 @@ class KeyAddresses {
     look_up();
   }
 
-  // The addresses of one tile after another. From the last tile of the first batch on, the block
-  // must have met at a barrier since the call before.
+  // Returns the addresses of the next tile. From the last tile of the first batch on, a block
+  // barrier must separate two calls.
   MLA_DEVICE const Address* next() {
     const Address* tile = &entries_.addresses[slot_];
     slot_ = slot_ == kThreads ? 0 : slot_ + kTileRows;
@@ -72,7 +74,8 @@ class KeyAddresses {
     return tile;
   }
 
-  // Of the tile from `key`, which is less than a batch behind the last that next() gave.
+  // Returns the key masks of the tile at `key`, which must be less than a batch behind the tile
+  // that next() last returned.
   MLA_DEVICE const float* key_masks(unsigned key) const {
     return &entries_.key_masks[key % (2 * kThreads)];
   }

@@ -1,9 +1,10 @@
-// Attention at the widths that models have, over whole, aligned rows. With those known, the loop
-// over the tiles has few branches and its addresses are constants. A Ring says what keys are.
+// The tuned forms of the portable kernel, for the widths that models have and for whole, aligned
+// rows. With those known, the mainloop has few branches and constant addresses. The Producer
+// parameter says how keys are stored and loaded.
 //
-// team.hpp says how the waves share the work. Shared memory holds the ring's tiles, the parts of
-// the scores, and whatever would only take up registers: the walk, which one thread does, the rows'
-// views and the addresses of the next keys. Each of those is written between two barriers.
+// wave_group.hpp says how the waves share the work. Smem holds the KV stages and the partial
+// scores. It also holds what would only take up registers: the tile scheduler, the rows' masks and
+// the addresses of the coming keys. Each of those is written between two barriers.
 #pragma once
 
 #include "kernels/hip/scheduler.hpp"
@@ -22,10 +23,10 @@ class TunedAttention {
     Accumulator::SharedStorage accumulator;
     Addresses::Entries addresses;
     BlockScheduler scheduler;
-    Producer::Stages stages;  // last, since a launch may leave some out
+    Producer::Stages stages;  // this is last, since a launch may allocate fewer stages
   };
 
-  // That a launch may leave out, each.
+  // The smem that a launch saves for each stage that it leaves out.
   static constexpr size_t kStageBytes =
       Producer::kIsAsynchronous ? sizeof(typename Producer::Stage) : 0;
 
@@ -44,16 +45,18 @@ class TunedAttention {
   static constexpr bool kQkWavesFetch = Shape::kQkWaves == Shape::kWaves;
   static constexpr bool kHasResidues = Producer::kIsQuantized && !kIsFp8;
 
-  // A wave has a run of the main steps of the depth, and then its share of RoPE's.
+  // Each wave takes consecutive steps of the latent depth, and then its share of the RoPE steps.
   static constexpr int kStepCols = kIsFp8 ? 2 * kMmaDepth : kMmaDepth;
   static constexpr int kMainSteps = kMainCols / kStepCols / Shape::kGroupWaves;
   static constexpr int kAllRopeSteps = kSliceCols / kStepCols;
   static constexpr int kSteps = kMainSteps + ceil_div(kAllRopeSteps, Shape::kGroupWaves);
 
-  // In a pool of 16-bit keys, a wave multiplies zeros rather than ask if there is RoPE.
+  // The steps that need no check for RoPE. With shared P and 16-bit keys, a wave multiplies zeros
+  // rather than branch.
   static constexpr int kSureSteps =
       Accumulator::kSharesP && !Producer::kIsQuantized ? kSteps : kMainSteps;
-  // Elsewhere a SIMD has other waves to run, and no registers to spare.
+  // Only CDNA's 64-row forms read K ahead. Elsewhere a SIMD has other waves to hide the latency,
+  // and no registers to spare.
   static constexpr int kStepsAhead = MLA_CDNA && Shape::kRows == 64 ? 3 : 0;
 
   MLA_DEVICE TunedAttention(const Problem& p, SharedStorage& smem)
@@ -83,13 +86,15 @@ class TunedAttention {
         {fresh.p, fresh.s, split_, {fresh.p.rounding, true, kMainCols}, cache_scale()});
   }
 
-  // The factor that every key in a tile lacks. Two caches are both block formats, and have none.
+  // The per-tensor scale, which the keys in a tile lack. A call with two caches has block formats
+  // in both, and so no such scale.
   MLA_DEVICE float cache_scale() const {
     if constexpr (Producer::kIsQuantized) return WholeScale(p_.sources[0].rows).magnitude;
     return 1;
   }
 
-  // Of the key's depth, where one of the wave's steps is: a multiple of two steps, and the rest.
+  // The wave's step `step` is step first_step() + later_step() of the key's depth. The first term
+  // is always even.
   MLA_DEVICE int first_step(int step) const {
     return step < kMainSteps ? role_.member() * kMainSteps : kMainCols / kStepCols;
   }
@@ -113,8 +118,8 @@ class TunedAttention {
     }
   }
 
-  // Rows past the block's last are zeros. Masking also frees the words from the registers of their
-  // load, which are not in an operand's order.
+  // Loads Q into registers; rows past the block's last are zeros. The masking also lets the
+  // compiler move the words out of the load's registers, which are not in an operand's order.
   MLA_DEVICE void load_queries() {
     const int bits = Producer::kIsQuantized ? bits_of(p_.q.scheme.latent) : 16;
     const int rows = split_.block.rows;
@@ -152,13 +157,13 @@ class TunedAttention {
     });
   }
 
-  // A run's keys count from its start.
+  // The mainloop's state for one run of keys, which count from the run's start.
   struct Pass {
     Addresses addresses;
     Producer producer;
     int begin;
     int length;
-    int first_unmasked;  // of the keys with which tiles may start
+    int first_unmasked;  // a tile that starts in the `unmasked` keys from here needs no mask
     unsigned unmasked;
 
     MLA_DEVICE void fetch() {
@@ -167,7 +172,7 @@ class TunedAttention {
       for (int slice = 0; slice < Producer::kSlices; ++slice) producer.fetch(slice);
     }
 
-    // The block has met at a barrier afterwards.
+    // Makes the next tile readable in smem. Ends with a block barrier.
     MLA_DEVICE void arrive() {
       if constexpr (Producer::kIsAsynchronous) {
         Producer::wait();
@@ -204,7 +209,7 @@ class TunedAttention {
           pass.addresses.next();
         }
       }
-      if (role_.computes_qk()) load_queries();  // while those are on their way
+      if (role_.computes_qk()) load_queries();  // overlaps the copies of the first tiles
     } else {
       pass.fetch();
     }
@@ -234,9 +239,9 @@ class TunedAttention {
     }
   }
 
-  // With a spare stage, the barrier for the weights is also that for the next tile. Then one of
-  // each scheduler's two waves adds a tile's values only after the next one's softmax, so that the
-  // tensor cores have one wave's work during the other's softmax.
+  // The mainloop with shared P and asynchronous copies. With a spare stage, the barrier for P also
+  // serves for the next KV tile. Half of the waves then lag: they do a tile's P V only after the
+  // next tile's softmax, so that each tensor core has one wave's work during the other's softmax.
   MLA_DEVICE void mainloop_shared_p_async(Pass& pass) {
     const bool has_spare = pass.producer.has_spare_stage();
     const int lag = kQkWavesFetch && has_spare && role_.wave >= Shape::kWaves / 2 ? kTileRows : 0;
@@ -268,11 +273,11 @@ class TunedAttention {
     }
   }
 
-  // The values go to registers early, so that the next tile can replace this one between the two
-  // barriers that a pool needs anyway.
+  // The mainloop with shared P and loads through registers. V is read into registers early, so that
+  // the next tile can replace this one between the two barriers that sharing P needs anyway.
   MLA_DEVICE void mainloop_shared_p_staged(Pass& pass) {
     static_assert(Producer::kIsAsynchronous || !MLA_GPU_CUDA,
-                  "the whole block must meet for the trade");
+                  "the score exchange must use a barrier of the whole block");
     pass.arrive();
     MLA_NO_UNROLL
     for (int key = 0; key < pass.length; key += kTileRows) {
@@ -317,7 +322,8 @@ class TunedAttention {
     }
   }
 
-  // Spreads a tile's asynchronous copies over the steps. All at once, they would stall the waves.
+  // Computes Q K^T, and spreads the next tile's asynchronous copies over its steps. Issued at once,
+  // they would stall the waves.
   MLA_DEVICE void score(Pass& pass, const Stage& tile, int key, Scores (&scores)[kRowTiles]) {
     if constexpr (Producer::kIsAsynchronous) {
       const auto* keys = pass.addresses.next();
@@ -327,7 +333,7 @@ class TunedAttention {
     for (int row_tile = 0; row_tile < (Accumulator::kSharesP ? 1 : kRowTiles); ++row_tile)
       start_scores<Shape::kExchangesLines ? 1 : kLaneLines>(scores[row_tile],
                                                             pass.addresses.key_masks(key));
-    Scores terms[kRowTiles] = {};  // that lack a factor
+    Scores terms[kRowTiles] = {};  // partial scores that still lack a scale
     read_ahead<kSureSteps, kStepsAhead>(
         [&](int step) MLA_INLINE_LAMBDA { return read_step(tile, step); },
         [&](int step, const StepKeys& keys) MLA_INLINE_LAMBDA {
@@ -363,7 +369,7 @@ class TunedAttention {
   SharedStorage& smem_;
   Role<Shape> role_;
   Logits logits_;
-  float product_scale_ = 1;  // of FP8 codes, which may be negative
+  float product_scale_ = 1;  // the scale of an FP8 product, which may be negative
   Accumulator accumulator_;
   Operand q_[kRowTiles][kSteps] = {};
 };

@@ -1,6 +1,6 @@
-// Brings 16-bit keys into shared memory, ahead of the arithmetic.
+// The producer for 16-bit keys. It brings them into smem ahead of the arithmetic.
 //
-// NVIDIA GPUs copy them asynchronously, and on AMD GPUs the next tile waits in registers.
+// NVIDIA GPUs copy them with cp.async. On AMD GPUs the next tile waits in registers.
 #pragma once
 
 #include "kernels/hip/tuned/addresses.hpp"
@@ -8,8 +8,8 @@
 
 namespace mla::gpu::hip {
 
-// A key is its main columns and perhaps a slice of RoPE. Its value is those same columns, or
-// follows it in the tile.
+// A key has kMainCols columns and perhaps a slice of RoPE. Its V starts at column kValueCol of the
+// tile: that is 0 for a latent key, which is its own value.
 struct LatentWidths {
   static constexpr int kMainCols = kMaxDv;
   static constexpr int kValueCol = 0;
@@ -62,7 +62,7 @@ class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
     return address;
   }
 
-  // Names the keys of the next tile to fetch.
+  // Sets the addresses of the next tile to fetch.
   MLA_DEVICE void set_keys(const Address* keys) {
     keys_ = keys;
     MLA_UNROLL
@@ -73,13 +73,15 @@ class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
 #endif
   }
 
-  // In order. Without RoPE, its slice goes unused.
+  // Loads one slice of the tile; slices must come in order. If the call has no RoPE part, that
+  // slice is unused.
   MLA_DEVICE void fetch(int slice) {
     MLA_UNROLL
     for (int pass = 0; pass < Lanes::kPasses; ++pass) {
       const char* from = start_of(slice, pass) + lanes_.place() * kChunkBytes;
 #if MLA_GPU_CUDA
-      // If all SMs read the one row of zeros, they would queue at its slice of L2.
+      // Absent keys are zero-filled without a read. If all SMs read the one row of zeros, they
+      // would queue at its slice of L2.
       Base::copy(place(this->filling(), slice, pass), from,
                  firsts_[pass] != zero_row() && (slice != kMainSlices || has_rope_));
 #else

@@ -1,8 +1,8 @@
-// Brings quantized latent keys into shared memory. Their codes wait in registers, and are widened
-// on the way out.
+// The producer for quantized latent keys. Their codes are loaded into registers, and dequantized as
+// they are stored to smem.
 //
 // A thread takes 16 codes of each 128 columns, and 8 of a row's last slice, which may be RoPE. It
-// loads the aligned chunk that holds them, so that fetching is the same for every format.
+// loads the aligned 16-byte chunk that holds them, so that the loads are the same for every format.
 #pragma once
 
 #include "kernels/gpu/dequantize.hpp"
@@ -10,7 +10,7 @@
 
 namespace mla::gpu::hip {
 
-// For Q K^T in FP8: the codes as they are, and the values widened.
+// The tile for Q K^T in FP8: K as its codes, and V dequantized.
 struct Fp8Tile {
   TileRows<kMaxDv / kChunkValues> rows;
   TileRows<kMaxDqk / kChunkBytes> codes;
@@ -108,7 +108,8 @@ class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStag
     return slice * kResidueCols + lanes_.place() * kOwnCols;
   }
 
-  // A thread whose own columns are in the last slice repeats a neighbour's, and drops them.
+  // Returns the first column that a thread loads of a slice. A thread whose own columns fall in the
+  // last slice loads a neighbour's instead, and discards them.
   MLA_DEVICE int first_col(int slice) const {
     if (slice == kLastSlice) return last_col_ + lanes_.place() * kChunkValues;
     return slice == kLastSlice - 1 ? min(own_col(slice), last_col_ - kOwnCols) : own_col(slice);
@@ -118,9 +119,10 @@ class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStag
     return (col >> scheme_.group_log2) * (bits_of(scheme_.scale) / 8);
   }
 
-  // Of each slice, the part of its scale that goes into the tile. Stores the rest.
+  // Gives, for each slice, the factor of its scale that is multiplied into the tile. Stores the
+  // residues.
   MLA_DEVICE void find_factors(Stage& tile, int pass, float (&factors)[kSlices]) const {
-    float residue = 1;  // of the group that this thread speaks for
+    float residue = 1;  // the residue of the column group that this thread stores
     const auto for_each_scale = [&](auto decode) MLA_INLINE_LAMBDA {
       MLA_UNROLL
       for (int slice = 0; slice < kSlices; ++slice) {

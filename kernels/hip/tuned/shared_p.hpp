@@ -1,9 +1,10 @@
-// The softmax and output of a block with several teams, which would each read all of V.
+// The softmax and output of a block with several wave groups, which share P through smem so that V
+// is read once and not by each group.
 //
-// A team is two waves, whose lanes have two rows. They trade their parts of the scores, so that
-// each does the softmax of one, and puts its weights on a tray in shared memory. Once the block has
-// met at a barrier, each wave takes all the rows' weights, for its own columns of O. Waves that the
-// rows leave without a team fetch the keys instead.
+// A group is two waves, whose lanes each have two rows. The two exchange their partial scores, so
+// that each does the softmax of one of the rows and writes its weights to a P tile in smem. After a
+// block barrier, every wave multiplies the weights of all rows by its own columns of V. Waves that
+// belong to no group act as producers instead.
 #pragma once
 
 #include "kernels/hip/wave_group.hpp"
@@ -18,10 +19,11 @@ struct SharedPShape : BlockShape<kRowCount, kThreadCount> {
   static constexpr bool kExchangesLines = kLaneLines == 2;
 };
 
-// One line of an operand of each lane of a wave, in shared memory. read() takes whatever has such a
-// member `rounded`, for each line.
+// One line of a P operand for every lane of a wave, in smem. read() takes an array of any type with
+// a member `rounded`, one element for each line.
 #if MLA_GPU_CUDA
-// Word by word, since mma.sync takes the words of two lines in turn, from adjacent registers.
+// This layout is word-major, since mma.sync takes the words of two lines alternately from adjacent
+// registers.
 struct RoundedLine {
   alignas(Chunk) uint32_t words[4][kWaveLanes];
 
@@ -64,10 +66,11 @@ class SharedPAccumulator {
   static constexpr int kQkWaves = Shape::kQkWaves;
   static constexpr int kRowTiles = Shape::kRows / kMmaSize;
   static constexpr int kOutTiles = kMaxDv / kOutTileCols / kWaves;
-  static_assert(kQkWaves <= kWaves && kLaneChunks == 1, "a scorer has one chunk of weights");
+  static_assert(kQkWaves <= kWaves && kLaneChunks == 1, "a QK wave has one chunk of weights");
   static_assert(kOutTiles * kOutTileCols <= kResidueCols, "a wave's columns have one residue");
 
-  // Where the whole block meets for the trade, that also frees the last tile's tray.
+  // AMD GPUs exchange scores at a barrier of the whole block, which also frees the previous P tile,
+  // so one is enough there.
   static constexpr int kPTiles = MLA_GPU_CUDA ? 2 : 1;
 
   struct PTile {
@@ -75,7 +78,7 @@ class SharedPAccumulator {
       RoundedLine rounded;
       std::conditional_t<kMayHaveResidues, SmemLine, Nothing> exact;
     } weights[kQkWaves];
-    alignas(Chunk) float factors[Shape::kRows];  // for the sums so far, by row
+    alignas(Chunk) float factors[Shape::kRows];  // each row's rescale factor
   };
 
  public:
@@ -91,7 +94,8 @@ class SharedPAccumulator {
 
   MLA_DEVICE SharedPAccumulator(SharedStorage& smem, Role<Shape> role) : smem_(smem), role_(role) {}
 
-  // The team has met afterwards. The block must have met at a barrier since the last call.
+  // Sums the two waves' partial scores, with a group barrier. A block barrier must separate two
+  // calls.
   MLA_DEVICE void exchange_scores(Scores (&scores)[Shape::kGroupRowTiles]) {
     LineWeights other;
     for_each_key<1>([&](int /*line*/, int key) MLA_INLINE_LAMBDA {
@@ -103,7 +107,8 @@ class SharedPAccumulator {
     smem_.parts[role_.wave].read(weights_[0], true);
   }
 
-  // As in GroupAccumulator, for the tile from `key`.
+  // As GroupAccumulator::apply_softmax, for the tile at `key`. Writes the weights and rescale
+  // factors to the P tile.
   template <class Adjust>
   MLA_DEVICE void apply_softmax(int key, Logits logits, [[maybe_unused]] bool has_residues,
                                 Adjust adjust) {
@@ -132,7 +137,7 @@ class SharedPAccumulator {
     if constexpr (kMayHaveResidues) read_residues(tile.residues, first_col(), residues_);
   }
 
-  // The block must have met at a barrier since apply_softmax().
+  // Rescales the accumulators. A block barrier must come between apply_softmax() and this.
   MLA_DEVICE void rescale(int key) {
     const PTile& p_tile = p_tile_of(key);
     using Factors = Vector<float, Shape::kRows / kWaveLanes>;
@@ -152,7 +157,7 @@ class SharedPAccumulator {
     }
   }
 
-  // After that.
+  // O += P V. It must follow rescale().
   MLA_DEVICE void accumulate(int key, [[maybe_unused]] bool has_residues) {
     const PTile& p_tile = p_tile_of(key);
     MLA_UNROLL
@@ -194,7 +199,7 @@ class SharedPAccumulator {
     return smem_.p_tiles[key / kTileRows % kPTiles];
   }
 
-  // A lane's row among those of a scorer.
+  // Returns this lane's row among those whose softmax wave `qk_wave` computes.
   MLA_DEVICE static int row_of(int qk_wave) {
     return qk_wave / kLaneLines * kMmaSize + Mma::line(qk_wave % kLaneLines);
   }

@@ -1,4 +1,4 @@
-// How a ring's tiles take turns in shared memory.
+// The pipeline stages of the producers: how KV tiles take turns in smem.
 #pragma once
 
 #include "kernels/gpu/wave.hpp"
@@ -6,8 +6,8 @@
 
 namespace mla::gpu::hip {
 
-// For tiles that wait in registers until the ring's store(). With two stages, that need not wait
-// for the waves that still read the tile before.
+// Stages for tiles that wait in registers until the producer's store(). With two stages, that store
+// need not wait for the waves that still read the tile before.
 template <class Stage, int kCount>
 class RegisterStages {
  public:
@@ -27,12 +27,12 @@ class RegisterStages {
   unsigned stored_ = 0;
 };
 
-// A spare, one in use and two being fetched. Fetching further ahead is slower.
+// One spare stage, one in use and two being loaded. Loading further ahead is slower.
 inline constexpr int kMaxStages = 4;
 
 #if MLA_GPU_CUDA
-// For tiles that are copied straight to shared memory. A launch has room for only
-// LaunchTuning::stages.
+// Stages for tiles that cp.async copies straight to smem. A launch allocates only
+// LaunchTuning::stages of them.
 template <class Stage>
 class CopiedStages {
  public:
@@ -45,7 +45,7 @@ class CopiedStages {
   // Whether a tile may still be read after the next one has arrived.
   MLA_DEVICE bool has_spare_stage() const { return tuning_.stages > 2; }
 
-  // For this thread's part of the next tile to take.
+  // Waits for this thread's copies of the tile that take() returns next.
   MLA_DEVICE static void wait() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
   MLA_DEVICE static void wait_for_all() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
@@ -54,7 +54,7 @@ class CopiedStages {
     return stages_[current_];
   }
 
-  // The tile taken last, or with a spare stage the one before.
+  // Returns the tile taken last, or with `before`, the one before it, which needs a spare stage.
   MLA_DEVICE const Stage& taken(bool before) const {
     return stages_[before ? (current_ == 0 ? tuning_.stages : current_) - 1 : current_];
   }
@@ -63,13 +63,14 @@ class CopiedStages {
   MLA_DEVICE Stage& filling() const { return stages_[filling_]; }
   MLA_DEVICE void start_tile() { filling_ = after(filling_); }
 
-  // wait() leaves the last group alone. Where only one tile is fetched ahead, that is an empty one.
+  // wait() does not wait for the latest commit group. If only one tile is loaded ahead, that must
+  // be an empty group.
   MLA_DEVICE void end_tile() const {
     end_group();
     if (tuning_.tiles_ahead() == 1) end_group();
   }
 
-  // Copies zeros, without reading, unless the chunk is `present`.
+  // Starts copying a chunk. Unless it is `present`, writes zeros and does not read `from`.
   MLA_DEVICE void copy(Chunk& to, const char* from, bool present) const {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
                      static_cast<uint32_t>(__cvta_generic_to_shared(&to))),

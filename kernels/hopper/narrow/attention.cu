@@ -1,5 +1,6 @@
-// The kernel for 16-bit caches with blocks of 16 rows. Both products are transposed, so that no
-// part of a wgmma is empty.
+// hopper_narrow: the swap-AB kernel for 16-bit caches, with blocks of 16 query rows. Both products
+// are transposed, so that keys and value columns fill a wgmma's 64 rows. It uses the producer and
+// the pipeline of wgmma/.
 
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/narrow/pv_product.cuh"

@@ -1,6 +1,6 @@
-// Half of the output of a block of 16 rows: O^T += V^T P^T, and writing it out.
+// O^T += V^T P^T for half of the columns of a block of 16 query rows, and its epilogue.
 //
-// There is a sum for each atom, of which a warp has 16 columns.
+// There is an accumulator for each atom of 64 columns, of which a warp has 16.
 #pragma once
 
 #include "kernels/gpu/partials.hpp"
@@ -11,7 +11,7 @@ namespace mla::gpu::hopper::narrow {
 template <class T>
 class PvProduct {
  public:
-  // It works out where the results go now, since the whole chip may be waiting for them later.
+  // Computes the output addresses now, since the whole chip may be waiting for the epilogue later.
   MLA_DEVICE PvProduct(const Problem& p, const Schedule& s, SharedStorage& smem, int side,
                        int index)
       : p_(p),
@@ -80,9 +80,9 @@ class PvProduct {
 
  private:
   using Sum = Accumulator<kSwapAbRows>;
-  static constexpr int kValues = 2 * Sum::kPerRow;  // of a thread in a sum
+  static constexpr int kValues = 2 * Sum::kPerRow;  // a thread's values in one accumulator
 
-  // Gives each with the index of its row among the thread's.
+  // Calls `visit` with each value and the index of its query row among the thread's.
   MLA_DEVICE void for_each_value(auto visit) {
     MLA_UNROLL
     for (int i = 0; i < kHalfAtoms * kValues; ++i)
@@ -95,7 +95,8 @@ class PvProduct {
     for_each_value([&](float& value, int row) { value *= factors[row]; });
   }
 
-  // Leaves each warp's largest sum of each row in shared memory, for the row's scale.
+  // Stores each warp's largest magnitude of each row in smem, from which the partial result's scale
+  // is chosen.
   MLA_DEVICE void share_magnitudes() {
     float largest[Sum::kPerRow];
     MLA_UNROLL
@@ -127,10 +128,10 @@ class PvProduct {
   const Problem& p_;
   SharedStorage& smem_;
   const OpenSplit& open_;
-  Vector<float, kGroupWarps>* magnitudes_;  // by row
+  Vector<float, kGroupWarps>* magnitudes_;  // indexed by query row
   int side_;
   bool is_partial_;
-  Chunk* chunks_ = nullptr;  // this lane's first, if it has a row
+  Chunk* chunks_ = nullptr;  // this lane's first output chunk, if it has a row
   PartialRow::Weight* weight_ = nullptr;
   Sum sums_[kHalfAtoms] = {};
 };

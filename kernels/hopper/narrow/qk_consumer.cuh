@@ -1,7 +1,7 @@
-// The scorer role for a block of 16 rows: S^T = K Q^T, with both operands in shared memory.
+// The swap-AB QK consumer for a block of 16 query rows: S^T = K Q^T, with both operands in smem.
 //
-// It passes each tile on at once, and cues nobody: its products are too short to be in the way of
-// the accumulators'.
+// It publishes each tile at once and does not use the pv_turn barrier, since its wgmmas are too
+// short to delay those of the PV consumers.
 #pragma once
 
 #include "kernels/hopper/wgmma/pipeline.cuh"
@@ -52,7 +52,8 @@ class QkConsumer {
     cursor_ = cursor_.next();
   }
 
-  // Two warps share each band of rows, which lies where the loader's warp of that number put it.
+  // Copies Q out of its pipeline stage. Two warps share each band of 8 rows, and band b lies where
+  // the producer's warp b put it.
   MLA_DEVICE void take_queries() {
     wait_for(kRight);
     const int band = warp_ / 2;
@@ -75,13 +76,13 @@ class QkConsumer {
     publish();
   }
 
-  // Returns its flags.
+  // Computes one tile's probabilities. Returns the tile's flags.
   MLA_DEVICE uint32_t take_tile(Softmax& softmax, bool is_first) {
     const int lane = unhoisted_lane_index();
     typename Softmax::ByRow offsets;
     softmax.read_offsets(lane, offsets);
     const TileLabel label = wait_for_label();
-    // Gathered rows are ordinary writes.
+    // Gathered rows were not written by TMA, so wgmma needs a proxy fence.
     const bool is_gathered = !uses_tma_ || __any_sync(kAllLanes, !label.all_present());
     typename Softmax::Scores scores;
     MLA_UNROLL

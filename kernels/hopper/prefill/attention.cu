@@ -1,8 +1,10 @@
-// Prefill over keys and values in no cache, for sm_90a. One block fills an SM and takes 128 queries
-// of one head through 128-key tiles; with block lists, each of its two working warpgroups takes 64
-// through tiles of its own. A third warpgroup holds the loaders. pipeline.cuh has the barriers.
+// hopper_prefill: attention over K and V in no cache, for sm_90a. One block fills an SM, and its
+// two consumer warpgroups take 128 queries of one head through 128-key tiles. With block lists,
+// each consumer takes 64 queries through a pipeline of its own. A third warpgroup holds the
+// producers. pipeline.cuh describes the barriers.
 //
-// A job is never divided, so there is no merge, and a request's bits do not depend on the batch.
+// A work item is never split, so there is no combine, and a request's bits do not depend on the
+// batch.
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/limits.hpp"
@@ -19,7 +21,7 @@ __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Maps maps,
                                                       const __grid_constant__ WorkOrder order) {
-  // The roles share out the 168 registers a thread that the block starts with.
+  // The warpgroups redistribute the 168 registers a thread that the block starts with.
   constexpr int kConsumerRegisters = Shape::kListed ? 224 : 232;
   constexpr int kProducerRegisters = (kConsumers + 1) * 168 - kConsumers * kConsumerRegisters;
   extern __shared__ __align__(kAtomBytes) char smem_base[];
@@ -40,7 +42,7 @@ __global__ __launch_bounds__(kThreads,
     shrink_registers<kProducerRegisters>();
     const int pipeline = uniform(warp_in_group());
     if (pipeline >= Shape::kPipelines) return;
-    // The workers touch global memory only after they hear from a loader.
+    // The consumers touch global memory only after a producer has signaled them.
     wait_for_prior_kernel();
     allow_next_kernel();
     Producer<Shape>(p, maps, order, pipelines[pipeline])
@@ -77,7 +79,7 @@ struct Widths {
 };
 constexpr Widths kWidths[] = {{192, 128}, {128, 128}, {64, 64}};
 
-// Has no kernel if the widths are not among those.
+// Returns a variant with a null kernel if the widths are not in kWidths.
 template <size_t kIndex = 0>
 Variant variant_for(Format format, Widths widths, bool listed) {
   if constexpr (kIndex < std::size(kWidths)) {
@@ -120,7 +122,7 @@ const char* limits(const Problem& p) {
   return rope_limits(p);
 }
 
-// The scratch holds the counter of tickets.
+// The scratch holds the tile scheduler's ticket counter.
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
   return {kMmaRows, device.properties().compute_units, 1, 1, 0, 64};
 }
@@ -143,7 +145,8 @@ void map_both(RowMap (&maps)[2], const TensorParts& tensor, RowExtents extents) 
 }
 
 WorkOrder order_work(const Problem& p, int* tickets) {
-  // Each half of the GPU keeps its own copy of what it reads, so this is under half of L2.
+  // The K and V of a section of heads should stay in L2. Each half of the GPU keeps its own copy of
+  // what it reads, so this is under half of L2.
   constexpr int64_t kSectionBytes = int64_t{22} << 20;
   const PagedKeys& rows = p.sources[0].pages;
   const bool is_shared_out = rows.offsets != nullptr || rows.starts != nullptr;

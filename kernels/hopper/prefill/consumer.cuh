@@ -1,9 +1,9 @@
-// A working warpgroup: all of the attention for 64 queries, with Q, P and O in registers.
+// A prefill consumer warpgroup: all of the attention for 64 queries, with Q, P and O in registers.
 //
-// Each step starts Q K^T for one tile and P V for the tile before, and does the softmax of the
-// first while the second runs. The steps run on from one job into the next, so the tensor cores
-// need not wait for a job to be written out. Two warpgroups of a team take turns to start theirs,
-// which puts one's softmax under the other's products.
+// Each step issues Q K^T for one tile and P V for the tile before, and does the softmax of the
+// first while the second runs. The mainloop continues from one work item into the next, so the
+// tensor cores do not wait for an epilogue. Two consumers of one pipeline issue their wgmmas in
+// turn (ping-pong), which hides one's softmax under the other's products.
 #pragma once
 
 #include "kernels/common/scheduler/split.hpp"
@@ -14,7 +14,7 @@ namespace mla::gpu::hopper::prefill {
 template <class T, class Shape>
 class Consumer {
  public:
-  // `member` is its place in the team.
+  // `member` is this consumer's index within its pipeline.
   MLA_DEVICE Consumer(const Problem& p, Shape::Pipeline& pipeline, int member)
       : p_(p), pipeline_(pipeline), member_(member) {
     scores_.clear();
@@ -74,7 +74,8 @@ class Consumer {
   static constexpr int kFirstTurnBarrier = 1;
   static constexpr int kFirstOwnBarrier = kFirstTurnBarrier + kConsumers;
 
-  // Among the job's queries; negative if it is none of them.
+  // Returns the index of one of a thread's two rows among the work item's queries, or a negative
+  // number if the row is padding.
   MLA_DEVICE int row(const WorkItem& item, int half) const {
     return member_ * kMmaRows + accumulator_row(half) + item.rows - Shape::kItemRows;
   }
@@ -155,7 +156,7 @@ class Consumer {
     value_.advance();
   }
 
-  // Turns the scores into weights. Gives the factors for what was accumulated before them.
+  // Turns the scores into weights, and gives the rescale factors for the output accumulated so far.
   MLA_DEVICE void apply_softmax(Label::Kind kind, float (&factors)[2]) {
     scores_.pin();
     if (kind == Label::kMaskedKeys) apply_mask();
@@ -219,7 +220,8 @@ class Consumer {
     return {item.first.outer, item.first.token + row(item, half), item.first.head};
   }
 
-  // Writes the statistics of the job at hand, and moves on to the next.
+  // Writes the current work item's statistics, gives its normalizers, and moves on to the next
+  // item.
   MLA_DEVICE void finish_rows(float (&normalizers)[2]) {
     const WorkItem& item = pipeline_.items[item_];
     float sums[2] = {rows_[0].sum, rows_[1].sum};
@@ -244,7 +246,8 @@ class Consumer {
   }
 
   MLA_DEVICE void finish_last(bool adds) {
-    // Takes the turn that the other passed last, so that no barrier is left half met.
+    // Takes the turn that the other consumer passed last, so that no barrier is left with a pending
+    // arrival.
     if (member_ == 0) await_turn();
     issue_pv(adds);
     const WorkItem& item = pipeline_.items[item_];

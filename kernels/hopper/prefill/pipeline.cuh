@@ -1,8 +1,10 @@
-// The rings that join a team's loader to its warpgroups, and everything else in shared memory.
+// The pipelines that join a prefill producer to its consumers, and everything else in smem.
 //
-// A job's queries and then its key tiles go round one ring, and its value tiles round another. Each
-// slot goes  loader --loaded--> the team's warpgroups --freed--> loader,  where an arrow is a
-// barrier. A label goes with its slot of the first ring, and a job with its queries.
+// A work item's Q tile and then its K tiles go through one ring of stages, and its V tiles through
+// another. Each stage goes
+//   producer --full--> consumers --empty--> producer
+// where an arrow is a barrier. A label is published with its stage of the K ring, and a work item
+// with its Q tile.
 #pragma once
 
 #include "kernels/common/attention/problem.hpp"
@@ -27,7 +29,8 @@ struct Tile {
 
   Part<1, kTileRows> columns[kAtoms];
 
-  // From the `step`th 16 columns, and from the `step`th 16 rows.
+  // across() is the operand from column 16 * step, for K. down() is the operand from row 16 * step,
+  // for V.
   MLA_DEVICE Descriptor across(int step) const {
     return whole() + (step / kAtomSteps * sizeof(columns[0]) + step % kAtomSteps * kStepBytes);
   }
@@ -38,7 +41,7 @@ struct Tile {
   }
 };
 
-// Consecutive queries of one head. They are the last `rows` of their tile.
+// Consecutive queries of one head. They are the last `rows` rows of the Q tile.
 struct WorkItem {
   RowIndex first;
   int rows;
@@ -50,17 +53,18 @@ struct alignas(16) Label {
 
   Kind kind;
   int end[kTileBoxes];        // the position after the last row of each box
-  int16_t count[kTileBoxes];  // the rows before those are zeros
+  int16_t count[kTileBoxes];  // the valid rows at the end of each box; the rest are zeros
 };
 
 struct Maps {
-  // The second of each two is for a row's last atom, which may be in a buffer of its own.
+  // q[1] and k[1] map a row's last atom, which may be in a buffer of its own.
   RowMap q[2];
   RowMap k[2];
   RowMap v;
 };
 
-// With block lists, no two warpgroups want the same keys, so each is a team of its own.
+// The shapes of a kernel variant. With block lists, no two consumers want the same keys, so each
+// has a pipeline of its own.
 template <int kKeyCols, int kValueCols, bool kIsListed>
 struct Shape {
   static constexpr int kDqk = kKeyCols;
@@ -70,20 +74,22 @@ struct Shape {
   static constexpr int kPipelineConsumers = kConsumers / kPipelines;
   static constexpr int kItemRows = kPipelineConsumers * kMmaRows;
 
-  // The columns of Q that a worker has registers for. Any more stay in shared memory.
+  // The columns of Q that a consumer keeps in registers. Any more stay in smem.
   static constexpr int kHeldCols = kListed && kDqk > 2 * kAtomCols ? kAtomCols
                                                                    : min(kDqk, 2 * kAtomCols);
   using Rest =
       Part<max((kDqk - kHeldCols) / kAtomCols, 1), kDqk == kHeldCols ? kBandRows : kItemRows>;
 
-  // As many slots as fit, with any odd one going to the keys if it can.
+  // There are as many stages as fit smem. Any room left over goes to one more K stage if that fits,
+  // or else to a V stage.
   static constexpr int kRoom =
       (kMaxSmemBytes / kPipelines - kAtomBytes - sizeof(Rest)) / (kTileRows * kValueBytes);
   static constexpr int kPairs = min(kRoom / (kDqk + kDv), 4);
   static constexpr int kSpare = kRoom - kPairs * (kDqk + kDv);
   static constexpr int kKeySlots = kPairs + (kSpare >= kDqk ? 1 : 0);
   static constexpr int kValueSlots = kPairs + (kSpare < kDqk && kSpare >= kDv ? 1 : 0);
-  // Every key slot can hold a job's queries while one job is attended and one is written out.
+  // Every K stage can hold a work item's Q while one item is in the mainloop and one in the
+  // epilogue.
   static constexpr int kOpenItems = kKeySlots + 2;
 
   template <int kSlots>
@@ -109,7 +115,7 @@ struct Shape {
     Barriers<kKeySlots> key_ring;
     Barriers<kValueSlots> value_ring;
   };
-  static_assert(kPipelines * sizeof(Pipeline) <= kMaxSmemBytes, "the rings must fit one SM");
+  static_assert(kPipelines * sizeof(Pipeline) <= kMaxSmemBytes, "the pipelines must fit one SM");
 };
 
 }  // namespace mla::gpu::hopper::prefill

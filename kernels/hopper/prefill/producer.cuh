@@ -1,5 +1,5 @@
-// The loader, one warp for each team: draws jobs, and has TMA fetch their queries, keys and values
-// in the order that they are used. Tiles that no query of a job sees are left out.
+// The prefill producer, one warp for each pipeline. It draws work items, and loads their Q, K and V
+// by TMA in the order of their use. Tiles that no query of the item sees are skipped.
 #pragma once
 
 #include "kernels/hopper/prefill/tile_scheduler.cuh"
@@ -37,7 +37,7 @@ class Producer {
   }
 
  private:
-  // Rows of one head of one request.
+  // The TMA boxes of one tile, all from one head of one request.
   struct Boxes {
     int outer;
     int head;
@@ -58,7 +58,7 @@ class Producer {
     key_.advance();
   }
 
-  // Every job gets at least one tile, if only of zeros.
+  // Every work item gets at least one tile, if only of zeros.
   MLA_DEVICE void load_tiles(const WorkItem& item) {
     const Visibility& visibility = item.visibility;
     const int last_token = item.first.token + item.rows - 1;
@@ -107,14 +107,14 @@ class Producer {
     }
   }
 
-  // A tile's values are used together with the next tile's keys, so they wait for those.
+  // Loads a K tile and the V tile before it, since a consumer uses those two together.
   MLA_DEVICE void load_tile(int request, int kv_head, Span unmasked, Span one, Span two) {
     const auto is_whole = [&](Span box) {
       return box.end - box.begin == kBoxRows && box.begin >= unmasked.begin &&
              box.end <= unmasked.end;
     };
     const int skipped = request * static_cast<int>(p_.sources[0].pages.table_stride);
-    // An empty box is all out of bounds, wherever it is.
+    // An empty box is entirely out of bounds, so its coordinates do not matter.
     const Boxes boxes{
         request,
         kv_head,

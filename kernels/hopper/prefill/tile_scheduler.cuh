@@ -1,7 +1,8 @@
-// The order of a call's jobs. Teams draw tickets from a counter, so none idles while work is left.
+// The dynamic tile scheduler of prefill. Producers draw tickets from an atomic counter, so none
+// idles while work is left.
 //
-// Requests come in order. Within one, heads come in sections whose keys fit L2 together, and within
-// a section the last queries come first, since a causal mask makes theirs the longest jobs.
+// Requests come in order. Within one, heads come in sections whose keys fit L2 together. Within a
+// section the last queries come first, since a causal mask makes theirs the longest work items.
 #pragma once
 
 #include "kernels/hopper/prefill/pipeline.cuh"
@@ -9,17 +10,17 @@
 namespace mla::gpu::hopper::prefill {
 
 struct WorkOrder {
-  int* tickets;  // drawn so far, beyond each team's first
+  int* tickets;  // the tickets drawn so far, beyond each pipeline's first
   Divisor heads;
   Divisor heads_per_kv;
   int section_heads;
 };
 
-// For a whole warp, with tickets that only grow.
+// Maps tickets to work items. Every lane of a warp must call it, with tickets that only increase.
 template <int kItemRows>
 class DynamicTileScheduler {
  public:
-  // Returns false if there is no such job. Leaves the visibility to the caller.
+  // Fills in `item` but for its visibility. Returns false if the ticket is past the last work item.
   MLA_DEVICE bool find(const Problem& p, const WorkOrder& order, int ticket, WorkItem& item,
                        QueryRange& queries) {
     if (!advance_to(p, order.heads.quotient(ticket))) return false;
@@ -36,7 +37,8 @@ class DynamicTileScheduler {
   }
 
  private:
-  // Finds the request that has the batch's `block`th block of queries. Each lane looks at one.
+  // Finds the request that has the batch's block of queries number `block`. Each lane examines one
+  // request.
   MLA_DEVICE bool advance_to(const Problem& p, int block) {
     if (p.queries.offsets == nullptr) {
       const int blocks = ceil_div(p.queries.q_len, kItemRows);

@@ -1,11 +1,11 @@
-// Attention over quantized caches for sm_90a. One block fills an SM and takes 16, 32 or 64 query
-// rows through 64-key tiles.
+// hopper_quantized: attention over FP8 and FP4 caches for sm_90a. One block fills an SM and takes
+// 16, 32 or 64 query rows through 64-key tiles.
 //
-// Both products are transposed, which makes the keys the operand that a wgmma takes from registers.
-// They are widened on their way there, so shared memory holds only the cache's own bytes, and few
-// rows cost few tensor core cycles. The four warpgroups have a role each: the loader owns the keys'
-// addresses, the scorer owns Q and the softmax, and two accumulators own half of O each.
-// pipeline.cuh has the barriers.
+// Both products are swap-AB, which makes K and V the operand that a wgmma takes from registers.
+// They are dequantized on their way there, so smem holds only the cache's own bytes, and few rows
+// cost few tensor core cycles. The four warpgroups are specialized: the producer owns the keys'
+// addresses, the QK consumer owns Q and the softmax, and two PV consumers own half of O each.
+// pipeline.cuh describes the barriers.
 
 #include "kernels/hopper/heuristics.hpp"
 #include "kernels/hopper/kernels.hpp"
@@ -25,9 +25,9 @@ constexpr int kQkRegisters = 136;
 constexpr int kPvRegisters = 168;
 static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGroupThreads ==
                   64 * 1024,
-              "the roles share out the SM's whole register file");
+              "the warpgroups share out the SM's whole register file");
 
-// The accumulators' eight warps cover the first two tiles.
+// Prefetches the first two KV tiles to L2, with one box from each of the PV consumers' eight warps.
 MLA_DEVICE void prefetch_first_boxes(const Problem& p, const Schedule& s,
                                      const QuantizedMap& codes) {
   const auto warp = static_cast<int>(threadIdx.x / kWarpLanes);
@@ -42,7 +42,8 @@ __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
                                                       const __grid_constant__ QuantizedMap codes) {
-  static_assert(sizeof(SharedStorage<Formats, kRows>) <= kMaxSmemBytes, "the ring must fit one SM");
+  static_assert(sizeof(SharedStorage<Formats, kRows>) <= kMaxSmemBytes,
+                "the pipeline must fit one SM");
   extern __shared__ __align__(kAtomBytes) char smem_base[];
   auto& smem = *reinterpret_cast<SharedStorage<Formats, kRows>*>(smem_base);
   prefetch_parameter(p);
@@ -101,7 +102,7 @@ Variant variant_for(int rows) {
 
 Variant variant_for(Format cache, bool has_fp8_products, int rows) {
   const Packing packing = packing_of(cache);
-  // Narrower blocks wait for memory, so they may as well keep their precision.
+  // Blocks of fewer rows are memory-bound, so FP8 products would not make them faster.
   if (cache == Format::kE4m3 && has_fp8_products && rows == kMmaRows)
     return variant_for<AllE4m3, kMmaRows>(rows);
   if (!packing.is_block()) return variant_for<WholeScaled>(rows);
@@ -131,7 +132,8 @@ const char* limits(const Problem& p) {
   return latent_limits(p);
 }
 
-// A block of 64 rows is the cheapest for each tile, but the dearest to start and to write out.
+// Whether the call is too short for blocks of 64 rows, which are the cheapest for each tile but
+// have the longest prologue and epilogue.
 bool is_short_call(const Problem& p, int blocks) {
   constexpr int kMinTiles = 5;
   const int tiles = max_tiles(p);
@@ -144,7 +146,7 @@ Tiling tiling(const Problem& p, const Device& device) {
   while (rows <
          min(p.deciding_rows(p.typical_rows()), is_short_call(p, blocks) ? kMmaRows / 2 : kMmaRows))
     rows *= 2;
-  // Reading the queries and writing them out takes about as long as two tiles.
+  // A work item's prologue and epilogue take about as long as two tiles.
   return {rows, blocks, kMaxBlocksPerWorker, 2, sizeof(PartialRow), kCounterBytes};
 }
 

@@ -1,9 +1,9 @@
-// From cache bytes to wgmma operands, two values at a time.
+// Dequantizing cache bytes to wgmma operands, two values at a time.
 //
-// Both products are in fp16 where they can be, which one instruction converts to, and which keeps a
-// NaN code NaN. Scales stay out of the operands then, or go in relative to the key's largest.
-// Values with byte scales take those whole, and so need the range of bf16, like the RoPE values
-// among them.
+// Both products are in fp16 where possible, since one instruction converts to it and a NaN code
+// stays NaN. Scales then stay out of the operands, or are multiplied in relative to the key's
+// largest. P V with byte scales multiplies the whole scale in, so it needs the range of bf16, as do
+// the RoPE values among its columns.
 #pragma once
 
 #include "kernels/hopper/swap_ab_softmax.cuh"
@@ -11,9 +11,10 @@
 namespace mla::gpu::hopper::quantized {
 
 inline constexpr int kMaxAtoms = kMaxDqk / kAtomCols;
-inline constexpr int kFp8Atoms = ceil_div(kMaxAtoms, 2);  // the room that as many 8-bit codes take
+inline constexpr int kFp8Atoms = ceil_div(kMaxAtoms, 2);  // the atoms that kMaxDqk 8-bit codes fill
 
-// From one key of a tile to the next. An odd number of chunks starts eight rows in eight banks.
+// Returns the bytes from one key of a tile to the next. An odd number of chunks puts eight
+// consecutive rows in different banks.
 MLA_INLINE constexpr int pitch_of(Format format) {
   return (ceil_div(max(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) * kChunkBytes;
 }
@@ -24,13 +25,14 @@ MLA_DEVICE uint32_t times_power(uint32_t bf16_pair, int exponent) {
   return multiply_pairs<Bf16>(bf16_pair, ((exponent + 127U) << 7) * kBothHalves);
 }
 
-// Picks the same byte of two words, and extends their signs.
+// Returns the prmt selector that picks the same byte of two words, and extends their signs.
 MLA_DEVICE constexpr uint32_t select_byte(int byte) { return 0xc480U + byte * 0x1111U; }
 
-// Widens the codes in the high bits of two bytes with no conversion, by moving their fields to
-// their places in a 16-bit number. Its larger bias makes it the value over 2^loss_log2.
+// Dequantizes the codes in the high bits of two bytes without a conversion instruction, by shifting
+// their fields into place in a 16-bit number. That number's larger bias makes the result the true
+// value divided by 2^loss_log2.
 struct Dequantizer {
-  uint32_t multiplier;  // a shift
+  uint32_t multiplier;  // a left shift, as a power of two
   uint32_t mask;
   int loss_log2;
 
@@ -48,15 +50,16 @@ struct Dequantizer {
   }
 };
 
-// 448 times this much still fits fp16.
+// A key's largest e8m0 scale is mapped to this power of two, since 448 times it still fits fp16.
 inline constexpr int kTopScaleLog2 = 7;
 inline constexpr int kMinScaleLog2 = -60;
 
-// Of values up to about 2. Gains count from this, since one far from 0 costs its logit some bits.
+// The scale of a group whose values reach about 2. Gains are relative to it, since a gain far from
+// 0 costs its logit some bits.
 inline constexpr int kUsualScaleLog2 = -8;
 
-// A key's float scales. Its values are taken over 2^top_log2(), and its weights times that, over
-// the usual scale.
+// A key's float scales. Its V values are divided by 2^top_log2(), and its weights are multiplied by
+// that over the usual scale.
 struct FloatScales : Vector<float, 4> {
   MLA_DEVICE int top_log2() const {
     const float top = max_of<4>([&](int i) { return fabsf(at[i]); });
@@ -64,9 +67,10 @@ struct FloatScales : Vector<float, 4> {
   }
 };
 
-// Those scales as P V takes them, in fp16. The key product leaves them for the value product.
+// The float scales of a tile in fp16, as the QK product leaves them for the PV product.
 struct alignas(8) ValueScales {
-  // By step of P V, group of columns, lane of four, and half of the step: a pair of keys.
+  // The indices are the step of P V, the group of columns, the lane among four, the half of the
+  // step, and the key of a pair.
   uint16_t at[kAtomSteps][4][4][2][2];
 };
 
@@ -78,12 +82,12 @@ struct Reading {
   static constexpr Code kScale = kIsBlock ? packing_of(kFormat).scheme.scale : Code::kNone;
   static constexpr int kGroupLog2 = packing_of(kFormat).scheme.group_log2;
   static constexpr int kPitch = pitch_of(kFormat);
-  // Scales that the cache keeps apart follow the row in a tile.
+  // Scales that the cache stores after a page's rows are placed after each row in a tile.
   static constexpr int kScaleOffset = packing_of(kFormat).trailing_bytes != 0
                                           ? packing_of(kFormat).row_bytes()
                                           : packing_of(kFormat).scale_offset;
   static constexpr int kRopeOffset = packing_of(kFormat).rope_offset;
-  // The atom that is bf16, or one that no row has.
+  // The atom that holds bf16 RoPE values, or an index past the last atom if there is none.
   static constexpr int kRopeAtom =
       kRopeOffset != 0 ? packing_of(kFormat).rope_col / kAtomCols : kMaxAtoms;
   static constexpr int kAtomCodeBytes = kAtomCols * bits_of(kCode) / 8;
@@ -91,13 +95,14 @@ struct Reading {
   static constexpr bool kHasFloatScales = kScale == Code::kFloat;
   static constexpr bool kHasByteScales = kIsBlock && !kHasFloatScales;
 
-  // The type of P V. Its values are over 2^kLossLog2, which in bf16 is exact from 2^-60 to 2^60.
+  // The operand type of P V. Its V values are divided by 2^kLossLog2, which in bf16 is exact for
+  // values from 2^-60 to 2^60.
   using Weight = std::conditional_t<kHasByteScales, Bf16, Fp16>;
   static constexpr int kLossLog2 = kHasByteScales    ? -kMinScaleLog2
                                    : kHasFloatScales ? 1 - kTopScaleLog2
                                                      : 0;
 
-  // Of the low or the high two bytes of a word.
+  // Converts the low (half 0) or the high two codes of a word to a pair of fp16.
   MLA_DEVICE static uint32_t to_fp16(uint32_t codes, int half) {
     return kCode == Code::kE5m2 ? e5m2_pair_to_fp16(codes, half) : e4m3_pair_to_fp16(codes, half);
   }
@@ -111,9 +116,9 @@ struct Reading {
   }
 };
 
-// What a loader copies of each key.
+// What the producer copies of each key.
 struct Layout {
-  int bytes;  // of the row in its first buffer
+  int bytes;  // the bytes of the row in its first buffer
   bool has_trailing_scales;
 };
 
@@ -135,7 +140,7 @@ MLA_DEVICE void with_tile_format(const Problem& p, const Format& labelled, Body 
 template <Format kFirst, Format... kOthers>
 struct Family {
   using First = Reading<kFirst>;
-  static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a ring has one pitch");
+  static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a pipeline has one pitch");
   static constexpr bool kHasFp8Scores = false;
 
   MLA_DEVICE static Layout layout(const QuantizedTensor& rows) {
@@ -159,7 +164,7 @@ struct Family {
   }
 };
 
-// e4m3 queries and keys, which are multiplied as they are.
+// e4m3 queries and keys with FP8 products.
 struct AllE4m3 : Family<Format::kE4m3> {
   static constexpr bool kHasFp8Scores = true;
 };

@@ -1,12 +1,12 @@
-// The ring that joins the kernel's roles, and everything else in shared memory.
+// The pipeline that joins the kernel's warpgroups, and everything else in smem.
 //
 // A tile holds 64 keys as the cache stores them. Each goes
-//   loader --loaded--> scorer --scored--> both accumulators --freed--> loader
-// where an arrow is a barrier. The label goes with `full`, and the probabilities, factors and
-// scales with `p_full`. The loader writes each segment before `split_full`, and sends at least one
-// tile of it. The scorer adds its normalizers before `normalizers_full`. The queries and the tables
-// of the softmax are the scorer's own. `queries_issued` protects no data: it holds the first keys
-// back until the first queries are on their way, since those take longer to prepare.
+//   producer --full--> QK consumer --p_full--> both PV consumers --empty--> producer
+// where an arrow is a barrier. The label is published with `full`, and the probabilities, factors
+// and scales with `p_full`. The producer publishes each split with `split_full`, and sends at least
+// one tile of it. The QK consumer publishes the split's normalizers with `normalizers_full`. Q and
+// the softmax tables belong to the QK consumer alone. `queries_issued` protects no data: it holds
+// the first keys back until the loads of the first Q are issued, since Q takes longer to prepare.
 #pragma once
 
 #include "kernels/hopper/fused_combine.cuh"
@@ -22,22 +22,23 @@ struct SharedStorage {
       SwapAbSoftmax<typename Formats::First::Weight, kRows, Formats::First::kHasFloatScales>;
 
   static constexpr int kPitch = Formats::First::kPitch;
-  // Four where they fit, but not for block formats: those mostly serve lists, which are faster so.
+  // There are four stages where they fit. Block formats have three: they mostly serve sparse calls,
+  // which are faster so.
   static constexpr int kStages =
       Formats::First::kIsBlock || (kRows == kMmaRows && !Formats::kHasFp8Scores) ? 3 : 4;
-  // Each stage can hold another, while one is written out.
+  // Each stage can hold a different split, while one more is in its epilogue.
   static constexpr int kOpenSplits = kStages + 1;
 
   struct OpenSplit {
     alignas(8) float normalizers[kRows];
     float lse2[kRows];
-    Destination split;  // of no rows: the block has no more work
+    Destination split;  // has no rows once the block has no more work
     bool has_new_queries;
   };
 
   struct Stage {
     TileLabel label;
-    alignas(8) float factors[kRows];  // by which the accumulators shrink before adding the tile
+    alignas(8) float factors[kRows];  // the PV consumers rescale O by these before adding the tile
     Format format;
     bool has_factors;
     [[no_unique_address]] std::conditional_t<Formats::First::kHasFloatScales, ValueScales, NoScales>
@@ -56,7 +57,7 @@ struct SharedStorage {
   Barrier normalizers_full[kOpenSplits];
   Barrier queries_issued;
   FusedCombine fused_combine;
-  RowView views[kMmaRows];  // the loader's own
+  RowView views[kMmaRows];  // each row's mask, for the producer alone
 
   // See QueryStore::convert. With 16 rows, two warps each find a row's exponent in half of it.
   static constexpr int kConvertedRows = Formats::kHasFp8Scores ? 1 : kRows;
@@ -78,7 +79,8 @@ struct SharedStorage {
     queries_issued.init(kGroupThreads);
   }
 
-  // For each row a bit for each key, with TileLabel::kMasked. Probabilities then take their place.
+  // Returns each row's mask bits, which are valid if the label has kMasked. The probabilities later
+  // overwrite them.
   MLA_DEVICE uint64_t* seen(int stage) {
     return reinterpret_cast<uint64_t*>(probabilities[stage].bytes);
   }

@@ -1,7 +1,9 @@
-// The loader role: copies the rows that producer_mainloop() names into the ring as they are, and
-// zeros for the absent ones. TMA fetches a warp's rows as one box if they follow each other in a
-// page, and else one by one. Only if some are absent do the threads copy them, which gets in the
-// other roles' way.
+// The producer of hopper_quantized. It copies the rows that producer_mainloop() names into the
+// pipeline unchanged, and zeros for the absent ones.
+//
+// TMA loads a warp's rows as one box if they are consecutive in a page, and else as one bulk copy
+// each. Only if some are absent does the warp use cp.async, which takes issue slots from the
+// consumers.
 #pragma once
 
 #include "kernels/hopper/prefetch.cuh"
@@ -14,7 +16,7 @@ template <class Formats, int kRows, bool kListed>
 class Producer {
   using SharedStorage = quantized::SharedStorage<Formats, kRows>;
   static constexpr int kPitch = SharedStorage::kPitch;
-  // More would only queue, in the way of the queries and of other blocks' keys.
+  // More tiles in flight would only queue, and delay Q and other blocks' keys.
   static constexpr int kTilesUnderWay = kListed && kRows == kMmaRows ? 1 : 2;
 
  public:
@@ -84,13 +86,13 @@ class Producer {
     split_.advance();
   }
 
-  // The scorer reads them once it has finished the segment before.
+  // Prefetches a split's Q to L2. The QK consumer loads it once it has finished the split before.
   MLA_DEVICE void prefetch_queries(const RowBlock& block) const {
     const int row = looked_up_row(warp_);
     if (row < block.rows) prefetch_query(p_, block.locate(p_, row), lane_index() / kWarpRows, 2);
   }
 
-  // Row by row. Returns the bytes that the barrier must expect.
+  // Copies the warp's keys row by row. Returns the bytes that the barrier must expect.
   MLA_DEVICE int copy_keys(uint32_t rows, const QuantizedTensor& keys, RowIndex at,
                            uint32_t present, Barrier& full) const {
     const Layout layout = Formats::layout(keys);
@@ -114,8 +116,9 @@ class Producer {
     return present == kAllPresent ? kWarpRows * layout.bytes : 0;
   }
 
-  // These two fill the warp's rows from those that its lanes name. One lane starts all bulk copies,
-  // since the loop that the compiler makes of one for each lane waits out every step.
+  // copy_in_bulk and copy_rows fill the warp's tile rows, where lane r gives the address of row r.
+  // One lane issues all the bulk copies, since one from each lane compiles to a loop that stalls at
+  // every step.
   MLA_DEVICE void copy_in_bulk(uint32_t rows, const char* mine, int bytes, Barrier& full) const {
     constexpr int kAtOnce = 8;
     MLA_UNROLL

@@ -1,4 +1,5 @@
-// The accumulator role: half of the output's columns, and writing them out.
+// A PV consumer of hopper_quantized: it accumulates half of the output's columns, and writes them
+// in its epilogue.
 #pragma once
 
 #include "kernels/common/numeric/quantized_row.hpp"
@@ -30,9 +31,9 @@ class PvConsumer {
  private:
   using OpenSplit = SharedStorage::OpenSplit;
   using Sum = Accumulator<kRows>;
-  static constexpr int kCount = Sum::kPerRow;  // of a thread's query rows
+  static constexpr int kCount = Sum::kPerRow;  // the query rows that a thread has
 
-  // Returns whether it was the segment's last.
+  // Adds one tile's P V. Returns whether the tile was the split's last.
   MLA_DEVICE bool add_tile(bool is_first) {
     auto& stage = smem_.stages[tile_.index];
     const int lane = unhoisted_lane_index();
@@ -94,7 +95,8 @@ class PvConsumer {
     }
   }
 
-  // The lanes find a row each, and tell the others.
+  // Stores a final result. Each lane computes the address of one row, and the others get it by a
+  // shuffle.
   template <class T>
   MLA_DEVICE void store_whole(const RowBlock block) {
     const int lane = unhoisted_lane_index();
@@ -110,8 +112,8 @@ class PvConsumer {
     }
   }
 
-  // Each row has a scale of its own. It comes from the sums before they are normalized, and takes
-  // the normalizer with it.
+  // Stores a partial result. Each row's fp16 scale is chosen from its unnormalized sums, and the
+  // stored scale includes the normalizer.
   MLA_DEVICE void store_partial(const OpenSplit& open) {
     static_assert(PartialRow::kGroupCols == kAtomCols, "a warp's columns have one scale");
     const int lane = unhoisted_lane_index();

@@ -1,6 +1,7 @@
-// O^T += V^T P^T for one tile and 256 columns, with values widened in registers.
+// O^T += V^T P^T for one tile and 256 columns, with V dequantized in registers.
 //
-// A warp has 64 columns, and a thread 8 adjacent ones of those: two in each of four sums.
+// A warp has 64 columns, and a thread has 8 adjacent ones of those: two in each of four
+// accumulators.
 #pragma once
 
 #include "kernels/hopper/quantized/dequantize.cuh"
@@ -10,9 +11,9 @@ namespace mla::gpu::hopper::quantized {
 inline constexpr int kSums = kHalfCols / kMmaRows;
 static_assert(2 * kSums == kChunkValues, "a thread's columns are one chunk of the output");
 
-// The two columns of a sum, as an index among the thread's four pairs. The order is its own
-// inverse. It takes the two words of 8-bit codes in turn, so that one can be replaced while the
-// other is used.
+// Returns which of a thread's four pairs of columns an accumulator holds. The mapping is its own
+// inverse. It alternates between the two words of 8-bit codes, so that one can be reloaded while
+// the other is used.
 MLA_DEVICE constexpr int pair_of_sum(int sum) { return sum % 2 * 2 + sum / 2; }
 
 MLA_DEVICE int first_value_col(int atom, int lane) {
@@ -22,7 +23,7 @@ MLA_DEVICE int first_value_col(int atom, int lane) {
 template <Format kFormat, int kRows>
 class PvProduct {
  public:
-  // `atom` is the warp's 64 columns.
+  // `atom` selects the warp's 64 columns.
   MLA_DEVICE PvProduct(const char* tile, KeyOrder order, int atom, int lane)
       : first_row_(tile + order.key(lane % 4 * 2) * Read::kPitch),
         second_row_(tile + order.key(lane % 4 * 2 + 1) * Read::kPitch),
@@ -80,17 +81,19 @@ class PvProduct {
   static constexpr Dequantizer kDequantizer =
       kIsFp4 ? Dequantizer::of<Bf16>(Minifloat::e2m1()) : kE4m3Dequantizer;
   static constexpr int kGainLog2 =
-      kDequantizer.loss_log2 - Read::kLossLog2;  // that scales are given
+      // Log2 of the factor that is folded into the scales.
+      kDequantizer.loss_log2 - Read::kLossLog2;
 
-  // The sums that are issued together, and the batches left running meanwhile. Each holds on to
-  // registers, of which 64 rows leave few.
+  // kBatch wgmmas are issued together, and kPending batches stay in flight meanwhile. Each holds on
+  // to registers, of which 64 rows leave few.
   static constexpr int kBatch = kRows == kMmaRows ? 1 : kSums;
   static constexpr int kPending = kRows == kMmaRows && Read::kIsBlock ? 0 : 1;
 
-  // After which the next step's keys are read.
+  // The next step's keys are read after the fragment of this accumulator.
   static constexpr int kLoadingSum = Read::kHasByteScales ? kSums - 1 : 1;
 
-  // If a warp's columns have one scale, its lanes work out one pair's each.
+  // If all of a warp's columns share a scale, each lane computes the multipliers of one pair of
+  // keys and shuffles them to the others.
   static constexpr bool kSharesMultipliers =
       Read::kHasByteScales && 1 << Read::kGroupLog2 >= kAtomCols;
 
@@ -100,7 +103,7 @@ class PvProduct {
     uint32_t multipliers;
   };
 
-  // After a step's last fragment, `pairs` hold the next step's keys.
+  // Dequantizes one A fragment. After a step's last fragment, `pairs` holds the next step's keys.
   MLA_DEVICE Fragment take_fragment(int step, int sum, Pair (&pairs)[2], Pair (&next)[2]) const {
     Fragment fragment;
     MLA_UNROLL
@@ -121,12 +124,12 @@ class PvProduct {
     return times_power(kDequantize(first, second, select_byte(0)), kDequantize.loss_log2);
   }
 
-  // Of a thread's `index`th pair, from its first.
+  // Returns how many keys a thread's pair number `index` lies beyond its first pair.
   MLA_DEVICE int key_of(int index) const {
     return index / 2 * kMmaDepth + index % 2 * order_.step();
   }
 
-  // One of a pair's two.
+  // Returns the row of the first (index 0) or the second key of a pair.
   MLA_DEVICE const char* row(int index, int key) const {
     return (index == 0 ? first_row_ : second_row_) + key * Read::kPitch;
   }
@@ -163,8 +166,9 @@ class PvProduct {
     return pair;
   }
 
-  // A warp whose columns are bf16 must run the same instructions as the others. So it puts each
-  // sum's two values in the word that they read, and has a Widener that changes nothing.
+  // A warp whose columns are bf16 RoPE values must run the same instructions as the others. So it
+  // loads each accumulator's two values into the word that those instructions read, and has a
+  // Dequantizer that changes nothing.
   MLA_DEVICE void load_rope(int key, int sum, Pair& pair) const {
     MLA_UNROLL
     for (int i = 0; i < 2; ++i) {

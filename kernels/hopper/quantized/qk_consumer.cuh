@@ -1,5 +1,5 @@
-// The scorer role: the scores, the mask and the softmax. It leaves each tile's probabilities in the
-// stage, and writes the LSE.
+// The QK consumer of hopper_quantized: the scores, the mask and the online softmax. It leaves each
+// tile's probabilities in the stage, and writes the LSE.
 #pragma once
 
 #include "kernels/hopper/quantized/qk_product_fp8.cuh"
@@ -14,8 +14,9 @@ class QkConsumer {
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem)
       : p_(p), s_(s), smem_(smem), warp_(uniform(warp_in_group())) {}
 
-  // Each round takes a segment's tiles, sends for the next one's queries, and only then lets the
-  // accumulators write, since the queries would queue behind that. The first round only sends.
+  // Each round computes a split's tiles, issues the loads of the next split's Q, and only then
+  // releases the PV consumers' epilogue, whose stores would delay those loads. The first round only
+  // loads Q.
   MLA_DEVICE void mainloop() {
     RowBlock block{};
     bool has_new_queries = false;
@@ -44,12 +45,13 @@ class QkConsumer {
   using Scores = Accumulator<kRows>;
   using Queries = QueryStore<Formats, kRows>;
 
-  // The narrowest blocks wait for memory, and need a short ring to turn quickly.
+  // Whether a tile's probabilities are published only during the next tile's Q K^T. Blocks of 16
+  // rows with three stages are memory-bound, and need their stages released quickly.
   static constexpr bool kHoldsBack = kRows > kWarpRows || SharedStorage::kStages > 3;
 
   struct Progress {
     bool is_first = true;
-    bool owes = false;  // the tile before is yet to be passed on, and this one is loaded
+    bool owes = false;  // the tile before is not yet published, and this one is already full
   };
 
   MLA_DEVICE float cache_scale() const {
@@ -116,7 +118,8 @@ class QkConsumer {
     }
   }
 
-  // Passes on the tile before. Returns whether this one was the segment's last.
+  // Computes one tile's probabilities, and publishes those of the tile before if they are still
+  // held. Returns whether this tile was the split's last.
   MLA_DEVICE bool take_tile(Softmax& softmax, Progress& progress) {
     Stage& stage = smem_.stages[tile_.index];
     const int lane = lane_.get();
@@ -127,8 +130,8 @@ class QkConsumer {
     TileLabel label;
     typename Softmax::ByRow offsets;
     with_tile_format<Formats>(p_, stage.format, [&](auto format) {
-      // The accumulators get the tile before only late in this product, so that they run mostly
-      // beside the softmax.
+      // The tile before is published late in this product, so that its P V runs mostly during this
+      // tile's softmax.
       const auto signal_pv = [&] { smem_.stages[tile_.before()].p_full.arrive_if(progress.owes); };
       factors = multiply<format.value>(lane, scores, signal_pv, [&] {
         label = stage.label.read();
@@ -158,7 +161,7 @@ class QkConsumer {
   int warp_;
   KeptLane lane_;
   RingCursor<SharedStorage::kStages> tile_;
-  float scale_ = 0;  // from a score to a logit
+  float scale_ = 0;  // the factor from a score to a logit
   bool has_row_factors_ = false;
 };
 

@@ -1,12 +1,14 @@
-// S^T = K Q^T for one tile, with keys widened in registers.
+// S^T = K Q^T for one tile, with K dequantized in registers.
 //
-// Of every 64 columns a thread takes 16 adjacent ones, which is one load and has one scale in any
-// format. That is not the order in which a wgmma counts its depth, so Q is stored to match.
+// Of every 64 columns a thread takes 16 adjacent ones, which need one load and have one scale in
+// any format. That is not the order in which a wgmma counts its depth, so Q is stored permuted to
+// match.
 //
-// A scale times a code need not fit fp16, so each key's sum is kept in some unit. e8m0 scales are
-// multiplied in relative to the key's largest. A float scale is the unit of its group. With 64 rows
-// the sum is converted from each group to the next, while the tensor cores wait. Fewer rows leave
-// the registers to sum each group apart, and add it in beside the next.
+// A scale times a code need not fit fp16, so each key's score is accumulated in a unit of its own.
+// e8m0 scales are multiplied in relative to the key's largest. A float scale is the unit while its
+// group of columns is accumulated. With 64 rows, the score is converted from one group's unit to
+// the next while the tensor cores wait. Fewer rows leave enough registers to accumulate each group
+// apart, and add it in while the next group's wgmmas run.
 #pragma once
 
 #include "kernels/hopper/quantized/queries.cuh"
@@ -16,16 +18,17 @@ namespace mla::gpu::hopper::quantized {
 template <Format kFormat, int kRows>
 class QkProduct {
  public:
-  // `rows` are the warp's keys, and `scale` makes a logit of a plain score. Without
-  // `adds_gains`, the caller adds the keys' gains to the scores.
+  // `rows` points at the warp's keys, and `scale` turns an unscaled score into a logit. Without
+  // `adds_gains`, the caller must add the keys' gains to the scores.
   MLA_DEVICE QkProduct(const char* rows, int lane, float scale, bool adds_gains)
       : rows_(rows + KeyOrder{}.key(lane / 4) * Read::kPitch),
         quarter_(lane % 4),
         adds_gains_(adds_gains),
         factors_{{scale, scale}, {}} {}
 
-  // Calls `signal_pv` when the accumulators may start. Calls `meanwhile` while the last wgmmas run,
-  // if there are registers for that, or else after.
+  // Computes the scores. Calls `signal_pv` when the PV consumers may start on the tile before.
+  // Calls `meanwhile` while the last wgmmas run if there are registers for that, and else after
+  // them.
   template <int kAtoms, class Cue, class Meanwhile>
   MLA_DEVICE KeyFactors run(const Part<kMaxAtoms, kRows>& q, Accumulator<kRows>& scores,
                             Cue signal_pv, Meanwhile meanwhile) {
@@ -82,7 +85,8 @@ class QkProduct {
     return factors_;
   }
 
-  // For float scales, in `meanwhile`. Of the four lanes that share two keys, each takes a group.
+  // Stores the keys' float scales for the PV product; it is called from `meanwhile`. Each of the
+  // four lanes that share two keys takes one group of columns.
   MLA_DEVICE void leave_scales(int warp, int lane, ValueScales& scales) const {
     const auto relative = [&](int key) {
       const auto* groups =
@@ -100,21 +104,23 @@ class QkProduct {
  private:
   using Read = Reading<kFormat>;
 
-  // Reads of shared memory are slow while wgmmas and copies run, so they go as far ahead as there
-  // are registers for.
+  // Smem reads are slow while wgmmas and copies run, so they are issued as far ahead as registers
+  // allow.
   static constexpr int kAtomsAhead = kMmaRows / kRows;
-  // P V takes longer than the softmax that it runs beside, unless rows are many and have no scales.
+  // P V is signaled this many atoms before Q K^T ends, since it takes longer than the softmax that
+  // it overlaps. That is not so with 64 rows and no group scales.
   static constexpr int kAtomsAfterSignal = kRows < kMmaRows || Read::kIsBlock ? 4 : 0;
   static constexpr bool kHasSpareRegisters = kRows < kMmaRows || !Read::kHasByteScales;
 
-  static constexpr int kScales = packing_of(kFormat).rope_col >> Read::kGroupLog2;  // of a key
+  // The scales of one key.
+  static constexpr int kScales = packing_of(kFormat).rope_col >> Read::kGroupLog2;
 
-  // Of float scales.
+  // The groups of columns that have a float scale each.
   static constexpr int kGroups = 4;
   static constexpr int kGroupAtoms = kMaxDv / kGroups / kAtomCols;
   static constexpr bool kSumsApart = Read::kHasFloatScales && kRows < kMmaRows;
 
-  // One atom's worth of a thread's two keys.
+  // The codes and scales of a thread's two keys in one atom.
   struct Codes {
     uint32_t words[2][kLaneCols / 2];
     uint32_t scales[2];
@@ -154,10 +160,10 @@ class QkProduct {
     for (int key = 0; key < 2; ++key) {
       uint32_t words[kWords];
       load_words<kWords>(rows_ + key * Read::kPitch + Read::kScaleOffset, words);
-      // A byte that is no scale repeats its neighbour.
+      // A byte that holds no scale is replaced by its neighbour.
       if constexpr (kScales % 4 == 3)
         words[kWords - 1] = permute_bytes(words[kWords - 1], 0, 0x2210);
-      // In the high byte of each half.
+      // The largest and smallest scale end up in the high byte of each 16-bit half.
       uint32_t tops = 0;
       uint32_t bottoms = ~0U;
       MLA_UNROLL
@@ -204,7 +210,7 @@ class QkProduct {
     }
   }
 
-  // A scale byte as a pair of fp16.
+  // Converts a scale byte to a pair of equal fp16 multipliers.
   MLA_DEVICE uint32_t multipliers(uint32_t scale, int key) const {
     if constexpr (Read::kScale == Code::kE4m3) return e4m3_pair_to_fp16(scale * 0x0101U, 0);
     return max(static_cast<int>(scale) - tops_[key] + kTopScaleLog2 + 15, 0) * (kBothHalves << 10);
@@ -225,7 +231,8 @@ class QkProduct {
       for (int i = 2 * step; i < 2 * step + 2; ++i) {
         uint32_t& pair = fragment.words[i % 2 * 2 + key];
         if (atom == Read::kRopeAtom) {
-          // Its unit is a power of two, so this is exact.
+          // The RoPE values are converted to the key's unit, which is a power of two, so this is
+          // exact.
           pair = Read::kHasByteScales ? times_power(words[i], 127 + kTopScaleLog2 - tops_[key])
                                       : words[i];
           continue;
@@ -243,7 +250,7 @@ class QkProduct {
     return fragment;
   }
 
-  // Returns it as a score.
+  // Chooses a key's gain (see KeyFactors). Returns what to add to its scores for that.
   MLA_DEVICE float choose_gain(int key) {
     factors_.gain_log2[key] = scales_[key].top_log2() - kUsualScaleLog2;
     return adds_gains_ ? factors_.gain_as_score(key) : 0;
@@ -264,7 +271,8 @@ class QkProduct {
     scores.pin();
   }
 
-  // The group after the last is the RoPE part.
+  // Converts the scores to the unit of the next group of columns. The group after the last is the
+  // RoPE part.
   MLA_DEVICE void enter_group(int group, Accumulator<kRows>& scores) {
     float ratios[2];
     float gains[2] = {};
@@ -296,7 +304,7 @@ class QkProduct {
   bool adds_gains_;
   KeyFactors factors_;
   FloatScales scales_[2] = {};
-  int tops_[2] = {};  // of e8m0 scales
+  int tops_[2] = {};  // the largest e8m0 scale of each key
   bool has_faint_groups_ = false;
 };
 

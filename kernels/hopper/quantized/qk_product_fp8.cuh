@@ -1,4 +1,5 @@
-// S^T = K Q^T for one tile, where both are e4m3 and go to the tensor cores as they are.
+// S^T = K Q^T for one tile with FP8 products: K and Q are both e4m3, and go to the tensor cores
+// unconverted.
 #pragma once
 
 #include "kernels/hopper/quantized/qk_product.cuh"
@@ -9,7 +10,7 @@ class Fp8QkProduct {
  public:
   using Queries = Part<kFp8Atoms, kMmaRows>;
 
-  // Rows past the block's last are zeros. The warpgroup has met at a barrier afterwards.
+  // Loads Q into smem, with zeros for rows past the block's last. Ends with a warpgroup barrier.
   MLA_DEVICE static void store_queries(const Problem& p, const RowBlock& block, int warp,
                                        bool negates, Queries& q) {
     const int lane = unhoisted_lane_index();
@@ -36,7 +37,8 @@ class Fp8QkProduct {
     sync_warpgroup(kQkBarrier);
   }
 
-  // These two are as in QkProduct, but the cue comes once the last keys have been read.
+  // The constructor and run() are as in QkProduct, but run() signals the PV consumers once the last
+  // keys have been read.
   MLA_DEVICE Fp8QkProduct(const char* rows, int lane, float scale, bool /*adds_gains*/)
       : codes_(smem_address(rows) + lane % kWarpRows * Reading<Format::kE4m3>::kPitch +
                lane / kWarpRows * kChunkBytes),
@@ -72,7 +74,7 @@ class Fp8QkProduct {
   }
 
  private:
-  static constexpr int kSteps = kAtomCols / kStepBytes;  // of an atom
+  static constexpr int kSteps = kAtomCols / kStepBytes;  // the wgmma steps in an atom
   static constexpr int kAtomsAhead = 3;
   static constexpr int kPending = 1;
 

@@ -1,10 +1,10 @@
-// Brings a block's queries into shared memory as the key product wants them.
+// Brings a block's Q into smem in the form that the QK product needs.
 //
-// They are fp16, with columns in the order that key_product.cuh explains. The last atom is always
-// the row's last 64 columns, and for block formats is bf16, like their RoPE keys.
+// Q is converted to fp16, with its columns permuted as qk_product.cuh explains. The last atom
+// always holds the row's last 64 columns. For block formats it is bf16, like their RoPE keys.
 //
-// Each warp copies its atoms as they are and then converts them in place. Loads into registers
-// would be too few at a time, and end up behind the accumulators' stores.
+// Each warp copies its atoms unchanged with cp.async, and then converts them in place. Loads into
+// registers could have too few in flight, and would queue behind the PV consumers' stores.
 #pragma once
 
 #include "kernels/common/numeric/quantized_row.hpp"
@@ -12,7 +12,7 @@
 
 namespace mla::gpu::hopper::quantized {
 
-// Of every atom, a thread takes this many adjacent columns.
+// The adjacent columns that a thread takes of every atom.
 inline constexpr int kLaneCols = kAtomCols / 4;
 
 // Only a row's last atom can be in a second buffer.
@@ -62,11 +62,10 @@ class QueryStore {
     bool has_row_factors;  // and the scores of some must be multiplied by shared.row_factors
   };
 
-  // Once the copies have landed, converts them to fp16, times `sign`. The warpgroup has met at a
-  // barrier afterwards.
+  // Waits for the copies, and converts Q to fp16, times `sign`. Ends with a warpgroup barrier.
   //
   // bf16 has more range than fp16. A row of usual magnitude fits once it is multiplied by
-  // kBf16Boost. If there is any other, a second pass gives that row a power of two of its own.
+  // kBf16Boost. If any row is unusual, a second pass gives that row a power of two of its own.
   // Either way, no value is rounded by more than 2^-25 of its row's largest.
   MLA_DEVICE static Scaling convert(const Problem& p, const RowBlock& block, int warp, float sign,
                                     SharedStorage& smem) {
@@ -114,7 +113,7 @@ class QueryStore {
   }
 
  private:
-  static constexpr int kTopExponent = 15;  // of fp16
+  static constexpr int kTopExponent = 15;  // the largest exponent of fp16
   static constexpr int kBoostLog2 = 6;
   static constexpr float kBf16Boost = 1 << kBoostLog2;
   static constexpr int kLaneChunks = kLaneCols / kChunkValues;
@@ -142,7 +141,7 @@ class QueryStore {
     }
   }
 
-  // Of a row's largest bf16 value.
+  // Returns the exponent of a row's largest bf16 value.
   MLA_DEVICE static int exponent_of(int row, const SharedStorage& smem) {
     return max(smem.q_exponents[0][row], smem.q_exponents[kAtomStep - 1][row]) - 127;
   }

@@ -1,4 +1,5 @@
-// The kernel for 16-bit caches with blocks of up to 64 rows.
+// hopper_wgmma: the kernel for 16-bit caches with blocks of 32 or 64 query rows. kernel.cuh
+// describes it.
 
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/wgmma/kernel.cuh"

@@ -1,10 +1,10 @@
-// Attention over 16-bit caches for sm_90a. One block fills an SM and takes its query rows through
-// 64-key tiles.
+// Attention over 16-bit caches for sm_90a, shared by hopper_wgmma and hopper_narrow. One block
+// fills an SM and takes its query rows through 64-key tiles.
 //
-// Its four warpgroups have a role each: the loader owns the keys' addresses, the scorer owns Q and
-// the softmax, and two accumulators own half of O each. Shared memory is a ring of three tiles
-// between them; pipeline.cuh has the barriers. `Consumers` names a scorer and the accumulators'
-// sums.
+// Its four warpgroups are specialized. The producer owns the keys' addresses, the QK consumer owns
+// Q and the softmax, and two PV consumers own half of O each. Smem is a three-stage pipeline
+// between them, whose barriers pipeline.cuh describes. The `Consumers` parameter names the QK
+// consumer and the PV product.
 #pragma once
 
 #include "kernels/hopper/heuristics.hpp"
@@ -20,7 +20,7 @@ inline constexpr int kQkRegisters = 144;
 inline constexpr int kPvRegisters = 160;
 static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGroupThreads ==
                   64 * 1024,
-              "the roles share out the SM's whole register file");
+              "the warpgroups share out the SM's whole register file");
 
 template <class Consumers, class T, int kDqk, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
@@ -47,7 +47,8 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kProducerGroup) {
     shrink_registers<kProducerRegisters>();
-    // Pairs serve long calls, whose loop runs faster without the second walk in the kernel.
+    // Multicast serves long calls, whose mainloop is faster without a second copy for simple calls
+    // in the kernel.
     smem.fused_combine.produce_and_prepare(
         p, s, !kMulticast && s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
           producer_mainloop<kKeys == Keys::kListed, is_simple.value>(p, s,
@@ -74,7 +75,7 @@ __global__ __launch_bounds__(kThreads,
     }
     smem.fused_combine.combine(p, s);
   }
-  // The other block of a pair may yet arrive at this one's barriers.
+  // The other block of the cluster may still arrive at this block's barriers.
   if constexpr (kMulticast) sync_cluster();
 }
 
@@ -109,10 +110,11 @@ std::string load_16_bit(Device& device) {
 
 inline constexpr Features k16BitFeatures = kBasicAttention | kCacheAttention | k16BitKeys;
 
-// A block takes about as long over a tile with 16 rows as with 64, but writes
-// and merges them sooner. So a call that is known to leave SMs idle spreads its rows over those.
+// Chooses the query rows of a block. A tile takes about as long with 16 rows as with 64, but fewer
+// rows are written and combined sooner. So a call that is known to leave SMs idle spreads its rows
+// over more blocks.
 inline int choose_rows(const Problem& p, int blocks) {
-  // Costs, in the time that writing out a row takes.
+  // These costs are in units of the time that writing out one row takes.
   constexpr int kTileCost = 56;
   constexpr int kCombineCost = 80;
   constexpr int kSwapAbSaving = 48;
@@ -136,31 +138,32 @@ inline int choose_rows(const Problem& p, int blocks) {
 }
 
 inline Tiling tiling_16_bit(const Problem& p, int blocks, int rows) {
-  // Writing out a block of many rows takes about as long as a tile.
+  // The epilogue of a block with many rows takes about as long as a tile.
   const int work_item_cost = min(rows, p.max_rows()) > kMmaRows / 2 ? 2 : 1;
-  // A lone block is a little faster than its share of memory.
+  // A block that shares its KV with no other can use a little more than its share of memory
+  // bandwidth.
   const int spare_blocks = p.max_rows() <= rows ? blocks / 8 : 0;
   return {
       rows,         blocks,  kMaxBlocksPerWorker, work_item_cost, sizeof(PartialRow), kCounterBytes,
       spare_blocks, kMmaRows};
 }
 
-// Whether every block is known to be soon done.
+// Whether the call is known to give each block only a few tiles.
 inline bool is_short_call(const Problem& p, const Schedule& s) {
   constexpr int kFewTiles = 6;
   const int64_t tiles = max_tiles(p);
   return tiles > 0 && tiles * p.batch <= int64_t{kFewTiles} * s.workers;
 }
 
-// When TMA serves a gang of an even size, the full blocks of a long call run as clusters of two,
-// and each fetches half of every tile for both.
+// In a long call whose workers have an even number of 64-row blocks, those form multicast clusters
+// of two if TMA can be used. Each block then loads half of every tile for both.
 template <class Consumers>
 void attend_16_bit(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
   CacheMaps maps = map_cache(p);
-  // The first pass over a shared prefix runs the same code as the second, and keeps it in the
-  // caches.
+  // The pass over a shared prefix should use the same kernel variant as the second pass, which then
+  // finds its code in the caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
   const bool multicasts =
       maps.usable && s.blocks_per_worker % 2 == 0 && s.block_rows == kMmaRows &&
@@ -170,10 +173,11 @@ void attend_16_bit(const Launch& launch) {
   const Keys paged = multicasts ? Keys::kPagedMulticast : Keys::kPaged;
   const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * s.block_rows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
-  // The ring is too short to hide memory's latency from a gang, which is short of tensor cores. A
-  // lone block is short of bandwidth, and prefetching costs some.
+  // Blocks that share KV are compute-bound, and three stages are too few to hide DRAM latency from
+  // them, so they prefetch to L2. A block on its own is bandwidth-bound, and prefetching would cost
+  // it bandwidth.
   maps.prefetches = s.blocks_per_worker > 1;
-  // Early keys hold up the queries. Many rows make that too dear in a long call.
+  // Loading K in the prologue delays Q, so do it only for 16-row tiles or short calls.
   maps.has_prologue_keys = maps.usable && has_plain_work_items(p, s) &&
                            (s.block_rows == kSwapAbRows || is_short_call(p, s));
   with_format(p.format, [&]<class T>(T) {

@@ -1,14 +1,15 @@
-// The ring that joins the kernel's roles, and everything else in shared memory.
+// The pipeline that joins the kernel's warpgroups, and everything else in smem.
 //
-// Each segment sends its queries and then its key tiles round the ring. Each side of a tile goes
-//   loader --loaded--> scorer --scored--> that side's accumulator --freed--> loader
+// Each split sends its Q tile and then its KV tiles through the pipeline. Each side (half) of a
+// tile goes
+//   producer --full--> QK consumer --p_full--> that side's PV consumer --empty--> producer
 // where an arrow is a barrier. The RoPE part and the label are loaded with the left side, and are
-// free once both sides are. A fourth barrier, `pv_turn`, protects no data: with it the scorer tells
-// an accumulator when to take the tensor cores, in blocks that are not narrow.
+// free once both sides are. A fourth barrier, `pv_turn`, protects no data: with it the QK consumer
+// tells a PV consumer when to use the tensor cores. The swap-AB kernel does not use it.
 //
-// Three tiles are in flight, but a left half is done with early, so five halves hold them: a tile's
-// right half reuses the left of the tile two before, and its left the right of the tile three
-// before.
+// Three tiles are in flight, but a left half is released early, so five halves of smem hold them. A
+// tile's right half reuses the left half of the tile two before, and its left half reuses the right
+// half of the tile three before.
 #pragma once
 
 #include "kernels/hopper/fused_combine.cuh"
@@ -19,29 +20,30 @@ namespace mla::gpu::hopper {
 inline constexpr int kStages = 3;
 inline constexpr int kHalves = kStages * kSides - 1;
 
-// While the accumulators write out one segment, they have passed on the queries of the next, each
-// stage can hold the start of another, and one more can wait for a stage.
+// The splits that can be in flight. While the PV consumers write out one, they have released the Q
+// tile of the next, each stage can hold the start of another, and one more can wait for a stage.
 inline constexpr int kOpenSplits = kStages + 3;
 
 struct OpenSplit {
   Destination split;
-  // Published with the segment's last tile at a break, and else with the tile after.
+  // The QK consumer publishes these with the split's last tile at a break, and otherwise with the
+  // tile after it.
   alignas(8) float normalizers[kMmaRows];
   float lse2[kMmaRows];
 };
 
-// A block's rows fill the first half of every warp's rows before the second, so that few rows are
-// written out in half the time.
+// A block's query rows fill the first 8 rows of every warp before the second 8, so that the
+// epilogue of up to 32 rows takes half the time.
 inline constexpr int kHalfRows = kMmaRows / 2;
 
 MLA_DEVICE int block_row(int warp, int half, int in_band) {
   return half * kHalfRows + warp * kBandRows + in_band;
 }
 
-// One of the two that a thread has in its accumulators.
+// Returns the block row of one of the two accumulator rows that a thread has.
 MLA_DEVICE int own_row(int half) { return block_row(warp_in_group(), half, lane_index() / 4); }
 
-// A role's place in the ring.
+// A warpgroup's pipeline state.
 struct Cursor {
   int stage = 0;
   int parity = 0;
@@ -64,13 +66,14 @@ struct Cursor {
 MLA_DEVICE int next_open_split(int index) { return index + 1 < kOpenSplits ? index + 1 : 0; }
 
 inline constexpr int kSwapAbRows = 16;
-inline constexpr int kFirstSideBarrier = 4;  // of two, at which a narrow accumulator's warps meet
+// The first of two named barriers, one for each swap-AB PV consumer.
+inline constexpr int kFirstSideBarrier = 4;
 
-// What the roles of narrow/ have in place of the rest of Q.
+// The smem that the swap-AB kernel has in place of q_rest.
 struct SwapAbStorage {
   Part<kMaxDqk / kAtomCols, kSwapAbRows> q;
   SoftmaxTables<kSwapAbRows, 2> softmax;
-  // Each warp's largest sum in each row of a partial result.
+  // Each warp's largest magnitude in each row of a partial result.
   Vector<float, kGroupWarps> magnitudes[kOpenSplits][kSides][kSwapAbRows];
   bool has_factors[kStages];
 };
@@ -80,7 +83,7 @@ struct SharedStorage {
   // RoPE keys are dead once the scores are computed, so the probabilities take their place.
   RopePart ropes[kStages];
   union {
-    HalfPart q_rest;  // the columns of Q that do not fit in the scorer's registers
+    HalfPart q_rest;  // the columns of Q that do not fit the QK consumer's registers
     SwapAbStorage swap_ab;
   };
 
@@ -88,23 +91,25 @@ struct SharedStorage {
   FusedCombine fused_combine;
 
   TileLabel labels[kStages];
-  uint64_t seen[kStages][kMmaRows];  // a bit for each key, with TileLabel::kMasked
-  // By which the accumulators shrink before adding the tile.
+  uint64_t seen[kStages][kMmaRows];  // each row's mask bits, if the label has kMasked
+  // The factors by which the PV consumers rescale O before adding the tile.
   alignas(8) float factors[kStages][kMmaRows];
   OpenSplit splits[kOpenSplits];
-  RowView views[kMmaRows];    // the loader's own
-  bool has_prologue_queries;  // the scorer has fetched the first segment's
+  RowView views[kMmaRows];    // each row's mask, for the producer alone
+  bool has_prologue_queries;  // the QK consumer has loaded the first split's Q
   bool
-      has_prologue_keys[kGroupWarps];  // an accumulator has fetched a warp's part of its first tile
+      // A PV consumer has loaded a warp's rows of the first KV tile.
+      has_prologue_keys[kGroupWarps];
 
-  Barrier prologue_issued;  // protects those two
+  Barrier prologue_issued;  // protects the two flags above
   Barrier full[kStages][kSides];
   Barrier p_full[kStages];
   Barrier pv_turn[kStages][kSides];
-  Barrier empty[kStages][kSides];  // counts both blocks of a pair, as each writes to the other
+  // With multicast, counts both blocks, since each writes to the other's smem.
+  Barrier empty[kStages][kSides];
 
-  // The other block of a pair, and a cue, arrive once for each warp. `prologue_groups` fetch ahead
-  // of the loader.
+  // Arrivals from the other block of a cluster, and those on pv_turn, are one for each warp.
+  // `prologue_groups` is the number of warpgroups that issue prologue loads.
   MLA_DEVICE void init_barriers(int cluster_blocks, int prologue_groups) {
     MLA_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
@@ -127,7 +132,8 @@ MLA_INLINE constexpr int first_step(Side side) {
   return (kDqk - kMaxDv + side * kHalfCols) / kMmaDepth;
 }
 
-// Calls `use` with the part of a tile that holds a step, and the step within it.
+// Calls `use` with the tile part that holds a step of Q K^T, and with the step's index within that
+// part.
 template <int kDqk, class Use>
 MLA_DEVICE auto at_step(const SharedStorage& smem, Cursor at, int step, Use use) {
   if (step < first_step<kDqk>(kLeft)) return use(smem.ropes[at.stage], step);
@@ -141,12 +147,12 @@ MLA_DEVICE Descriptor key_operand(const SharedStorage& smem, Cursor at, int step
                        [](const auto& part, int within) { return operand(part, within); });
 }
 
-// The `step`th 16 keys of a half, from a column on.
+// Returns the V operand of a half for keys 16 * step onward, from column `col`.
 MLA_DEVICE Descriptor value_operand(const HalfPart& half, int col, int step) {
   return operand(half, col / kMmaDepth) + step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
 }
 
-static_assert(sizeof(SharedStorage) <= kMaxSmemBytes, "the ring must fit one SM");
+static_assert(sizeof(SharedStorage) <= kMaxSmemBytes, "the pipeline must fit one SM");
 static_assert(kTileKeys == kAtomCols, "a tile's probabilities must fit its RoPE part");
 
 }  // namespace mla::gpu::hopper

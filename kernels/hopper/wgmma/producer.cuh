@@ -1,8 +1,9 @@
-// The loader role: fills the ring with what producer_mainloop() names.
+// The producer of the 16-bit kernels: it fills the pipeline with the tiles that producer_mainloop()
+// names.
 //
-// If all a warp's keys are there and follow each other in one page, TMA fetches them. Otherwise the
-// warp gathers them itself, and writes zeros for the absent ones, so that no unused slot is ever
-// read.
+// If all 16 of a warp's keys are present and consecutive in one page, TMA loads them. Otherwise the
+// warp gathers them with cp.async and writes zeros for the absent ones, so that no unused cache
+// slot is ever read.
 #pragma once
 
 #include "kernels/hopper/prefetch.cuh"
@@ -21,7 +22,7 @@ class Producer {
   MLA_DEVICE Producer(const Problem& p, const CacheMaps& maps, SharedStorage& smem)
       : p_(p), maps_(maps), smem_(smem), warp_(uniform(warp_in_group())) {}
 
-  // Half of a pair must load its share of the keys even with no rows of its own.
+  // A block of a multicast cluster must load its share of the keys even if it has no query rows.
   static constexpr bool kNeedsEverySplit = kMulticast;
 
   MLA_DEVICE void open(const Destination& split, bool has_keys) {
@@ -36,7 +37,8 @@ class Producer {
       return;
     }
     const auto [mine, present] = find_query(split.block);
-    // Only lists make segments so short that queries are much of the traffic.
+    // Only sparse calls have splits so short that Q is much of the traffic, so only they prefetch
+    // Q's right half.
     if (const int lane = unhoisted_lane_index();
         kKeys == Keys::kListed && (present >> lane & 1U) != 0) {
       const char* right =
@@ -48,8 +50,9 @@ class Producer {
                             kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
   }
 
-  // For the scorer, before its work, so that a block's first queries need not wait for the walk,
-  // nor the first keys for them. Each warp puts its rows where open() would.
+  // Loads the first split's Q, so that it need not wait for the tile scheduler, nor the first keys
+  // for it. The QK consumer calls this before its mainloop. Each warp puts its rows where open()
+  // would.
   MLA_DEVICE void load_prologue_queries(const Schedule& s) {
     const RowBlock block =
         first_rows(p_, s, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
@@ -62,13 +65,14 @@ class Producer {
       gather_right<kQueryRows>(mine, present, kEvictNormal);
       cp_async_wait_all();
     }
-    // A narrow scorer's warps read each other's rows.
+    // The warps of a swap-AB QK consumer read each other's rows.
     if constexpr (kSwapAb) sync_warpgroup(kQkBarrier);
     __syncwarp();
   }
 
-  // For an accumulator, before its work. Each warp starts what load() would. It first sends a guess
-  // at that to L2, since the prior kernel may take a while yet.
+  // Starts the TMA loads of the first KV tile, as load() would. A PV consumer calls this before its
+  // mainloop. Each warp first prefetches a guess at its keys to L2, since the prior kernel may take
+  // a while yet.
   MLA_DEVICE void load_prologue_keys(const Schedule& s) {
     Box box{};
     MLA_NO_UNROLL
@@ -111,7 +115,8 @@ class Producer {
     const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, kv_head};
 
     acquire_left(flags);
-    // A lone block is short of bandwidth. More than a tile and a half under way only take longer.
+    // A block that shares its KV with no other is bandwidth-bound. More than a tile and a half in
+    // flight would only queue.
     if (!kMulticast && by_tma && !maps_.prefetches)
       smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
@@ -137,17 +142,17 @@ class Producer {
 
  private:
   static constexpr bool kHasRope = kDqk > kMaxDv;
-  // Of a warp's rows, those that the scorer may take queries from.
+  // How many of a warp's 16 tile rows can hold queries.
   static constexpr int kQueryRows = kSwapAb ? kBandRows : kWarpRows;
 
-  // A warp's keys, for TMA.
+  // The TMA coordinates of a warp's keys.
   struct Box {
     int page;
     int band;
     int kv_head;
   };
 
-  // The blocks of a pair take turns by warp, and each fetches for both.
+  // The two blocks of a cluster issue the loads of alternate warps, each for both blocks.
   MLA_DEVICE bool has_turn() const {
     return !kMulticast || warp_ % 2 == static_cast<int>(blockIdx.x % 2);
   }
@@ -163,7 +168,7 @@ class Producer {
     return {p_.q.row(block.locate(p_, row)), __ballot_sync(kAllLanes, row < block.rows)};
   }
 
-  // Returns whether the queries are there.
+  // Waits until the prologue loads are issued. Returns whether they included the first Q.
   MLA_DEVICE bool claim_prologue_loads() {
     smem_.prologue_issued.wait(0);
     if (kKeys == Keys::kPaged && maps_.has_prologue_keys)
@@ -224,7 +229,8 @@ class Producer {
     tma_prefetch(maps_.halves, origin(box, side), maps_.policy);
   }
 
-  // Fills the warp's rows from those that its lanes name. Rows whose bit is clear get zeros.
+  // Fills the warp's tile rows, where lane r gives the address of row r. Rows whose bit in
+  // `present` is clear get zeros.
   template <int kRows = kWarpRows>
   MLA_DEVICE void gather_tile(RowParts mine, uint32_t present, uint64_t policy) {
     gather_left<kRows>(mine, present, policy);

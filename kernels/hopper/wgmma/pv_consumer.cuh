@@ -1,4 +1,5 @@
-// The accumulator role: takes one side of each tile from the ring, and adds it to its sums.
+// The mainloop of a PV consumer of the 16-bit kernels. It takes one side of each tile from the
+// pipeline, and passes it to a PvProduct.
 #pragma once
 
 #include "kernels/hopper/wgmma/pipeline.cuh"
@@ -20,11 +21,12 @@ class PvConsumer {
         product.add(cursor_);
         release(cluster_blocks);
       }
-      // Writing out takes long, and the loader can use the queries' room meanwhile.
+      // The next Q tile is released before the epilogue, so that the producer can refill its stage
+      // meanwhile.
       const bool is_break = (flags & TileLabel::kBreak) != 0;
       flags = is_break ? 0 : pass_queries(cluster_blocks);
       product.epilogue();
-      if (is_break) acquire();  // the next piece is described with its first tile
+      if (is_break) acquire();  // the next fixed-size split is described with its first tile
     }
   }
 
@@ -41,7 +43,7 @@ class PvConsumer {
     cursor_ = cursor_.next();
   }
 
-  // A segment's first tile holds its queries.
+  // Releases a split's first tile, which holds Q. Returns its flags.
   MLA_DEVICE uint32_t pass_queries(int cluster_blocks) {
     const uint32_t flags = acquire();
     if ((flags & TileLabel::kStop) == 0) release(cluster_blocks);

@@ -1,4 +1,4 @@
-// Half of the output of a block of up to 64 rows: O += P V, and writing it out.
+// O += P V for half of the columns of a block of up to 64 query rows, and its epilogue.
 #pragma once
 
 #include "kernels/gpu/partials.hpp"
@@ -103,7 +103,7 @@ class PvProduct {
 
   MLA_DEVICE Staging& staging() const { return smem_.stagings[threadIdx.x / kWarpLanes]; }
 
-  // In a row of 16-bit values.
+  // Returns the byte offset of an output tile in a row of 16-bit values.
   MLA_DEVICE int out_tile_offset(int out_tile) const {
     return (side_ * kHalfCols + out_tile * kOutTileCols) * kValueBytes;
   }
@@ -112,7 +112,7 @@ class PvProduct {
   const Schedule& s_;
   SharedStorage& smem_;
   int side_;
-  int index_;  // of the segment
+  int index_;  // the split's index in SharedStorage::splits
   OutputTile out_tiles_[kOutTiles] = {};
 };
 

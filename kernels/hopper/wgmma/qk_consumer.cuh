@@ -1,11 +1,11 @@
-// The scorer role: S = Q K^T, the mask and the running softmax. It leaves each tile's
-// probabilities and rescaling factors in the stage, and writes the LSE.
+// The QK consumer of hopper_wgmma: S = Q K^T, the mask and the online softmax. It leaves each
+// tile's probabilities and rescale factors in the stage, and writes the LSE.
 //
-// Most of Q stays in registers. That leaves shared memory to the ring, and spares its bandwidth: a
-// 64 x 64 wgmma with both operands there would use all of it.
+// Most of Q stays in registers. That leaves smem to the pipeline and saves its bandwidth, all of
+// which a 64 x 64 wgmma with both operands in smem would use.
 //
-// online_softmax.hpp says when a row is rescaled. The largest weight is seldom a round 1, so with
-// bf16 weights the output is divided by their sum as they were rounded.
+// online_softmax.hpp says when a row is rescaled. The largest weight is seldom exactly 1, so with
+// bf16 weights the output is divided by the sum of the rounded weights.
 #pragma once
 
 #include "kernels/hopper/wgmma/pipeline.cuh"
@@ -36,7 +36,7 @@ class QkConsumer {
       while ((flags & TileLabel::kLast) == 0) {
         Scores scores;
         issue_qk(scores, progress);
-        // Reads of shared memory are slow while wgmmas run, so these go ahead of the wait.
+        // Smem reads are slow while wgmmas run, so these two are issued before the wait.
         flags = mask_flags();
         progress.ready = is_ready(cursor_.next());
         wgmma_wait();
@@ -57,7 +57,7 @@ class QkConsumer {
 
   using Rule = RescaleRule<T>;
 
-  // Each lane keeps its own part of the sums until the segment ends.
+  // A lane's state for one of its rows. The lanes' sums are reduced only in the epilogue.
   struct Row {
     OnlineSoftmax<Rule> softmax;
     float rounded_sum = 0;
@@ -66,12 +66,13 @@ class QkConsumer {
     // largest score.
     int limit = INT32_MIN;
     int top = 0;
-    float max_logit = -kInfinity;  // with fp16; the row's is the largest of its lanes'
+    // Kept only with fp16; the row's max logit is the largest of its lanes'.
+    float max_logit = -kInfinity;
   };
 
   struct Progress {
     bool ready = false;         // the tile's product can start with no wait and no fence
-    bool has_signaled = false;  // both accumulators were cued early for the tile before
+    bool has_signaled = false;  // both PV consumers were already signaled for the tile before
   };
 
   static constexpr bool kHasRope = kDqk > kMaxDv;
@@ -79,8 +80,7 @@ class QkConsumer {
 
   static constexpr int kSteps = kDqk / kMmaDepth;
   static constexpr int kFirstRightStep = first_step<kDqk>(kRight);
-  // The first steps read Q from shared memory. Those queue up, which leaves time to check a
-  // barrier.
+  // The first steps read Q from smem. Those wgmmas queue up, which leaves time to test a barrier.
   static constexpr int kRegisterSteps = 21;
   static constexpr int kSmemSteps = kSteps - kRegisterSteps;
   static_assert(kSmemSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
@@ -109,14 +109,15 @@ class QkConsumer {
     return uses_tma_ && is_full(at, kLeft) && label(at.stage).all_present();
   }
 
-  // These pass on the previous tile.
+  // Passes the previous tile's probabilities to the PV consumers.
   MLA_DEVICE void publish() {
     fence_async_proxy();
     smem_.p_full[cursor_.previous_stage()].arrive();
   }
 
-  // The left accumulator is cued to multiply a tile once the next tile's product is all issued. The
-  // right one is cued during the softmax, when the tensor cores would otherwise be idle.
+  // Lets a PV consumer multiply the previous tile. The left one is signaled once this tile's Q K^T
+  // is all issued. The right one is signaled during the softmax, when the tensor cores would
+  // otherwise be idle.
   MLA_DEVICE void signal_pv(Side side, bool condition) {
     smem_.pv_turn[cursor_.previous_stage()][side].arrive_if(condition && lane_index() == 0);
   }
@@ -145,7 +146,8 @@ class QkConsumer {
     sync_warpgroup(kQkBarrier);
   }
 
-  // If memory is what we wait for, the previous tile should be on its way back meanwhile.
+  // Waits for one side of the tile. If it is not there yet, the PV consumers are signaled first, so
+  // that the previous tile's stage is released meanwhile.
   MLA_DEVICE void wait_and_signal_pv(Side side, Progress& progress) {
     if (is_full(cursor_, side)) return;
     signal_pv(kLeft, !progress.has_signaled);
@@ -160,7 +162,8 @@ class QkConsumer {
     bool gathered = false;
     if (!progress.ready) {
       wait_and_signal_pv(kLeft, progress);
-      // Gathered rows are ordinary writes. The fence is too slow to take for every tile.
+      // Gathered rows were not written by TMA, so wgmma needs a proxy fence. The fence is too slow
+      // to take for every tile.
       gathered = !uses_tma_ || !label(cursor_.stage).all_present();
       if (gathered) fence_async_proxy();
     }
@@ -200,7 +203,7 @@ class QkConsumer {
     }
   }
 
-  // Of the lane's share of a row.
+  // Returns the largest logit in the lane's share of a row.
   MLA_DEVICE float largest_logit(Scores& scores, int half) const {
     return rounded_logit(max_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); }),
                          p_.scale_log2);
@@ -288,15 +291,17 @@ class QkConsumer {
     }
   }
 
-  // The largest of these over a row's lanes is its max logit, if the call wants that.
+  // Returns the lane's candidate for a row's max logit, which is the largest of these over the
+  // row's lanes.
   MLA_DEVICE float max_logit(const Row& row) const {
     if constexpr (Rule::kFalls) return row.max_logit;
     const float reference = row.softmax.reference;
     return reference >= 0 ? bit_cast<float>(row.top) * p_.scale_log2 : reference;
   }
 
-  // At a break, the next tile's product passes this one on, as it does inside a segment. Otherwise
-  // it goes at once, and the normalizers follow with the next queries or the stop.
+  // Finishes a split's softmax. At a break, the next tile's Q K^T publishes the last tile, as it
+  // does inside a split. Otherwise that tile is published at once, and the normalizers follow with
+  // the next Q tile or the stop.
   MLA_DEVICE void epilogue(Row (&rows)[2], OpenSplit& open, bool is_break) {
     if (!is_break) hand_over();
     float sums[2] = {rows[0].softmax.sum, rows[1].softmax.sum};

@@ -1,5 +1,5 @@
-// One validated mla_cache_append, and its arithmetic. Each back end only shares out the chunks and
-// finds the largest magnitude in each group of them.
+// One validated mla_cache_append, and its arithmetic. A back end only shares out the chunks between
+// threads, and finds the largest magnitude in each scale group.
 #pragma once
 
 #include "kernels/common/attention/paged_keys.hpp"
@@ -8,7 +8,7 @@
 namespace mla {
 
 struct Rotation {
-  const int32_t* positions = nullptr;  // null if there is none
+  const int32_t* positions = nullptr;  // null if the call applies no RoPE
   const float* cos_sin = nullptr;
   int max_positions = 0;
   int pairs = 0;
@@ -19,7 +19,7 @@ struct Append {
   int rows = 0;  // tokens * KV heads
   Divisor kv_heads;
   int d_qk = 0;
-  bool aligned = false;  // as in Problem
+  bool aligned = false;  // as Problem::aligned
   const int32_t* slots = nullptr;
   QuantizedTensor keys;
   QuantizedTensor cache;
@@ -28,7 +28,7 @@ struct Append {
   FaultFlags faults;
 };
 
-// The way of one row from the keys to the cache.
+// Moves one row from the keys to the cache.
 class AppendedRow {
  public:
   // Rows from a.rows on are skipped. `packing` is the cache's.
@@ -43,7 +43,8 @@ class AppendedRow {
     if (!packing.is_block()) whole_scale_ = a.cache.whole_scale();
   }
 
-  // Finds the row's place, and returns whether it has one. Loads need not wait for this.
+  // Finds the row's cache slot, and returns whether it has one. The row's loads need not wait for
+  // this.
   MLA_INLINE bool locate_slot() {
     const KeySlot slot = a_.pages.at_slot(slot_);
     if (slot_ >= 0 && !slot.present()) a_.faults.raise(Fault::kSlot);
@@ -59,7 +60,7 @@ class AppendedRow {
     return wanted_;
   }
 
-  // The chunks that share a scale of their own, or 1.
+  // The number of chunks in a scale group, or 1 in a format without groups.
   MLA_INLINE int group_chunks() const {
     return packing_.is_block() ? (1 << packing_.scheme.group_log2) / kChunkValues : 1;
   }
@@ -79,7 +80,7 @@ class AppendedRow {
     return values;
   }
 
-  // `largest` is largest_magnitude over the chunk's group.
+  // Quantizes and stores a chunk. `largest` is largest_magnitude() over the chunk's scale group.
   MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
     if (!wanted_ || col >= width_) return;
     const QuantScheme& scheme = packing_.scheme;
@@ -99,7 +100,7 @@ class AppendedRow {
   }
 
  private:
-  // Value `index` of the RoPE part.
+  // Returns value `index` of the RoPE part after its rotation.
   MLA_INLINE float turn(float value, int index) const {
     const int pairs = a_.rotation.pairs;
     const bool is_second = a_.rotation.interleaved ? index % 2 != 0 : index >= pairs;

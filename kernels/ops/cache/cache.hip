@@ -1,6 +1,7 @@
-// Append and gather. Sixteen lanes serve a row, and each has all its loads in flight at once.
+// Append and gather on a GPU. Sixteen lanes serve a row, and each has all its loads in flight at
+// once.
 //
-// Gather may keep every request's range in shared memory. Its barrier follows their writing.
+// Gather may keep every request's range in smem. Its one barrier follows the writing of those.
 #include <array>
 #include <utility>
 
@@ -13,7 +14,8 @@ namespace mla::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-// So that 8,192 rows run at once on a large GPU. Older AMD GPUs have half the registers.
+// This many resident blocks let a large GPU run 8,192 rows at once. Older AMD GPUs have half the
+// registers.
 [[maybe_unused]] constexpr int kResidentBlocks = MLA_GPU_CUDA + MLA_CDNA + MLA_RDNA > 0 ? 4 : 2;
 constexpr int kRowLanes = 16;
 constexpr int kBlockRows = kThreads / kRowLanes;
@@ -27,7 +29,7 @@ constexpr int kUnaligned = kFormats;
 template <int kVariant>
 struct Variant {
   static constexpr bool kAligned = kVariant != kUnaligned;
-  // The unaligned one goes a step at a time, as it has code for every format.
+  // The unaligned variant takes one step at a time, since it has code for every format.
   static constexpr int kSteps = kAligned ? ceil_div(kMaxDqk, kStepCols) : 1;
 
   MLA_DEVICE static Packing packing(const QuantizedTensor& cache) {
@@ -57,7 +59,7 @@ struct Variant {
 MLA_DEVICE int first_row() { return spread_index() * kBlockRows; }
 MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 
-// Of each run of `lanes` lanes in a row, a power of two.
+// Returns the largest value in each group of `lanes` adjacent lanes, which is a power of two.
 MLA_DEVICE uint32_t max_among(int lanes, uint32_t value) {
   MLA_UNROLL
   for (int mask = 1; mask < kRowLanes; mask *= 2) {
@@ -97,7 +99,8 @@ struct Owners {
   Owner at[kThreads];
 };
 
-// For a batch with a thread for each request. It takes one round of loads, and a search several.
+// Finds a token's request in a batch that has no more requests than a block has threads. It takes
+// one round of global loads, where a search takes several.
 MLA_DEVICE Owner ask_every_request(const Gather& g, int token) {
   auto& owners = smem_as<Owners>();
   if (const int request = thread_index(); request < g.batch) {
@@ -115,7 +118,8 @@ MLA_DEVICE Owner ask_every_request(const Gather& g, int token) {
   return found > 0 ? owners.at[found - 1] : Owner{-1, {}, 0};
 }
 
-// The search passes bad offsets by, so the blocks also share out the checking of them.
+// Finds a token's request by binary search. That skips invalid offsets, so the blocks also share
+// out the checking of all offsets.
 MLA_DEVICE Owner search_for_owner(const Gather& g, int token) {
   const int64_t threads = int64_t{kThreads} * gridDim.x * gridDim.y;
   for (int64_t request = int64_t{kThreads} * spread_index() + thread_index(); request < g.batch;
@@ -126,8 +130,8 @@ MLA_DEVICE Owner search_for_owner(const Gather& g, int token) {
   return {request, g.ranges.of(request, g.faults), g.start(request)};
 }
 
-// A row's data comes after two or three lookups, which are most of a small call if each goes to
-// memory. This covers the start of every table.
+// Prefetches the start of every table to L2. A row's data comes after two or three dependent
+// lookups, which would be most of a small call's time if each went to DRAM.
 MLA_DEVICE void prefetch_lookups(const Gather& g) {
   const int entry = thread_index() * (kCacheLineBytes / static_cast<int>(sizeof(int32_t)));
   const auto prefetch = [&](const int32_t* table, int64_t entries) {

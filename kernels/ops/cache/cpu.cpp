@@ -8,7 +8,7 @@
 namespace mla::cpu {
 namespace {
 
-// Fewer are not worth waking a thread for.
+// Fewer rows are not worth waking a thread for.
 constexpr int kMinRows = 16;
 
 void append_row(const Append& a, int index) {

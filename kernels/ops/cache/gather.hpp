@@ -1,4 +1,5 @@
-// One validated mla_cache_gather, and its arithmetic. Each back end only shares out the chunks.
+// One validated mla_cache_gather, and its arithmetic. A back end only shares out the chunks between
+// threads.
 #pragma once
 
 #include "kernels/common/attention/paged_keys.hpp"
@@ -10,9 +11,9 @@ namespace mla {
 struct Gather {
   int batch = 0;
   int d_qk = 0;
-  bool aligned = false;  // as in Problem
+  bool aligned = false;  // as Problem::aligned
   Divisor kv_heads;
-  Queries ranges;  // of the output's tokens
+  Queries ranges;  // each request's range of output tokens
   const int32_t* starts = nullptr;
   QuantizedTensor cache;
   PagedKeys pages;
@@ -21,7 +22,7 @@ struct Gather {
 
   MLA_INLINE int start(int request) const { return starts != nullptr ? starts[request] : 0; }
 
-  // The `index`th key that a request wants.
+  // Returns the cache slot of the key at position start + index of a request.
   MLA_INLINE KeySlot locate(int request, int start, int index) const {
     const int end = start < 0 ? -1 : min(start, kMaxKeys) + min(index, kMaxKeys - 2) + 1;
     const KeyRange keys = pages.of(request, end, faults);
@@ -30,7 +31,7 @@ struct Gather {
   }
 };
 
-// The way of one row from the cache to the output.
+// Moves one row from the cache to the output.
 class GatheredRow {
  public:
   struct Loaded {

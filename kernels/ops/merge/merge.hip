@@ -1,5 +1,5 @@
-// The merge of states. A thread takes eight columns, and a block takes whole rows, so that one
-// barrier can keep a row's new LSE from replacing an old one that is still being read.
+// mla_merge on a GPU. A thread takes eight columns. A block takes whole rows, so that one barrier
+// can keep a row's new LSE from overwriting an old one that is still being read.
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/wave.hpp"
 #include "kernels/ops/merge/merge.hpp"

@@ -1,4 +1,5 @@
-// One validated mla_merge, and its work on eight columns of a row.
+// One validated mla_merge, and its arithmetic on eight columns of a row. A state is an attention
+// output with its LSE.
 #pragma once
 
 #include <cfloat>
@@ -11,7 +12,7 @@ namespace mla {
 
 inline constexpr int kMaxInputs = 32;
 
-// `count` states, a step of bytes apart.
+// `count` states, which are out_step and lse_step bytes apart.
 struct States {
   Tensor out;
   Tensor lse;
@@ -33,14 +34,15 @@ struct StateMerge {
   const float* sinks = nullptr;
   States result;  // its lse.data is null if not wanted
 
-  // For a call with a shared prefix, whose one input also has max logits, laid out as its LSE is.
-  // Tokens that no request owns are left as they are.
+  // These four serve the merge of a shared-prefix call. Its one input also has max logits, in the
+  // layout of its LSE. Tokens outside *owned_from to *owned_to belong to no request, and are left
+  // unchanged.
   const int32_t* owned_from = nullptr;
   const int32_t* owned_to = nullptr;
   const char* input_max = nullptr;
   Tensor max_logits;
-  // Each state is already scaled by the sinks, as if it were the only one. Where it is, it then
-  // passes with no second rounding.
+  // Each state is already scaled by the sinks, as if it were the only state. A row that has keys in
+  // only one state then passes through with no second rounding.
   bool states_have_sinks = false;
 
   int input_count = 0;
@@ -77,7 +79,7 @@ class MergedRow {
     store(col, scaled(out, factor));
   }
 
-  // Once all of the row's columns are merged.
+  // Writes the row's LSE and max logit. All of its columns must have been merged first.
   MLA_INLINE void store_statistics() const {
     if (m_.result.lse.data != nullptr)
       *reinterpret_cast<float*>(m_.result.lse.row(at_)) =

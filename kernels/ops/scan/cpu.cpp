@@ -16,7 +16,7 @@ void write_plain(char* row, int index, Code code, float value) {
   }
 }
 
-// A state goes through a span of steps at a time, since that is how b and c lie in memory.
+// Each state takes a span of steps at a time, since b and c are contiguous along the steps.
 void scan_channel(const Scan& s, int request, int channel) {
   constexpr int kSpanSteps = 256;
   const int group = s.group_channels.quotient(channel);

@@ -6,8 +6,8 @@
 
 namespace mla::gpu {
 
-// Those of several rows, so that the format is chosen once for all. Only the first `count` steps
-// are read, and the rest are 0.
+// Loads four steps of several rows, so that one branch on the format serves them all. Only the
+// first `count` steps are read, and the rest are 0.
 template <int kRows>
 MLA_DEVICE void load_quads(Chunk (&codes)[kRows], const char* const (&rows)[kRows], int step,
                            int count, Code code, bool aligned) {
@@ -53,7 +53,7 @@ MLA_DEVICE void decode_quads(Quad (&values)[kRows], const Chunk (&codes)[kRows],
   }
 }
 
-// Only the first `count` are written.
+// Stores the first `count` of four steps.
 MLA_DEVICE void store_quad(char* row, int step, int count, Code code, bool aligned,
                            const Quad values) {
   const bool is_whole = aligned && count >= kQuadValues;

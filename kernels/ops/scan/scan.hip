@@ -2,7 +2,7 @@
 // threads share them, and tiled.hpp how they go through many steps.
 //
 // A single step needs no tiles, and so few registers that many blocks can wait for their states at
-// once. Its shared memory holds each lane's part of the output, and its barrier follows their
+// once. Its smem holds each lane's part of the output, and its barrier follows their
 // writing.
 #include <algorithm>
 #include <array>
@@ -65,13 +65,13 @@ class SingleStep {
   ScanShare share_;
 };
 
-// How the blocks are dealt.
+// How block indices map to a request, a group and its channels.
 struct BlockMap {
   Divisor group_blocks;
   Divisor groups;
 };
 
-// NVIDIA's compiler would otherwise take all the registers there are.
+// Without this launch bound, NVIDIA's compiler would use all the registers there are.
 template <class States>
 constexpr int kResidentBlocks = MLA_GPU_CUDA && States::kOwn <= 4 ? 4 : 1;
 
@@ -102,7 +102,8 @@ Form form_of() {
           States::kChannels};
 }
 
-// The choice among them depends on the states alone, as the bits must.
+// The kernel variants. They round differently, so the choice between them depends only on the
+// number of states.
 template <template <class> class Way>
 std::array<Form, 6> forms() {
   return {form_of<Way, 1, 4>(), form_of<Way, 4, 4>(),  form_of<Way, 8, 4>(),

@@ -25,14 +25,14 @@ struct Scan {
   int channels = 0;
   int steps = 0;
   int states = 0;
-  Divisor group_channels;  // that share b and c
-  Divisor delta_channels;  // that share a row of delta
+  Divisor group_channels;  // the channels that share b and c
+  Divisor delta_channels;  // the channels that share a row of delta
   bool has_softplus = false;
   bool aligned = false;  // every row starts on a multiple of four of its values
   Code code = Code::kFloat;
   Code out_code = Code::kFloat;
 
-  // By request, group and row.
+  // These tensors are indexed by request, group and row.
   Tensor u;
   Tensor delta;
   Tensor b;
@@ -63,7 +63,7 @@ struct Scan {
 
   MLA_INLINE float skip(int channel) const { return d != nullptr ? d[channel] : 0.0F; }
 
-  // From delta to dt.
+  // Turns values of delta into time steps dt.
   template <int kCount>
   MLA_INLINE Vector<float, kCount> time_steps(Vector<float, kCount> deltas, float own_bias) const {
     MLA_UNROLL

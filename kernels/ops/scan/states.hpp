@@ -15,7 +15,7 @@ struct ScanShare {
   int first_channel;
   int channels;
 
-  // Rows past the last repeat it.
+  // Returns the channel of a row of the block. Rows past the last repeat the last.
   MLA_DEVICE int channel(int row) const { return first_channel + min(row, channels - 1); }
 };
 
@@ -27,8 +27,9 @@ class ScanStates {
   static constexpr int kStates = kOwn * kLanes;
   static constexpr int kChannels = kScanThreads / kLanes;
 
-  // The lanes of two channels alternate. Shared memory serves a wide read twice as fast if
-  // neighbours want the same values, which then holds for a state's values and for a channel's.
+  // The lanes of two channels alternate. Smem serves a wide read twice as fast if neighbouring
+  // lanes want the same values, and this order makes that hold both for a state's values and for a
+  // channel's.
   MLA_DEVICE static int row() { return thread_index() / (2 * kLanes) * 2 + thread_index() % 2; }
   MLA_DEVICE static int state(int index) { return index * kLanes + thread_index() / 2 % kLanes; }
   MLA_DEVICE static int thread_of(int row, int lane) {
@@ -50,7 +51,7 @@ class ScanStates {
     part = fmaf(states_[index], c, part);
   }
 
-  // `part(lane)` gives the parts of these steps.
+  // Returns the outputs of kCount steps. `part(lane)` gives each lane's partial sums for them.
   template <int kCount, class Part>
   MLA_DEVICE static Vector<float, kCount> output(Vector<float, kCount> u, float skip, Part part) {
     MLA_UNROLL

@@ -1,7 +1,7 @@
 // A block's scan of some channels of one group through all their steps, a tile at a time. Besides
 // keeping their states, the threads move the tiles, four steps of a row each, and fetch one ahead.
 //
-// Shared memory holds a tile's dt, dt * u, b and c, and each lane's part of the output. One barrier
+// Smem holds a tile's dt, dt * u, b and c, and each lane's part of the output. One barrier
 // follows the writing of the first four, and the other that of the parts.
 #pragma once
 
@@ -13,7 +13,8 @@ namespace mla::gpu {
 template <class States>
 class TiledScan {
  public:
-  // In a row of a tile. More states have fewer, so that what is fetched fits the registers.
+  // The quads of steps in a row of a tile. Variants with more states have fewer, so that the
+  // prefetched tile fits the registers.
   static constexpr int kQuads = States::kStates <= 32 ? 8 : States::kStates <= 128 ? 4 : 2;
   static constexpr int kTileSteps = kQuads * kQuadValues;
 
@@ -75,7 +76,7 @@ class TiledScan {
   static constexpr int kChannelMoves = ceil_div(States::kChannels, kRowsAtOnce);
   static constexpr int kStateMoves = ceil_div(States::kStates, kRowsAtOnce);
 
-  // Where each array starts among a thread's moves.
+  // The index of each input's first row among the rows that a thread loads.
   static constexpr int kU = 0;
   static constexpr int kDelta = kU + kChannelMoves;
   static constexpr int kB = kDelta + kChannelMoves;
@@ -114,7 +115,7 @@ class TiledScan {
     }
   }
 
-  // By the first `count` steps of a quad.
+  // Advances the states by the first `count` steps of a quad.
   MLA_DEVICE void advance(int quad, int count) {
     const Quad dt = smem().dt[States::row()][quad];
     const Quad input = smem().input[States::row()][quad];

@@ -1,12 +1,12 @@
 // Token selection's scores of e4m3 queries and keys, for sm_90a. The codes are converted to fp16,
 // unless the caller allows FP8 products.
 //
-// A block is one warpgroup, and several share an SM,
-// so that some multiply while the others wait for memory. Each warp reads 32 keys straight into the
-// left operands of two wgmmas, whose columns are the heads of one row.
+// A block is one warpgroup. Several share an SM, so that some multiply while the others wait for
+// memory. Each warp loads 32 keys straight into the A operands of two wgmmas, whose columns are the
+// heads of one query.
 //
-// Shared memory holds the block's queries and weights. The two barriers come before and after they
-// are written.
+// Smem holds the block's queries and weights. The two barriers come before and after they are
+// written.
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/kernels.hpp"
 #include "kernels/gpu/sm90/wgmma.cuh"
@@ -18,8 +18,8 @@ namespace {
 
 constexpr int kMaxRows = 4;
 constexpr int kMaxHeads = 64;
-// An FP8 product keeps about 14 bits of its terms, so one that nearly cancels is coarse. Among this
-// many that does not show in a score.
+// An FP8 product keeps about 14 bits of its terms, so one that nearly cancels is coarse. With at
+// least this many heads, that does not show in a score.
 constexpr int kMinFp8Heads = 16;
 constexpr int kQuadLanes = 4;
 constexpr int kRowChunks = kSelectDepth / kChunkBytes;
@@ -34,7 +34,7 @@ struct Query {
   using Products = Accumulator<kHeads>;
 
   Codes codes;
-  // Each lane's, in the order of its products.
+  // Each lane's head weights, in the order of its products.
   Vector<float, Products::kPerRow + 4> weights[kQuadLanes];
 };
 
@@ -75,7 +75,7 @@ MLA_DEVICE void load_query(const Select& s, const RowRun& run, int index,
 template <bool kIsFp8>
 class QuadKeys {
  public:
-  // Among a block's.
+  // Returns the index of the lane's own key among the block's keys.
   MLA_DEVICE static int own_key() {
     return warp_in_group() * kWarpLanes + lane_index() % kQuadLanes * kBandRows +
            lane_index() / kQuadLanes;
@@ -103,7 +103,7 @@ class QuadKeys {
 
   MLA_DEVICE float scale() const { return scale_; }
 
-  // For the lane's own key.
+  // Returns the weighted sum over the heads for the lane's own key.
   template <int kHeads>
   MLA_DEVICE float sum(const Query<kHeads, kIsFp8>& query) const {
     using Products = Accumulator<kHeads>;
@@ -130,7 +130,7 @@ class QuadKeys {
     float sums[kQuadLanes];
     MLA_UNROLL
     for (int tile = 0; tile < 2; ++tile) {
-      // One at a time, which leaves the registers for another block.
+      // The two wgmma tiles run one after the other, which leaves registers for another block.
       if (tile == 1) start(1);
       wgmma_wait();
       products.pin();
@@ -153,7 +153,8 @@ class QuadKeys {
   static constexpr int kChunkWords = kIsFp8 ? 4 : 8;  // of operands, from a chunk of codes
   static constexpr int kSteps = kLaneChunks * kChunkWords / 2;
 
-  // Of two lanes, one gets the sum of their first values, and the other of their second.
+  // Reduces over two lanes: one gets the sum of their `first` values, and the other that of their
+  // `second`.
   MLA_DEVICE static float fold(float first, float second, int mask) {
     const bool keeps_second = (lane_index() & mask) != 0;
     return (keeps_second ? second : first) +
@@ -161,7 +162,7 @@ class QuadKeys {
   }
 
   float scale_;
-  uint32_t negatives_;  // a bit for each key whose scale is
+  uint32_t negatives_;  // a bit for each of the quad's keys whose scale is negative
   Fragment fragments_[2][kSteps];
 };
 
@@ -185,7 +186,8 @@ MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int
   fence_async_proxy();
   __syncthreads();
 
-  // A span is looked up two turns before its own, and prefetched one turn before.
+  // A span's pages are looked up two iterations ahead, and its keys are prefetched one iteration
+  // ahead.
   for (int first = first_key; first < run.keys; first += key_step, key += key_step) {
     const KeySlot next = slot_of(entry, key + key_step);
     entry = entry_of(key + 2 * key_step);

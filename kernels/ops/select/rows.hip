@@ -1,4 +1,4 @@
-// What the GPU kernels of token selection share: describing the rows, and dealing them to blocks.
+// What the GPU kernels of token selection share: describing the rows, and assigning them to blocks.
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/wave.hpp"
 #include "kernels/ops/select/select.hpp"
@@ -22,14 +22,15 @@ __global__ __launch_bounds__(kThreads) void select_rows_kernel(const Select s, c
 std::string load_select_rows(Device& device) { return gpu::load(device, select_rows_kernel); }
 
 void describe_rows(const Select& s, Device& device, void* stream) {
-  // No row may lead to a request whose offsets are bad.
+  // Every request's offsets are checked here, since no row belongs to a request whose offsets are
+  // invalid.
   const int checked = s.first_token == 0 && s.queries.offsets != nullptr ? s.batch : 0;
   gpu::launch(device, stream, {dim3(ceil_div(max(s.rows, checked), kThreads)), kThreads},
               select_rows_kernel, s, checked);
 }
 
-// Lengths are on the device. With several times the blocks that run at once, the GPU's own dealing
-// evens them out.
+// The lengths are on the device, so the host cannot balance them. With several times as many blocks
+// as are resident, the GPU's block scheduler does.
 SelectGrid SelectGrid::of(const Select& s, int max_rows, int span_keys, int resident_blocks) {
   constexpr int kRounds = 4;
   const int rows = min(ceil_div(s.queries.tokens, s.batch), max_rows);

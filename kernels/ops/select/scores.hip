@@ -1,7 +1,7 @@
 // Token selection's scores on any GPU. Each wave reads as many keys as it has lanes straight into
 // bf16 operands, and multiplies them by every head of the block's rows.
 //
-// Shared memory holds those rows' queries, as bf16, and their weights. The two barriers come before
+// Smem holds those rows' queries, as bf16, and their weights. The two barriers come before
 // and after they are written.
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/dequantize.hpp"
@@ -100,7 +100,7 @@ class WaveKeys {
  private:
   static constexpr int kLineChunks = kSteps * kLaneChunks;
 
-  // Of the lane's lines, counting through the operands.
+  // Returns the key of the lane's line `index`, which counts through all its operands.
   MLA_DEVICE int key(int index) const {
     return first_ + index / kLaneLines * kMmaSize + Mma::line(index % kLaneLines);
   }
@@ -118,7 +118,8 @@ class WaveKeys {
     }
   }
 
-  // Rows of codes are aligned as their scales are.
+  // Loads a chunk that is not 16-byte aligned. Rows of 8-bit codes are aligned to 4 bytes, like
+  // their scales.
   MLA_DEVICE static Chunk load_units(const char* codes) {
     using Unit = std::conditional_t<kBits == 16, uint16_t, uint32_t>;
     constexpr int kWordUnits = kBits == 16 ? 2 : 1;
@@ -130,7 +131,7 @@ class WaveKeys {
     return chunk;
   }
 
-  // Of a value, which is also the bytes of a chunk.
+  // The bits of one value, which is also the bytes of eight.
   static constexpr int kBits = bits_of(packing_of(kFormat).scheme.latent);
 
   const Select& s_;

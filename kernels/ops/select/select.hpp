@@ -1,5 +1,5 @@
-// The scoring of one validated mla_select. It goes a chunk of tokens at a time, each of which is a
-// row of scores.
+// The scoring step of one validated mla_select. It takes a chunk of query tokens at a time, each of
+// which has a row of scores.
 #pragma once
 
 #include "kernels/common/kernel.hpp"
@@ -24,7 +24,7 @@ struct Select {
   int heads = 0;
   int max_keys = 0;
   bool causal = false;
-  bool aligned = false;  // as in Problem
+  bool aligned = false;  // as Problem::aligned
   bool allows_fp8_products = false;
   Queries queries;
   QuantizedTensor q;
@@ -57,7 +57,8 @@ struct Select {
     tables[row] = own.pages;
   }
 
-  // Calls `body` for each run of these rows that sees any key from `least` on.
+  // Calls `body` for each RowRun among rows `first` to `end` that sees any key from position
+  // `least` on.
   template <class Body>
   MLA_INLINE void for_each_run(int first, int end, int least, Body body) const {
     MLA_NO_UNROLL
@@ -77,7 +78,7 @@ struct Select {
     return at.head < heads ? *reinterpret_cast<const float*>(weights.row(at)) : 0.0F;
   }
 
-  // An absent key reads as the cache's first.
+  // Returns the cache row to read for a slot. An absent key reads the cache's first row.
   MLA_INLINE static RowIndex place_of(KeySlot slot) { return {max(slot.page, 0), slot.token, 0}; }
 
   MLA_INLINE float scale_of(KeySlot slot) const {
@@ -86,14 +87,14 @@ struct Select {
                : 1.0F;
   }
 
-  // `sum` is that of weight * doubled_relu over the heads.
+  // Stores a score. `sum` is the sum over the heads of weight * doubled_relu().
   MLA_INLINE void store(int row, int key, KeySlot slot, float scale, float sum) const {
     if (key < lengths[row])
       scores[row * scores_stride + key] = slot.present() ? 0.5F * fabsf(scale) * sum : -kInfinity;
   }
 
  private:
-  // As the tensors count it.
+  // Returns a row's token index in q and weights.
   MLA_INLINE int token(int row, int request) const {
     return first_token + row - request * queries.q_len;
   }
@@ -105,7 +106,7 @@ MLA_INLINE float doubled_relu(float product, float sign) {
   return fmaf(product, sign, fabsf(product));
 }
 
-// What every selection kernel supports, and what the portable ones do besides.
+// The features of every selection kernel, and those that the portable ones add.
 inline constexpr Features kBasicSelect{Feature::kRaggedQueries, Feature::kE4m3Queries,
                                        Feature::kPagedCache,    Feature::kCsrOffsets,
                                        Feature::kFp8Of132Keys,  Feature::kCausalMask};
@@ -120,11 +121,13 @@ Kernel select_kernel();
 namespace gpu {
 Kernel select_kernel();
 
-// For every GPU kernel: the step before its own, which describes the rows.
+// Every GPU selection kernel first runs describe_rows(), which calls Select::describe_row() for
+// each row.
 std::string load_select_rows(Device& device);
 void describe_rows(const Select& s, Device& device, void* stream);
 
-// A block takes `rows` rows, and of their keys every `shares`th span.
+// The grid of a scoring kernel. A block takes `rows` rows, and one in every `shares` spans of their
+// keys.
 struct SelectGrid {
   static SelectGrid of(const Select& s, int max_rows, int span_keys, int resident_blocks);
 

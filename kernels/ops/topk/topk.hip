@@ -2,7 +2,7 @@
 // has the counts of four digits. The last pass leaves each thread a run of positions as bits, so
 // that the list comes out in order.
 //
-// Shared memory holds those counts, the waves' sums, and the digit that a pass has found. The
+// Smem holds those counts, the waves' sums, and the digit that a pass has found. The
 // barriers of a pass separate counting, summing, and finding that digit.
 #include <algorithm>
 #include <array>
@@ -22,7 +22,8 @@ class RowSearch {
   static constexpr int kThreads = (1 << kDigitBits) / kOwnDigits;
 
   struct SharedStorage {
-    // The last few take the scores that do not count, which is quicker than a branch round them.
+    // The histogram. Its last few bins take the scores outside the range, which is faster than
+    // branching around them.
     Vector<int, kOwnDigits> counts[kThreads + kWaveLanes / kOwnDigits];
     BlockScan<kThreads> digits;
     BlockScan<kThreads> ties;
@@ -61,7 +62,7 @@ class RowSearch {
     }
   }
 
-  // Returns how many it chose.
+  // Writes the chosen positions in order, and returns their number.
   MLA_DEVICE int list(int32_t* positions, int k) const {
     auto& smem = smem_as<SharedStorage>();
     int wanted = threshold_.wanted();
@@ -75,7 +76,7 @@ class RowSearch {
       for (int taken = tied.before; ties != 0 && taken < wanted; ++taken, ties &= ties - 1)
         bits |= ties & -ties;
       const Prefix chosen = smem.chosen.sum(count_bits(bits));
-      // There are more than k only if something writes the scores meanwhile.
+      // More than k can be chosen only if something overwrites the scores during the call.
       for (int next = listed + chosen.before; bits != 0 && next < k; bits &= bits - 1)
         positions[next++] = begin + lane_index() * kWaveLanes + count_bits((bits & -bits) - 1);
       wanted -= tied.total;
@@ -88,7 +89,7 @@ class RowSearch {
   static constexpr int kAtOnce = 8;
   using Ranks = Vector<uint32_t, kAtOnce>;
 
-  // Of the wave's next kAtOnce runs.
+  // Loads the ranks of the wave's next kAtOnce runs of kWaveLanes scores.
   MLA_DEVICE Ranks load_ranks(int first) const {
     const float* own = scores_ + first + lane_index();
     float scores[kAtOnce];
@@ -124,7 +125,7 @@ class RowSearch {
     LaneBits within = 0;
   };
 
-  // Lane i gets those of the ith of the wave's runs.
+  // Classifies the wave's runs of scores. Lane i gets the bits of run i.
   MLA_DEVICE Classes classify(int begin, int runs) const {
     Classes own;
     MLA_NO_UNROLL
@@ -159,7 +160,8 @@ __global__ __launch_bounds__(Search::kThreads) void search_kernel(const Topk t) 
   MLA_NO_UNROLL
   for (int i = count + thread_index(); i < t.k; i += Search::kThreads) list[i] = -1;
   if (t.tables == nullptr) return;
-  // Apart from the listing, where every lookup would wait for the one before.
+  // Positions are turned into slots in a separate loop. Inside list(), every lookup would wait for
+  // the one before.
   __syncthreads();
   for (int i = thread_index(); i < count; i += Search::kThreads) list[i] = t.slot(row, list[i]);
 }
@@ -182,7 +184,7 @@ std::array<Form, 3> forms() {
 std::string load(Device& device) { return gpu::load_all(device, forms()); }
 
 void run(const Topk& t, Device& device, void* stream) {
-  constexpr int kAmpleScores = 16;  // for a thread
+  constexpr int kAmpleScores = 16;  // scores for each thread
   const std::array all = forms();
   const Form form = *std::find_if(all.begin(), all.end() - 1, [&](const Form& each) {
     return t.len <= kAmpleScores * each.threads;

@@ -33,14 +33,16 @@ struct Topk {
   }
 };
 
-// Scores compare as their ranks do. Those of NaN and -infinity are outside any Threshold.
+// Maps a score to an unsigned integer with the same order. The ranks of NaN and -infinity are
+// outside any Threshold.
 MLA_INLINE uint32_t rank_of(float score) {
   const auto bits = bit_cast<int32_t>(score + 0.0F);  // which makes -0 into +0
   return static_cast<uint32_t>(bits) ^ (static_cast<uint32_t>(bits >> 31) | 0x80000000U);
 }
 
-// All ranks above its range are chosen, and the first `wanted` of those within it. A search counts
-// the latter by digit, and narrows the range to one digit, until the choice is right.
+// The state of a radix select. All ranks above its range are chosen, and so are the first `wanted`
+// of those within it. Each pass counts the ranks in the range by digit, and narrows the range to
+// one digit.
 template <int kDigitBits>
 class Threshold {
  public:
@@ -58,7 +60,7 @@ class Threshold {
   // Whether a range of `count` ranks still needs narrowing.
   MLA_INLINE bool is_unsettled(int count) const { return count > wanted_ && span_ > 0; }
 
-  // `above` counts the ranks with higher digits.
+  // Narrows the range to one digit. `above` is the number of ranks with higher digits.
   MLA_INLINE void narrow(int digit, int above) {
     const uint32_t skipped = static_cast<uint32_t>(digit) << shift_;
     low_ += skipped;
@@ -68,8 +70,8 @@ class Threshold {
   }
 
  private:
-  static constexpr uint32_t kLowest = 0x00800000U;   // of the least finite score
-  static constexpr uint32_t kHighest = 0xff800000U;  // of +infinity
+  static constexpr uint32_t kLowest = 0x00800000U;   // the rank of the lowest finite score
+  static constexpr uint32_t kHighest = 0xff800000U;  // the rank of +infinity
 
   uint32_t low_ = kLowest;
   uint32_t span_ = kHighest - kLowest;

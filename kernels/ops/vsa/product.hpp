@@ -1,7 +1,7 @@
 // A block's 64 x 64 tile of A B^T in float32, for the coarse attention. Rounding its inputs to 16
 // bits would change which blocks are chosen, and it is a small part of the work.
 //
-// Four threads fetch each row of A and of B, and every thread has 4 x 4 of the sums. Shared memory
+// Four threads fetch each row of A and of B, and every thread has 4 x 4 of the sums. Smem
 // holds two steps of the depth, transposed. A step's barrier comes between writing it and reading
 // it.
 #pragma once
@@ -21,12 +21,13 @@ class FloatProduct {
     Quad steps[2][2][kVsaDepthStep][kSize / kQuadValues + 1];
   };
 
-  // The row that this thread fetches, and where in each step.
+  // The row that this thread loads, and its first column within each step.
   MLA_DEVICE static int fetched_row() { return thread_index() / kRowLanes; }
   MLA_DEVICE static int fetched_col() { return thread_index() % kRowLanes * kQuadValues; }
 
-  // Of its first sum. Shared memory serves a wide read twice as fast if neighbours want the same
-  // values, so the lowest two bits of a thread go to different axes.
+  // The row and column of a thread's first sum. Smem serves a wide read twice as fast if
+  // neighbouring lanes want the same values, so the lowest two bits of the thread index go to
+  // different axes.
   MLA_DEVICE static int row() {
     return (thread_index() / 32 * 2 + thread_index() % 2) * kQuadValues;
   }

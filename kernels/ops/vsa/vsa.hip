@@ -20,7 +20,8 @@ static_assert(kThreads == kMaxVsaWidth, "a thread writes one column's mean");
 MLA_DEVICE int lane_row(int index) { return index * kRowGroups + thread_index() / kRowLanes; }
 MLA_DEVICE int lane_col() { return thread_index() % kRowLanes * kChunkValues; }
 
-// Neighbouring blocks have neighbouring heads, which are often neighbours in memory.
+// A block's matrix, and its index within that. Neighbouring blocks have neighbouring heads, which
+// are often adjacent in memory.
 struct Place {
   MLA_DEVICE explicit Place(const Vsa& v)
       : matrix(spread_index() % v.matrices), index(spread_index() / v.matrices) {
@@ -78,7 +79,7 @@ using Product = FloatProduct;
 
 MLA_INLINE int tiles(int size) { return ceil_div(size, Product::kSize); }
 
-// Of a result with a row for each block of queries.
+// A block's tile of a product that has one row for each block of queries.
 struct ResultTile : Place {
   MLA_DEVICE ResultTile(const Vsa& v, int cols)
       : Place(v),

@@ -19,7 +19,7 @@ struct VsaBlocks {
   const int32_t* sizes = nullptr;  // null if every block is full
   int64_t sizes_stride = 0;
 
-  // The tokens that a block has room for, and the valid ones.
+  // room() is the tokens that a block can hold, and size() is how many of them are valid.
   MLA_INLINE int room(int block) const {
     return clamp(tokens - block * kBlockTokens, 0, kBlockTokens);
   }
@@ -39,12 +39,12 @@ struct Vsa {
   Divisor heads;
   int d = 0;
   Format format = Format::kBf16;
-  bool aligned = false;  // as in Problem
+  bool aligned = false;  // as Problem::aligned
   float scale_log2 = 0;
   VsaBlocks queries;
   VsaBlocks keys;
   Tensor inputs[kInputs];
-  Tensor gate;  // data is null if it is 1
+  Tensor gate;  // gate.data is null if the gate is 1
   Tensor out;
   float* coarse = nullptr;  // [all matrices, blocks of queries, width()]
   FaultFlags faults;
@@ -58,7 +58,7 @@ struct Vsa {
   MLA_INLINE int width() const { return round_up(d, kVsaDepthStep); }
   MLA_INLINE int padded_keys() const { return round_up(keys.count, kVsaDepthStep); }
 
-  // These count matrices from the chunk's first.
+  // In the functions below, `matrix` counts from the chunk's first.
   MLA_INLINE int size(const VsaBlocks& blocks, int matrix, int block) const {
     return blocks.size(heads.quotient(first_matrix + matrix), block, faults);
   }
@@ -109,7 +109,8 @@ struct Vsa {
 inline constexpr Features kPortableVsa =
     k16BitKeys | Features{Feature::kUnalignedRows, Feature::kBlockSizes, Feature::kGate};
 
-// Their `run` is the coarse attention of a chunk, and `finish` combines the results of one.
+// In these kernels, `run` is the coarse attention of a chunk, and `finish` adds its gated result to
+// the sparse one.
 namespace cpu {
 Kernel vsa_kernel();
 }
