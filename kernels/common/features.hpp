@@ -7,72 +7,74 @@
 
 namespace mla {
 
-// src/core/features.cpp finds the features that a call uses, and words the reason for declining
-// each.
-enum class Feature : int {
-  // The entry point and the queries.
-  kDecode,
-  kPrefill,
-  kRaggedQueries,
-  kBf16Queries,
-  kFp16Queries,
-  kE4m3Queries,
+// Each feature, and the reason that a kernel which lacks it gives. src/core/features.cpp finds the
+// features that a call uses.
+#define MLA_FEATURES(X)                                                  \
+  /* The entry point and the queries. */                                 \
+  X(kDecode, "the call is mla_decode")                                   \
+  X(kPrefill, "the call is mla_prefill")                                 \
+  X(kRaggedQueries, "the queries are ragged")                            \
+  X(kBf16Queries, "the queries are bf16")                                \
+  X(kFp16Queries, "the queries are fp16")                                \
+  X(kE4m3Queries, "the queries are e4m3")                                \
+  /* Where the keys are. */                                              \
+  X(kPagedCache, "the keys are in a cache")                              \
+  X(kUncachedKeys, "the keys are in no cache")                           \
+  X(kCsrOffsets, "the page table or the keys have offsets")              \
+  X(kKvStarts, "the call has kv_starts")                                 \
+  X(kKvHeads, "there are several KV heads")                              \
+  X(kSlotLists, "the call has lists of slots")                           \
+  X(kPositionLists, "the call has lists of positions")                   \
+  X(kListLengths, "the lists have lengths")                              \
+  X(kSecondCache, "the call has a second cache")                         \
+  X(kBlockLists, "the call has block lists")                             \
+  X(kSharedPrefix, "the call has a shared prefix")                       \
+  /* How the keys are stored. */                                         \
+  X(kBf16Keys, "the keys are bf16")                                      \
+  X(kFp16Keys, "the keys are fp16")                                      \
+  X(kE4m3Keys, "a cache is e4m3")                                        \
+  X(kE5m2Keys, "a cache is e5m2")                                        \
+  X(kFp8Of656Keys, "a cache is FP8_656")                                 \
+  X(kFp8Of584Keys, "a cache is FP8_584")                                 \
+  X(kFp8Of528Keys, "a cache is FP8_528")                                 \
+  X(kFp4Of288Keys, "a cache is FP4_288")                                 \
+  X(kFp8Of132Keys, "a cache is FP8_132")                                 \
+  X(kFnuz, "a cache or the queries are FNUZ")                            \
+  X(kSeparateRope, "a row's RoPE part is stored apart")                  \
+  X(kUnalignedRows, "a pointer or stride is not a multiple of 16 bytes") \
+  /* Which keys a query sees, and what is added to its logits. */        \
+  X(kCausalMask, "the mask hides later keys")                            \
+  X(kWindowMask, "the mask hides earlier keys")                          \
+  X(kTopLeftMask, "the mask is aligned top-left")                        \
+  X(kTreeMask, "the call has a tree mask")                               \
+  X(kPartition, "the call has a partition")                              \
+  X(kBias, "the call has a bias")                                        \
+  X(kSinks, "the call has sinks")                                        \
+  /* The results. */                                                     \
+  X(kFp16Output, "the output is fp16")                                   \
+  X(kOtherRounding, "the output does not round to nearest even")         \
+  X(kMaxLogits, "the call wants max logits")                             \
+  X(kPositiveEmptyLse, "the LSE of an empty row must be +infinity")      \
+  X(kBatchInvariance, "the call is batch-invariant")                     \
+  /* The features of top-k, Video Sparse Attention and the scan. */      \
+  X(kRowLengths, "the rows have lengths")                                \
+  X(kSlotOutput, "the lists must hold slots")                            \
+  X(kBlockSizes, "the blocks have sizes")                                \
+  X(kGate, "the call has a gate")                                        \
+  X(kSoftplus, "the call has a softplus")                                \
+  X(kSkipConnection, "the call has a skip connection")                   \
+  X(kDeltaBias, "delta has a bias")                                      \
+  X(kCarriedState, "the call has an initial or a final state")
 
-  // Where the keys are.
-  kPagedCache,
-  kUncachedKeys,
-  kCsrOffsets,
-  kKvStarts,
-  kKvHeads,
-  kSlotLists,
-  kPositionLists,
-  kListLengths,
-  kSecondCache,
-  kBlockLists,
-  kSharedPrefix,
+#define MLA_FEATURE_NAME(name, reason) name,
+enum class Feature : int { MLA_FEATURES(MLA_FEATURE_NAME) kCount };
 
-  // How the keys are stored.
-  kBf16Keys,
-  kFp16Keys,
-  kE4m3Keys,
-  kE5m2Keys,
-  kFp8Of656Keys,
-  kFp8Of584Keys,
-  kFp8Of528Keys,
-  kFp4Of288Keys,
-  kFp8Of132Keys,
-  kFnuz,
-  kSeparateRope,
-  kUnalignedRows,
-
-  // Which keys a query sees, and what is added to its logits.
-  kCausalMask,
-  kWindowMask,
-  kTopLeftMask,
-  kTreeMask,
-  kPartition,
-  kBias,
-  kSinks,
-
-  // The results.
-  kFp16Output,
-  kOtherRounding,
-  kMaxLogits,
-  kPositiveEmptyLse,
-  kBatchInvariance,
-
-  // The features of top-k, Video Sparse Attention and the scan.
-  kRowLengths,
-  kSlotOutput,
-  kBlockSizes,
-  kGate,
-  kSoftplus,
-  kSkipConnection,
-  kDeltaBias,
-  kCarriedState,
-
-  kCount
-};
+// Returns null for Feature::kCount.
+inline const char* reason_for(Feature feature) {
+#define MLA_FEATURE_REASON(name, reason) reason,
+  static constexpr const char* kReasons[] = {MLA_FEATURES(MLA_FEATURE_REASON) nullptr};
+  return kReasons[static_cast<int>(feature)];
+}
 
 class Features {
  public:

@@ -237,9 +237,9 @@ class SplitAttention {
     PartialRow whole{};
     auto& [out, lse2] =
         split_.is_partial() ? *s_.partial<PartialRow>(split_.partial_row + row) : whole;
-    lse2 = softmax.lse2();
-    const float normalizer = softmax.normalizer() * split_.sink_factor(p_, row, lse2);
-    products_.read_row(q_tile, lane, normalizer, extent_, out.data());
+    const RowEnd end = softmax.finish(split_.sink_logit(p_, row));
+    lse2 = end.lse2;
+    products_.read_row(q_tile, lane, end.normalizer, extent_, out.data());
     if (!split_.is_partial()) store_row(p_, split_.block.locate(p_, row), out);
     split_.store_statistics(p_, s_, row, lse2, softmax.max);
   }

@@ -23,10 +23,10 @@ void combine_row(const Problem& p, const Schedule& s, const Source& work_item, i
     for (int col = 0; col < p.d_v; ++col) out[col] += weight * values[col];
   }
   const RowIndex at = work_item.locate(p, row);
-  const float normalizer = softmax.normalizer() * sink_factor(p.sinks, at.head, softmax.lse2());
-  for (float& value : out) value *= normalizer;
+  const RowEnd end = softmax.finish(sink_logit(p.sinks, at.head));
+  for (float& value : out) value *= end.normalizer;
   store_row(p, at, out);
-  store_combined_statistics(p, s, work_item, row, softmax.lse2());
+  store_combined_statistics(p, s, work_item, row, end.lse2);
 }
 
 void combine_fixed_splits(const Problem& p, const Schedule& s, int task) {

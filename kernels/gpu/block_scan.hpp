@@ -11,7 +11,7 @@ using LaneBits = std::conditional_t<kWaveLanes == 64, uint64_t, uint32_t>;
 
 MLA_DEVICE LaneBits lanes_where(bool condition) {
 #if MLA_GPU_CUDA
-  return __ballot_sync(0xffffffffU, condition ? 1 : 0);
+  return __ballot_sync(kAllLanes, condition ? 1 : 0);
 #else
   return static_cast<LaneBits>(__builtin_amdgcn_ballot_w64(condition));
 #endif
@@ -45,7 +45,7 @@ MLA_DEVICE Prefix sum_lanes(int value) {
   Prefix sum{0, value};
   MLA_UNROLL
   for (int mask = 1; mask < kWaveLanes; mask *= 2) {
-    const int other = bit_cast<int>(shuffle_xor(bit_cast<float>(sum.total), mask));
+    const int other = shuffle_xor(sum.total, mask);
     sum.before += (lane_index() & mask) != 0 ? other : 0;
     sum.total += other;
   }
@@ -72,7 +72,7 @@ class BlockScan {
 
   MLA_DEVICE static int total(int value) {
 #if MLA_GPU_CUDA
-    return __reduce_add_sync(0xffffffffU, value);
+    return __reduce_add_sync(kAllLanes, value);
 #else
     return sum_lanes(value).total;
 #endif

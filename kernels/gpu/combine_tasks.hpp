@@ -116,18 +116,6 @@ class TaskSum {
   Values out_[kTaskChunks] = {};
 };
 
-// Where a combined row goes.
-struct OutputRow {
-  char* out;
-  int head;
-
-  MLA_DEVICE OutputRow(const Problem& p, RowIndex at) : out(p.out.row(at)), head(at.head) {}
-
-  MLA_DEVICE float normalizer(const Problem& p, Softmax softmax) const {
-    return softmax.normalizer() * sink_factor(p.sinks, head, softmax.lse2());
-  }
-};
-
 // Does the share of `tasks` that falls to wave `wave` of `waves`. Each lane has kFanIn parts in
 // flight at a time.
 //
@@ -145,7 +133,8 @@ MLA_DEVICE void combine_tasks(const Problem& p, const Schedule& s, const Source&
     const int row = row_tasks.quotient(task);
     const unsigned col = first_col_of(row_tasks.remainder(task));
     const int end = task < tasks.span.end ? source.parts() : 0;
-    const OutputRow output(p, source.locate(p, row));
+    const RowIndex at = source.locate(p, row);
+    char* out = p.out.row(at);
     TaskSum sum;
     Softmax softmax;
     MLA_NO_UNROLL
@@ -179,9 +168,10 @@ MLA_DEVICE void combine_tasks(const Problem& p, const Schedule& s, const Source&
       sum.add_lane(mask);
     }
     if (lane >= width || task >= tasks.span.end) continue;
-    sum.scale(output.normalizer(p, softmax));
-    sum.store(p, output.out, static_cast<int>(col));
-    if (col == 0) store_combined_statistics(p, s, source, row, softmax.lse2());
+    const RowEnd row_end = softmax.finish(sink_logit(p.sinks, at.head));
+    sum.scale(row_end.normalizer);
+    sum.store(p, out, static_cast<int>(col));
+    if (col == 0) store_combined_statistics(p, s, source, row, row_end.lse2);
   }
 }
 

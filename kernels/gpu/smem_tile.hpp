@@ -75,8 +75,8 @@ struct TileRows {
       const int t = i % kOutTileSums;
       const int half = i / kOutTileSums;
       const Chunk words =
-          Mma::load_transposed(at[half * kMmaSize + lane_index() % kMmaSize]
-                                 [col / kChunkValues + 2 * t + lane_index() / kMmaSize]);
+          ldmatrix<true>(smem_address(&at[half * kMmaSize + lane_index() % kMmaSize]
+                                         [col / kChunkValues + 2 * t + lane_index() / kMmaSize]));
       MLA_UNROLL
       for (int word = 0; word < 4; ++word)
         values.operands[t].lines[word / 2][0].at[2 * half + word % 2] = words.at[word];

@@ -6,6 +6,7 @@
 #include "src/runtime/gpu_api.hpp"
 
 #if MLA_GPU_CUDA
+#include "kernels/gpu/ptx.cuh"
 #define MLA_DYNAMIC_SMEM(type, name) extern __shared__ type name[];
 #else
 #define MLA_DYNAMIC_SMEM(type, name) HIP_DYNAMIC_SHARED(type, name)
@@ -34,10 +35,14 @@ MLA_DEVICE int unhoisted_lane_index() {
   int lane = lane_index();
 #if defined(__HIP_DEVICE_COMPILE__)
   asm volatile("" : "+v"(lane));
+  return lane & (kWaveLanes - 1);
 #elif defined(__CUDA_ARCH__)
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWaveLanes);
+  return lane;
+#else
+  return lane;
 #endif
-  return lane & (kWaveLanes - 1);
 }
 
 MLA_DEVICE int unhoisted_thread_index() {
@@ -68,7 +73,7 @@ MLA_DEVICE const Parameter& unhoisted_first_parameter([[maybe_unused]] const Par
 // register.
 MLA_DEVICE int uniform(int value) {
 #if MLA_GPU_CUDA
-  return __shfl_sync(0xffffffffU, value, 0);
+  return __shfl_sync(kAllLanes, value, 0);
 #else
   return __builtin_amdgcn_readfirstlane(value);
 #endif
@@ -78,7 +83,7 @@ MLA_DEVICE int wave_index() { return uniform(thread_index() / kWaveLanes); }
 
 MLA_DEVICE bool any_lane(bool condition) {
 #if MLA_GPU_CUDA
-  return __any_sync(0xffffffffU, condition ? 1 : 0) != 0;
+  return __any_sync(kAllLanes, condition ? 1 : 0) != 0;
 #else
   return __builtin_amdgcn_ballot_w64(condition) != 0;
 #endif
@@ -119,32 +124,24 @@ MLA_DEVICE void read_ahead(Read read, Use use) {
 template <int kThreads>
 MLA_DEVICE void sync_among([[maybe_unused]] int index) {
 #if MLA_GPU_CUDA
-  asm volatile("bar.sync %0, %1;" ::"r"(index + 1), "n"(kThreads) : "memory");
+  sync_threads<kThreads>(index + 1);
 #else
   __syncthreads();
 #endif
 }
 
-MLA_DEVICE float shuffle_xor(float value, int lane_mask) {
+// Returns the 32-bit value of the lane whose index differs from this one's by `lane_mask`.
+template <class T>
+MLA_DEVICE T shuffle_xor(T value, int lane_mask) {
 #if MLA_GPU_CUDA
-  return __shfl_xor_sync(0xffffffffU, value, lane_mask);
+  return __shfl_xor_sync(kAllLanes, value, lane_mask);
 #else
-  return bit_cast<float>(
+  return bit_cast<T>(
       __builtin_amdgcn_ds_bpermute((lane_index() ^ lane_mask) * 4, bit_cast<int>(value)));
 #endif
 }
 
-#if MLA_GPU_CUDA
-// Returns an L2 cache policy: evict-first for data that is not read again, and else the normal one.
-MLA_DEVICE uint64_t l2_policy(bool is_last_read) {
-  uint64_t first = 0;
-  uint64_t normal = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_last_read ? first : normal;
-}
-#endif
-
+// Loads data that is not read again, and so should be the first to leave L2.
 MLA_DEVICE Chunk load_last_time(const Chunk* from) {
 #ifdef __CUDA_ARCH__
   Chunk chunk;
@@ -168,10 +165,9 @@ MLA_DEVICE void load_global(Vector<uint32_t, kWords>& to, const char* from) {
   // Copy word by word, since clang keeps an array that is only ever copied whole in scratch memory.
   MLA_UNROLL
   for (int word = 0; word < kWords; ++word) to.at[word] = words[word];
+#elif MLA_GPU_CUDA
+  to = load_global(reinterpret_cast<const Vector<uint32_t, kWords>*>(from));
 #else
-#ifdef __CUDA_ARCH__
-  __builtin_assume(__isGlobal(from));
-#endif
   to = *reinterpret_cast<const Vector<uint32_t, kWords>*>(from);
 #endif
 }

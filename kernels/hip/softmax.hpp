@@ -98,12 +98,6 @@ struct Logits {
         ceiling(p.max_logits.data != nullptr ? 0 : RescaleRule<Bf16>::kCeiling) {}
 };
 
-// What the epilogue needs of a row's softmax.
-struct alignas(8) RowEnd {
-  float normalizer;
-  float lse2;
-};
-
 template <class T, int kLines>
 class LaneSoftmax {
  public:
@@ -189,14 +183,13 @@ class LaneSoftmax {
   // the row's statistics.
   MLA_DEVICE RowEnd finish(const Problem& p, const Schedule& s, const Destination& to, int line,
                            int row, bool stores) const {
-    const Row& own = rows_[line];
-    const Softmax exact{own.softmax.reference, row_sum(own.softmax.sum)};
+    const auto& own = rows_[line].softmax;
+    const Softmax exact{own.reference, row_sum(own.sum)};
     const float max_logit = Rule::kFalls ? row_max(own.max_logit) : exact.max;
     if (stores && row < to.block.rows && Mma::group() == 0)
-      to.store_statistics(p, s, row, exact.lse2(), max_logit);
+      to.store_statistics(p, s, row, exact.lse(), max_logit);
     // encode_weights may have lost a NaN, which the exact sum brings back.
-    const Softmax rounded{exact.max, fmaf(exact.sum, 0, multiplied_.rows[line].at[0])};
-    return {rounded.normalizer() * to.sink_factor(p, row, exact.lse2()), exact.lse2()};
+    return exact.finish(to.sink_logit(p, row), fmaf(exact.sum, 0, multiplied_.rows[line].at[0]));
   }
 
  private:
@@ -204,8 +197,6 @@ class LaneSoftmax {
 
   struct Row {
     OnlineSoftmax<Rule> softmax;
-    // Kept only with fp16; the row's max logit is the largest of its lanes'.
-    float max_logit = -kInfinity;
     // NVIDIA GPUs are short of registers, so they derive these two in every tile. AMD GPUs are
     // short of issue slots, and keep them.
     float kept_origin = 0;
@@ -222,22 +213,17 @@ class LaneSoftmax {
     // centering.
     MLA_DEVICE bool check(float top, Logits logits) {
       const float own = rounded_logit(top, logits.scale);
-      if constexpr (!Rule::kFalls) return own > (MLA_GPU_CUDA ? limit(logits) : kept_limit);
-      max_logit = fmaxf(max_logit, own);
-      return Rule::is_outside({own, own}, softmax.reference, max_logit) ||
-             is_huge(softmax.reference);
+      if constexpr (Rule::kFalls) return softmax.observe(own);
+      return own > (MLA_GPU_CUDA ? limit(logits) : kept_limit);
     }
 
     // Moves the reference if needed, and returns the rescale factor. Every lane of the wave must
     // call it. Only the row's own scores decide, so that its bits do not depend on other rows.
     MLA_DEVICE float move_reference(float top, Logits logits) {
       const float own = rounded_logit(top, logits.scale);
-      if constexpr (Rule::kFalls) max_logit = row_max(max_logit);
-      const float next =
-          Rule::kFalls
-              ? Rule::next_reference({row_max(own), -row_max(-own)}, softmax.reference, max_logit)
-              : Rule::next_reference({row_max(own), 0}, softmax.reference, 0, logits.ceiling);
-      const float factor = softmax.move_reference(next);
+      const float factor =
+          Rule::kFalls ? softmax.advance({row_max(own), -row_max(-own)}, row_max(softmax.max_logit))
+                       : softmax.advance({row_max(own), 0}, 0, logits.ceiling);
       kept_origin = softmax.origin();
       kept_limit = limit(logits);
       return factor;

@@ -29,7 +29,7 @@ class CombinedRow {
       : out_(stores ? reinterpret_cast<Chunk*>(p.out.row(at)) + chunk : nullptr),
         lse_(stores && chunk == 0 && p.lse.data != nullptr ? reinterpret_cast<float*>(p.lse.row(at))
                                                            : nullptr),
-        sink2_(p.sinks != nullptr ? p.sinks[at.head] * kLog2e : -kInfinity),
+        sink2_(sink_logit(p.sinks, at.head)),
         empty_lse_(reported_lse(-kInfinity, p.empty_lse_is_positive)),
         format_(static_cast<int>(p.format)),
         rounding_(static_cast<int>(p.rounding)) {
@@ -39,13 +39,10 @@ class CombinedRow {
   // Normalizes and stores kCount chunks, which are kStep chunks apart.
   template <int kStep, int kCount>
   MLA_DEVICE void store(Values (&values)[kCount], Softmax softmax) const {
-    const float lse2 = softmax.max + fast_log2(softmax.sum);
-    const bool is_empty = softmax.sum == 0;
-    if (lse_ != nullptr) store_global(lse_, is_empty ? empty_lse_ : lse2 * kLn2);
-    const float factor =
-        is_empty ? 0 : fast_reciprocal(softmax.sum * (1 + fast_exp2(sink2_ - lse2)));
+    const RowEnd end = softmax.finish(sink2_);
+    if (lse_ != nullptr) store_global(lse_, softmax.sum == 0 ? empty_lse_ : end.lse2 * kLn2);
     MLA_UNROLL
-    for (Values& chunk : values) chunk = scaled(chunk, factor);
+    for (Values& chunk : values) chunk = scaled(chunk, end.normalizer);
     if (rounding_ != static_cast<int>(Rounding::kNearestEven)) [[unlikely]] {
       MLA_UNROLL
       for (int i = 0; i < kCount * kChunkValues; ++i) {
@@ -260,8 +257,7 @@ class CombineShape {
                                          !warms_code);
         if (!warms_code && !ready()) return;
         float top = parts.read();
-        across_layers(width,
-                      [&](int mask) { top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, mask)); });
+        across_layers(width, [&](int mask) { top = fmaxf(top, shuffle_xor(top, mask)); });
         const float factor = softmax.raise_max(top);
         if constexpr (kChunks == 1) sums[0] = scaled(sums[0], factor);
         parts.add_to(sums, softmax);
@@ -269,9 +265,9 @@ class CombineShape {
       } while (kChunks == 1 && done < work_item.parts());
 
       across_layers(width, [&](int mask) {
-        softmax.sum += __shfl_xor_sync(kAllLanes, softmax.sum, mask);
+        softmax.sum += shuffle_xor(softmax.sum, mask);
         MLA_UNROLL
-        for (float& value : sums[0].at) value += __shfl_xor_sync(kAllLanes, value, mask);
+        for (float& value : sums[0].at) value += shuffle_xor(value, mask);
       });
       output.store<kRowTasks>(sums, softmax);
     }

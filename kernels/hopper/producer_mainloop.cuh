@@ -60,6 +60,8 @@ MLA_DEVICE const char* pointer_of_lane(const char* mine, int lane) {
   return bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(mine), lane));
 }
 
+using gpu::uniform;
+
 // Lets the compiler keep a run's bounds in uniform registers.
 MLA_DEVICE KeyRun uniform(KeyRun run) {
   run.begin = uniform(run.begin);
@@ -96,7 +98,7 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer 
       __builtin_assume(p.queries.listing == kListing);
       step(p);
     }
-    if (!__any_sync(kAllLanes, found)) break;
+    if (!any_lane(found)) break;
     __builtin_assume(found);
     if (!Producer::kNeedsEverySplit && uniform(split.block.rows) == 0) continue;
     const int kv_head = kIsSimple ? 0 : uniform(split.block.kv_head);

@@ -49,8 +49,7 @@ MLA_DEVICE void max_by_row(float (&magnitudes)[kCount]) {
     uint32_t both = permute_bytes(bit_cast<uint32_t>(magnitudes[i]),
                                   bit_cast<uint32_t>(magnitudes[i + 1]), 0x7632);
     MLA_UNROLL
-    for (int mask = 4; mask < kWarpLanes; mask *= 2)
-      both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, mask));
+    for (int mask = 4; mask < kWarpLanes; mask *= 2) both = __vmaxu2(both, shuffle_xor(both, mask));
     magnitudes[i] = bit_cast<float>(both << 16);
     magnitudes[i + 1] = bit_cast<float>(both & 0xffff0000U);
   }
@@ -161,9 +160,10 @@ class SwapAbSoftmax {
     const int row = own_row();
     float lse2 = 0;
     if (row < kRows) {
-      lse2 = open.lse2[row] = Softmax{-tables_.offsets[row], total_of_row(0)}.lse2();
-      open.normalizers[row] = Softmax{0, total_of_row(kSumsRounded ? 1 : 0)}.normalizer() * unit *
-                              open.split.sink_factor(p_, row, lse2);
+      const RowEnd end = Softmax{-tables_.offsets[row], total_of_row(0)}.finish(
+          open.split.sink_logit(p_, row), total_of_row(kSumsRounded ? 1 : 0));
+      lse2 = open.lse2[row] = end.lse2;
+      open.normalizers[row] = end.normalizer * unit;
     }
     publish();
     // NOLINTBEGIN(clang-analyzer-security.ArrayBound): a block has at most kRows
@@ -260,8 +260,8 @@ class SwapAbSoftmax {
     for (int i = 0; i < kKept; ++i) {
       const float lower = values[i];
       const float upper = values[i + kHeld - kKept];
-      values[i] = combine(keeps_upper ? upper : lower,
-                          __shfl_xor_sync(kAllLanes, keeps_upper ? lower : upper, kMask));
+      values[i] =
+          combine(keeps_upper ? upper : lower, shuffle_xor(keeps_upper ? lower : upper, kMask));
     }
     const int skipped = keeps_upper ? kHeld - kKept : 0;
     if constexpr (2 * kMask < kWarpLanes)

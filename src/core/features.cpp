@@ -24,27 +24,12 @@ static_assert(sizeof(mla_attention_args) == 416 && sizeof(mla_cache) == 112 &&
               "report; then update these sizes");
 
 Feature key_feature(Format format) {
-  switch (format) {
-    case Format::kBf16:
-      return Feature::kBf16Keys;
-    case Format::kFp16:
-      return Feature::kFp16Keys;
-    case Format::kE4m3:
-      return Feature::kE4m3Keys;
-    case Format::kE5m2:
-      return Feature::kE5m2Keys;
-    case Format::kFp8Of656:
-      return Feature::kFp8Of656Keys;
-    case Format::kFp8Of584:
-      return Feature::kFp8Of584Keys;
-    case Format::kFp8Of528:
-      return Feature::kFp8Of528Keys;
-    case Format::kFp4Of288:
-      return Feature::kFp4Of288Keys;
-    case Format::kFp8Of132:
-      return Feature::kFp8Of132Keys;
-  }
-  __builtin_unreachable();
+  constexpr Feature kByFormat[] = {
+      Feature::kBf16Keys,     Feature::kFp16Keys,     Feature::kE4m3Keys,
+      Feature::kE5m2Keys,     Feature::kFp8Of656Keys, Feature::kFp8Of584Keys,
+      Feature::kFp8Of528Keys, Feature::kFp4Of288Keys, Feature::kFp8Of132Keys};
+  static_assert(std::size(kByFormat) == kFormats, "every format is a feature");
+  return kByFormat[static_cast<int>(format)];
 }
 
 Features query_features(const Queries& queries, const QuantizedTensor& q) {
@@ -130,112 +115,6 @@ Features features_of(const Scan& call) {
   used.add(Feature::kDeltaBias, call.delta_bias != nullptr);
   used.add(Feature::kCarriedState, call.initial_state != nullptr || call.final_state != nullptr);
   return used;
-}
-
-const char* reason_for(Feature feature) {
-  switch (feature) {
-    case Feature::kDecode:
-      return "the call is mla_decode";
-    case Feature::kPrefill:
-      return "the call is mla_prefill";
-    case Feature::kRaggedQueries:
-      return "the queries are ragged";
-    case Feature::kBf16Queries:
-      return "the queries are bf16";
-    case Feature::kFp16Queries:
-      return "the queries are fp16";
-    case Feature::kE4m3Queries:
-      return "the queries are e4m3";
-    case Feature::kPagedCache:
-      return "the keys are in a cache";
-    case Feature::kUncachedKeys:
-      return "the keys are in no cache";
-    case Feature::kCsrOffsets:
-      return "the page table or the keys have offsets";
-    case Feature::kKvStarts:
-      return "the call has kv_starts";
-    case Feature::kKvHeads:
-      return "there are several KV heads";
-    case Feature::kSlotLists:
-      return "the call has lists of slots";
-    case Feature::kPositionLists:
-      return "the call has lists of positions";
-    case Feature::kListLengths:
-      return "the lists have lengths";
-    case Feature::kSecondCache:
-      return "the call has a second cache";
-    case Feature::kBlockLists:
-      return "the call has block lists";
-    case Feature::kSharedPrefix:
-      return "the call has a shared prefix";
-    case Feature::kBf16Keys:
-      return "the keys are bf16";
-    case Feature::kFp16Keys:
-      return "the keys are fp16";
-    case Feature::kE4m3Keys:
-      return "a cache is e4m3";
-    case Feature::kE5m2Keys:
-      return "a cache is e5m2";
-    case Feature::kFp8Of656Keys:
-      return "a cache is FP8_656";
-    case Feature::kFp8Of584Keys:
-      return "a cache is FP8_584";
-    case Feature::kFp8Of528Keys:
-      return "a cache is FP8_528";
-    case Feature::kFp4Of288Keys:
-      return "a cache is FP4_288";
-    case Feature::kFp8Of132Keys:
-      return "a cache is FP8_132";
-    case Feature::kFnuz:
-      return "a cache or the queries are FNUZ";
-    case Feature::kSeparateRope:
-      return "a row's RoPE part is stored apart";
-    case Feature::kUnalignedRows:
-      return "a pointer or stride is not a multiple of 16 bytes";
-    case Feature::kCausalMask:
-      return "the mask hides later keys";
-    case Feature::kWindowMask:
-      return "the mask hides earlier keys";
-    case Feature::kTopLeftMask:
-      return "the mask is aligned top-left";
-    case Feature::kTreeMask:
-      return "the call has a tree mask";
-    case Feature::kPartition:
-      return "the call has a partition";
-    case Feature::kBias:
-      return "the call has a bias";
-    case Feature::kSinks:
-      return "the call has sinks";
-    case Feature::kFp16Output:
-      return "the output is fp16";
-    case Feature::kOtherRounding:
-      return "the output does not round to nearest even";
-    case Feature::kMaxLogits:
-      return "the call wants max logits";
-    case Feature::kPositiveEmptyLse:
-      return "the LSE of an empty row must be +infinity";
-    case Feature::kBatchInvariance:
-      return "the call is batch-invariant";
-    case Feature::kRowLengths:
-      return "the rows have lengths";
-    case Feature::kSlotOutput:
-      return "the lists must hold slots";
-    case Feature::kBlockSizes:
-      return "the blocks have sizes";
-    case Feature::kGate:
-      return "the call has a gate";
-    case Feature::kSoftplus:
-      return "the call has a softplus";
-    case Feature::kSkipConnection:
-      return "the call has a skip connection";
-    case Feature::kDeltaBias:
-      return "delta has a bias";
-    case Feature::kCarriedState:
-      return "the call has an initial or a final state";
-    case Feature::kCount:
-      break;
-  }
-  return nullptr;
 }
 
 }  // namespace mla

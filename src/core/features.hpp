@@ -11,7 +11,4 @@ Features features_of(const Topk& call);
 Features features_of(const Vsa& call);
 Features features_of(const Scan& call);
 
-// Why a kernel that lacks a feature declines a call, such as "the call has a bias".
-const char* reason_for(Feature feature);
-
 }  // namespace mla

@@ -92,6 +92,21 @@ template <class Rule>
 struct OnlineSoftmax {
   float reference = -kInfinity;  // the same in all of the row's threads
   float sum = 0;                 // of this thread's weights
+  float max_logit = -kInfinity;  // the largest that observe() or advance() was given
+
+  // The cheap test of a tile, from the thread's own largest logit. Returns whether the row may need
+  // advance() or centering.
+  MLA_DEVICE bool observe(float own_max) {
+    max_logit = fmaxf(max_logit, own_max);
+    return Rule::is_outside({own_max, own_max}, reference, max_logit) || is_huge(reference);
+  }
+
+  // Moves the reference as the rule asks. `row_max` is the largest logit that any of the row's
+  // threads has seen. Returns what move_reference() does.
+  MLA_DEVICE float advance(TileLogits tile, float row_max, float ceiling = Rule::kCeiling) {
+    max_logit = row_max;
+    return move_reference(Rule::next_reference(tile, reference, row_max, ceiling));
+  }
 
   // Returns the factor for what was accumulated so far.
   MLA_DEVICE float move_reference(float next) {

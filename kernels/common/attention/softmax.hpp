@@ -1,5 +1,5 @@
-// The exact online softmax, and the LSE and sink arithmetic of every kernel. All is in base 2:
-// logits are scores times softmax_scale * log2(e).
+// The exact online softmax, and the LSE and sink arithmetic of every kernel. A name that ends
+// in 2 is in base 2, where a logit is a score times softmax_scale * log2(e).
 #pragma once
 
 #include "kernels/common/numeric/fast_math.hpp"
@@ -10,11 +10,15 @@ namespace mla {
 // bits, so kernels keep the weights exact for it.
 inline constexpr int kMinAveragingCols = 64;
 
-// Returns the factor by which a head's attention sink shrinks a row's output, or 1 if there are no
-// sinks.
-MLA_INLINE float sink_factor(const float* sinks, int head, float lse2) {
-  if (sinks == nullptr || lse2 == -kInfinity) return 1.0F;
-  return fast_reciprocal(1.0F + fast_exp2(sinks[head] * kLog2e - lse2));
+// Returns a head's attention sink as a logit in base 2, which is -infinity if there are no sinks.
+MLA_INLINE float sink_logit(const float* sinks, int head) {
+  return sinks != nullptr ? sinks[head] * kLog2e : -kInfinity;
+}
+
+// Returns the factor by which a sink shrinks a row's output.
+MLA_INLINE float sink_factor(float sink2, float lse2) {
+  if (sink2 == -kInfinity || lse2 == -kInfinity) return 1.0F;
+  return fast_reciprocal(1.0F + fast_exp2(sink2 - lse2));
 }
 
 // Returns an LSE as the caller wants it: that of a row with no keys may have to be +infinity.
@@ -22,35 +26,57 @@ MLA_INLINE float reported_lse(float lse, bool empty_is_positive) {
   return empty_is_positive && lse == -kInfinity ? kInfinity : lse;
 }
 
-// One row's state. Weights are exp2(logit - origin()), and `sum` is their total.
-struct Softmax {
-  float max = -kInfinity;
-  float sum = 0;
+// What an epilogue needs of a row's softmax.
+struct alignas(8) RowEnd {
+  float normalizer;  // the factor from the accumulated output to the result
+  float lse2;
+};
 
-  // The value subtracted from logits. It is 0 while the row has seen no key, because -inf - -inf is
-  // NaN.
-  MLA_INLINE float origin() const { return max == -kInfinity ? 0.0F : max; }
+// One row's state. A split-KV combine is the same update, with each part's LSE as a logit. Logits
+// are in base 2, or with kIsNatural in base e, in which an LSE passes through mla_merge unrounded.
+template <bool kIsNatural>
+struct BasicSoftmax {
+  float max = -kInfinity;
+  float sum = 0;  // of the weights, which are exp(logit - max)
 
   // Raises the running maximum to cover `logit`. Returns the rescale factor for what was
   // accumulated so far.
   MLA_INLINE float raise_max(float logit) {
     const float before = max;
     max = fmaxf(max, logit);
-    const float factor = fast_exp2(before - origin());
+    const float factor = weight_of(before);
     sum *= factor;
     return factor;
   }
 
   // Adds one logit, already covered by raise_max, and returns its weight.
   MLA_INLINE float add(float logit) {
-    const float weight = fast_exp2(logit - origin());
+    const float weight = weight_of(logit);
     sum += weight;
     return weight;
   }
 
-  // Both of these pass a NaN sum on, so that bad input shows in the result.
-  MLA_INLINE float normalizer() const { return sum == 0 ? 0.0F : fast_reciprocal(sum); }
-  MLA_INLINE float lse2() const { return sum == 0 ? -kInfinity : max + fast_log2(sum); }
+  // In the base of the logits. This and finish() pass a NaN sum on, so that bad input shows.
+  MLA_INLINE float lse() const {
+    return sum == 0 ? -kInfinity : max + fast_log2(sum) * (kIsNatural ? kLn2 : 1);
+  }
+
+  // `multiplied` is the sum of the weights as they went into P V, where they may have been rounded.
+  MLA_INLINE RowEnd finish(float sink2, float multiplied) const {
+    const float lse2 = lse() * kToBase2;
+    return {(multiplied == 0 ? 0.0F : fast_reciprocal(multiplied)) * sink_factor(sink2, lse2),
+            lse2};
+  }
+  MLA_INLINE RowEnd finish(float sink2 = -kInfinity) const { return finish(sink2, sum); }
+
+ private:
+  static constexpr float kToBase2 = kIsNatural ? kLog2e : 1;
+
+  // Nothing is subtracted while the row has seen no key, because -inf - -inf is NaN.
+  MLA_INLINE float weight_of(float logit) const {
+    return fast_exp2((logit - (max == -kInfinity ? 0.0F : max)) * kToBase2);
+  }
 };
+using Softmax = BasicSoftmax<false>;
 
 }  // namespace mla

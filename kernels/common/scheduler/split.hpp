@@ -95,11 +95,11 @@ struct Destination {
     if (p.max_logits.data != nullptr) s.partial_max[partial_row + row] = max2;
   }
 
-  // Returns a row's sink factor. It is 1 for a partial result, whose sink the combine applies, and
-  // for rows past the block's last, which have no head.
-  MLA_INLINE float sink_factor(const Problem& p, int row, float lse2) const {
-    if (p.sinks == nullptr || is_partial() || row >= block.rows) return 1.0F;
-    return mla::sink_factor(p.sinks, block.locate(p, row).head, lse2);
+  // Returns a row's sink_logit(). A partial result has none, since the combine applies the sinks,
+  // and nor have rows past the block's last, which belong to no head.
+  MLA_INLINE float sink_logit(const Problem& p, int row) const {
+    if (p.sinks == nullptr || is_partial() || row >= block.rows) return -kInfinity;
+    return mla::sink_logit(p.sinks, block.locate(p, row).head);
   }
 };
 

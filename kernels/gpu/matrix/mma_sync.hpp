@@ -43,27 +43,6 @@ struct Mma {
       }
     }
   }
-
-  // ldmatrix: lane l gives the address of chunk l of 32, and receives word l of each group of eight
-  // chunks.
-  MLA_DEVICE static Chunk load(const uint32_t* chunk) {
-    Chunk words;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-                 : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(chunk)))
-                 : "memory");
-    return words;
-  }
-
-  // As load(), but each group of eight chunks is transposed as an 8 x 8 matrix of 16-bit values.
-  MLA_DEVICE static Chunk load_transposed(const Chunk& row) {
-    Chunk line;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(line.at[0]), "=r"(line.at[1]), "=r"(line.at[2]), "=r"(line.at[3])
-                 : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&row)))
-                 : "memory");
-    return line;
-  }
 };
 
 }  // namespace mla::gpu

@@ -101,7 +101,7 @@ struct Accumulator {
     for (int i = 0; i < kPerRow; i += 4) {
       const uint32_t left = T::encode_pair(at(half, i) * factor, at(half, i + 1) * factor);
       const uint32_t right = T::encode_pair(at(half, i + 2) * factor, at(half, i + 3) * factor);
-      const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      const uint32_t swapped = shuffle_xor(odd ? left : right, 1);
       if (wanted) {
         *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =
             odd ? uint2{swapped, right} : uint2{left, swapped};
@@ -169,8 +169,7 @@ template <class Combine>
 MLA_DEVICE void reduce_rows(float (&values)[2], Combine combine) {
   MLA_UNROLL
   for (int mask = 1; mask < 4; mask *= 2) {
-    const float others[2] = {__shfl_xor_sync(kAllLanes, values[0], mask),
-                             __shfl_xor_sync(kAllLanes, values[1], mask)};
+    const float others[2] = {shuffle_xor(values[0], mask), shuffle_xor(values[1], mask)};
     values[0] = combine(values[0], others[0]);
     values[1] = combine(values[1], others[1]);
   }

@@ -5,18 +5,6 @@
 
 namespace mla::gpu::hopper {
 
-// Named barriers for kCount threads. sync_threads() arrives and waits; signal_threads() only
-// arrives.
-template <int kCount>
-MLA_DEVICE void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
-}
-
-template <int kCount>
-MLA_DEVICE void signal_threads(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
-}
-
 // A barrier for one warpgroup. Barrier 0 is __syncthreads.
 MLA_DEVICE void sync_warpgroup(int barrier) { sync_threads<kGroupThreads>(barrier); }
 

@@ -29,32 +29,6 @@ MLA_DEVICE float2 load_now(const float2* source) {
   return value;
 }
 
-// load_global and store_global are for a pointer whose address space the compiler cannot see.
-template <class T>
-MLA_DEVICE T load_global(const T* source) {
-  __builtin_assume(__isGlobal(source));
-  return *source;
-}
-
-template <class T>
-MLA_DEVICE void store_global(T* destination, const T& value) {
-  __builtin_assume(__isGlobal(destination));
-  *destination = value;
-}
-
-// cp.async: starts copying 16 bytes to smem. Unless `present`, it writes zeros and does not read
-// `source`.
-MLA_DEVICE void cp_async_chunk(uint32_t destination, const void* source, bool present,
-                               uint64_t policy) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
-      "l"(source), "r"(present ? 16 : 0), "l"(policy)
-      : "memory");
-}
-
-// Returns once all of this thread's cp.async copies have landed.
-MLA_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 MLA_DEVICE void cp_async_half_chunk(uint32_t destination, const void* source, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
                "r"(present ? 8 : 0)

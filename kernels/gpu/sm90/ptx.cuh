@@ -1,38 +1,17 @@
-// Named wrappers for Hopper's warp and register instructions. Smem is addressed by 32-bit offsets,
-// as the instructions take it.
+// Named wrappers for Hopper's warp and register instructions.
 #pragma once
 
 #include <type_traits>
 
 #include "kernels/common/numeric/minifloat.hpp"
+#include "kernels/gpu/wave.hpp"
 
 namespace mla::gpu::hopper {
 
-inline constexpr int kWarpLanes = 32;
+inline constexpr int kWarpLanes = kWaveLanes;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpLanes;
-inline constexpr uint32_t kAllLanes = 0xffffffffU;
 inline constexpr size_t kMaxSmemBytes = size_t{227} * 1024;
-
-MLA_DEVICE uint32_t smem_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-MLA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
-
-// The same, but what follows from it is computed afresh rather than kept in registers over a loop.
-MLA_DEVICE int unhoisted_lane_index() {
-  int lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  __builtin_assume(lane >= 0 && lane < kWarpLanes);
-  return lane;
-}
-
-MLA_DEVICE int unhoisted_thread_in_group() {
-  unsigned thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return static_cast<int>(thread % kGroupThreads);
-}
 
 // A lane index that is opaque to the compiler like unhoisted_lane_index(), but stays in a register.
 // It is for inner loops, where reading %laneid each time is too slow.
@@ -64,11 +43,8 @@ MLA_DEVICE void materialize(T& value, Others&... others) {
   if constexpr (sizeof...(others) > 0) materialize(others...);
 }
 
+MLA_DEVICE int unhoisted_thread_in_group() { return unhoisted_thread_index() % kGroupThreads; }
 MLA_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpLanes % kGroupWarps); }
-
-// Lane 0's value. The compiler then knows that the warp agrees on it, and keeps it, and whatever
-// follows from it, in uniform registers.
-MLA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 MLA_DEVICE int warpgroup_index() { return uniform(static_cast<int>(threadIdx.x / kGroupThreads)); }
 
@@ -95,14 +71,9 @@ struct Fragment {
   uint32_t words[4];
 };
 
-// ldmatrix: lane l gives the address of row l % 16, from column 8 * (l / 16).
+// Lane l gives the address of row l % 16, from column 8 * (l / 16).
 MLA_DEVICE Fragment load_fragment(uint32_t address) {
-  Fragment f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
-               : "r"(address)
-               : "memory");
-  return f;
+  return bit_cast<Fragment>(ldmatrix(address));
 }
 
 MLA_DEVICE void store_fragment(uint32_t address, const Fragment& f) {

@@ -38,8 +38,8 @@ struct RoundedLine {
     const unsigned lane = unhoisted_lane_index();
     MLA_UNROLL
     for (int word = 0; word < 4; word += 2) {
-      const Chunk four =
-          Mma::load(&lines[lane / 8 % 2].rounded.words[word + lane / 16][lane % 8 * 4]);
+      const Chunk four = ldmatrix(
+          smem_address(&lines[lane / 8 % 2].rounded.words[word + lane / 16][lane % 8 * 4]));
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) operand.lines[i % 2][0].at[word + i / 2] = four.at[i];
     }

@@ -46,8 +46,8 @@ class CopiedStages {
   MLA_DEVICE bool has_spare_stage() const { return tuning_.stages > 2; }
 
   // Waits for this thread's copies of the tile that take() returns next.
-  MLA_DEVICE static void wait() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
-  MLA_DEVICE static void wait_for_all() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+  MLA_DEVICE static void wait() { cp_async_wait<1>(); }
+  MLA_DEVICE static void wait_for_all() { cp_async_wait<0>(); }
 
   MLA_DEVICE const Stage& take() {
     current_ = after(current_);
@@ -66,20 +66,16 @@ class CopiedStages {
   // wait() does not wait for the latest commit group. If only one tile is loaded ahead, that must
   // be an empty group.
   MLA_DEVICE void end_tile() const {
-    end_group();
-    if (tuning_.tiles_ahead() == 1) end_group();
+    cp_async_commit();
+    if (tuning_.tiles_ahead() == 1) cp_async_commit();
   }
 
   // Starts copying a chunk. Unless it is `present`, writes zeros and does not read `from`.
   MLA_DEVICE void copy(Chunk& to, const char* from, bool present) const {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(&to))),
-                 "l"(from), "r"(present ? 16 : 0), "l"(policy_));
+    cp_async_chunk(smem_address(&to), from, present, policy_);
   }
 
  private:
-  MLA_DEVICE static void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
   MLA_DEVICE int after(int stage) const { return stage + 1 == tuning_.stages ? 0 : stage + 1; }
 
   Stages& stages_;

@@ -19,7 +19,7 @@ class PvProduct {
         open_(smem.splits[index]),
         magnitudes_(smem.swap_ab.magnitudes[index][side]),
         side_(side),
-        is_partial_(__any_sync(kAllLanes, open_.split.is_partial())) {
+        is_partial_(any_lane(open_.split.is_partial())) {
     static_assert(PartialRow::kGroupCols * kGroupWarps == kHalfCols, "a warp writes one weight");
     const Destination& split = open_.split;
     const int row = lane_index() / 2;
@@ -35,7 +35,7 @@ class PvProduct {
   }
 
   MLA_DEVICE void add(Cursor at) {
-    if (__any_sync(kAllLanes, smem_.swap_ab.has_factors[at.stage])) [[unlikely]]
+    if (any_lane(smem_.swap_ab.has_factors[at.stage])) [[unlikely]]
       rescale(smem_.factors[at.stage]);
     MLA_UNROLL
     for (Sum& sum : sums_) sum.pin();

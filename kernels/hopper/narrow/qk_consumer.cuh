@@ -36,7 +36,7 @@ class QkConsumer {
   using Softmax = SwapAbSoftmax<T, kSwapAbRows>;
 
   MLA_DEVICE static bool has(uint32_t flags, uint32_t flag) {
-    return __any_sync(kAllLanes, (flags & flag) != 0);
+    return any_lane((flags & flag) != 0);
   }
 
   MLA_DEVICE void wait_for(Side side) { smem_.full[cursor_.stage][side].wait(cursor_.parity); }
@@ -83,7 +83,7 @@ class QkConsumer {
     softmax.read_offsets(lane, offsets);
     const TileLabel label = wait_for_label();
     // Gathered rows were not written by TMA, so wgmma needs a proxy fence.
-    const bool is_gathered = !uses_tma_ || __any_sync(kAllLanes, !label.all_present());
+    const bool is_gathered = !uses_tma_ || any_lane(!label.all_present());
     typename Softmax::Scores scores;
     MLA_UNROLL
     for (int step = 0; step < kDqk / kMmaDepth; ++step) {

@@ -175,10 +175,10 @@ class Consumer {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       // The output is rescaled after every tile anyway, so a bf16 reference is the maximum.
-      float reference = max_logits_[half] = fmaxf(max_logits_[half], tiles[half].max);
-      if constexpr (Rule::kFalls)
-        reference = Rule::next_reference(tiles[half], rows_[half].reference, max_logits_[half]);
-      factors[half] = rows_[half].move_reference(reference);
+      auto& row = rows_[half];
+      row.max_logit = fmaxf(row.max_logit, tiles[half].max);
+      factors[half] = Rule::kFalls ? row.advance(tiles[half], row.max_logit)
+                                   : row.move_reference(row.max_logit);
     }
     if (rows_[0].needs_centering() || rows_[1].needs_centering()) [[unlikely]] {
       scores_.center_row(0, rows_[0], p_.scale_log2);
@@ -228,12 +228,12 @@ class Consumer {
     reduce_rows(sums, [](float a, float b) { return a + b; });
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Softmax whole{rows_[half].reference, sums[half]};
-      normalizers[half] = whole.normalizer() * sink_factor(p_.sinks, item.first.head, whole.lse2());
+      const RowEnd end =
+          Softmax{rows_[half].reference, sums[half]}.finish(sink_logit(p_.sinks, item.first.head));
+      normalizers[half] = end.normalizer;
       if (lane_column() == 0 && row(item, half) >= 0)
-        store_statistics(p_, locate(item, half), whole.lse2(), max_logits_[half]);
+        store_statistics(p_, locate(item, half), end.lse2, rows_[half].max_logit);
       rows_[half] = {};
-      max_logits_[half] = -kInfinity;
     }
     item_ = item_ + 1 < Shape::kOpenItems ? item_ + 1 : 0;
   }
@@ -264,7 +264,6 @@ class Consumer {
   RingCursor<Shape::kKeySlots> key_;
   RingCursor<Shape::kValueSlots> value_;
   OnlineSoftmax<Rule> rows_[2];
-  float max_logits_[2] = {-kInfinity, -kInfinity};
   Fragment q_[kHeldSteps];
   Fragment weights_[kValueSteps];
   Scores scores_;

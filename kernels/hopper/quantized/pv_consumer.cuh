@@ -43,11 +43,11 @@ class PvConsumer {
       PvProduct<format.value, kRows> product(smem_.tiles[tile_.index], key_order<Formats>(), atom_,
                                              lane);
       stage.p_full.sleep_until(tile_.parity);
-      if (__any_sync(kAllLanes, stage.has_factors)) [[unlikely]]
+      if (any_lane(stage.has_factors)) [[unlikely]]
         rescale(stage.factors);
       product.run(smem_.probabilities[tile_.index], stage.scales, sums_, !is_first);
     });
-    const bool is_last = __any_sync(kAllLanes, (flags & TileLabel::kLast) != 0);
+    const bool is_last = any_lane((flags & TileLabel::kLast) != 0);
     stage.empty.arrive();
     tile_.advance();
     return is_last;
@@ -81,7 +81,7 @@ class PvConsumer {
   }
 
   MLA_DEVICE void epilogue(const OpenSplit& open) {
-    if (__any_sync(kAllLanes, open.split.is_partial())) {
+    if (any_lane(open.split.is_partial())) {
       store_partial(open);
       return;
     }

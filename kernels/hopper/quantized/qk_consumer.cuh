@@ -21,13 +21,13 @@ class QkConsumer {
     RowBlock block{};
     bool has_new_queries = false;
     for (RingCursor<SharedStorage::kOpenSplits> next;; next.advance()) {
-      const bool has_split = __any_sync(kAllLanes, block.rows > 0);
+      const bool has_split = any_lane(block.rows > 0);
       Softmax softmax(p_, smem_.softmax, warp_);
       if (has_split) take_split(block, has_new_queries, softmax);
 
       smem_.split_full[next.index].sleep_until(next.parity);
       block = smem_.splits[next.index].split.block;
-      has_new_queries = __any_sync(kAllLanes, smem_.splits[next.index].has_new_queries);
+      has_new_queries = any_lane(smem_.splits[next.index].has_new_queries);
       if constexpr (!Formats::kHasFp8Scores) {
         if (has_new_queries) Queries::fetch(p_, block, warp_, smem_);
       }
@@ -140,7 +140,7 @@ class QkConsumer {
         next_is_full = smem_.stages[next.index].full.completed(next.parity);
       });
     });
-    const bool is_last = __any_sync(kAllLanes, (label.flags & TileLabel::kLast) != 0);
+    const bool is_last = any_lane((label.flags & TileLabel::kLast) != 0);
     if (!Formats::kHasFp8Scores && has_row_factors_) [[unlikely]]
       apply_row_factors(lane, factors, scores);
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]

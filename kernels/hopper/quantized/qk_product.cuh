@@ -79,7 +79,7 @@ class QkProduct {
     if constexpr (kSumsApart) add_group(kGroups - 1, apart, scores);
     if constexpr (!kHasSpareRegisters) meanwhile();
     if constexpr (Read::kScale == Code::kE8m0) {
-      if (__any_sync(kAllLanes, has_faint_groups_)) [[unlikely]]
+      if (any_lane(has_faint_groups_)) [[unlikely]]
         add_faint_groups(q, scores);
     }
     return factors_;

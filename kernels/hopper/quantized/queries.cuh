@@ -133,8 +133,7 @@ class QueryStore {
     for (int band = 0; band < kOwnBands; ++band) {
       uint32_t biased = max(largest[band] << 17 >> 24, largest[band] << 1 >> 24);
       MLA_UNROLL
-      for (int mask = 1; mask < 4; mask *= 2)
-        biased = max(biased, __shfl_xor_sync(kAllLanes, biased, mask));
+      for (int mask = 1; mask < 4; mask *= 2) biased = max(biased, shuffle_xor(biased, mask));
       if (lane % 4 == 0)
         smem.q_exponents[warp % kAtomStep][first_row(warp) + band * kBandRows + lane / 4] =
             static_cast<uint8_t>(biased);

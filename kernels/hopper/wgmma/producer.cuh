@@ -56,7 +56,7 @@ class Producer {
   MLA_DEVICE void load_prologue_queries(const Schedule& s) {
     const RowBlock block =
         first_rows(p_, s, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
-    const bool fetches = __any_sync(kAllLanes, block.rows > 0);
+    const bool fetches = any_lane(block.rows > 0);
     if (warp_ == 0 && elect_one()) smem_.has_prologue_queries = fetches;
     smem_.prologue_issued.arrive();
     if (fetches) {
@@ -172,8 +172,8 @@ class Producer {
   MLA_DEVICE bool claim_prologue_loads() {
     smem_.prologue_issued.wait(0);
     if (kKeys == Keys::kPaged && maps_.has_prologue_keys)
-      has_prologue_keys_ = __any_sync(kAllLanes, smem_.has_prologue_keys[warp_]);
-    return __any_sync(kAllLanes, smem_.has_prologue_queries);
+      has_prologue_keys_ = any_lane(smem_.has_prologue_keys[warp_]);
+    return any_lane(smem_.has_prologue_queries);
   }
 
   MLA_DEVICE int lane_row() const { return looked_up_row(warp_); }

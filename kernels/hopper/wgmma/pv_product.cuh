@@ -24,8 +24,8 @@ class PvProduct {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const bool wanted = own_row(half) < open.split.block.rows;
-      if (!__any_sync(kAllLanes, wanted)) return;
-      if (__any_sync(kAllLanes, open.split.is_partial())) {
+      if (!any_lane(wanted)) return;
+      if (any_lane(open.split.is_partial())) {
         store_partial(open, half, wanted);
       } else {
         store_whole(open, half, wanted);
@@ -84,8 +84,7 @@ class PvProduct {
       return fabsf(out_tiles_[i / OutputTile::kPerRow].at(half, i % OutputTile::kPerRow));
     });
     MLA_UNROLL
-    for (int mask = 1; mask < 4; mask *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, mask));
+    for (int mask = 1; mask < 4; mask *= 2) largest = fmaxf(largest, shuffle_xor(largest, mask));
     const PartialScale scale(largest);
     const int row = own_row(half);
     PartialRow& partial = *s_.partial<PartialRow>(open.split.partial_row + row);

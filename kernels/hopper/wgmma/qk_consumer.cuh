@@ -66,8 +66,6 @@ class QkConsumer {
     // largest score.
     int limit = INT32_MIN;
     int top = 0;
-    // Kept only with fp16; the row's max logit is the largest of its lanes'.
-    float max_logit = -kInfinity;
   };
 
   struct Progress {
@@ -216,10 +214,7 @@ class QkConsumer {
     for (int half = 0; half < 2; ++half) {
       Row& row = rows[half];
       if constexpr (Rule::kFalls) {
-        const float own = largest_logit(scores, half);
-        row.max_logit = fmaxf(row.max_logit, own);
-        is_past |= Rule::is_outside({own, own}, row.softmax.reference, row.max_logit) ||
-                   is_huge(row.softmax.reference);
+        is_past |= row.softmax.observe(largest_logit(scores, half));
       } else {
         row.top = max_of_bits<Scores::kPerRow + 1>([&](int i) {
           return i < Scores::kPerRow ? scores.at(half, i) : bit_cast<float>(row.top);
@@ -227,7 +222,7 @@ class QkConsumer {
         is_past |= row.top > row.limit;
       }
     }
-    return __any_sync(kAllLanes, is_past);
+    return any_lane(is_past);
   }
 
   // With bf16, makes a row's reference its maximum. Returns the factor for its sums.
@@ -249,19 +244,14 @@ class QkConsumer {
     if (moves) {
       TileLogits tiles[2];
       summarize_rows<Rule>({largest_logit(scores, 0), largest_logit(scores, 1)}, tiles);
-      float row_maxima[2] = {rows[0].max_logit, rows[1].max_logit};
+      float row_maxima[2] = {rows[0].softmax.max_logit, rows[1].softmax.max_logit};
       if constexpr (Rule::kFalls)
         reduce_rows(row_maxima, [](float a, float b) { return fmaxf(a, b); });
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
         auto& softmax = rows[half].softmax;
-        if constexpr (Rule::kFalls) {
-          rows[half].max_logit = row_maxima[half];
-          factors[half] = softmax.move_reference(
-              Rule::next_reference(tiles[half], softmax.reference, row_maxima[half]));
-        } else {
-          factors[half] = raise_reference(rows[half], tiles[half].max);
-        }
+        factors[half] = Rule::kFalls ? softmax.advance(tiles[half], row_maxima[half])
+                                     : raise_reference(rows[half], tiles[half].max);
         scores.center_row(half, softmax, p_.scale_log2);
       }
     }
@@ -294,7 +284,7 @@ class QkConsumer {
   // Returns the lane's candidate for a row's max logit, which is the largest of these over the
   // row's lanes.
   MLA_DEVICE float max_logit(const Row& row) const {
-    if constexpr (Rule::kFalls) return row.max_logit;
+    if constexpr (Rule::kFalls) return row.softmax.max_logit;
     const float reference = row.softmax.reference;
     return reference >= 0 ? bit_cast<float>(row.top) * p_.scale_log2 : reference;
   }
@@ -318,13 +308,12 @@ class QkConsumer {
     const float own_rounded = half == 0 ? rounded[0] : rounded[1];
     const float top = half == 0 ? tops[0] : tops[1];
     const int row = own_row(half);
-    if (half < 2) {
-      open.normalizers[row] = Softmax{0, kSumsRounded ? own_rounded : mine.sum}.normalizer() *
-                              open.split.sink_factor(p_, row, mine.lse2());
-      open.lse2[row] = mine.lse2();
-    }
-    if (half < 2 && row < open.split.block.rows)
-      open.split.store_statistics(p_, s_, row, mine.lse2(), top);
+    if (half >= 2) return;
+    const RowEnd end =
+        mine.finish(open.split.sink_logit(p_, row), kSumsRounded ? own_rounded : mine.sum);
+    open.normalizers[row] = end.normalizer;
+    open.lse2[row] = end.lse2;
+    if (row < open.split.block.rows) open.split.store_statistics(p_, s_, row, end.lse2, top);
   }
 
   const Problem& p_;

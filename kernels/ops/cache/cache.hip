@@ -63,8 +63,7 @@ MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 MLA_DEVICE uint32_t max_among(int lanes, uint32_t value) {
   MLA_UNROLL
   for (int mask = 1; mask < kRowLanes; mask *= 2) {
-    if (mask < lanes)
-      value = max(value, bit_cast<uint32_t>(shuffle_xor(bit_cast<float>(value), mask)));
+    if (mask < lanes) value = max(value, shuffle_xor(value, mask));
   }
   return value;
 }

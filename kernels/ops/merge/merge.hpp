@@ -63,8 +63,7 @@ class MergedRow {
 
   // Merges and writes the columns from `col`. They depend on no other column.
   MLA_INLINE void merge(int col) {
-    top_ = -kInfinity;
-    sum_ = 0;
+    softmax_ = {};
     Values out{};
     for (int input = 0; input < m_.input_count; ++input) {
       const States& states = m_.inputs[input];
@@ -74,16 +73,14 @@ class MergedRow {
         add(lse, load(states.out.row(at_) + index * states.out_step, states.code, col), out);
       }
     }
-    const float factor =
-        (sum_ == 0 ? 0.0F : 1.0F / sum_) * sink_factor(m_.sinks, at_.head, lse() * kLog2e);
-    store(col, scaled(out, factor));
+    store(col, scaled(out, softmax_.finish(sink_logit(m_.sinks, at_.head)).normalizer));
   }
 
   // Writes the row's LSE and max logit. All of its columns must have been merged first.
   MLA_INLINE void store_statistics() const {
     if (m_.result.lse.data != nullptr)
       *reinterpret_cast<float*>(m_.result.lse.row(at_)) =
-          reported_lse(lse(), m_.empty_lse_is_positive);
+          reported_lse(softmax_.lse(), m_.empty_lse_is_positive);
     if (m_.max_logits.data == nullptr) return;
     const States& states = m_.inputs[0];
     const char* first = m_.input_max + (states.lse.row(at_) - states.lse.data);
@@ -94,18 +91,13 @@ class MergedRow {
   }
 
  private:
-  MLA_INLINE float lse() const { return sum_ == 0 ? -kInfinity : top_ + fast_log2(sum_) * kLn2; }
-
   MLA_INLINE void add(float lse, const Values& values, Values& out) {
     if (fabsf(lse) == kInfinity) return;
-    const float top = fmaxf(top_, lse);
-    const float kept = fast_exp2((top_ - top) * kLog2e);
-    const float weight = fast_exp2((lse - top) * kLog2e);
-    top_ = top;
-    sum_ = sum_ * kept + weight;
+    const float kept = softmax_.raise_max(lse);
+    const float weight = softmax_.add(lse);
     float factor = weight;
     if (m_.states_have_sinks) {
-      const float left = sink_factor(m_.sinks, at_.head, lse * kLog2e);
+      const float left = sink_factor(sink_logit(m_.sinks, at_.head), lse * kLog2e);
       factor = left < FLT_MIN ? 0.0F : weight / left;
     }
     MLA_UNROLL
@@ -144,8 +136,7 @@ class MergedRow {
   const StateMerge& m_;
   RowIndex at_;
   bool exists_;
-  float top_ = 0;
-  float sum_ = 0;
+  BasicSoftmax<true> softmax_;
 };
 
 namespace cpu {

@@ -157,8 +157,7 @@ class QuadKeys {
   // `second`.
   MLA_DEVICE static float fold(float first, float second, int mask) {
     const bool keeps_second = (lane_index() & mask) != 0;
-    return (keeps_second ? second : first) +
-           __shfl_xor_sync(kAllLanes, keeps_second ? first : second, mask);
+    return (keeps_second ? second : first) + shuffle_xor(keeps_second ? first : second, mask);
   }
 
   float scale_;

@@ -46,7 +46,7 @@ void attend_means(const Vsa& v, int matrix, int block) {
     const float weight = softmax.add(logits[key]);
     for (int col = 0; col < v.d; ++col) out[col] += weight * v.mean(Vsa::kV, matrix, key, col);
   }
-  for (int col = 0; col < v.d; ++col) out[col] *= softmax.normalizer();
+  for (int col = 0; col < v.d; ++col) out[col] *= softmax.finish().normalizer;
 }
 
 void attend_coarsely(const Vsa& v, Device& device, void* /*stream*/) {

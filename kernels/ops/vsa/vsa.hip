@@ -143,7 +143,8 @@ __global__ __launch_bounds__(Product::kThreads) void coarse_kernel(const MLA_GRI
   MLA_UNROLL
   for (int mask = 1; mask < Product::kRowLanes; mask *= 2)
     softmax.sum += shuffle_xor(softmax.sum, mask);
-  if (Product::fetched_col() == 0) smem.normalizers[Product::fetched_row()] = softmax.normalizer();
+  if (Product::fetched_col() == 0)
+    smem.normalizers[Product::fetched_row()] = softmax.finish().normalizer;
   __syncthreads();
   const int col = tile.first_col + Product::col();
   MLA_UNROLL
