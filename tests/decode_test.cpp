@@ -82,7 +82,7 @@ TEST_P(KernelTest, RequestsThatEndInTheirFirstTile) {
 }
 
 TEST_P(KernelTest, RaggedQueries) {
-  // Some blocks of a gang, or of a pair, have no rows of a request.
+  // Some blocks of a worker, or of a multicast cluster, have no rows of a request.
   check({.kv_lens = {70, 140, 9, 66}, .q_lens = {1, 7, 0, 3}, .heads = 40, .causal = true});
   check({.kv_lens = {70, 5}, .q_lens = {0, 0}});
 }

@@ -260,7 +260,7 @@ TEST_P(KernelTest, OutputRoundings) {
     std::array<int, 3> steps;  // by mla_rounding
   };
   const std::array<Column, 3> columns{{{8, {0, 0, 0}}, {24, {1, 0, 1}}, {44, {1, 1, 1}}}};
-  // One request is cut and merged. Many are each written whole.
+  // One request is split and combined. Many are each written whole.
   for (const int batch : {1, compute_units()}) {
     RandomCase host(fitted({.kv_lens = std::vector(batch, 512), .heads = 1}));
     std::ranges::fill(host.bytes(Array::kQ), std::byte{0});

@@ -101,7 +101,7 @@ TEST_P(KernelTest, AWorkspaceThatWasPartlyOverwritten) {
   }
 }
 
-// A merge takes another shape as the parts of a unit grow in number.
+// The combine takes another shape as the splits of a work item grow in number.
 TEST_P(KernelTest, UnitsOfFewPartsAndOfMany) {
   for (const int parts : {2, 3, 7, 17, 40, 130}) {
     if (parts > compute_units()) break;

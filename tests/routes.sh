@@ -93,8 +93,7 @@ route_rust() {
   # With no libmla installed, the dependency builds its own.
   cargo new --vcs none server
   cp crate/examples/decode.rs server/src/main.rs
-  echo "mla = { git = \"$url\" }" >>server/Cargo.toml
-  (cd server && PKG_CONFIG_LIBDIR=$work/none MLA_CMAKE_FLAGS=${quick[*]} cargo run)
+  (cd server && cargo add mla --git "$url" && PKG_CONFIG_LIBDIR=$work/none MLA_CMAKE_FLAGS=${quick[*]} cargo run)
 }
 
 route_go() {

@@ -116,7 +116,7 @@ TEST_P(KernelTest, SparseStrides) {
 }
 
 TEST_P(KernelTest, Sinks) {
-  // Whole units, and one that is cut and merged.
+  // Whole work items, and one that is split and combined.
   for (const std::vector<int>& lengths :
        {std::vector(compute_units() * 2, 9), std::vector{700, 0}}) {
     for (const int topk : {0, 500}) {

@@ -7,16 +7,34 @@
 namespace mla::test {
 namespace {
 
-// More than most test machines have cores, and odd, so that CPU plans cut requests as GPU plans do.
+// More than most test machines have cores, and odd, so that CPU plans split as GPU plans do.
 constexpr int kCpuThreads = 5;
 
 void skip(const std::string& reason) { GTEST_SKIP() << reason; }
+
+bool is_beyond_this_cpu(const mla_kernel_info& kernel) {
+  return kernel.backend == MLA_BACKEND_CPU && kernel.unavailable != nullptr;
+}
+
+// Such kernels get no tests of their own, so this one skip names them all.
+TEST(Table, ThisCpuRunsEveryCpuKernel) {
+  const harness::Client client(MLA_BACKEND_CPU, 0, 1);
+  std::string untested;
+  for (const mla_kernel_info& kernel : client.kernels()) {
+    if (is_beyond_this_cpu(kernel))
+      untested += std::string(kernel.name) + " is not tested: " + kernel.unavailable + "\n";
+  }
+  EXPECT_EQ(untested.find("cpu_portable"), std::string::npos);
+  if (!untested.empty()) GTEST_SKIP() << untested;
+}
 
 }  // namespace
 
 std::vector<mla_kernel_info> kernels_of(mla_operator serves) {
   std::vector<mla_kernel_info> kernels = harness::Client(MLA_BACKEND_CPU, 0, 1).kernels();
-  std::erase_if(kernels, [&](const mla_kernel_info& kernel) { return kernel.serves != serves; });
+  std::erase_if(kernels, [&](const mla_kernel_info& kernel) {
+    return kernel.serves != serves || is_beyond_this_cpu(kernel);
+  });
   return kernels;
 }
 
@@ -70,18 +88,18 @@ void widen_page_table(HostCase& host) {
 }
 
 void ruin_plan(const DeviceCase& device, std::mt19937_64& random) {
-  std::vector<std::array<int32_t, 4>> cuts(device.plan_buffer().size() / 16);
-  device.plan_buffer().read(std::as_writable_bytes(std::span(cuts)));
+  std::vector<std::array<int32_t, 4>> boundaries(device.plan_buffer().size() / 16);
+  device.plan_buffer().read(std::as_writable_bytes(std::span(boundaries)));
   const uint32_t range = std::array{1U, 2U, 5U, 40U, 1U << 31, ~0U}[random() % 6];
   const uint64_t kind = random() % 4;
-  for (auto& cut : cuts) {
+  for (auto& boundary : boundaries) {
     if (kind > 0 || random() % 8 == 0)
-      std::generate_n(cut.begin(), kind == 1 ? 4 : 3,
+      std::generate_n(boundary.begin(), kind == 1 ? 4 : 3,
                       [&] { return static_cast<int32_t>(random() % range); });
   }
-  if (kind == 2) std::ranges::sort(cuts);
-  if (kind == 3) std::sort(cuts.begin(), cuts.begin() + std::ssize(cuts) / 8);
-  device.plan_buffer().write(std::as_bytes(std::span(cuts)));
+  if (kind == 2) std::ranges::sort(boundaries);
+  if (kind == 3) std::sort(boundaries.begin(), boundaries.begin() + std::ssize(boundaries) / 8);
+  device.plan_buffer().write(std::as_bytes(std::span(boundaries)));
 }
 
 void BackEndTest::SetUp() {

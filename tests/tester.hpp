@@ -21,7 +21,7 @@ using harness::Layout;
 using harness::RandomCase;
 using harness::Shape;
 
-// For instantiating a suite.
+// For instantiating a suite. These leave out the CPU kernels that this processor cannot run.
 std::vector<mla_kernel_info> kernels_of(mla_operator serves);
 std::vector<mla_kernel_info> cache_kernels();
 std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test);

@@ -395,7 +395,7 @@ enum {
 /* How e4m3 queries are multiplied by e4m3 keys. */
 typedef int32_t mla_products;
 enum {
-  MLA_PRODUCTS_EXACT = 0, /* widened to 16 bits and summed in float32, as in every other format */
+  MLA_PRODUCTS_EXACT = 0, /* converted to 16 bits and summed in float32, as in other formats */
   /* A kernel may use FP8 matrix instructions, which are faster. Hopper's keep about 14 bits of a
    * sum, so channels that are far larger than the rest drown those out; see docs/formats.md. */
   MLA_PRODUCTS_FP8 = 1
@@ -581,7 +581,7 @@ typedef struct mla_call_info {
 MLA_API mla_status mla_decode_query(mla_context* context, const mla_attention_args* args,
                                     mla_call_info* info);
 
-/* Writes args->plan on the device: where to cut the batch's keys so that the whole chip is busy.
+/* Writes args->plan on the device: how to split the batch's keys so that the whole chip is busy.
  * Reads only the shapes, page_table_len among them, q_offsets, kv_lens or keys->offsets, the
  * selections' lengths and the shared prefix; other device pointers may be NULL. One plan serves
  * every layer of a step. One made for other lengths or shapes costs balance, never correctness. */

@@ -176,8 +176,8 @@ void attend(const Launch& launch) {
 
 Kernel mma_kernel() {
   return {.name = "hip_mma",
-          .description = MLA_GPU_CUDA ? "mma.sync on sm_80 and later; any shape, layout and format"
-                                      : "MFMA, WMMA or plain FMA; any shape, layout and format",
+          .description = MLA_GPU_CUDA ? "mma.sync on sm_80 and later; every feature and format"
+                                      : "MFMA, WMMA or plain FMA; every feature and format",
           .platform = gpu::kPlatform,
           .load = load,
           .steps = Steps<Problem>{.supports = kPortableAttention,

@@ -1,4 +1,4 @@
-// The AMD instructions that kernels/hip uses.
+// The AMD instructions that the portable GPU kernels use.
 #pragma once
 
 #include <mla/mla.h>
