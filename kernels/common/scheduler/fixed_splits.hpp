@@ -54,7 +54,7 @@ struct FixedSplits {
     const int shortest = max(rows / kRowsPerTile, 2);
     const int cheap = rows <= kRowsPerTile
                           ? kFewRowsTiles
-                          : clamp(tiles / kManyRowsTiles, int{kManyRowsTiles}, int{kMaxTiles});
+                          : clamp(tiles / kManyRowsTiles, int{kManyRowsTiles}, int{kMaxSplitTiles});
     const int length = max(min((tiles - kShortRequest) / kGrowth, cheap), shortest);
     const int wanted = rough_quotient(tiles + length / 2, length);
     return {max(min(wanted, rough_quotient(kRequestPartials, rows)), 1), tiles, rows};
@@ -87,7 +87,7 @@ struct FixedSplits {
   static constexpr int kGrowth = 4;
   static constexpr int kFewRowsTiles = 8;
   static constexpr int kManyRowsTiles = 12;
-  static constexpr int kMaxTiles = 16;
+  static constexpr int kMaxSplitTiles = 16;
 };
 
 }  // namespace mla
