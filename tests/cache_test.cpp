@@ -204,6 +204,50 @@ TEST_P(CacheTest, RopeInBothPairings) {
   }
 }
 
+// The table's values are exact in 16 bits, so both forms must write the same bytes.
+TEST_P(CacheTest, WideIntegersAndNarrowTables) {
+  constexpr int64_t kPastInt32 = int64_t{1} << 32;
+  for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_FP16}) {
+    const RandomCase host({.kv_lens = {6}, .heads = 1, .format = MLA_FORMAT_FP8_656});
+    Pair plain(client(), host);
+    Pair wide(client(), host);
+    std::vector<float> table(5 * 64);
+    Rows narrow_table;
+    for (int i = 0; float& value : table) {
+      value = static_cast<float>(i++ * 37 % 17 - 8) / 8;
+      narrow_table.push_back(bits_of(format, value));
+    }
+    // Truncated to 32 bits, tokens 1 and 2 would look valid, and token 3 would not be padding.
+    std::vector<int64_t> slots(plain.slots.begin(), plain.slots.end());
+    slots[1] += kPastInt32;
+    slots[3] -= kPastInt32;
+    plain.slots[1] = plain.slots[2] = plain.slots[3] = -1;
+    const harness::Buffer buffers[] = {
+        upload(client(), table), upload(client(), std::vector<int32_t>{4, 0, 0, 0, 1, 3}),
+        upload(client(), narrow_table), upload(client(), slots),
+        upload(client(), std::vector<int64_t>{4, 0, kPastInt32, 0, 1, 3})};
+    plain.transfer.slots.write(std::as_bytes(std::span(plain.slots)));
+    plain.transfer.append_args.cos_sin = reinterpret_cast<const float*>(buffers[0].data());
+    plain.transfer.append_args.positions = reinterpret_cast<const int32_t*>(buffers[1].data());
+    mla_append_args& args = wide.transfer.append_args;
+    args.cos_sin_16 = buffers[2].data();
+    args.cos_sin_format = format;
+    args.slots = nullptr;
+    args.slots_64 = reinterpret_cast<const int64_t*>(buffers[3].data());
+    args.positions_64 = reinterpret_cast<const int64_t*>(buffers[4].data());
+    const Rows rows = random_rows(plain.values(), MLA_FORMAT_BF16);
+    for (Pair* pair : {&plain, &wide}) {
+      pair->transfer.append_args.max_positions = 5;
+      pair->transfer.rows.write(std::as_bytes(std::span(rows)));
+      pair->transfer.append();
+    }
+    EXPECT_EQ(client().take_faults(), MLA_FAULT_SLOT | MLA_FAULT_POSITION);
+    const std::vector written = download<std::byte>(wide.device.buffer(Array::kCache));
+    EXPECT_TRUE(written == download<std::byte>(plain.device.buffer(Array::kCache)));
+    EXPECT_FALSE(std::ranges::equal(written, wide.host.bytes(Array::kCache)));
+  }
+}
+
 // The two buffers are slices of whole rows, in both directions.
 TEST_P(CacheTest, KeysInTwoBuffers) {
   for_each_storage({.kv_lens = {19}, .heads = 2, .kv_heads = 2}, [&](const RandomCase& host) {

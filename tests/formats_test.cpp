@@ -213,8 +213,9 @@ TEST_P(KernelTest, EveryCodeIsReadExactly) {
         shape.format == MLA_FORMAT_E5M2 ? shape.format : MLA_FORMAT_E4M3, shape.encoding);
     for (int request = 0; request < host.args.batch; ++request) {
       // Every byte is a pair of FP4 codes, and then come scales.
-      const bool is_fp4 = shape.format == MLA_FORMAT_FP4_288;
-      for (int i = 0; i < (is_fp4 ? 288 : std::min(448, host.cache.d_qk)); ++i) {
+      const bool is_fp4 = reference::is_fp4(shape.format);
+      const auto row_bytes = static_cast<int>(host.key<uint8_t>(request, 0).size());
+      for (int i = 0; i < std::min(448, row_bytes); ++i) {
         const int code = (i + request * 9) % kCodes;
         host.key<uint8_t>(request, 0)[i] =
             (is_fp4 && i < kCodes) || std::isfinite(bytes.value(code)) ? code : 0;
@@ -236,7 +237,8 @@ TEST_P(KernelTest, EveryNanCodeShows) {
   int checked = 0;
   for (const Shape& shape : in_formats({.kv_lens = {20, 20}, .heads = 1}, is_quantized)) {
     RandomCase host(shape);
-    if (!refusal(host).empty()) continue;
+    // The rows of the split FP4 format hold no code that can be NaN.
+    if (!refusal(host).empty() || shape.format == MLA_FORMAT_FP4_288_SPLIT) continue;
     const reference::Codebook& bytes = reference::Codebook::of(
         shape.format == MLA_FORMAT_E5M2 ? shape.format : MLA_FORMAT_E4M3, shape.encoding);
     for (int code = 0; code < 256; ++code) {

@@ -49,8 +49,10 @@ INSTANTIATE_TEST_SUITE_P(Table, SelectTest, testing::ValuesIn(kernels_of(MLA_OPE
 
 TEST_P(SelectTest, EveryFormat) {
   std::vector<Shape> shapes;
-  for (const Storage storage : {Storage{MLA_FORMAT_BF16}, Storage{MLA_FORMAT_FP8_132},
-                                Storage{MLA_FORMAT_FP8_132, MLA_ENCODING_FNUZ}}) {
+  for (const Storage storage :
+       {Storage{MLA_FORMAT_BF16}, Storage{MLA_FORMAT_FP8_132},
+        Storage{MLA_FORMAT_FP8_132, MLA_ENCODING_FNUZ}, Storage{MLA_FORMAT_FP8_132_SHUFFLED},
+        Storage{MLA_FORMAT_FP8_132_SHUFFLED, MLA_ENCODING_FNUZ}, Storage{MLA_FORMAT_FP8_132_MX}}) {
     for (const bool e4m3_q : {false, true}) {
       shapes.push_back({.kv_lens = {300, 0, 20},
                         .heads = e4m3_q ? 64 : 32,

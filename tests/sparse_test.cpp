@@ -66,6 +66,34 @@ TEST_P(KernelTest, SparseListLengths) {
   }
 }
 
+// A prefill case has a length for each token, and is here run as a decode call.
+TEST_P(KernelTest, SparseDecodeTakesALengthForEachToken) {
+  for (Shape shape : {Shape{.kv_lens = {300, 200, 250}, .q_len = 3},
+                      Shape{.kv_lens = {300, 200, 250}, .q_lens = {4, 0, 3}}}) {
+    shape.heads = 4;
+    shape.prefill = shape.list_lengths = true;
+    shape.topk = 200;
+    RandomCase host(fitted(shape));
+    if (!accepts(host)) return;
+    const DeviceCase device(client(), host, kernel());
+    mla_attention_args args = device.args;
+    mla_selection selection = *args.selection;
+    selection.token_lengths = std::exchange(selection.lengths, nullptr);
+    args.selection = &selection;
+    args.plan = nullptr;
+    device.poison_results();
+    ASSERT_EQ(mla_decode(client().context(), &args, client().stream()), MLA_OK) << mla_last_error();
+    check_results(device, host);
+  }
+}
+
+TEST_P(KernelTest, SixteenBitCacheIgnoresAScale) {
+  RandomCase host({.kv_lens = {70}, .heads = 4});
+  if (!accepts(host)) return;
+  host.assign(Array::kCacheScale, std::vector{3.0F});
+  check(host);
+}
+
 TEST_P(KernelTest, SparseListLengthsOutOfRange) {
   for (const int length : {-1, 71, INT_MAX}) {
     RandomCase host(fitted({.kv_lens = {100, 100}, .heads = 4, .topk = 70, .list_lengths = true}));
@@ -151,6 +179,10 @@ TEST_P(KernelTest, SecondCache) {
                   with({MLA_FORMAT_FP8_528}, {MLA_FORMAT_FP4_288}, 64),
                   with({MLA_FORMAT_FP4_288}, {MLA_FORMAT_FP8_584}, 24),
                   with({MLA_FORMAT_FP8_656}, {MLA_FORMAT_FP8_656}, 4),
+                  with({MLA_FORMAT_FP8_528_SPLIT}, {MLA_FORMAT_FP4_288_SPLIT}, 64),
+                  with({MLA_FORMAT_FP8_528}, {MLA_FORMAT_FP4_288_SPLIT}, 4),
+                  with({MLA_FORMAT_FP8_528_F32}, {MLA_FORMAT_FP8_528_F32}, 24),
+                  with({MLA_FORMAT_FP8_528_F32}, {MLA_FORMAT_FP8_528}, 4),
                   with({MLA_FORMAT_BF16}, {MLA_FORMAT_E5M2}, 4),
                   with({MLA_FORMAT_E4M3}, {MLA_FORMAT_FP16}, 4)});
 }
@@ -181,7 +213,9 @@ TEST_P(KernelTest, SparseFullBlocksInEveryBlockFormat) {
   };
   check_accepted(
       {with(MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_656), with(MLA_FORMAT_FP8_584, MLA_FORMAT_FP8_528),
-       with(MLA_FORMAT_FP8_528, MLA_FORMAT_FP4_288)},
+       with(MLA_FORMAT_FP8_528, MLA_FORMAT_FP4_288),
+       with(MLA_FORMAT_FP8_528_SPLIT, MLA_FORMAT_FP4_288_SPLIT),
+       with(MLA_FORMAT_FP8_528_F32, MLA_FORMAT_FP8_528_F32)},
       256);
 }
 

@@ -253,7 +253,7 @@ void attend(const harness::Client& client, const HostCase& host, mla_attention_a
 
 std::vector<Storage> all_storages() {
   std::vector<Storage> storages;
-  for (mla_format format = MLA_FORMAT_BF16; format <= MLA_FORMAT_FP8_132; ++format) {
+  for (mla_format format = MLA_FORMAT_BF16; format <= reference::kLastCacheFormat; ++format) {
     storages.push_back({format});
     if (format == MLA_FORMAT_E4M3 || format > MLA_FORMAT_E5M2)
       storages.push_back({format, MLA_ENCODING_FNUZ});

@@ -196,7 +196,15 @@ enum {
   MLA_FORMAT_FP8_528 = 7, /* V4.1; d_qk 512 */
   MLA_FORMAT_FP4_288 = 8, /* V4.1; d_qk 512 */
   MLA_FORMAT_FP8_132 = 9, /* the keys of select.h; d_qk 128; otherwise as FP8_584 */
-  MLA_FORMAT_FP32 = 32    /* for a bias, the states of a merge and a scan; not for a cache */
+  /* The codes of FP8_528 and FP4_288 with one KV head, and a page's scales after its rows. */
+  MLA_FORMAT_FP8_528_SPLIT = 10,
+  MLA_FORMAT_FP4_288_SPLIT = 11,
+  MLA_FORMAT_FP8_528_F32 = 12, /* FP8_656 without its RoPE values; d_qk 512 */
+  /* FP8_132 with each 16 tokens interleaved, so page_size is a multiple of 16; and with e8m0
+     scales. */
+  MLA_FORMAT_FP8_132_SHUFFLED = 13,
+  MLA_FORMAT_FP8_132_MX = 14,
+  MLA_FORMAT_FP32 = 32 /* for a bias, the states of a merge and a scan; not for a cache */
 };
 
 /* What a buffer's e4m3 bytes mean, be they values or scales. Either works on every back end. */
@@ -240,7 +248,9 @@ typedef struct mla_cache {
   mla_cache_strides strides;
   void* rope; /* optional, device: the RoPE values in their own buffer; not in block formats */
   mla_cache_strides rope_strides;
-  const float* scale; /* optional, device, E4M3 and E5M2 only: one factor for K and V; default 1 */
+  /* Optional, device: one factor for K and V in E4M3 and E5M2; default 1. A 16-bit cache ignores
+   * it, and a block format must have none. */
+  const float* scale;
 } mla_cache;
 #define MLA_CACHE_INIT MLA_STRUCT_INIT(mla_cache)
 
@@ -273,6 +283,13 @@ typedef struct mla_append_args {
   const float* cos_sin; /* device: [max_positions, d_rope]; a row is all cosines, then all sines */
   int32_t max_positions;
   mla_rope_pairing pairing;
+
+  /* Each of these may stand in for the field of other width above, which must then be NULL. */
+  const int64_t* slots_64;
+  const int64_t* positions_64;
+  const void* cos_sin_16;
+  mla_format cos_sin_format; /* of cos_sin_16: BF16 or FP16; else 0 */
+  int32_t reserved;          /* must be 0 */
 } mla_append_args;
 #define MLA_APPEND_ARGS_INIT MLA_STRUCT_INIT(mla_append_args)
 
@@ -423,6 +440,8 @@ typedef struct mla_selection {
   const int32_t* lengths;
   mla_index_kind kind;
   int32_t reserved; /* must be 0 */
+  /* Optional, device, in place of `lengths`: [tokens] in either call, as mla_select gives them. */
+  const int32_t* token_lengths;
 } mla_selection;
 #define MLA_SELECTION_INIT MLA_STRUCT_INIT(mla_selection)
 

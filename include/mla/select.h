@@ -56,7 +56,8 @@ typedef struct mla_select_args {
   const float* weights; /* device: [tokens, heads]. Fold any scale of q's into them */
   mla_strides weights_strides;
 
-  const mla_cache* cache; /* host: FP8_132, or BF16 with d_qk 128; one KV head and no `rope` */
+  /* Host: any FP8_132 format, or BF16 with d_qk 128; one KV head and no `rope`. */
+  const mla_cache* cache;
   const int32_t* kv_lens; /* these five as in mla_attention_args */
   const int32_t* page_table;
   int64_t page_table_len;

@@ -39,6 +39,11 @@ namespace mla {
   X(kFp8Of528Keys, "a cache is FP8_528")                                 \
   X(kFp4Of288Keys, "a cache is FP4_288")                                 \
   X(kFp8Of132Keys, "a cache is FP8_132")                                 \
+  X(kFp8Of528SplitKeys, "a cache is FP8_528_SPLIT")                      \
+  X(kFp4Of288SplitKeys, "a cache is FP4_288_SPLIT")                      \
+  X(kFp8Of528F32Keys, "a cache is FP8_528_F32")                          \
+  X(kFp8Of132ShuffledKeys, "a cache is FP8_132_SHUFFLED")                \
+  X(kFp8Of132MxKeys, "a cache is FP8_132_MX")                            \
   X(kFnuz, "a cache or the queries are FNUZ")                            \
   X(kSeparateRope, "a row's RoPE part is stored apart")                  \
   X(kUnalignedRows, "a pointer or stride is not a multiple of 16 bytes") \
@@ -123,15 +128,19 @@ inline constexpr Features kCacheAttention{
 
 inline constexpr Features k16BitKeys{Feature::kBf16Keys, Feature::kFp16Keys};
 
-inline constexpr Features kQuantizedLatentKeys{Feature::kE4m3Keys,     Feature::kE5m2Keys,
-                                               Feature::kFp8Of656Keys, Feature::kFp8Of584Keys,
-                                               Feature::kFp8Of528Keys, Feature::kFp4Of288Keys};
+inline constexpr Features kQuantizedLatentKeys{
+    Feature::kE4m3Keys,          Feature::kE5m2Keys,          Feature::kFp8Of656Keys,
+    Feature::kFp8Of584Keys,      Feature::kFp8Of528Keys,      Feature::kFp4Of288Keys,
+    Feature::kFp8Of528SplitKeys, Feature::kFp4Of288SplitKeys, Feature::kFp8Of528F32Keys};
+
+inline constexpr Features kQuantizedIndexKeys{
+    Feature::kFp8Of132Keys, Feature::kFp8Of132ShuffledKeys, Feature::kFp8Of132MxKeys};
 
 // The portable GPU kernel and the CPU kernels support every feature, so that no valid call is left
 // without a kernel.
 inline constexpr Features kPortableAttention =
-    kBasicAttention | kCacheAttention | k16BitKeys | kQuantizedLatentKeys |
-    Features{Feature::kE4m3Queries,  Feature::kUncachedKeys,  Feature::kBlockLists, Feature::kFnuz,
-             Feature::kFp8Of132Keys, Feature::kUnalignedRows, Feature::kBias};
+    kBasicAttention | kCacheAttention | k16BitKeys | kQuantizedLatentKeys | kQuantizedIndexKeys |
+    Features{Feature::kE4m3Queries, Feature::kUncachedKeys,  Feature::kBlockLists,
+             Feature::kFnuz,        Feature::kUnalignedRows, Feature::kBias};
 
 }  // namespace mla

@@ -92,7 +92,7 @@ class SplitAttention {
       if (!row.is_scaled(col)) {
         convert(code, row.column(col), to + col, count);
       } else if constexpr (!kIsBf16Tile) {
-        count = min(count, 1 << tensor.scheme.group_log2);
+        count = min(count, tensor.scheme.is_shuffled ? kChunkBytes : 1 << tensor.scheme.group_log2);
         simd_.dequantize(tensor.scheme.minifloat(code),
                          reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
                          to + col, count);

@@ -30,6 +30,12 @@ struct QuantizedMap {
   uint64_t policy;  // the L2 cache policy
   bool usable;
   bool has_prologue_keys;  // the first tiles are prefetched to L2 in the prologue
+
+  // What the producer copies of each key, for each of the call's caches.
+  struct Layout {
+    int bytes;           // the bytes of the row in its first buffer
+    int trailing_bytes;  // the bytes of its scales that follow the page's rows
+  } layouts[2];
 };
 
 // The map of Q, K or V in no cache. The axes are (column, row, first token, head, request), and a

@@ -49,28 +49,58 @@ bool are_aligned(int d_qk, const TensorParts& cache, const TensorParts& keys) {
   return d_qk % kChunkValues == 0 && is_aligned(cache) && is_aligned(keys);
 }
 
+// Reads an array that has a 32-bit and a 64-bit field, of which one is required if it is used.
+Integers read_integers(const char* field, const int32_t* narrow, const int64_t* wide,
+                       bool is_used) {
+  if (wide != nullptr) {
+    require_null(field, narrow, " when its 64-bit form is set");
+    require_aligned({field, "_64"}, wide, sizeof(int64_t));
+  } else if (is_used) {
+    require_array(field, narrow);
+  }
+  return {narrow, wide};
+}
+
 Rotation read_rotation(const mla_append_args& args, const CacheView& cache) {
   const bool halves =
       require_either("pairing", args.pairing, "MLA_ROPE_INTERLEAVED", "MLA_ROPE_HALVES");
-  if (args.positions == nullptr && args.cos_sin == nullptr) return {};
-  if (args.tokens > 0) require_array("positions", args.positions);
-  require_array("cos_sin", args.cos_sin);
+  const bool is_16 = args.cos_sin_16 != nullptr;
+  if (!is_16) require_zero("cos_sin_format", args.cos_sin_format, " when cos_sin_16 is NULL");
+  if (args.positions == nullptr && args.positions_64 == nullptr && args.cos_sin == nullptr &&
+      !is_16)
+    return {};
+  const Integers positions =
+      read_integers("positions", args.positions, args.positions_64, args.tokens > 0);
+  Code code = Code::kFloat;
+  if (is_16) {
+    require_null("cos_sin", args.cos_sin, " when cos_sin_16 is set");
+    if (args.cos_sin_format != MLA_FORMAT_BF16 && args.cos_sin_format != MLA_FORMAT_FP16)
+      reject("cos_sin_format is {}; it must be MLA_FORMAT_BF16 or MLA_FORMAT_FP16",
+             args.cos_sin_format);
+    code = read_plain_code("cos_sin_format", args.cos_sin_format);
+    require_aligned("cos_sin_16", args.cos_sin_16, kValueBytes);
+  } else {
+    require_array("cos_sin", args.cos_sin);
+  }
   if (cache.shape().rope_width() % 2 != 0)
     reject("cache->d_rope is {}; it must be even when cos_sin is set", cache.shape().rope_width());
-  return {args.positions, args.cos_sin,
+  return {positions,
+          static_cast<const char*>(is_16 ? args.cos_sin_16 : args.cos_sin),
+          code,
           require_range("max_positions", args.max_positions, 1, INT_MAX),
-          cache.shape().rope_width() / 2, !halves};
+          cache.shape().rope_width() / 2,
+          !halves};
 }
 
 Append describe(const mla_append_args& args, FaultFlags faults) {
   const CacheView cache("cache->", read_struct("cache", args.cache));
   const int tokens = require_range("tokens", args.tokens, 0, kMaxRows / cache.shape().kv_heads);
-  if (tokens > 0) require_array("slots", args.slots);
+  require_zero("reserved", args.reserved);
   Append a;
   a.rows = tokens * cache.shape().kv_heads;
   a.kv_heads = Divisor(cache.shape().kv_heads);
   a.d_qk = cache.shape().d_qk;
-  a.slots = args.slots;
+  a.slots = read_integers("slots", args.slots, args.slots_64, tokens > 0);
   a.pages = cache.pages(tokens > 0);
   a.cache = cache.rows(tokens > 0 ? Access::kWrite : Access::kNone);
   a.keys = read_plain_keys(cache, args.format, tokens, {"keys", "strides", args.keys, args.strides},

@@ -178,9 +178,13 @@ class Describer {
         require_either({owner, "kind"}, given.kind, "MLA_INDEX_SLOT", "MLA_INDEX_POSITION");
 
     allow_array({owner, "lengths"}, given.lengths);
-    selection.lengths = given.lengths;
-    selection.request_lengths = call_ == Call::kDecode ? 1 : p_.queries.q_len;
-    selection.token_lengths = call_ == Call::kDecode ? 0 : 1;
+    allow_array({owner, "token_lengths"}, given.token_lengths);
+    const bool is_by_token = given.token_lengths != nullptr || call_ == Call::kPrefill;
+    if (given.token_lengths != nullptr)
+      require_null({owner, "lengths"}, given.lengths, " when token_lengths is set");
+    selection.lengths = given.token_lengths != nullptr ? given.token_lengths : given.lengths;
+    selection.request_lengths = is_by_token ? p_.queries.q_len : 1;
+    selection.token_lengths = is_by_token ? 1 : 0;
     return selection;
   }
 

@@ -5,11 +5,21 @@
 namespace mla::api {
 namespace {
 
-constexpr std::array<const char*, kFormats> kFormatNames = {
-    "MLA_FORMAT_BF16",    "MLA_FORMAT_FP16",    "MLA_FORMAT_E4M3",
-    "MLA_FORMAT_E5M2",    "MLA_FORMAT_FP8_656", "MLA_FORMAT_FP8_584",
-    "MLA_FORMAT_FP8_528", "MLA_FORMAT_FP4_288", "MLA_FORMAT_FP8_132"};
-static_assert(MLA_FORMAT_FP8_132 == kFormats, "Format follows mla_format");
+constexpr std::array<const char*, kFormats> kFormatNames = {"MLA_FORMAT_BF16",
+                                                            "MLA_FORMAT_FP16",
+                                                            "MLA_FORMAT_E4M3",
+                                                            "MLA_FORMAT_E5M2",
+                                                            "MLA_FORMAT_FP8_656",
+                                                            "MLA_FORMAT_FP8_584",
+                                                            "MLA_FORMAT_FP8_528",
+                                                            "MLA_FORMAT_FP4_288",
+                                                            "MLA_FORMAT_FP8_132",
+                                                            "MLA_FORMAT_FP8_528_SPLIT",
+                                                            "MLA_FORMAT_FP4_288_SPLIT",
+                                                            "MLA_FORMAT_FP8_528_F32",
+                                                            "MLA_FORMAT_FP8_132_SHUFFLED",
+                                                            "MLA_FORMAT_FP8_132_MX"};
+static_assert(MLA_FORMAT_FP8_132_MX == kFormats, "Format follows mla_format");
 
 // The RoPE width of every model that has a block format.
 constexpr int kBlockRope = 64;
@@ -122,6 +132,10 @@ CacheView::CacheView(const char* owner, const mla_cache& cache)
   if (packing_.trailing_bytes != 0)
     require_fixed({owner, "kv_heads"}, shape_.kv_heads, 1, shape_.format);
   require_range({owner, "page_size"}, cache.page_size, 1, kMaxKeys);
+  if (packing_.scheme.is_shuffled && cache.page_size % kShuffledTokens != 0) {
+    reject("{}page_size is {}; it must be a multiple of {} with {}", owner, cache.page_size,
+           kShuffledTokens, name_of(shape_.format));
+  }
 }
 
 void CacheView::require_shape_of(const KeyShape& other) const {
@@ -161,7 +175,8 @@ QuantizedTensor CacheView::rows(Access access) const {
   QuantizedTensor rows;
   rows.format = shape_.format;
   rows.scheme = read_scheme({owner_, "encoding"}, cache_.encoding, shape_.format);
-  rows.scales = read_whole_scale({owner_, "scale"}, cache_.scale, shape_.format);
+  if (!is_16_bit(shape_.format))
+    rows.scales = read_whole_scale({owner_, "scale"}, cache_.scale, shape_.format);
   if (packing_.is_block()) {
     place_blocks(rows, access);
     return rows;
@@ -185,7 +200,10 @@ void CacheView::place_blocks(QuantizedTensor& rows, Access access) const {
       layout("data", "strides", cache_.data, cache_.strides, packing_.token_bytes, 1, access));
 
   // Strides count bytes, but a row has wider numbers too.
-  const int alignment = std::max({bits_of(rows.scheme.rope), bits_of(rows.scheme.scale), 8}) / 8;
+  const int alignment =
+      packing_.repeats_scale()
+          ? 4
+          : std::max({bits_of(rows.scheme.rope), bits_of(rows.scheme.scale), 8}) / 8;
   require_aligned({owner_, "data"}, cache_.data, alignment);
   for (const auto& [name, stride] :
        {std::pair{"page", latent.outer_stride}, std::pair{"token", latent.token_stride},

@@ -118,8 +118,12 @@ class TokenSelector {
 
   void read_keys(bool is_run) {
     const mla_cache given = read_struct("cache", args_.cache);
-    if (given.format != MLA_FORMAT_FP8_132 && given.format != MLA_FORMAT_BF16)
-      reject("cache->format is {}; it must be MLA_FORMAT_FP8_132 or MLA_FORMAT_BF16", given.format);
+    if (given.format != MLA_FORMAT_FP8_132 && given.format != MLA_FORMAT_FP8_132_SHUFFLED &&
+        given.format != MLA_FORMAT_FP8_132_MX && given.format != MLA_FORMAT_BF16)
+      reject(
+          "cache->format is {}; it must be MLA_FORMAT_FP8_132 or MLA_FORMAT_BF16, or the _SHUFFLED "
+          "or _MX form of the first",
+          given.format);
     const CacheView cache("cache->", given);
     if (cache.shape().d_qk != kSelectDepth)
       reject("cache->d_qk is {}; it must be {}", given.d_qk, kSelectDepth);

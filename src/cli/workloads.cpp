@@ -101,10 +101,12 @@ class Fields {
 };
 
 void read_formats(const Fields& fields, harness::Shape& shape) {
-  const size_t cache = fields.choice("cache", {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584",
-                                               "fp8_528", "fp4_288", "fp8_132", "e4m3_fnuz"});
+  const size_t cache =
+      fields.choice("cache", {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584", "fp8_528",
+                              "fp4_288", "fp8_132", "fp8_528_split", "fp4_288_split", "fp8_528_f32",
+                              "fp8_132_shuffled", "fp8_132_mx", "e4m3_fnuz"});
   const bool is_fnuz =
-      cache == MLA_FORMAT_FP8_132;  // the one past those in the order of mla_format
+      cache == reference::kLastCacheFormat;  // the one past those in the order of mla_format
   shape.format = is_fnuz ? MLA_FORMAT_E4M3 : static_cast<mla_format>(cache + 1);
   shape.encoding = is_fnuz ? MLA_ENCODING_FNUZ : MLA_ENCODING_OCP;
   shape.uneven = false;

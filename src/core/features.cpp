@@ -14,7 +14,7 @@ namespace {
 
 // The argument structs have no padding, so any new field changes a size.
 static_assert(sizeof(mla_attention_args) == 416 && sizeof(mla_cache) == 112 &&
-                  sizeof(mla_keys) == 144 && sizeof(mla_selection) == 56 &&
+                  sizeof(mla_keys) == 144 && sizeof(mla_selection) == 64 &&
                   sizeof(mla_second_cache) == 64 && sizeof(mla_partition) == 24 &&
                   sizeof(mla_bias) == 56 && sizeof(mla_block_lists) == 48 &&
                   sizeof(mla_shared_prefix) == 24 && sizeof(mla_select_args) == 240 &&
@@ -24,10 +24,20 @@ static_assert(sizeof(mla_attention_args) == 416 && sizeof(mla_cache) == 112 &&
               "report; then update these sizes");
 
 Feature key_feature(Format format) {
-  constexpr Feature kByFormat[] = {
-      Feature::kBf16Keys,     Feature::kFp16Keys,     Feature::kE4m3Keys,
-      Feature::kE5m2Keys,     Feature::kFp8Of656Keys, Feature::kFp8Of584Keys,
-      Feature::kFp8Of528Keys, Feature::kFp4Of288Keys, Feature::kFp8Of132Keys};
+  constexpr Feature kByFormat[] = {Feature::kBf16Keys,
+                                   Feature::kFp16Keys,
+                                   Feature::kE4m3Keys,
+                                   Feature::kE5m2Keys,
+                                   Feature::kFp8Of656Keys,
+                                   Feature::kFp8Of584Keys,
+                                   Feature::kFp8Of528Keys,
+                                   Feature::kFp4Of288Keys,
+                                   Feature::kFp8Of132Keys,
+                                   Feature::kFp8Of528SplitKeys,
+                                   Feature::kFp4Of288SplitKeys,
+                                   Feature::kFp8Of528F32Keys,
+                                   Feature::kFp8Of132ShuffledKeys,
+                                   Feature::kFp8Of132MxKeys};
   static_assert(std::size(kByFormat) == kFormats, "every format is a feature");
   return kByFormat[static_cast<int>(format)];
 }

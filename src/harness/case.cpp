@@ -5,7 +5,9 @@
 namespace mla::harness {
 
 int alignment_of(mla_format format) {
-  if (reference::has_float_scales(format) || format == MLA_FORMAT_FP32) return sizeof(float);
+  if (reference::has_float_scales(format) || format == MLA_FORMAT_FP32 ||
+      format == MLA_FORMAT_FP8_132_MX)
+    return sizeof(float);
   return reference::is_16_bit(format) || format == MLA_FORMAT_FP8_584 ? sizeof(uint16_t) : 1;
 }
 

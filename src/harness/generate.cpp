@@ -25,6 +25,11 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
     shape_.d_qk = reference::token_values(shape.format);
     shape_.d_v = std::min(shape.d_v, shape_.d_qk);
   }
+  const auto fit_page = [](mla_format format, int& page_size) {
+    if (format == MLA_FORMAT_FP8_132_SHUFFLED) page_size = (page_size + 15) / 16 * 16;
+  };
+  fit_page(shape_.format, shape_.page_size);
+  fit_page(shape_.second.format, shape_.second.page_size);
   if (shape_.d_rope == 0)
     shape_.d_rope =
         reference::token_bytes(shape.format) != 0 ? 64 : std::max(shape_.d_qk - shape.d_v, 0);
@@ -44,9 +49,9 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
   if (shape.keys != Keys::kPaged) {
     add_keys();
   } else {
-    add_source(0, {shape.format, shape.encoding, shape.page_size, shape.topk, shape.positions});
+    add_source(0, {shape.format, shape.encoding, shape_.page_size, shape.topk, shape.positions});
   }
-  if (shape.second.format != 0) add_source(1, shape.second);
+  if (shape.second.format != 0) add_source(1, shape_.second);
   if (!shape.sinks) return;
   // Near the LSE, where they matter.
   std::normal_distribution<float> normal(static_cast<float>(3 * shape.logit_deviation), 2);
@@ -260,9 +265,16 @@ RandomCase::ByteRange RandomCase::append(size_t source, int request) {
     page = pool.free_pages.back();
     pool.free_pages.pop_back();
   }
-  for (int head = 0; head < shape_.kv_heads && is_valid_in_block(request, index); ++head)
-    fill(pool.draw.row(random_, shape_.d_qk), row(pool.keys, page, slot, head),
-         row(pool.ropes, page, slot, head));
+  for (int head = 0; head < shape_.kv_heads && is_valid_in_block(request, index); ++head) {
+    const std::span values = pool.draw.row(random_, shape_.d_qk);
+    if (cache_of(source).format != MLA_FORMAT_FP8_132_SHUFFLED) {
+      fill(values, row(pool.keys, page, slot, head), row(pool.ropes, page, slot, head));
+      continue;
+    }
+    std::byte* start = row(pool.keys, page, 0, head).data();
+    for (int i = 0; i < shape_.d_qk; ++i) start[reference::shuffled_offset(slot, i)] = values[i];
+    std::ranges::copy(values.subspan(shape_.d_qk), row(pool.ropes, page, slot, head).begin());
+  }
   const std::span added = row(pool.keys, page, slot, 0);
   return {static_cast<size_t>(added.data() - bytes(pool.keys.array).data()), added.size()};
 }

@@ -32,7 +32,8 @@ Pool draw_blocks(mla_format format, mla_encoding encoding, bool uneven) {
   const int row_bytes = reference::token_bytes(format);
   Pool pool(kPoolRows * row_bytes);
   mla_cache args = MLA_CACHE_INIT;
-  args.format = format;
+  // A drawn row is in order; the case shuffles it.
+  args.format = format == MLA_FORMAT_FP8_132_SHUFFLED ? MLA_FORMAT_FP8_132 : format;
   args.encoding = encoding;
   args.page_size = 1;
   args.data = pool.data();

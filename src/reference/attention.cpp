@@ -52,9 +52,12 @@ std::vector<double> Attention::read_query(Query query) const {
 
 std::vector<int64_t> Attention::list_of(const mla_selection& selection, Query query) const {
   int length = selection.topk;
-  if (selection.lengths != nullptr) {
-    length = std::clamp(
-        selection.lengths[is_prefill_ ? query_offset({}, 1, 1, query) : query.request], 0, length);
+  const int32_t* by_token =
+      is_prefill_ && selection.lengths != nullptr ? selection.lengths : selection.token_lengths;
+  if (by_token != nullptr) {
+    length = std::clamp(by_token[query_offset({}, 1, 1, query)], 0, length);
+  } else if (selection.lengths != nullptr) {
+    length = std::clamp(selection.lengths[query.request], 0, length);
   }
   const int32_t* first =
       selection.indices + query_offset(selection.strides, 1, selection.topk, query);

@@ -11,6 +11,20 @@ constexpr int kRope = 64;
 constexpr int kE8m0Bias = 127;
 constexpr int kE8m0Nan = 255;
 
+struct Sizes {
+  int token_bytes = 0;
+  int values = 512;
+  int trailing_bytes = 0;
+};
+
+Sizes sizes_of(mla_format format) {
+  // From MLA_FORMAT_FP8_656 on.
+  constexpr Sizes kSizes[] = {{656, 576},     {584, 512, 8},  {528}, {288},         {132, 128, 4},
+                              {528, 512, 16}, {288, 512, 32}, {528}, {132, 128, 4}, {132, 128, 4}};
+  const bool is_block = format >= MLA_FORMAT_FP8_656 && format <= kLastCacheFormat;
+  return is_block ? kSizes[format - MLA_FORMAT_FP8_656] : Sizes{};
+}
+
 }  // namespace
 
 int64_t offset_of(std::array<int64_t, 3> strides, int tokens, int heads, int width, int outer,
@@ -22,32 +36,16 @@ int64_t offset_of(std::array<int64_t, 3> strides, int tokens, int heads, int wid
   return outer * outer_stride + token * token_stride + head * head_stride;
 }
 
-int token_bytes(mla_format format) {
-  switch (format) {
-    case MLA_FORMAT_FP8_656:
-      return 656;
-    case MLA_FORMAT_FP8_584:
-      return 584;
-    case MLA_FORMAT_FP8_528:
-      return 528;
-    case MLA_FORMAT_FP4_288:
-      return 288;
-    case MLA_FORMAT_FP8_132:
-      return 132;
-    default:
-      return 0;
-  }
+int token_bytes(mla_format format) { return sizes_of(format).token_bytes; }
+int token_values(mla_format format) { return sizes_of(format).values; }
+int trailing_bytes(mla_format format) { return sizes_of(format).trailing_bytes; }
+
+bool has_float_scales(mla_format format) {
+  return format == MLA_FORMAT_FP8_656 || format == MLA_FORMAT_FP8_528_F32 ||
+         format == MLA_FORMAT_FP8_132 || format == MLA_FORMAT_FP8_132_SHUFFLED;
 }
 
-int token_values(mla_format format) {
-  if (format == MLA_FORMAT_FP8_132) return 128;
-  return format == MLA_FORMAT_FP8_656 ? 576 : 512;
-}
-
-int trailing_bytes(mla_format format) {
-  if (format == MLA_FORMAT_FP8_132) return 4;
-  return format == MLA_FORMAT_FP8_584 ? 8 : 0;
-}
+bool is_fp4(mla_format format) { return token_bytes(format) == 288; }
 
 Cache::Cache(const mla_cache& cache) : cache_(cache) {
   const bool is_block = token_bytes(cache.format) != 0;
@@ -83,8 +81,16 @@ void Cache::for_each_stretch(int page, int slot, int head, Visit visit) const {
   const Codebook* bf16 = &Codebook::of(MLA_FORMAT_BF16);
   uint8_t* row = row_of(cache_.data, cache_.strides, token_bytes(cache_.format),
                         trailing_bytes(cache_.format) != 0 ? 0 : slot);
-  if (cache_.format == MLA_FORMAT_FP8_132) {
-    groups(1, 128, row + slot * 128, row + cache_.page_size * 128 + slot * 4, 4);
+  if (token_values(cache_.format) == 128) {
+    const int first =
+        cache_.format == MLA_FORMAT_FP8_132_SHUFFLED ? shuffled_offset(slot, 0) : slot * 128;
+    groups(1, 128, row + first, row + cache_.page_size * 128 + slot * 4, 4);
+  } else if (cache_.format == MLA_FORMAT_FP8_528_SPLIT) {
+    groups(16, 32, row + slot * 512, row + cache_.page_size * 512 + slot * 16, 1);
+  } else if (cache_.format == MLA_FORMAT_FP4_288_SPLIT) {
+    groups(32, 16, row + slot * 256, row + cache_.page_size * 256 + slot * 32, 1);
+  } else if (cache_.format == MLA_FORMAT_FP8_528_F32) {
+    groups(4, 128, row, row + 512, 4);
   } else if (cache_.format == MLA_FORMAT_FP8_584) {
     groups(7, 64, row + slot * 576, row + cache_.page_size * 576 + slot * 8, 1);
     visit(Stretch{448, kRope, bf16, row + slot * 576 + 448, nullptr});
@@ -98,9 +104,15 @@ void Cache::for_each_stretch(int page, int slot, int head, Visit visit) const {
   }
 }
 
+// Where a stretch's value is, in codes from its first.
+int Cache::code_index(int index) const {
+  return cache_.format == MLA_FORMAT_FP8_132_SHUFFLED ? shuffled_offset(0, index) : index;
+}
+
 double Cache::read_scale(const Stretch& stretch) const {
-  if (stretch.scale == nullptr) return cache_.scale != nullptr ? *cache_.scale : 1;
-  if (cache_.format == MLA_FORMAT_FP4_288)
+  if (stretch.scale == nullptr)
+    return cache_.scale != nullptr && !is_16_bit(cache_.format) ? *cache_.scale : 1;
+  if (is_fp4(cache_.format))
     return Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).value(*stretch.scale);
   if (!has_float_scales(cache_.format))
     return *stretch.scale == kE8m0Nan ? NAN : std::ldexp(1.0, *stretch.scale - kE8m0Bias);
@@ -115,7 +127,7 @@ void Cache::write_scale(const Stretch& stretch, std::span<const double> values) 
     largest = std::isnan(value) ? NAN : std::max(largest, std::abs(value));
   // Infinity counts as the first number past float32.
   const double ratio = std::min(largest, 0x1p128) / stretch.codebook->largest();
-  if (cache_.format == MLA_FORMAT_FP4_288) {
+  if (is_fp4(cache_.format)) {
     *stretch.scale = static_cast<uint8_t>(
         std::max(Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).code(ratio), 1));
     return;
@@ -128,13 +140,14 @@ void Cache::write_scale(const Stretch& stretch, std::span<const double> values) 
   }
   *stretch.scale = static_cast<uint8_t>(std::isnan(exponent) ? kE8m0Nan : exponent + kE8m0Bias);
   if (cache_.format == MLA_FORMAT_FP8_584 && stretch.first == 0) stretch.scale[7] = 0;
+  if (cache_.format == MLA_FORMAT_FP8_132_MX) std::fill_n(stretch.scale + 1, 3, *stretch.scale);
 }
 
 void Cache::read(int page, int slot, int head, std::span<double> key) const {
   for_each_stretch(page, slot, head, [&](const Stretch& stretch) {
     const double scale = read_scale(stretch);
     for (int i = 0; i < stretch.count; ++i)
-      key[stretch.first + i] = stretch.codebook->read(stretch.codes, i) * scale;
+      key[stretch.first + i] = stretch.codebook->read(stretch.codes, code_index(i)) * scale;
   });
 }
 
@@ -143,7 +156,8 @@ void Cache::write(int page, int slot, int head, std::span<const double> key) con
     if (stretch.scale != nullptr) write_scale(stretch, key.subspan(stretch.first, stretch.count));
     const double scale = read_scale(stretch);
     for (int i = 0; i < stretch.count; ++i)
-      stretch.codebook->write(stretch.codes, i, static_cast<float>(key[stretch.first + i] / scale));
+      stretch.codebook->write(stretch.codes, code_index(i),
+                              static_cast<float>(key[stretch.first + i] / scale));
   });
 }
 

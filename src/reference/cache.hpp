@@ -19,8 +19,14 @@ int token_bytes(mla_format format);
 int token_values(mla_format format);
 int trailing_bytes(mla_format format);
 
-inline bool has_float_scales(mla_format format) {
-  return format == MLA_FORMAT_FP8_656 || format == MLA_FORMAT_FP8_132;
+bool has_float_scales(mla_format format);
+bool is_fp4(mla_format format);
+
+inline constexpr mla_format kLastCacheFormat = MLA_FORMAT_FP8_132_MX;
+
+// The offset of value `index` of the token in `slot`, within a page of MLA_FORMAT_FP8_132_SHUFFLED.
+inline int shuffled_offset(int slot, int index) {
+  return 2048 * (slot / 16) + 256 * (index / 16) + 16 * (slot % 16) + index % 16;
 }
 
 class Cache {
@@ -46,6 +52,7 @@ class Cache {
 
   template <class Visit>
   void for_each_stretch(int page, int slot, int head, Visit visit) const;
+  int code_index(int index) const;
   double read_scale(const Stretch& stretch) const;
   void write_scale(const Stretch& stretch, std::span<const double> values) const;
 

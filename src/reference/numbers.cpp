@@ -91,6 +91,7 @@ const Codebook& Codebook::of(mla_format format, mla_encoding encoding) {
     case MLA_FORMAT_E5M2:
       return e5m2;
     case MLA_FORMAT_FP4_288:
+    case MLA_FORMAT_FP4_288_SPLIT:
       return e2m1;
     default:
       return encoding == MLA_ENCODING_FNUZ ? fnuz : ocp;

@@ -129,8 +129,12 @@ void run_dry(const Scan& s, Device& /*device*/, void* /*stream*/) {
 
 void run_dry(const Append& a, Device& /*device*/, void* /*stream*/) {
   count_launch();
-  require_numbers({a.slots});
-  require_numbers({a.rotation.positions, a.rotation.cos_sin}, a.rotation.pairs > 0);
+  require(a.slots.exists(), "there are slots");
+  require_numbers(
+      {a.slots.narrow, a.slots.wide, a.rotation.positions.narrow, a.rotation.positions.wide},
+      false);
+  require(a.rotation.pairs == 0 || (a.rotation.positions.exists() && a.rotation.cos_sin != nullptr),
+          "a rotation has its arrays");
   require_cache(a.cache, a.pages, a.kv_heads.value(), a.aligned);
   require_rows(a.keys.latent, {1, a.kv_heads.quotient(a.rows), a.kv_heads.value()}, kValueBytes);
 }

@@ -51,8 +51,11 @@ class ShapeDrawer {
 
   Shape select() {
     s_.out_format = 0;
-    s_.format = is_tuned_ || dice_.percent(50) ? MLA_FORMAT_FP8_132 : MLA_FORMAT_BF16;
-    if (!is_tuned_ && s_.format == MLA_FORMAT_FP8_132 && dice_.percent(50))
+    s_.format =
+        is_tuned_ || dice_.percent(50)
+            ? dice_.pick({MLA_FORMAT_FP8_132, MLA_FORMAT_FP8_132_SHUFFLED, MLA_FORMAT_FP8_132_MX})
+            : MLA_FORMAT_BF16;
+    if (!is_tuned_ && s_.format != MLA_FORMAT_BF16 && dice_.percent(50))
       s_.encoding = MLA_ENCODING_FNUZ;
     s_.e4m3_q = is_tuned_ || dice_.percent(50);
     s_.fp8_products = dice_.percent(50);

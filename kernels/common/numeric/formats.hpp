@@ -31,12 +31,16 @@ struct QuantScheme {
   Code scale = Code::kNone;
   int group_log2 = 0;  // log2 of the number of values that share a scale
   bool fnuz = false;
+  bool is_shuffled = false;  // see kShuffledTokens
 
   MLA_INLINE constexpr Minifloat minifloat(Code code) const {
     if (code == Code::kE4m3) return Minifloat::e4m3(fnuz);
     return code == Code::kE5m2 ? Minifloat::e5m2() : Minifloat::e2m1();
   }
 };
+
+// A shuffled format interleaves the rows of this many tokens, 16 bytes at a time.
+inline constexpr int kShuffledTokens = 16;
 
 // The group_log2 of a per-tensor scale.
 inline constexpr int kWholeRowLog2 = 10;
@@ -58,6 +62,10 @@ struct Packing {
   // Returns the call's d_qk, which for a block format is a compile-time constant.
   MLA_INLINE constexpr int width(int given) const { return is_block() ? d_qk : given; }
   MLA_INLINE constexpr int row_bytes() const { return token_bytes - trailing_bytes; }
+  // Whether a token's one e8m0 scale is repeated to fill a word.
+  MLA_INLINE constexpr bool repeats_scale() const {
+    return scheme.scale == Code::kE8m0 && d_qk == 1 << scheme.group_log2;
+  }
 };
 
 MLA_INLINE constexpr Packing packing_of(Format format) {
@@ -81,6 +89,16 @@ MLA_INLINE constexpr Packing packing_of(Format format) {
       return {{Code::kE2m1, Code::kE2m1, kE4m3, 4}, 512, 512, 288, 0, 256};
     case Format::kFp8Of132:
       return {{kE4m3, kE4m3, Code::kFloat, 7}, 128, 128, 132, 0, 0, 4};
+    case Format::kFp8Of528Split:
+      return {{kE4m3, kE4m3, Code::kE8m0, 5}, 512, 512, 528, 0, 0, 16};
+    case Format::kFp4Of288Split:
+      return {{Code::kE2m1, Code::kE2m1, kE4m3, 4}, 512, 512, 288, 0, 0, 32};
+    case Format::kFp8Of528F32:
+      return {{kE4m3, kE4m3, Code::kFloat, 7}, 512, 512, 528, 0, 512};
+    case Format::kFp8Of132Shuffled:
+      return {{kE4m3, kE4m3, Code::kFloat, 7, false, true}, 128, 128, 132, 0, 0, 4};
+    case Format::kFp8Of132Mx:
+      return {{kE4m3, kE4m3, Code::kE8m0, 7}, 128, 128, 132, 0, 0, 4};
   }
   return {};
 }

@@ -15,9 +15,14 @@ enum class Format : int32_t {
   kFp8Of584,
   kFp8Of528,
   kFp4Of288,
-  kFp8Of132
+  kFp8Of132,
+  kFp8Of528Split,
+  kFp4Of288Split,
+  kFp8Of528F32,
+  kFp8Of132Shuffled,
+  kFp8Of132Mx
 };
-inline constexpr int kFormats = static_cast<int>(Format::kFp8Of132) + 1;
+inline constexpr int kFormats = static_cast<int>(Format::kFp8Of132Mx) + 1;
 
 inline constexpr int kValueBytes = 2;
 

@@ -83,7 +83,10 @@ class QuantizedRow {
 
   // A kernel that is compiled for one format passes that format's scheme, so that it is a constant.
   MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at, const QuantScheme& scheme)
-      : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), scheme_(scheme) {}
+      : parts_(tensor.row(at)), scales_(tensor.scales.row(at)), scheme_(scheme) {
+    if (scheme.is_shuffled)
+      parts_.latent -= at.token % kShuffledTokens * (tensor.latent.token_stride - kChunkBytes);
+  }
 
   // Takes a whole Packing, so that the offsets within the row are constants too.
   MLA_INLINE QuantizedRow(const QuantizedTensor& tensor, RowIndex at, const Packing& packing)
@@ -105,7 +108,12 @@ class QuantizedRow {
     return col < parts_.rope_col ? scheme_.latent : scheme_.rope;
   }
   MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }
-  MLA_INLINE char* column(int col) const { return parts_.column(col, bits_of(code(col))); }
+  MLA_INLINE char* start() const { return parts_.latent; }
+  MLA_INLINE char* column(int col) const {
+    if (scheme_.is_shuffled)
+      return parts_.latent + col / kChunkBytes * kShuffledTokens * kChunkBytes + col % kChunkBytes;
+    return parts_.column(col, bits_of(code(col)));
+  }
 
   // Loads eight codes from column `col`, a multiple of 8, of a row of `width` values. Codes past
   // the row's end are 0.
@@ -167,10 +175,12 @@ class QuantizedRow {
 
   MLA_INLINE float scale(int col) const { return decode_scale(load_scale(col)); }
 
-  MLA_INLINE void store_scale(int col, uint32_t code) const {
+  MLA_INLINE void store_scale(int col, uint32_t code, bool repeats = false) const {
     const int group = col >> scheme_.group_log2;
     if (scheme_.scale == Code::kFloat) {
       reinterpret_cast<float*>(scales_)[group] = bit_cast<float>(code);
+    } else if (repeats) {
+      *reinterpret_cast<uint32_t*>(scales_) = code * 0x01010101U;
     } else {
       reinterpret_cast<uint8_t*>(scales_)[group] = static_cast<uint8_t>(code);
     }

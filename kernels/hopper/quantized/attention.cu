@@ -106,12 +106,14 @@ Variant variant_for(Format cache, bool has_fp8_products, int rows) {
   if (cache == Format::kE4m3 && has_fp8_products && rows == kMmaRows)
     return variant_for<AllE4m3, kMmaRows>(rows);
   if (!packing.is_block()) return variant_for<WholeScaled>(rows);
+  if (cache == Format::kFp8Of528F32) return variant_for<FloatScaled512>(rows);
   return packing.d_qk == kMaxDqk ? variant_for<Blocks576>(rows) : variant_for<Blocks512>(rows);
 }
 
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
-  for (const Format cache : {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584}) {
+  for (const Format cache :
+       {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584, Format::kFp8Of528F32}) {
     for (int rows = kMinRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
       const Variant variant = variant_for(cache, true, rows);
       reason = gpu::load(device, variant.kernel, variant.smem_bytes);
@@ -128,6 +130,9 @@ const char* limits(const Problem& p) {
     const bool is_block = packing_of(p.sources[index].rows.format).is_block();
     if (is_block && p.format != Format::kBf16) return "a block format with fp16";
     if (!is_block && p.source_count > 1) return "one of two caches is e4m3 or e5m2";
+    if ((p.sources[index].rows.scheme.scale == Code::kFloat) !=
+        (p.sources[0].rows.scheme.scale == Code::kFloat))
+      return "only one of two caches has float32 scales";
   }
   return latent_limits(p);
 }
@@ -150,8 +155,15 @@ Tiling tiling(const Problem& p, const Device& device) {
   return {rows, blocks, kMaxBlocksPerWorker, 2, sizeof(PartialRow), kCounterBytes};
 }
 
+// In a tile a token's scales follow its row, so the consumers need not tell a split format from its
+// interleaved twin.
+Format tile_format(Format format) {
+  if (format == Format::kFp8Of528Split) return Format::kFp8Of528;
+  return format == Format::kFp4Of288Split ? Format::kFp4Of288 : format;
+}
+
 void attend(const Launch& launch) {
-  const Problem& p = launch.problem;
+  Problem p = launch.problem;
   const Schedule& s = launch.schedule;
   const bool read_once =
       p.typical_rows() <= s.block_rows && (!p.queries.sparse() || p.queries.tokens <= p.batch);
@@ -161,6 +173,13 @@ void attend(const Launch& launch) {
   QuantizedMap codes = map_quantized_cache(p, pitch_of(cache));
   codes.policy = read_once ? kEvictFirst : kEvictNormal;
   codes.has_prologue_keys = codes.usable && has_plain_work_items(p, s);
+  for (int index = 0; index < p.source_count; ++index) {
+    QuantizedTensor& rows = p.sources[index].rows;
+    const Packing packing = packing_of(rows.format);
+    codes.layouts[index] = {packing.is_block() ? packing.row_bytes() : rows.rope_col,
+                            packing.trailing_bytes};
+    rows.format = tile_format(rows.format);
+  }
   gpu::launch(launch.device, launch.stream,
               {dim3(s.blocks_per_worker, s.workers), kThreads, variant.smem_bytes}, variant.kernel,
               p, s, codes);

@@ -116,11 +116,7 @@ struct Reading {
   }
 };
 
-// What the producer copies of each key.
-struct Layout {
-  int bytes;  // the bytes of the row in its first buffer
-  bool has_trailing_scales;
-};
+inline constexpr int kMaxTrailingBytes = packing_of(Format::kFp4Of288Split).trailing_bytes;
 
 template <class Formats>
 MLA_DEVICE constexpr KeyOrder key_order() {
@@ -143,15 +139,6 @@ struct Family {
   static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a pipeline has one pitch");
   static constexpr bool kHasFp8Scores = false;
 
-  MLA_DEVICE static Layout layout(const QuantizedTensor& rows) {
-    constexpr Packing kPacking = packing_of(kFirst);
-    const Layout first{kPacking.is_block() ? kPacking.row_bytes() : rows.rope_col,
-                       kPacking.trailing_bytes != 0};
-    if constexpr (sizeof...(kOthers) > 0)
-      return rows.format == kFirst ? first : Family<kOthers...>::layout(rows);
-    return first;
-  }
-
   template <class Body>
   MLA_DEVICE static void with_format([[maybe_unused]] Format format, Body body) {
     if constexpr (sizeof...(kOthers) > 0) {
@@ -171,6 +158,7 @@ struct AllE4m3 : Family<Format::kE4m3> {
 
 using WholeScaled = Family<Format::kE4m3, Format::kE5m2>;
 using Blocks576 = Family<Format::kFp8Of656>;
+using FloatScaled512 = Family<Format::kFp8Of528F32>;
 using Blocks512 = Family<Format::kFp8Of584, Format::kFp8Of528, Format::kFp4Of288>;
 
 }  // namespace mla::gpu::hopper::quantized

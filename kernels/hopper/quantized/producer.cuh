@@ -53,8 +53,9 @@ class Producer {
     smem_.stages[oldest.index].full.sleep_until(oldest.parity);
     int bulk_bytes = kWarpRows * kPitch;
     if (!is_box) {
-      bulk_bytes =
-          copy_keys(rows, source.rows, {slot.page, slot.token, kv_head}, present, stage.full);
+      const auto& layout = codes_.layouts[kListed && &source != p_.sources ? 1 : 0];
+      bulk_bytes = copy_keys(rows, source.rows, layout, {slot.page, slot.token, kv_head}, present,
+                             stage.full);
     } else if (elect_one()) {
       tma_load(rows, codes_.map, box, stage.full, codes_.policy);
     }
@@ -93,9 +94,9 @@ class Producer {
   }
 
   // Copies the warp's keys row by row. Returns the bytes that the barrier must expect.
-  MLA_DEVICE int copy_keys(uint32_t rows, const QuantizedTensor& keys, RowIndex at,
-                           uint32_t present, Barrier& full) const {
-    const Layout layout = Formats::layout(keys);
+  MLA_DEVICE int copy_keys(uint32_t rows, const QuantizedTensor& keys,
+                           const QuantizedMap::Layout& layout, RowIndex at, uint32_t present,
+                           Barrier& full) const {
     if (present == kAllPresent) {
       copy_in_bulk(rows, keys.latent.row(at), layout.bytes, full);
     } else {
@@ -103,8 +104,14 @@ class Producer {
     }
     const int lane = unhoisted_lane_index();
     const uint32_t rest = rows + lane % kWarpRows * kPitch + layout.bytes;
-    if (layout.has_trailing_scales) {
-      if (lane < kWarpRows) cp_async_half_chunk(rest, keys.scales.row(at), at.outer >= 0);
+    if constexpr (Formats::First::kHasByteScales) {
+      // Two lanes share a row's scales, and take half a chunk each in turn.
+      MLA_UNROLL
+      for (int first = 0; first < kMaxTrailingBytes; first += kChunkBytes) {
+        if (const int byte = first + lane / kWarpRows * (kChunkBytes / 2);
+            byte < layout.trailing_bytes)
+          cp_async_half_chunk(rest + byte, keys.scales.row(at) + byte, at.outer >= 0);
+      }
     } else if (!Formats::First::kIsBlock && keys.rope_col < p_.d_qk) {
       MLA_UNROLL
       for (int first = 0; first < kAtomCols; first += 2 * kChunkBytes) {
@@ -136,7 +143,8 @@ class Producer {
   MLA_DEVICE void copy_rows(uint32_t rows, const char* mine, int bytes, uint32_t present) const {
     const int lane = unhoisted_lane_index();
     const int first_byte = lane % kRowLanes * kChunkBytes;
-    MLA_UNROLL
+    // Unrolled, this loop takes more registers than the producer has.
+    MLA_NO_UNROLL
     for (int first_row = 0; first_row < kWarpRows; first_row += kWarpLanes / kRowLanes) {
       const int row = first_row + lane / kRowLanes;
       const char* source = pointer_of_lane(mine, row) + first_byte;

@@ -68,6 +68,9 @@ class QkProduct {
       wgmma_wait<1>();
       if (kSumsApart && starts_group && group < kGroups) add_group(group - 1, apart, scores);
     }
+    // A key with no RoPE part has yet to leave the unit of its last group.
+    if constexpr (Read::kHasFloatScales && !kSumsApart && kAtoms < kMaxAtoms)
+      enter_group(kGroups, scores);
     if constexpr (kHasSpareRegisters) meanwhile();
     if constexpr (Read::kHasByteScales) {
       MLA_UNROLL
@@ -105,8 +108,9 @@ class QkProduct {
   using Read = Reading<kFormat>;
 
   // Smem reads are slow while wgmmas and copies run, so they are issued as far ahead as registers
-  // allow.
-  static constexpr int kAtomsAhead = kMmaRows / kRows;
+  // allow. FP8_528_F32 has registers for half as many.
+  static constexpr int kAtomsAhead =
+      kFormat == Format::kFp8Of528F32 ? max(kMmaRows / kRows / 2, 1) : kMmaRows / kRows;
   // P V is signaled this many atoms before Q K^T ends, since it takes longer than the softmax that
   // it overlaps. That is not so with 64 rows and no group scales.
   static constexpr int kAtomsAfterSignal = kRows < kMmaRows || Read::kIsBlock ? 4 : 0;

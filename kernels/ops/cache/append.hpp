@@ -7,9 +7,19 @@
 
 namespace mla {
 
+// An array of 32-bit or of 64-bit integers.
+struct Integers {
+  const int32_t* narrow = nullptr;
+  const int64_t* wide = nullptr;
+
+  MLA_INLINE bool exists() const { return narrow != nullptr || wide != nullptr; }
+  MLA_INLINE int64_t operator[](int i) const { return narrow != nullptr ? narrow[i] : wide[i]; }
+};
+
 struct Rotation {
-  const int32_t* positions = nullptr;  // null if the call applies no RoPE
-  const float* cos_sin = nullptr;
+  Integers positions;  // absent if the call applies no RoPE
+  const char* cos_sin = nullptr;
+  Code code = Code::kFloat;  // of cos_sin
   int max_positions = 0;
   int pairs = 0;
   bool interleaved = false;
@@ -20,7 +30,7 @@ struct Append {
   Divisor kv_heads;
   int d_qk = 0;
   bool aligned = false;  // as Problem::aligned
-  const int32_t* slots = nullptr;
+  Integers slots;
   QuantizedTensor keys;
   QuantizedTensor cache;
   PagedKeys pages;
@@ -39,21 +49,23 @@ class AppendedRow {
     source_ = QuantizedRow(a.keys, {0, token, head_}, a.keys.scheme_of_16_bits());
     packing_.scheme.fnuz = a.cache.scheme.fnuz;
     slot_ = row < a.rows ? a.slots[token] : -1;
-    position_ = a.rotation.positions != nullptr ? a.rotation.positions[token] : 0;
+    position_ = a.rotation.positions.exists() ? a.rotation.positions[token] : 0;
     if (!packing.is_block()) whole_scale_ = a.cache.whole_scale();
   }
 
   // Finds the row's cache slot, and returns whether it has one. The row's loads need not wait for
   // this.
   MLA_INLINE bool locate_slot() {
-    const KeySlot slot = a_.pages.at_slot(slot_);
+    const KeySlot slot =
+        a_.pages.at_slot(slot_ >= 0 && slot_ <= INT32_MAX ? static_cast<int>(slot_) : -1);
     if (slot_ >= 0 && !slot.present()) a_.faults.raise(Fault::kSlot);
     wanted_ = slot.present();
     target_ = QuantizedRow(a_.cache, {max(slot.page, 0), slot.token, head_}, packing_);
-    if (a_.rotation.positions == nullptr || !wanted_) return wanted_;
+    if (!a_.rotation.positions.exists() || !wanted_) return wanted_;
     wanted_ = position_ >= 0 && position_ < a_.rotation.max_positions;
     if (wanted_) {
-      angles_ = a_.rotation.cos_sin + int64_t{position_} * 2 * a_.rotation.pairs;
+      angles_ =
+          a_.rotation.cos_sin + position_ * 2 * a_.rotation.pairs * (bits_of(a_.rotation.code) / 8);
     } else {
       a_.faults.raise(Fault::kPosition);
     }
@@ -93,7 +105,8 @@ class AppendedRow {
     float scale = whole_scale_;
     if (packing_.is_block()) {
       const uint32_t code = choose_scale(scheme, largest);
-      if (col % (1 << scheme.group_log2) == 0) target_.store_scale(col, code);
+      if (col % (1 << scheme.group_log2) == 0)
+        target_.store_scale(col, code, packing_.repeats_scale());
       scale = target_.decode_scale(code);
     }
     target_.store(col, width_, aligned_, quantize(packing_, values, scale));
@@ -109,7 +122,9 @@ class AppendedRow {
     const int other_col = width_ - 2 * pairs + index + (is_second ? -apart : apart);
     const uint16_t bits = *reinterpret_cast<const uint16_t*>(source_.column(other_col));
     const float other = source_.code(0) == Code::kFp16 ? Fp16::decode(bits) : Bf16::decode(bits);
-    return fmaf(value, angles_[angle], (is_second ? other : -other) * angles_[pairs + angle]);
+    const float sine = read_plain(angles_, pairs + angle, a_.rotation.code);
+    return fmaf(value, read_plain(angles_, angle, a_.rotation.code),
+                (is_second ? other : -other) * sine);
   }
 
   const Append& a_;
@@ -117,13 +132,13 @@ class AppendedRow {
   bool aligned_;
   int width_;
   int head_;
-  int slot_;
-  int position_;
+  int64_t slot_;
+  int64_t position_;
   float whole_scale_ = 1;
   bool wanted_ = false;
   QuantizedRow source_;
   QuantizedRow target_;
-  const float* angles_ = nullptr;
+  const char* angles_ = nullptr;
 };
 
 }  // namespace mla

@@ -82,7 +82,9 @@ class QuadKeys {
   }
 
   MLA_DEVICE QuadKeys(const Select& s, KeySlot slot, uint64_t policy) : scale_(s.scale_of(slot)) {
-    const auto own = bit_cast<uint64_t>(s.keys.latent.row(Select::place_of(slot)));
+    const auto own = bit_cast<uint64_t>(QuantizedRow(s.keys, Select::place_of(slot)).start());
+    const int step =
+        s.keys.scheme.is_shuffled ? kShuffledTokens : 1;  // chunks from one of a key to its next
     MLA_UNROLL
     for (int key = 0; key < kQuadLanes; ++key) {
       const auto* row = reinterpret_cast<const Chunk*>(
@@ -90,7 +92,7 @@ class QuadKeys {
       MLA_UNROLL
       for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
         const Chunk words =
-            load_chunk(row + chunk * kQuadLanes + lane_index() % kQuadLanes, policy);
+            load_chunk(row + (chunk * kQuadLanes + lane_index() % kQuadLanes) * step, policy);
         MLA_UNROLL
         for (int i = 0; i < kChunkWords; ++i) {
           fragments_[key / 2][(chunk * kChunkWords + i) / 2].words[i % 2 * 2 + key % 2] =

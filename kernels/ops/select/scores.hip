@@ -108,11 +108,15 @@ class WaveKeys {
   MLA_DEVICE void load(Chunk (&chunks)[kLaneGroups * kLineChunks], bool aligned) {
     MLA_UNROLL
     for (int line = 0; line < kLaneGroups; ++line) {
-      const QuantizedRow row(s_.keys, Select::place_of(slots_[line]), packing_of(kFormat).scheme);
+      QuantScheme scheme = packing_of(kFormat).scheme;
+      scheme.is_shuffled = kBits == 8 && s_.keys.scheme.is_shuffled;
+      const QuantizedRow row(s_.keys, Select::place_of(slots_[line]), scheme);
       scales_[line] = s_.scale_of(slots_[line]);
       MLA_UNROLL
       for (int i = 0; i < kLineChunks; ++i) {
-        const char* codes = row.column(0) + Mma::chunk(i / kLaneChunks, i % kLaneChunks) * kBits;
+        const int chunk = Mma::chunk(i / kLaneChunks, i % kLaneChunks);
+        const char* codes =
+            scheme.is_shuffled ? row.column(chunk * kChunkValues) : row.column(0) + chunk * kBits;
         chunks[line * kLineChunks + i] = aligned ? load_codes(codes, kBits) : load_units(codes);
       }
     }

@@ -82,9 +82,9 @@ struct Select {
   MLA_INLINE static RowIndex place_of(KeySlot slot) { return {max(slot.page, 0), slot.token, 0}; }
 
   MLA_INLINE float scale_of(KeySlot slot) const {
-    return keys.scales.data != nullptr
-               ? *reinterpret_cast<const float*>(keys.scales.row(place_of(slot)))
-               : 1.0F;
+    if (keys.scales.data == nullptr) return 1.0F;
+    const uint32_t word = *reinterpret_cast<const uint32_t*>(keys.scales.row(place_of(slot)));
+    return keys.scheme.scale == Code::kE8m0 ? E8m0::decode(word & 0xffU) : bit_cast<float>(word);
   }
 
   // Stores a score. `sum` is the sum over the heads of weight * doubled_relu().
@@ -107,9 +107,10 @@ MLA_INLINE float doubled_relu(float product, float sign) {
 }
 
 // The features of every selection kernel, and those that the portable ones add.
-inline constexpr Features kBasicSelect{Feature::kRaggedQueries, Feature::kE4m3Queries,
-                                       Feature::kPagedCache,    Feature::kCsrOffsets,
-                                       Feature::kFp8Of132Keys,  Feature::kCausalMask};
+inline constexpr Features kBasicSelect =
+    kQuantizedIndexKeys | Features{Feature::kRaggedQueries, Feature::kE4m3Queries,
+                                   Feature::kPagedCache, Feature::kCsrOffsets,
+                                   Feature::kCausalMask};
 inline constexpr Features kPortableSelect =
     kBasicSelect |
     Features{Feature::kBf16Queries, Feature::kBf16Keys, Feature::kFnuz, Feature::kUnalignedRows};

@@ -50,16 +50,21 @@ const (
 type Format int32
 
 const (
-	FormatBf16    Format = 1
-	FormatFp16    Format = 2
-	FormatE4m3    Format = 3
-	FormatE5m2    Format = 4
-	FormatFp8_656 Format = 5
-	FormatFp8_584 Format = 6
-	FormatFp8_528 Format = 7
-	FormatFp4_288 Format = 8
-	FormatFp8_132 Format = 9
-	FormatFp32    Format = 32
+	FormatBf16            Format = 1
+	FormatFp16            Format = 2
+	FormatE4m3            Format = 3
+	FormatE5m2            Format = 4
+	FormatFp8_656         Format = 5
+	FormatFp8_584         Format = 6
+	FormatFp8_528         Format = 7
+	FormatFp4_288         Format = 8
+	FormatFp8_132         Format = 9
+	FormatFp8_528Split    Format = 10
+	FormatFp4_288Split    Format = 11
+	FormatFp8_528F32      Format = 12
+	FormatFp8_132Shuffled Format = 13
+	FormatFp8_132Mx       Format = 14
+	FormatFp32            Format = 32
 )
 
 // Encoding has the constants MLA_ENCODING_*.
@@ -208,6 +213,11 @@ type AppendArgs struct {
 	CosSin       Address
 	MaxPositions int32
 	Pairing      RopePairing
+	Slots64      Address
+	Positions64  Address
+	CosSin16     Address
+	CosSinFormat Format
+	reserved     int32
 }
 
 func (given *AppendArgs) pinned(pins *runtime.Pinner) *AppendArgs {
@@ -325,13 +335,14 @@ func (given *Bias) pinned(pins *runtime.Pinner) *Bias {
 
 // Selection is mla_selection.
 type Selection struct {
-	structSize uint32
-	Topk       int32
-	Indices    Address
-	Strides    Strides
-	Lengths    Address
-	Kind       IndexKind
-	reserved   int32
+	structSize   uint32
+	Topk         int32
+	Indices      Address
+	Strides      Strides
+	Lengths      Address
+	Kind         IndexKind
+	reserved     int32
+	TokenLengths Address
 }
 
 func (given *Selection) pinned(pins *runtime.Pinner) *Selection {

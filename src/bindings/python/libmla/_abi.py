@@ -89,6 +89,11 @@ class Format(enum.IntEnum):
     FP8_528 = 7
     FP4_288 = 8
     FP8_132 = 9
+    FP8_528_SPLIT = 10
+    FP4_288_SPLIT = 11
+    FP8_528_F32 = 12
+    FP8_132_SHUFFLED = 13
+    FP8_132_MX = 14
     FP32 = 32
 
 
@@ -236,6 +241,11 @@ class AppendArgs(Struct):
     cos_sin: int | None = field(default=ct.c_void_p)
     max_positions: int = field(default=ct.c_int32)
     pairing: int = field(default=ct.c_int32)
+    slots_64: int | None = field(default=ct.c_void_p)
+    positions_64: int | None = field(default=ct.c_void_p)
+    cos_sin_16: int | None = field(default=ct.c_void_p)
+    cos_sin_format: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
 
 
 @struct
@@ -323,6 +333,7 @@ class Selection(Struct):
     lengths: int | None = field(default=ct.c_void_p)
     kind: int = field(default=ct.c_int32)
     reserved: int = field(default=ct.c_int32)
+    token_lengths: int | None = field(default=ct.c_void_p)
 
 
 @struct

@@ -41,6 +41,11 @@ pub const MLA_FORMAT_FP8_584: mla_format = 6;
 pub const MLA_FORMAT_FP8_528: mla_format = 7;
 pub const MLA_FORMAT_FP4_288: mla_format = 8;
 pub const MLA_FORMAT_FP8_132: mla_format = 9;
+pub const MLA_FORMAT_FP8_528_SPLIT: mla_format = 10;
+pub const MLA_FORMAT_FP4_288_SPLIT: mla_format = 11;
+pub const MLA_FORMAT_FP8_528_F32: mla_format = 12;
+pub const MLA_FORMAT_FP8_132_SHUFFLED: mla_format = 13;
+pub const MLA_FORMAT_FP8_132_MX: mla_format = 14;
 pub const MLA_FORMAT_FP32: mla_format = 32;
 
 pub type mla_encoding = i32;
@@ -151,6 +156,11 @@ structs! {
         cos_sin: *const f32,
         max_positions: i32,
         pairing: mla_rope_pairing,
+        slots_64: *const i64,
+        positions_64: *const i64,
+        cos_sin_16: *const c_void,
+        cos_sin_format: mla_format,
+        reserved: i32,
     }
     mla_gather_args {
         struct_size: u32,
@@ -213,6 +223,7 @@ structs! {
         lengths: *const i32,
         kind: mla_index_kind,
         reserved: i32,
+        token_lengths: *const i32,
     }
     mla_block_lists {
         struct_size: u32,
