@@ -161,7 +161,7 @@ TEST_F(Arguments, Sizes) {
 
 TEST_F(Arguments, EnumsAndScale) {
   EXPECT_REFUSAL("cache->format is 0; it must be one of MLA_FORMAT_BF16 (1) to", c.format = 0);
-  EXPECT_REFUSAL("cache->format is 10", c.format = 10);
+  EXPECT_REFUSAL("cache->format is 15", c.format = 15);
   EXPECT_REFUSAL(
       "q_format is MLA_FORMAT_FP16; it must match cache->format, which is MLA_FORMAT_BF16",
       a.q_format = MLA_FORMAT_FP16);

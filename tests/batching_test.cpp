@@ -31,6 +31,15 @@ TEST_P(KernelTest, SharedPrefixes) {
          .groups = groups});
 }
 
+TEST_P(KernelTest, SharedPrefixEndsInsideAShuffledPage) {
+  RandomCase host({.kv_lens = {70, 45},
+                   .heads = 4,
+                   .page_size = 32,
+                   .format = MLA_FORMAT_FP8_132_SHUFFLED,
+                   .groups = {{2, 41}}});
+  if (accepts(host)) check(host);
+}
+
 TEST_P(KernelTest, LongPrefixOfManyRequests) {
   const int requests = is_simulated() ? 5 : 32;
   const int shared = compute_units() * 16;

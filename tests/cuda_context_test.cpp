@@ -10,7 +10,7 @@
 // argument expands to the function's versioned name.
 #define MLA_QUOTE(name) #name
 #define MLA_DRIVER(name) \
-  reinterpret_cast<decltype(&name)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), MLA_QUOTE(name)))
+  reinterpret_cast<decltype(&(name))>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), MLA_QUOTE(name)))
 
 namespace mla::test {
 namespace {

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "src/harness/generate.hpp"
+#include "src/reference/cache.hpp"
 
 namespace mla::harness {
 
@@ -79,9 +80,19 @@ void RandomCase::share_pages(int request) {
   for (int slot = 0; slot < group->length % cache.page_size; ++slot) {
     append(request);
     for (int head = 0; head < cache.kv_heads; ++head) {
-      for (const Placement& part : {pools_[0].keys, pools_[0].ropes})
+      const auto copy = [&](const Placement& part) {
         fill(row(part, page_entry(first, pages), slot, head),
              row(part, page_entry(request, pages), slot, head), {});
+      };
+      copy(pools_[0].ropes);
+      if (cache.format != MLA_FORMAT_FP8_132_SHUFFLED) {
+        copy(pools_[0].keys);
+        continue;
+      }
+      const std::byte* from = row(pools_[0].keys, page_entry(first, pages), 0, head).data();
+      std::byte* to = row(pools_[0].keys, page_entry(request, pages), 0, head).data();
+      for (int i = 0; i < shape_.d_qk; ++i)
+        to[reference::shuffled_offset(slot, i)] = from[reference::shuffled_offset(slot, i)];
     }
   }
 }

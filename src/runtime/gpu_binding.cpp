@@ -71,6 +71,7 @@ int Binding::enter(void* stream) const {
               "stream is of another device; it must be of device " + std::to_string(device_));
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): driver() throws only at first, and enter() called it.
 void Binding::leave(int token) const noexcept {
   CUcontext popped = nullptr;
   if (token != 0) driver().pop(&popped);
