@@ -5,10 +5,10 @@ import math
 import torch
 
 
-def attend(q, k, v, scale=None, causal=False, sink=None):
+def attend(q, k, v, scale=None, causal=False, sink=None, bias=0):
     """q is [queries, heads, d], and k and v [keys, kv_heads, d]. Gives out, LSE and max logits."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    logits = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[-1] ** -0.5)
+    logits = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[-1] ** -0.5) + bias
     if causal:
         seen = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
         logits.masked_fill_(~seen[:, None], -math.inf)

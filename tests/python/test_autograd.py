@@ -1,4 +1,4 @@
-"""Gradients and tracers, which libmla does not support, must never be silently ignored."""
+"""Gradients, which libmla does not support, must never be silently ignored."""
 
 import os
 
@@ -8,7 +8,6 @@ torch = pytest.importorskip("torch")
 from libmla import flash_mla
 from libmla.tensors import cache_append
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from reference import ints, normal
 
@@ -29,11 +28,6 @@ def append(x):
     return cache
 
 
-def dense_prefill(x):
-    rows, offsets = x.view(4, 9, 64), ints([0, 4])
-    return flash_mla.flash_attn_varlen_func(rows, rows, rows, offsets, offsets, 4, 4)[0]
-
-
 @pytest.mark.parametrize("call", [decode, sparse_prefill, append])
 def test_an_input_that_requires_a_gradient_raises(device, call):
     x = normal(4, 576)
@@ -45,25 +39,6 @@ def test_an_input_that_requires_a_gradient_raises(device, call):
         call(x)
     with torch.no_grad():
         assert torch.equal(call(x), expected)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("call", [decode, sparse_prefill, append, dense_prefill])
-@pytest.mark.parametrize(
-    "trace",
-    [
-        lambda call, x: make_fx(call)(x),
-        lambda call, x: make_fx(call, pre_dispatch=True)(x),
-        lambda call, x: make_fx(call, tracing_mode="fake")(x),
-        torch.jit.trace,
-    ],
-    ids=["make_fx", "pre_dispatch", "fake", "jit"],
-)
-def test_a_tracer_raises(device, call, trace):
-    x = normal(4, 576)
-    call(x)
-    with pytest.raises(NotImplementedError, match="cannot be traced"):
-        trace(call, x)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -247,7 +247,7 @@ def test_quantization(device, name, dtype):
         ("lengths", lambda lengths: lengths[:2], ValueError, r"cache_seqlens .* must be \[3\]"),
         ("lengths", lambda lengths: lengths.to("meta"), ValueError, "cache_seqlens is on meta"),
         ("d_v", lambda _: 0, ValueError, "head_dim_v is 0"),
-        ("meta", lambda _: ints([1]), TypeError, "get_mla_metadata"),
+        ("meta", lambda _: None, TypeError, "get_mla_metadata"),
     ],
 )
 def test_bad_arguments_are_named(device, field, change, error, message):

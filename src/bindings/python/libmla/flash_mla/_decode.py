@@ -1,194 +1,128 @@
-"""Dense and sparse decode.
-
-Describing a call takes Python far longer than a GPU takes to run a short one. So each thread keeps
-its descriptions by the layout of their tensors, and a later call only puts in its addresses.
-"""
+"""Dense and sparse decode."""
 
 from __future__ import annotations
 
-import ctypes
 import operator
-import threading
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._abi import EmptyLse, Mask, Products, SecondCache, Selection, Strides
-from .._struct import Struct
-from ..tensors import HALVES, Call, current_stream, refuse_autograd, strides_of
-from ._common import attention_args, select
-from ._plan import FlashMLASchedMeta, plan_for
+from ..tensors._attention import decode_operator
+from ..tensors._description import Inputs
+from ..tensors._operator import given, require_tensor
+from ..tensors._tracing import is_eager
+from ._names import rename
+from ._plan import FlashMLASchedMeta, decode_with_plan
 
-_QUERY_TYPES = (*HALVES, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-_EXTRA = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
-_MOST_KEPT = 1024
+Schedule = FlashMLASchedMeta | Tensor
 
-Inputs = dict[str, Any]  # the tensors of a call, by name
-Options = tuple[int, float | None, bool]  # head_dim_v, softmax_scale, causal
+_NAMES = {
+    "cache": "k_cache",
+    "cache_scale": "descale_k",
+    "d_v": "head_dim_v",
+    "kv_lens": "cache_seqlens",
+    "page_table": "block_table",
+    "q_rope": "q_pe",
+    "q_scale": "descale_q",
+    "request_topk_lengths": "topk_length",
+    "second_cache": "extra_k_cache",
+    "second_indices": "extra_indices_in_kvcache",
+    "second_request_topk_lengths": "extra_topk_length",
+    "sinks": "attn_sink",
+}
 
+# The formats that `use_legacy` selects, by the bytes in a token, and the names of `kv_format`,
+# both of which mean float32 scales.
+_LEGACY_FORMATS = {528: "fp8_528_split", 288: "fp4_288_split"}
+_KV_FORMATS = ("V32", "V32_NO_ROPE")
 
-class _Description:
-    def __init__(self, inputs: Inputs, options: Options, fp8_products: bool) -> None:
-        self._inputs = inputs
-        self.call = Call(getattr(inputs["q"], "device", torch.device("cpu")))
-        self._bindings: list[tuple[Struct, str, str]] = []
-        self._describe_queries(*options)
-        args = self._args
-        args.products = Products.FP8 if fp8_products else Products.EXACT
-        self._config: tuple[object, ...] = (
-            args.batch,
-            args.q_len,
-            args.heads,
-            self._cache.kv_heads,
-        )
-        self._array(args, "sinks", "attn_sink", args.heads, torch.float32)
-        if inputs.get("indices") is None:
-            self._describe_pages()
-        else:
-            self._describe_lists()
-        self._needs = None if 0 in self._out_shape else self.call.context.decode_query(args)
-        self._inputs = {}
-
-    def _bind(self, struct: Struct, field: str, name: str) -> None:
-        """Notes that a field holds the address of an input."""
-        if getattr(struct, field):
-            self._bindings.append((struct, field, name))
-
-    def _set(
-        self, struct: Struct, field: str, name: str, find: Callable[..., int], *how: Any
-    ) -> None:
-        setattr(struct, field, find(name, self._inputs.get(name), *how))
-        self._bind(struct, field, name)
-
-    def _array(self, struct: Struct, field: str, name: str, *how: Any) -> None:
-        self._set(struct, field, name, self.call.array, *how)
-
-    def _describe_queries(self, d_v: int, softmax_scale: float | None, causal: bool) -> None:
-        call, inputs = self.call, self._inputs
-        q, q_rope = call.rows("q", inputs["q"], (None,) * 4, _QUERY_TYPES), inputs.get("q_pe")
-        batch, q_len, heads, d_qk = q.shape
-        if q_rope is not None:
-            q_rope = call.rows("q_pe", q_rope, (batch, q_len, heads, None), (q.dtype,))
-            d_qk += q_rope.shape[3]
-        self._cache = cache = call.cache("k_cache", inputs["k_cache"], d_qk, d_v)
-        if not 0 < d_v <= d_qk:
-            raise ValueError(f"head_dim_v is {d_v}; it must be 1 to {d_qk}")
-
-        types = (q.dtype, inputs["k_cache"].dtype, torch.bfloat16)
-        self._out_type = next(each for each in types if each in HALVES)
-        self._out_shape, self._lse_shape = (batch, q_len, heads, d_v), (batch, heads, q_len)
-        self._args = args = attention_args(q, self._out_type, softmax_scale, causal)
-        args.batch, args.q_len, args.cache = batch, q_len, ctypes.pointer(cache)
-        args.lse_strides = Strides(request=heads * q_len, token=1, head=q_len)
-        args.empty_lse = EmptyLse.POSITIVE
-        if q_rope is not None and q_rope.shape[3] > 0:
-            cache.d_rope = q_rope.shape[3]
-            args.q_rope, args.q_rope_strides = q_rope.data_ptr(), strides_of(q_rope)
-        self._bind(args, "q", "q")
-        self._bind(args, "q_rope", "q_pe")
-        self._bind(cache, "data", "k_cache")
-        if types[0] not in HALVES:
-            self._set(args, "q_scale", "the scale of q", call.scale)
-        if types[1] not in HALVES:
-            self._set(cache, "scale", "the scale of k_cache", call.scale)
-
-    def _describe_pages(self) -> None:
-        call, args, inputs = self.call, self._args, self._inputs
-        for name in ("topk_length", *_EXTRA):
-            if inputs.get(name) is not None:
-                raise ValueError(f"indices is None; it is required with {name}")
-        table = call.rows("block_table", inputs["block_table"], (args.batch, None), (torch.int32,))
-        args.page_table, args.page_table_len = table.data_ptr(), table.shape[1]
-        args.page_table_stride = table.stride(0) if args.batch > 1 else 0
-        self._bind(args, "page_table", "block_table")
-        lengths = call.rows("cache_seqlens", inputs["cache_seqlens"], (args.batch,), (torch.int32,))
-        args.kv_lens = lengths.data_ptr()
-        self._bind(args, "kv_lens", "cache_seqlens")
-        if table.numel() == 0 or self._cache.num_pages == 0:
-            # The library wants pages, unless it is given empty lists.
-            args.selection, args.mask = ctypes.pointer(Selection()), Mask.NONE
-
-    def _describe_lists(self) -> None:
-        call, args, inputs = self.call, self._args, self._inputs
-        if args.mask != Mask.NONE:
-            raise ValueError("causal is True; it must be False with indices, which have no order")
-
-        def lists(cache: Any, indices: str, lengths: str) -> Any:
-            selection = select(call, cache, indices, inputs[indices], (args.batch, args.q_len))
-            self._bind(selection, "indices", indices)
-            self._array(selection, "lengths", lengths, args.batch)
-            self._config += (selection.topk,)
-            return ctypes.pointer(selection)
-
-        args.selection = lists(self._cache, "indices", "topk_length")
-        if any(inputs[name] is not None for name in _EXTRA):
-            name, *others = _EXTRA
-            cache = call.cache(name, inputs[name], self._cache.d_qk, self._cache.d_v)
-            self._bind(cache, "data", name)
-            second = SecondCache(cache=ctypes.pointer(cache), selection=lists(cache, *others))
-            args.second = ctypes.pointer(second)
-
-    def point_at(self, inputs: Inputs) -> None:
-        for struct, field, name in self._bindings:
-            setattr(struct, field, inputs[name].data_ptr())
-
-    def _write_plan(self, plan: Tensor) -> None:
-        self._args.plan, self._args.plan_bytes = plan.data_ptr(), plan.nbytes
-        self.call.context.get_sched_meta(self._args, current_stream(plan.device))
-
-    def run(self, meta: FlashMLASchedMeta) -> tuple[Tensor, Tensor]:
-        args, needs, device = self._args, self._needs, self.call.device
-        out = torch.empty(self._out_shape, dtype=self._out_type, device=device)
-        lse = torch.empty(self._lse_shape, dtype=torch.float32, device=device)
-        if needs is None:
-            return out, lse
-        workspace = torch.empty(needs.workspace_bytes, dtype=torch.uint8, device=device)
-        args.out, args.lse = out.data_ptr(), lse.data_ptr()
-        args.workspace, args.workspace_bytes = workspace.data_ptr(), needs.workspace_bytes
-
-        stream = current_stream(device)
-        plan = plan_for(meta, device, stream, self._config, needs.plan_bytes, self._write_plan)
-        args.plan, args.plan_bytes = plan.data_ptr(), plan.nbytes
-        self.call.context.decode(args, stream)
-        return out, lse
+# With `heads_per_group`, an index has one bit for each token of its group, above its slot.
+_SLOT_BITS, _MOST_GROUPED_TOKENS = 26, 5
 
 
-class _Kept(threading.local):
-    def __init__(self) -> None:
-        self.descriptions: dict[object, _Description] = {}
+def _has_request_scales(q: Tensor, inputs: Inputs) -> bool:
+    for name in ("q_scale", "cache_scale"):
+        scale = inputs.get(name)
+        if isinstance(scale, Tensor) and scale.numel() > 1 and scale.shape == q.shape[:1]:
+            return True
+    return False
 
 
-_kept = _Kept()
+def _decode_each_request(q: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The library takes one scale a call."""
+    outs, lses = [], []
+    for request in range(len(q)):
+        own = dict(inputs)
+        for name in ("q", "q_rope", "page_table", "kv_lens", "q_scale", "cache_scale", "out"):
+            if name in own and own[name].shape[:1] == q.shape[:1]:
+                own[name] = own[name][request : request + 1]
+        decode_operator(q, own)
+        outs.append(own["out"])
+        lses.append(own["lse"])
+    return inputs["out"] if "out" in inputs else torch.cat(outs), torch.cat(lses)
 
 
 def decode(
-    inputs: Inputs, options: Options, meta: FlashMLASchedMeta, fp8_products: bool = False
+    inputs: Inputs, d_v: int, schedule: Schedule, softmax_scale: float | None, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    if not isinstance(meta, FlashMLASchedMeta):
-        kind = type(meta).__name__
-        raise TypeError(f"tile_scheduler_metadata is a {kind}; get one from get_mla_metadata")
-    refuse_autograd(inputs)
-    # An option may be a tensor, which hashes by its identity and can change in place.
-    d_v, scale, causal = options
-    options = (operator.index(d_v), None if scale is None else float(scale), bool(causal))
-    layouts = [
-        (name, x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else (name,)
-        for name, x in inputs.items()
-        if x is not None
-    ]
-    key, kept = (options, bool(fp8_products), torch.get_num_threads(), *layouts), _kept.descriptions
-    description = kept.get(key)
-    if description is None:
-        description = _Description(inputs, options, fp8_products)
-        if len(kept) == _MOST_KEPT:
-            kept.clear()
-        if not description.call.holds_copies():
-            kept[key] = description
-    else:
-        description.point_at(inputs)
-    return description.run(meta)
+    """`inputs` are by the names that libmla.tensors.decode has for them."""
+    q = inputs.get("q")
+    if not isinstance(q, Tensor) or q.ndim != 4:
+        require_tensor("q", q, 4)
+    assert q is not None
+    # Each of these three may be a tensor of one value.
+    inputs["d_v"] = d_v if isinstance(d_v, int) else operator.index(d_v)
+    inputs["causal"] = bool(causal)
+    if softmax_scale is not None:
+        inputs["softmax_scale"] = float(softmax_scale)
+    inputs["transposed_lse"] = inputs["positive_empty_lse"] = True
+    try:
+        if ("cache_scale" in inputs or "q_scale" in inputs) and _has_request_scales(q, inputs):
+            return _decode_each_request(q, inputs)
+        # A traced graph cannot keep a plan in a Python object.
+        if isinstance(schedule, FlashMLASchedMeta) and is_eager(q):
+            decode_with_plan(schedule, q, inputs)
+        elif isinstance(schedule, (FlashMLASchedMeta, Tensor)):
+            decode_operator(q, inputs)
+        else:
+            kind = type(schedule).__name__
+            raise TypeError(f"tile_scheduler_metadata is a {kind}; get one from get_mla_metadata")
+    except (TypeError, ValueError) as error:
+        rename(error, _NAMES)
+        raise
+    return inputs["out"], inputs["lse"]
+
+
+def _name_formats(inputs: Inputs, kv_format: str | None) -> None:
+    """Adds the caches' formats to a call with `use_legacy` or `kv_format`."""
+    if kv_format is not None and kv_format not in _KV_FORMATS:
+        raise ValueError(f"kv_format is {kv_format!r}; it must be None or in {list(_KV_FORMATS)}")
+    require_tensor("q", inputs.get("q"))
+    # With other queries, a cache's size gives its format.
+    if inputs["q"].shape[-1] != 512:
+        return
+    for name in ("cache", "second_cache"):
+        if isinstance(cache := inputs.get(name), Tensor):
+            stored = "fp8_528_f32" if kv_format else _LEGACY_FORMATS.get(cache.shape[-1])
+            if stored is not None:
+                inputs[f"{name}_format"] = stored
+
+
+def _ungroup(q: Tensor, indices: Tensor | None, heads: int) -> tuple[Tensor, Tensor]:
+    """Gives each of the tokens that share a row of q its own row, and its own list."""
+    require_tensor("indices", indices, 3)
+    assert indices is not None
+    tokens, rest = divmod(q.shape[2], heads)
+    if rest != 0 or not 0 < tokens <= _MOST_GROUPED_TOKENS:
+        raise ValueError(
+            f"heads_per_group is {heads}; q's {q.shape[2]} heads must be 1 to "
+            f"{_MOST_GROUPED_TOKENS} times that"
+        )
+    bits = torch.arange(_SLOT_BITS, _SLOT_BITS + tokens, dtype=torch.int32, device=q.device)
+    lists = indices[:, :, None]
+    is_seen = (lists >= 0) & ((lists >> bits[:, None]) & 1 == 1)
+    lists = torch.where(is_seen, lists & ((1 << _SLOT_BITS) - 1), -1)
+    return torch.unflatten(q, 2, (tokens, heads)).flatten(1, 2), lists.flatten(1, 2)
 
 
 def flash_mla_with_kvcache(
@@ -197,38 +131,76 @@ def flash_mla_with_kvcache(
     block_table: Tensor | None,
     cache_seqlens: Tensor | None,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
+    tile_scheduler_metadata: Schedule,
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = False,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None,
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    *,
+    use_legacy: bool = False,
+    kv_format: str | None = None,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+    heads_per_group: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Attends q, [batch, q_len, heads, d_qk], to a cache of [pages, page_size, kv_heads, row].
 
     The keys are those of `block_table`, [batch, pages], and `cache_seqlens`, [batch]; or else the
     slots in `indices`, [batch, q_len, topk], with any in the extra cache. List lengths are [batch],
     and `attn_sink` is [heads]. The cache's type and row give its format, so `is_fp8_kvcache` goes
-    unused, as does `num_splits`.
+    unused, as does `num_splits`. Where several formats fit, `use_legacy` and `kv_format` choose.
 
     Returns out, [batch, q_len, heads, head_dim_v], and the LSE, [batch, heads, q_len], which is +inf
     for a row that sees no key.
     """
-    inputs = {
-        "q": q,
-        "k_cache": k_cache,
-        "block_table": block_table,
-        "cache_seqlens": cache_seqlens,
-        "indices": indices,
-        "attn_sink": attn_sink,
-        "extra_k_cache": extra_k_cache,
-        "extra_indices_in_kvcache": extra_indices_in_kvcache,
-        "topk_length": topk_length,
-        "extra_topk_length": extra_topk_length,
-    }
-    return decode(inputs, (head_dim_v, softmax_scale, causal), tile_scheduler_metadata)
+    if indices is not None and causal:
+        raise ValueError("causal is True; it must be False with indices, which have no order")
+    if heads_per_group:
+        require_tensor("q", q, 4)
+        if extra_k_cache is not None or out is not None:
+            raise ValueError("heads_per_group goes with neither extra_k_cache nor out")
+        grouped = q.shape[:3]
+        q, indices = _ungroup(q, indices, heads_per_group)
+    # Each input costs time on the host, so those that few calls have are looked at together.
+    inputs: Inputs = {"q": q, "cache": k_cache}
+    if indices is None:
+        inputs["page_table"], inputs["kv_lens"] = block_table, cache_seqlens
+    else:
+        inputs["indices"] = indices
+    if not (
+        topk_length
+        is attn_sink
+        is extra_k_cache
+        is extra_indices_in_kvcache
+        is extra_topk_length
+        is descale_q
+        is descale_k
+        is out
+        is None
+    ):
+        inputs |= given(
+            request_topk_lengths=topk_length,
+            sinks=attn_sink,
+            second_cache=extra_k_cache,
+            second_indices=extra_indices_in_kvcache,
+            second_request_topk_lengths=extra_topk_length,
+            q_scale=descale_q,
+            cache_scale=descale_k,
+            out=out,
+        )
+    if enable_batch_invariant:
+        inputs["batch_invariant"] = True
+    if use_legacy or kv_format is not None:
+        _name_formats(inputs, kv_format)
+    values, lse = decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
+    if heads_per_group:
+        return values.view(*grouped, values.shape[-1]), lse.mT.reshape(grouped).mT
+    return values, lse

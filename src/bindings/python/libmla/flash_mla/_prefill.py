@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._abi import AttentionArgs, EmptyLse, Keys, Strides
-from ..tensors import FORMATS, HALVES, Call, refuse_autograd, refuse_tracing, strides_of
-from ._common import attention_args, select
+from .. import tensors
+from ..tensors._operator import require_tensor
+from ._names import rename
 
-
-def _prefill(call: Call, args: AttentionArgs, out: Tensor) -> None:
-    args.out, args.out_strides = out.data_ptr(), strides_of(out)
-    args.workspace_bytes = call.context.prefill_query(args).workspace_bytes
-    args.workspace = call.scratch(args.workspace_bytes)
-    call.context.prefill(args, call.stream)
+_SPARSE_NAMES = {
+    "cache": "kv",
+    "sinks": "attn_sink",
+    "softmax_scale": "sm_scale",
+    "topk_lengths": "topk_length",
+}
+_DENSE_NAMES = {"q_offsets": "cu_seqlens_qo", "kv_offsets": "cu_seqlens_kv"}
 
 
 def flash_mla_sparse_fwd(
@@ -29,96 +29,111 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    out: Tensor | None = None,
+    *,
+    use_legacy: bool = False,
+    return_log2_lse: bool | None = None,
+) -> tuple[Tensor, Any, Any]:
     """Attends q, [tokens, heads, d_qk], to the rows of kv, [keys, kv_heads, d_qk], that are listed.
 
     `indices` is [tokens, kv_heads, topk], where one outside kv is a hole. `topk_length` is
-    [tokens], and `attn_sink` is [heads].
+    [tokens], and `attn_sink` is [heads]. `use_legacy` changes nothing here.
 
     Returns out, [tokens, heads, d_v], and the max logits and the LSE, each [tokens, heads]. For a row
-    that sees no key, those are -inf and +inf.
+    that sees no key, those are -inf and +inf. They are in base 2 if `return_log2_lse` is True, and
+    are None if it is False.
     """
-    refuse_autograd({"q": q, "kv": kv, "attn_sink": attn_sink})
-    call = Call(q.device)
-    q = call.rows("q", q, (None,) * 3, HALVES)
-    tokens, heads, d_qk = q.shape
-    kv = call.rows("kv", kv, (None, None, d_qk), (q.dtype,))
-    kv_heads = kv.shape[1]
-    call.check("indices", indices, (tokens, kv_heads, None), (torch.int32,))
+    for name, each in {"q": q, "kv": kv, "indices": indices}.items():
+        require_tensor(name, each, 3)
+    (tokens, heads), kv_heads = q.shape[:2], kv.shape[1]
     if kv_heads == 0 or heads % kv_heads != 0:
         raise ValueError(f"kv has {kv_heads} heads; they must divide q's, which are {heads}")
-    if not 0 < d_v <= d_qk:
-        raise ValueError(f"d_v is {d_v}; it must be 1 to {d_qk}")
-    sinks = call.array("attn_sink", attn_sink, heads, torch.float32)
-    lengths = call.array("topk_length", topk_length, tokens)
-    out = q.new_empty((tokens, heads, d_v))
-    max_logits = q.new_empty((tokens, heads), dtype=torch.float32)
-    lse = torch.empty_like(max_logits)
+    if indices.shape[1] != kv_heads:
+        raise ValueError(f"indices has lists for {indices.shape[1]} heads; kv has {kv_heads}")
+    if attn_sink is not None and attn_sink.shape != (heads,):
+        raise ValueError(f"attn_sink has the shape {list(attn_sink.shape)}; it must be [{heads}]")
+    if kv.stride(-1) != 1 or 0 in kv.stride():
+        kv = kv.contiguous()
+    if out is None:
+        out = q.new_empty((tokens, heads, max(d_v, 0)))
+    max_logits, lse = (q.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2))
 
     # A call has one list for all its heads.
     group = heads // kv_heads
-    for head in range(kv_heads if out.numel() > 0 else 0):
-        own = slice(head * group, (head + 1) * group)
-        skipped = own.start * lse.element_size()
-        args = attention_args(q[:, own], q.dtype, sm_scale, False)
-        args.batch, args.q_len = 1, tokens
-        cache = call.cache("kv", kv[:, None, head : head + 1], d_qk, d_v)
-        args.cache = ctypes.pointer(cache)
-        selection = select(call, cache, "indices", indices[None, :, head], (1, tokens))
-        selection.lengths = lengths
-        args.selection = ctypes.pointer(selection)
-        args.sinks = sinks and sinks + skipped
-        args.lse, args.max_logits = lse.data_ptr() + skipped, max_logits.data_ptr() + skipped
-        args.lse_strides = args.max_logits_strides = Strides(token=heads)
-        args.empty_lse = EmptyLse.POSITIVE
-        _prefill(call, args, out[:, own])
-    return out, max_logits, lse
+    try:
+        for head in range(kv_heads):
+            own = (None, slice(None), slice(head * group, (head + 1) * group))
+            tensors.prefill(
+                q[own],
+                kv[:, head : head + 1],
+                indices=indices[None, :, head],
+                topk_lengths=None if topk_length is None else topk_length[None],
+                d_v=d_v,
+                softmax_scale=None if sm_scale is None else float(sm_scale),
+                sinks=None if attn_sink is None else attn_sink[own[2]],
+                out=out[own],
+                lse=lse[own],
+                max_logits=max_logits[own],
+                positive_empty_lse=True,
+            )
+    except (TypeError, ValueError) as error:
+        rename(error, _SPARSE_NAMES)
+        raise
+    if return_log2_lse is None:
+        return out, max_logits, lse
+    if return_log2_lse:
+        return out, max_logits.div_(math.log(2)), lse.div_(math.log(2))
+    return out, None, None
 
 
-class _Varlen(torch.autograd.Function):
+def flash_mla_sparse_fwd_small_heads(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    active_heads: int,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for q's first `active_heads`. The others are padding, which the results lack."""
+    sinks = None if attn_sink is None else attn_sink[:active_heads]
+    return flash_mla_sparse_fwd(q[:, :active_heads], kv, indices, sm_scale, 512, sinks, topk_length)
+
+
+def _varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    kv_offsets: Tensor,
+    softmax_scale: float | None,
+    causal: bool,
+) -> tuple[Tensor, Tensor]:
+    try:
+        for name, offsets in {"q_offsets": q_offsets, "kv_offsets": kv_offsets}.items():
+            require_tensor(name, offsets)
+        out, lse = tensors.prefill(
+            q,
+            k=k,
+            v=v,
+            q_offsets=q_offsets,
+            kv_offsets=kv_offsets,
+            softmax_scale=None if softmax_scale is None else float(softmax_scale),
+            causal=bool(causal),
+            transposed_lse=True,
+        )
+    except (TypeError, ValueError) as error:
+        rename(error, _DENSE_NAMES)
+        raise
+    return out, lse.T
+
+
+class _NoBackward(torch.autograd.Function):
     """So that a backward pass fails, rather than leave gradients out."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        q_offsets: Tensor,
-        kv_offsets: Tensor,
-        softmax_scale: float | None,
-        causal: bool,
-    ) -> tuple[Tensor, Tensor]:
-        call = Call(q.device)
-        q = call.rows("q", q, (None,) * 3, HALVES)
-        tokens, heads, d_qk = q.shape
-        k = call.rows("k", k, (None, None, d_qk), (q.dtype,))
-        v = call.rows("v", v, (*k.shape[:2], None), (q.dtype,))
-        q_offsets = call.rows("cu_seqlens_qo", q_offsets, (None,), (torch.int32,))
-        kv_offsets = call.rows("cu_seqlens_kv", kv_offsets, q_offsets.shape, (torch.int32,))
-        out = q.new_empty((tokens, heads, v.shape[2]))
-        lse = q.new_empty((heads, tokens), dtype=torch.float32).T
-        if out.numel() == 0 or k.numel() == 0:
-            return out.zero_(), lse.fill_(-math.inf)
-
-        keys = Keys(
-            format=FORMATS[k.dtype][0],
-            kv_heads=k.shape[1],
-            d_qk=d_qk,
-            d_v=v.shape[2],
-            tokens=len(k),
-            offsets=kv_offsets.data_ptr(),
-            k=k.data_ptr(),
-            k_strides=strides_of(k),
-            v=v.data_ptr(),
-            v_strides=strides_of(v),
-        )
-        args = attention_args(q, q.dtype, softmax_scale, causal)
-        args.batch, args.q_offsets, args.q_tokens = len(q_offsets) - 1, q_offsets.data_ptr(), tokens
-        args.keys = ctypes.pointer(keys)
-        args.lse, args.lse_strides = lse.data_ptr(), Strides(token=1, head=tokens)
-        _prefill(call, args, out)
-        return out, lse
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        return _varlen(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -149,8 +164,10 @@ def flash_attn_varlen_func(
     """
     if dropout_p != 0:
         raise ValueError(f"dropout_p is {dropout_p}; it must be 0")
-    refuse_tracing()
-    apply: Any = _Varlen.apply
+    has_gradient = torch.is_grad_enabled() and any(
+        getattr(x, "requires_grad", False) for x in (q, k, v)
+    )
+    apply: Any = _NoBackward.apply if has_gradient else _varlen
     out, lse = apply(q, k, v, cu_seqlens_qo, cu_seqlens_kv, softmax_scale, causal)
     return out, lse
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._decode import Options, decode
-from ._plan import FlashMLASchedMeta
+from ..tensors._operator import given
+from ._decode import Schedule, decode
 
 # What each name allows. The first is what plain bytes are taken as.
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -24,45 +24,6 @@ def _typed(k_cache: Tensor, name: str | None) -> Tensor:
     return k_cache
 
 
-def _dense(
-    q: Tensor,
-    q_rope: Tensor | None,
-    k_cache: Tensor,
-    block_table: Tensor,
-    cache_seqlens: Tensor,
-    options: Options,
-    meta: FlashMLASchedMeta,
-    q_scale: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    fp8_products: bool = False,
-) -> tuple[Tensor, Tensor]:
-    # The library takes one scale a call.
-    if len(q) > 1 and any(
-        isinstance(x, Tensor) and x.shape == (len(q),) for x in (q_scale, k_scale)
-    ):
-        results = []
-        for request in range(len(q)):
-            own = slice(request, request + 1)
-            rope = None if q_rope is None else q_rope[own]
-            a, b = [x if x is None or x.numel() == 1 else x[own] for x in (q_scale, k_scale)]
-            keys = (k_cache, block_table[own], cache_seqlens[own])
-            plan = FlashMLASchedMeta()
-            results.append(_dense(q[own], rope, *keys, options, plan, a, b, fp8_products))
-        outs, lses = zip(*results, strict=True)
-        return torch.cat(outs), torch.cat(lses)
-
-    inputs = {
-        "q": q,
-        "q_pe": q_rope,
-        "k_cache": k_cache,
-        "block_table": block_table,
-        "cache_seqlens": cache_seqlens,
-        "the scale of q": q_scale,
-        "the scale of k_cache": k_scale,
-    }
-    return decode(inputs, options, meta, fp8_products)
-
-
 def flash_mla_with_kvcache_q_nope_pe(
     q_nope: Tensor,
     q_pe: Tensor,
@@ -70,14 +31,16 @@ def flash_mla_with_kvcache_q_nope_pe(
     block_table: Tensor,
     cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
+    tile_scheduler_metadata: Schedule,
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """With the latent and RoPE parts of the queries in two tensors."""
-    keys = (k_cache, block_table, cache_seqlens)
-    return _dense(q_nope, q_pe, *keys, (head_dim_v, softmax_scale, causal), tile_scheduler_metadata)
+    inputs = given(
+        q=q_nope, cache=k_cache, page_table=block_table, kv_lens=cache_seqlens, q_rope=q_pe
+    )
+    return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
 
 
 def flash_mla_with_kvcache_fp8(
@@ -86,7 +49,7 @@ def flash_mla_with_kvcache_fp8(
     block_table: Tensor,
     cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
+    tile_scheduler_metadata: Schedule,
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -100,17 +63,16 @@ def flash_mla_with_kvcache_fp8(
     A scale applies only to what is FP8. It is one float; or [batch], which takes a call a request.
     `fp8_products` allows faster and less accurate products of e4m3 queries and keys.
     """
-    keys = (k_cache, block_table, cache_seqlens)
-    return _dense(
-        q,
-        None,
-        *keys,
-        (head_dim_v, softmax_scale, causal),
-        tile_scheduler_metadata,
-        descale_q,
-        descale_k,
-        fp8_products,
+    inputs = given(
+        q=q,
+        cache=k_cache,
+        page_table=block_table,
+        kv_lens=cache_seqlens,
+        q_scale=descale_q,
+        cache_scale=descale_k,
+        fp8_products=fp8_products,
     )
+    return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
 
 
 def flash_mla_with_kvcache_fp8_with_cat(
@@ -120,7 +82,7 @@ def flash_mla_with_kvcache_fp8_with_cat(
     block_table: Tensor,
     cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
+    tile_scheduler_metadata: Schedule,
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -130,17 +92,17 @@ def flash_mla_with_kvcache_fp8_with_cat(
     fp8_products: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The same, with the queries in two tensors."""
-    keys = (k_cache, block_table, cache_seqlens)
-    return _dense(
-        q_nope,
-        q_pe,
-        *keys,
-        (head_dim_v, softmax_scale, causal),
-        tile_scheduler_metadata,
-        descale_q,
-        descale_k,
-        fp8_products,
+    inputs = given(
+        q=q_nope,
+        cache=k_cache,
+        page_table=block_table,
+        kv_lens=cache_seqlens,
+        q_rope=q_pe,
+        q_scale=descale_q,
+        cache_scale=descale_k,
+        fp8_products=fp8_products,
     )
+    return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
 
 
 def flash_mla_with_kvcache_quantization(
@@ -149,7 +111,7 @@ def flash_mla_with_kvcache_quantization(
     block_table: Tensor,
     cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
+    tile_scheduler_metadata: Schedule,
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -157,10 +119,14 @@ def flash_mla_with_kvcache_quantization(
     kv_cache_dtype: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With a cache of "fp8_e5m2" or "fp8_e4m3", which may be given as bytes, and its one scale."""
-    keys = (_typed(k_cache, kv_cache_dtype), block_table, cache_seqlens)
-    return _dense(
-        q, None, *keys, (head_dim_v, softmax_scale, causal), tile_scheduler_metadata, None, k_scale
+    inputs = given(
+        q=q,
+        cache=_typed(k_cache, kv_cache_dtype),
+        page_table=block_table,
+        kv_lens=cache_seqlens,
+        cache_scale=k_scale,
     )
+    return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
 
 
 def flash_mla_with_kvcache_quantization_q_nope_pe(
@@ -170,7 +136,7 @@ def flash_mla_with_kvcache_quantization_q_nope_pe(
     block_table: Tensor,
     cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
+    tile_scheduler_metadata: Schedule,
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -178,13 +144,12 @@ def flash_mla_with_kvcache_quantization_q_nope_pe(
     kv_cache_dtype: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The same, with the queries in two tensors."""
-    keys = (_typed(k_cache, kv_cache_dtype), block_table, cache_seqlens)
-    return _dense(
-        q_nope,
-        q_pe,
-        *keys,
-        (head_dim_v, softmax_scale, causal),
-        tile_scheduler_metadata,
-        None,
-        k_scale,
+    inputs = given(
+        q=q_nope,
+        cache=_typed(k_cache, kv_cache_dtype),
+        page_table=block_table,
+        kv_lens=cache_seqlens,
+        q_rope=q_pe,
+        cache_scale=k_scale,
     )
+    return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)

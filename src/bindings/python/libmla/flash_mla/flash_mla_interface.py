@@ -1,0 +1,3 @@
+"""The module from which some programs import FlashMLA's functions."""
+
+from . import *

@@ -1,0 +1,42 @@
+"""libmla's operators over PyTorch's tensors, on the CPU or a GPU.
+
+Each function calls the operator of the same name in `torch.ops.libmla`, so it can be compiled,
+exported and captured in a graph. Calls go on the current stream. mla.h is the manual of what each
+option means, and the docstrings here give the tensors' shapes.
+"""
+
+from ._attention import AttentionOptions, decode, empty_plan, prefill
+from ._cache import AppendOptions, CacheOptions, GatherOptions, cache_append, cache_gather
+from ._call import FORMATS, HALVES, Call, context_for, current_stream, strides_of
+from ._merge import MergeOptions, merge
+from ._scan import ScanOptions, scan
+from ._select import SelectOptions, TopkOptions, select, topk
+from ._vsa import VsaOptions, vsa
+
+__all__ = [
+    "FORMATS",
+    "HALVES",
+    "AppendOptions",
+    "AttentionOptions",
+    "CacheOptions",
+    "Call",
+    "GatherOptions",
+    "MergeOptions",
+    "ScanOptions",
+    "SelectOptions",
+    "TopkOptions",
+    "VsaOptions",
+    "cache_append",
+    "cache_gather",
+    "context_for",
+    "current_stream",
+    "decode",
+    "empty_plan",
+    "merge",
+    "prefill",
+    "scan",
+    "select",
+    "strides_of",
+    "topk",
+    "vsa",
+]
