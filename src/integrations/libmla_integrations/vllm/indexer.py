@@ -1,0 +1,86 @@
+"""The indexer: it stores a step's index keys, and lists the best positions for each token."""
+
+from typing import Any
+
+import torch
+from libmla import tensors
+from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.v1.attention.backend import AttentionBackend
+
+from . import SELECT_OPERATOR, SPARSE, is_chosen
+from .sparse import Builder
+
+
+class IndexBackend(AttentionBackend):
+    """Gives an index cache the same description of a step as the attention has."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "LIBMLA_INDEXER"
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+
+@eager_break_during_capture  # type: ignore[untyped-decorator]
+def _select(q: Tensor, k: Tensor, weights: Tensor, lists: Tensor, cache_name: str) -> None:
+    context = get_forward_context()
+    if not isinstance(context.attn_metadata, dict):
+        # vLLM is measuring its memory, and must count the largest workspace of a select call.
+        torch.empty(256 << 20, dtype=torch.uint8, device=q.device)
+        return
+    metadata, cache = (
+        context.attn_metadata[cache_name],
+        context.no_compile_layers[cache_name].kv_cache,
+    )
+    step, tokens = metadata.decode, metadata.num_actual_tokens
+    is_fnuz = q.dtype == torch.float8_e4m3fnuz
+    tensors.cache_append(cache, k[:tokens], metadata.slot_mapping[:tokens], cache_fnuz=is_fnuz)
+    # A captured graph must have room for the longest request of any replay.
+    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    tensors.select(
+        step.by_request(q[:tokens]),
+        step.by_request(weights[:tokens].float()),
+        cache,
+        lists.shape[1],
+        out=step.by_request(lists[:tokens]),
+        q_offsets=step.q_offsets,
+        page_table=step.block_table,
+        kv_lens=step.seq_lens,
+        max_kv_len=None if is_captured else max(metadata.max_seq_len, 1),
+        cache_fnuz=is_fnuz,
+        causal=True,
+        by_position=True,
+    )
+
+
+direct_register_custom_op(
+    op_name=SELECT_OPERATOR,
+    op_func=_select,
+    mutates_args=["lists"],
+    fake_impl=lambda *_: None,
+    dispatch_key=current_platform.dispatch_key,
+)
+
+
+class Indexer(SparseAttnIndexer):
+    def __init__(self, k_cache: Any, *sizes_and_lists: Any) -> None:
+        # The base class needs DeepGEMM on CUDA, and chooses among kernels that this does not use.
+        torch.nn.Module.__init__(self)
+        if not is_chosen(get_current_vllm_config().attention_config.backend):
+            raise ValueError(f"this process has run {SPARSE}; start another for another back end")
+        self._cache_name = k_cache.prefix
+        self.topk_indices_buffer = sizes_and_lists[-1]
+        k_cache.get_attn_backend = lambda: IndexBackend
+
+    def forward(self, hidden_states: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+        lists: Tensor = self.topk_indices_buffer
+        getattr(torch.ops.vllm, SELECT_OPERATOR)(q, k, weights, lists, self._cache_name)
+        return lists

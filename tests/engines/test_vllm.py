@@ -1,0 +1,43 @@
+"""vLLM on libmla, through its own scheduler, chunked prefill and prefix cache."""
+
+import pytest
+
+pytest.importorskip("transformers")
+from conftest import EngineError
+from models import LIMIT
+
+BACKENDS = {"v3": "LIBMLA", "v32": "LIBMLA_SPARSE"}
+GUESSING = {"method": "mtp", "num_speculative_tokens": 2}
+
+
+@pytest.fixture
+def vllm(serve):
+    return lambda name, **more: serve("vllm", name, **{"attention_backend": BACKENDS[name]} | more)
+
+
+def test_sparse(vllm):
+    assert vllm("v32") < LIMIT
+
+
+def test_dense(vllm):
+    assert vllm("v3") < LIMIT
+
+
+@pytest.mark.parametrize(("name", "cache"), [("v3", "fp8"), ("v32", "fp8_ds_mla")])
+def test_speculative_tokens_over_an_fp8_cache(vllm, name, cache):
+    assert vllm(name, kv_cache_dtype=cache, speculative_config=GUESSING) < LIMIT
+
+
+@pytest.mark.parametrize(("name", "context_ranks"), [("v3", 2), ("v32", 1)])
+def test_two_ranks(vllm, name, context_ranks):
+    assert vllm(name, tensor_parallel_size=2, decode_context_parallel_size=context_ranks) < LIMIT
+
+
+@pytest.mark.parametrize(("name", "fault"), [("v3", "lengths"), ("v32", "lists")])
+def test_a_planted_fault_shows(vllm, name, fault):
+    assert vllm(name, fault=fault) > LIMIT
+
+
+def test_the_wrong_back_end_is_named_at_start_up(vllm):
+    with pytest.raises(EngineError, match="needs --attention-backend LIBMLA_SPARSE"):
+        vllm("v32", attention_backend="LIBMLA")

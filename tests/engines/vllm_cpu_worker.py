@@ -1,0 +1,52 @@
+"""vLLM's CPU worker, with PyTorch in place of the compiled functions that it calls."""
+
+from itertools import pairwise
+
+import probes
+import torch
+from triton.runtime.interpreter import InterpreterBuilder
+from vllm import _custom_ops
+from vllm.model_executor.models import deepseek_v2
+from vllm.v1.attention.ops import dcp
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+def quantize_groups(x, size, **_):
+    scales = (x.float().abs().amax(-1, keepdim=True).clamp(1e-10) / 448).log2().ceil().exp2()
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+def gather_rows(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts):
+    for pages, start, (first, end) in zip(
+        block_table, seq_starts, pairwise(cu_seq_lens), strict=False
+    ):
+        dst[first:end] = src_cache[pages].flatten(0, 1)[start : start + end - first]
+
+
+def weigh_rank(out, lses, rank, *_, **__):
+    """Scales a rank's output by its share of the softmax, so that the ranks' outputs add up."""
+    lse = lses.logsumexp(0)
+    return (out * (lses[rank] - lse).exp().nan_to_num(0)[..., None]).to(out.dtype), lse
+
+
+def taking_integer_masks(load):
+    """Triton's interpreter makes a mask of int32 from a scalar comparison, and then refuses it."""
+
+    def run(builder, pointers, mask, *rest):
+        mask.data = mask.data.astype(bool)
+        return load(builder, pointers, mask, *rest)
+
+    return run
+
+
+class Worker(CPUWorker):
+    def __init__(self, *args, **options):
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        deepseek_v2.per_token_group_quant_fp8 = quantize_groups
+        _custom_ops.cp_gather_cache = gather_rows
+        InterpreterBuilder.create_masked_load = taking_integer_masks(
+            InterpreterBuilder.create_masked_load
+        )
+        dcp.correct_attn_out = weigh_rank
+        probes.install()
+        super().__init__(*args, **options)
