@@ -1,6 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+option(MLA_FULL_TESTS "Also run the exhaustive combinations, on every simulated target" OFF)
+
 # The tests spend their time in the library and the harness, and this halves their build.
 add_compile_options(-O0)
 

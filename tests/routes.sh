@@ -106,16 +106,23 @@ route_go() {
     go mod edit -require libmla@v0.0.0 -replace libmla="$root/src/bindings/go" && installed go run .)
 }
 
-# PyTorch, transformers and pytest come from the python3 on the path.
-route_python() {
-  CMAKE_ARGS=${quick[*]} python3 -m pip wheel --quiet --no-deps "git+$url"
-  python3 -m venv --system-site-packages venv
-  venv/bin/pip install --quiet ./libmla-*.whl
-  venv/bin/python -m pytest -q -p no:cacheprovider "$root/tests/python"
+# Tests an installed wheel. PyTorch, pytest and the engines come from the python3 on the path.
+test_wheel() {
+  if [[ ! -d venv ]]; then
+    # The engines' tests need the CPU kernels optimized.
+    CMAKE_ARGS=-DMLA_GPU=none python3 -m pip wheel --quiet --no-deps "git+$url"
+    python3 -m venv --system-site-packages venv
+    venv/bin/pip install --quiet ./libmla-*.whl
+  fi
+  venv/bin/python -m pytest -q -p no:cacheprovider -rs "$@"
 }
 
+route_python() { test_wheel "$root/tests/python"; }
+route_quick_engine() { test_wheel "$root/tests/engines/test_vllm.py::test_sparse"; }
+route_engines() { test_wheel -s "$root/tests/engines"; }
+
 routes=("$@")
-((${#routes[@]} > 0)) || routes=(deb pkg_config find_package subdirectory fetch_content mpi rust go python)
+((${#routes[@]} > 0)) || routes=(deb pkg_config find_package subdirectory fetch_content mpi rust go python engines)
 for route in "${routes[@]}"; do
   printf '\n-- %s (at %d s)\n' "$route" "$SECONDS"
   "route_$route"

@@ -1,8 +1,13 @@
 # A libmla for each AMD target, whose HIP back end runs on the wave simulator, and the tests and the
 # program linked against the first. Like the tests, it needs no GPU toolkit.
 
-set(MLA_SIM_TARGETS "gfx942;gfx90a;gfx950;gfx1100;gfx1201;gfx906" CACHE STRING
-  "The AMD targets to simulate")
+set(MLA_SIM_TARGETS "" CACHE STRING "The AMD targets to simulate; MLA_FULL_TESTS sets the default")
+if(NOT MLA_SIM_TARGETS)
+  set(MLA_SIM_TARGETS gfx942 gfx1100)
+  if(MLA_FULL_TESTS)
+    list(APPEND MLA_SIM_TARGETS gfx90a gfx950 gfx1201 gfx906)
+  endif()
+endif()
 if(MLA_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(${sanitize})
@@ -70,11 +75,19 @@ mla_add_tests(mla_sim_tests mla_sim_harness mla_sim_program simulator_test.cpp i
 mla_use_platform(mla_sim_tests sim)
 target_compile_definitions(mla_sim_tests PRIVATE MLA_SIM_SANITIZED=$<BOOL:${MLA_SANITIZE}>)
 
-# The first target also takes the CPU through the sanitizers, but for its long invariance tests.
-set(filter -*/InvarianceTest.*/cpu_*)
+# The first target also takes the CPU back end through the sanitizers.
+set(on_gpu */hip_*:*/gpu:*/Auto:Simulat*)
+if(MLA_FULL_TESTS)
+  set(filter -*/InvarianceTest.*/cpu_*)
+  set(other_targets_filter ${on_gpu})
+else()
+  # The simulator's own tests take every form of the attention kernel through a long call.
+  set(filter ${on_gpu}:*RandomTest.*/cpu-*InvarianceTest.*:*LimitsTest.*)
+  set(other_targets_filter Simulat*:*RandomTest.*/gpu)
+endif()
 foreach(target IN LISTS MLA_SIM_TARGETS)
   add_dependencies(mla_sim_tests mla_sim_${target})
   mla_discover_tests(mla_sim_tests mla_sim_program sim.${target}. ${filter}
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR}/${target})
-  set(filter */hip_*:*/gpu:*/Auto:Simulat*)
+  set(filter ${other_targets_filter})
 endforeach()
