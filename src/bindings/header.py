@@ -68,7 +68,7 @@ class Header:
         for cursor in declarations(folder):
             if cursor.kind == CursorKind.ENUM_DECL:
                 values = {each.spelling: each.enum_value for each in cursor.get_children()}
-                prefix = commonprefix(list(values)).rpartition("_")[0]
+                prefix = commonprefix(list(values)).rpartition("_")[0]  # noqa: RUF071
                 enum = Enum(typedef or prefix.lower(), prefix + "_", values, not typedef)
                 self.enums[enum.name] = enum
             elif cursor.kind == CursorKind.STRUCT_DECL and cursor.is_definition():
