@@ -9,23 +9,29 @@ from libmla import tensors
 from libmla.tensors._operator import Operator
 
 
-def recording(select):
-    """Writes each token's position and the positions that it chose to the job's folder."""
+def record(position, chosen):
+    """Writes a token's position, and the positions that it chose, to the job's folder."""
+    with Path(os.environ["JOB_FOLDER"], f"lists-{os.getpid()}.jsonl").open("a") as file:
+        print(json.dumps([position, chosen.tolist()]), file=file)
 
+
+def recording(select):
     def run(q, weights, cache, topk, **options):
         lists, counts = select(q, weights, cache, topk, **options)
+        # One rank's candidates are not a token's list.
+        if "scores" in options:
+            return lists, counts
         lengths, offsets = options["kv_lens"].tolist(), options["q_offsets"]
         rows = lists.flatten(0, -2)
         by_request = (
             rows.chunk(len(lengths)) if offsets is None else rows.tensor_split(offsets[1:].tolist())
         )
-        with Path(os.environ["JOB_FOLDER"], f"lists-{os.getpid()}.jsonl").open("a") as file:
-            for own, length, pages in zip(by_request, lengths, options["page_table"], strict=False):
-                slots = (pages[:, None] * cache.shape[1] + torch.arange(cache.shape[1])).flatten()
-                for position, chosen in enumerate(own, length - len(own)):
-                    if not options.get("by_position"):
-                        chosen = torch.isin(slots[:length], chosen).nonzero()[:, 0]
-                    print(json.dumps([position, chosen.tolist()]), file=file)
+        for own, length, pages in zip(by_request, lengths, options["page_table"], strict=False):
+            slots = (pages[:, None] * cache.shape[1] + torch.arange(cache.shape[1])).flatten()
+            for position, chosen in enumerate(own, length - len(own)):
+                if not options.get("by_position"):
+                    chosen = torch.isin(slots[:length], chosen).nonzero()[:, 0]
+                record(position, chosen)
         return lists, counts
 
     return run

@@ -28,9 +28,9 @@ def test_speculative_tokens_over_an_fp8_cache(vllm, name, cache):
     assert vllm(name, kv_cache_dtype=cache, speculative_config=GUESSING) < LIMIT
 
 
-@pytest.mark.parametrize(("name", "context_ranks"), [("v3", 2), ("v32", 1)])
-def test_two_ranks(vllm, name, context_ranks):
-    assert vllm(name, tensor_parallel_size=2, decode_context_parallel_size=context_ranks) < LIMIT
+@pytest.mark.parametrize("name", BACKENDS)
+def test_two_ranks_share_the_heads_and_the_keys(vllm, name):
+    assert vllm(name, tensor_parallel_size=2, decode_context_parallel_size=2) < LIMIT
 
 
 @pytest.mark.parametrize(("name", "fault"), [("v3", "lengths"), ("v32", "lists")])

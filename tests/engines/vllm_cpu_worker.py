@@ -4,8 +4,10 @@ from itertools import pairwise
 
 import probes
 import torch
+from libmla_integrations.vllm import sharded_select
 from triton.runtime.interpreter import InterpreterBuilder
 from vllm import _custom_ops
+from vllm.distributed import get_dcp_group
 from vllm.model_executor.models import deepseek_v2
 from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -39,6 +41,19 @@ def taking_integer_masks(load):
     return run
 
 
+def recording_ranks(select):
+    """Records the lists that the ranks choose together, when keys are dealt one at a time."""
+
+    def run(q, weights, cache, lists, metadata, *rest, **options):
+        select(q, weights, cache, lists, metadata, *rest, **options)
+        group = get_dcp_group()
+        whole = group.all_gather(lists * group.world_size + group.rank_in_group, dim=1)
+        for seen, chosen in zip(sharded_select.locate_tokens(metadata)[1], whole, strict=True):
+            probes.record(int(seen) - 1, chosen[chosen >= 0])
+
+    return run
+
+
 class Worker(CPUWorker):
     def __init__(self, *args, **options):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -48,5 +63,6 @@ class Worker(CPUWorker):
             InterpreterBuilder.create_masked_load
         )
         dcp.correct_attn_out = weigh_rank
+        sharded_select.select_across_ranks = recording_ranks(sharded_select.select_across_ranks)
         probes.install()
         super().__init__(*args, **options)

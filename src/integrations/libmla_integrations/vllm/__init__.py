@@ -46,9 +46,6 @@ def _configure(config: Any) -> None:
         settings[f"the sparse model {model.architecture}"] = (
             model.architecture not in _SPARSE_MODELS
         )
-        settings["decode context parallelism with an indexer"] = (
-            parallel.decode_context_parallel_size > 1
-        )
     refuse("vLLM", settings)
     if is_sparse:
         for each in (model, getattr(config.speculative_config, "draft_model_config", None)):

@@ -19,13 +19,17 @@ from vllm.platforms import current_platform
 from .. import refuse
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 @dataclass
 class DecodeMetadata(MLACommonDecodeMetadata):
     """The requests of a step that attend to the latent cache itself."""
 
     q_offsets: Tensor | None  # None if all requests have the same number of tokens
     plan: Tensor  # the builder's, so that a captured graph finds it at every replay
-    is_planned: bool = field(default=False, init=False)
+    _planned_in_capture: bool | None = field(default=None, init=False)  # None until it is planned
 
     def by_request(self, tokens: Tensor) -> Tensor:
         """Gives [tokens, ...] the axes that libmla wants with these offsets."""
@@ -34,8 +38,10 @@ class DecodeMetadata(MLACommonDecodeMetadata):
 
     def take_plan(self) -> dict[str, Any]:
         """The option with which the step's first layer writes the plan, and the others read it."""
-        name, self.is_planned = "plan" if self.is_planned else "new_plan", True
-        return {name: self.plan}
+        # A graph must write the plan itself, though its warm-up may have had this same step.
+        is_captured = is_capturing(self.plan)
+        is_planned, self._planned_in_capture = self._planned_in_capture == is_captured, is_captured
+        return {"plan" if is_planned else "new_plan": self.plan}
 
 
 class CommonBackend(MLACommonBackend):
@@ -62,6 +68,9 @@ class CommonBackend(MLACommonBackend):
 
 
 class CommonImpl(MLACommonImpl):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
     supports_pcp = False
 
     def __init__(

@@ -60,10 +60,6 @@ class Builder(MLACommonMetadataBuilder):
 
 
 class Impl(CommonImpl):
-    can_return_lse_for_decode = True
-    supports_dcp = True
-    supports_mtp_with_cp_non_trivial_interleave_size = True
-
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
         self._run = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size

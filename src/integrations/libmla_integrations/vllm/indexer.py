@@ -13,7 +13,8 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backend import AttentionBackend
 
-from . import SELECT_OPERATOR, SPARSE, is_chosen
+from . import SELECT_OPERATOR, SPARSE, is_chosen, sharded_select
+from .common import is_capturing
 from .sparse import Builder
 
 
@@ -30,7 +31,9 @@ class IndexBackend(AttentionBackend):
 
 
 @eager_break_during_capture  # type: ignore[untyped-decorator]
-def _select(q: Tensor, k: Tensor, weights: Tensor, lists: Tensor, cache_name: str) -> None:
+def _select(
+    q: Tensor, k: Tensor, weights: Tensor, lists: Tensor, cache_name: str, run: int
+) -> None:
     context = get_forward_context()
     if not isinstance(context.attn_metadata, dict):
         # vLLM is measuring its memory, and must count the largest workspace of a select call.
@@ -43,21 +46,24 @@ def _select(q: Tensor, k: Tensor, weights: Tensor, lists: Tensor, cache_name: st
     step, tokens = metadata.decode, metadata.num_actual_tokens
     is_fnuz = q.dtype == torch.float8_e4m3fnuz
     tensors.cache_append(cache, k[:tokens], metadata.slot_mapping[:tokens], cache_fnuz=is_fnuz)
+    q, weights, lists = q[:tokens], weights[:tokens].float(), lists[:tokens]
     # A captured graph must have room for the longest request of any replay.
-    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    room = None if is_capturing(q) else max(metadata.max_seq_len, 1)
+    options: dict[str, Any] = {"max_kv_len": room, "cache_fnuz": is_fnuz, "by_position": True}
+    if step.dcp_tot_seq_lens is not None:
+        sharded_select.select_across_ranks(q, weights, cache, lists, metadata, run, **options)
+        return
     tensors.select(
-        step.by_request(q[:tokens]),
-        step.by_request(weights[:tokens].float()),
+        step.by_request(q),
+        step.by_request(weights),
         cache,
         lists.shape[1],
-        out=step.by_request(lists[:tokens]),
+        out=step.by_request(lists),
         q_offsets=step.q_offsets,
         page_table=step.block_table,
         kv_lens=step.seq_lens,
-        max_kv_len=None if is_captured else max(metadata.max_seq_len, 1),
-        cache_fnuz=is_fnuz,
         causal=True,
-        by_position=True,
+        **options,
     )
 
 
@@ -74,7 +80,9 @@ class Indexer(SparseAttnIndexer):
     def __init__(self, k_cache: Any, *sizes_and_lists: Any) -> None:
         # The base class needs DeepGEMM on CUDA, and chooses among kernels that this does not use.
         torch.nn.Module.__init__(self)
-        if not is_chosen(get_current_vllm_config().attention_config.backend):
+        config = get_current_vllm_config()
+        self._run = config.parallel_config.cp_kv_cache_interleave_size
+        if not is_chosen(config.attention_config.backend):
             raise ValueError(f"this process has run {SPARSE}; start another for another back end")
         self._cache_name = k_cache.prefix
         self.topk_indices_buffer = sizes_and_lists[-1]
@@ -82,5 +90,5 @@ class Indexer(SparseAttnIndexer):
 
     def forward(self, hidden_states: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
         lists: Tensor = self.topk_indices_buffer
-        getattr(torch.ops.vllm, SELECT_OPERATOR)(q, k, weights, lists, self._cache_name)
+        getattr(torch.ops.vllm, SELECT_OPERATOR)(q, k, weights, lists, self._cache_name, self._run)
         return lists

@@ -33,6 +33,8 @@ class Builder(AttentionMetadataBuilder):
     ) -> Any:
         step = common_attn_metadata
         is_uniform = step.num_actual_tokens == step.num_reqs * step.max_query_len
+        lengths = step.seq_lens[: step.num_reqs]
+        is_sharded = self.vllm_config.parallel_config.decode_context_parallel_size > 1
         return MLACommonMetadata(
             num_reqs=step.num_reqs,
             max_query_len=step.max_query_len,
@@ -45,8 +47,8 @@ class Builder(AttentionMetadataBuilder):
             num_prefills=0,
             decode=DecodeMetadata(
                 block_table=step.block_table_tensor[: step.num_reqs],
-                seq_lens=step.seq_lens[: step.num_reqs],
-                dcp_tot_seq_lens=None,
+                seq_lens=step.dcp_local_seq_lens[: step.num_reqs] if is_sharded else lengths,
+                dcp_tot_seq_lens=lengths if is_sharded else None,
                 q_offsets=None if is_uniform else step.query_start_loc[: step.num_reqs + 1],
                 plan=self._plan,
             ),
