@@ -31,6 +31,8 @@ struct Variant {
   static constexpr bool kAligned = kVariant != kUnaligned;
   // The unaligned variant takes one step at a time, since it has code for every format.
   static constexpr int kSteps = kAligned ? ceil_div(kMaxDqk, kStepCols) : 1;
+  // It also needs more registers, and so has fewer resident blocks.
+  [[maybe_unused]] static constexpr int kBlocks = kAligned ? kResidentBlocks : kResidentBlocks / 2;
 
   MLA_DEVICE static Packing packing(const QuantizedTensor& cache) {
     return packing_of(kAligned ? static_cast<Format>(kVariant) : cache.format);
@@ -69,7 +71,8 @@ MLA_DEVICE uint32_t max_among(int lanes, uint32_t value) {
 }
 
 template <int kVariant>
-__global__ __launch_bounds__(kThreads, kResidentBlocks) void append_kernel(const Append a) {
+__global__ __launch_bounds__(kThreads,
+                             Variant<kVariant>::kBlocks) void append_kernel(const Append a) {
   using V = Variant<kVariant>;
   const int index = first_row() + row_in_block();
   const int byte = thread_index() % kRowLanes * kCacheLineBytes;

@@ -10,7 +10,7 @@ import (
 )
 
 func snakeCase(name string) string {
-	return strings.ToLower(name[:1] + regexp.MustCompile("[A-Z]").ReplaceAllString(name[1:], "_$0"))
+	return strings.ToLower(name[:1] + regexp.MustCompile("[A-Z]|[0-9]+").ReplaceAllString(name[1:], "_$0"))
 }
 
 // Of a struct and all that it leads to.
