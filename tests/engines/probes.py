@@ -37,23 +37,25 @@ def recording(select):
     return run
 
 
+def moved(x, device):
+    """A copy of a call's input, with the same strides."""
+    if isinstance(x, list):
+        return [moved(each, device) for each in x]
+    if not isinstance(x, torch.Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
+
+
 def saving(run):
     """Saves the first call of each kind to the job's folder, for test_replay.py."""
     kinds = set()
-
-    def compact(x):
-        if isinstance(x, list):
-            return [compact(each) for each in x]
-        if not isinstance(x, torch.Tensor):
-            return x
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x)
 
     def save_and_run(operator, device, stream, inputs):
         is_few = "q" in inputs and inputs["q"].shape[:-2].numel() <= 16
         kind = (operator._name, is_few, *(name for name in inputs if "plan" not in name))
         if kind not in kinds:
             kinds.add(kind)
-            saved = {name: compact(x) for name, x in inputs.items()}
+            saved = {name: moved(x, "cpu") for name, x in inputs.items()}
             operator._allocate(saved)
             name = f"{operator._name}-{os.getpid()}-{len(kinds)}.call"
             torch.save((operator._name, saved), Path(os.environ["JOB_FOLDER"], name))

@@ -10,21 +10,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from libmla import tensors
+from probes import moved
 
 FOLDER = os.environ.get("MLA_RECORDED_CALLS")
 FILES = sorted(Path(FOLDER).rglob("*.call")) if FOLDER else []
 
 # Each back end is within 4e-3 of float64.
 LIMIT = 8e-3
-
-
-def moved(x, device):
-    """With the same strides."""
-    if isinstance(x, list):
-        return [moved(each, device) for each in x]
-    if not isinstance(x, torch.Tensor):
-        return x
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
 
 
 def prepare(inputs, device):

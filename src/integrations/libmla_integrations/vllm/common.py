@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from libmla import tensors
+from libmla.tensors._call import is_capturing
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -17,10 +18,6 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.platforms import current_platform
 
 from .. import refuse
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -39,7 +36,7 @@ class DecodeMetadata(MLACommonDecodeMetadata):
     def take_plan(self) -> dict[str, Any]:
         """The option with which the step's first layer writes the plan, and the others read it."""
         # A graph must write the plan itself, though its warm-up may have had this same step.
-        is_captured = is_capturing(self.plan)
+        is_captured = is_capturing(self.plan.device)
         is_planned, self._planned_in_capture = self._planned_in_capture == is_captured, is_captured
         return {"plan" if is_planned else "new_plan": self.plan}
 

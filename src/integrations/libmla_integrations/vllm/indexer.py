@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from libmla import tensors
+from libmla.tensors._call import is_capturing
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
@@ -14,7 +15,6 @@ from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backend import AttentionBackend
 
 from . import SELECT_OPERATOR, SPARSE, is_chosen, sharded_select
-from .common import is_capturing
 from .sparse import Builder
 
 
@@ -48,7 +48,7 @@ def _select(
     tensors.cache_append(cache, k[:tokens], metadata.slot_mapping[:tokens], cache_fnuz=is_fnuz)
     q, weights, lists = q[:tokens], weights[:tokens].float(), lists[:tokens]
     # A captured graph must have room for the longest request of any replay.
-    room = None if is_capturing(q) else max(metadata.max_seq_len, 1)
+    room = None if is_capturing(q.device) else max(metadata.max_seq_len, 1)
     options: dict[str, Any] = {"max_kv_len": room, "cache_fnuz": is_fnuz, "by_position": True}
     if step.dcp_tot_seq_lens is not None:
         sharded_select.select_across_ranks(q, weights, cache, lists, metadata, run, **options)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..tensors import HALVES, current_stream, empty_plan
 from ..tensors._attention import decode_operator
+from ..tensors._call import is_capturing
 from ..tensors._description import Inputs
 
 Shapes = tuple[torch.Size, torch.Size | None]  # of the queries and the lists
@@ -67,15 +68,11 @@ class FlashMLASchedMeta:
         if own is not None and own.shapes == shapes:
             return own
         # A capture has a stream of its own, and starts after its warm-up has finished.
-        if _is_capturing(queue[0]):
+        if is_capturing(queue[0]):
             for (device, _), plan in self._plans.items():
                 if device == queue[0] and plan.shapes == shapes and not plan.is_captured:
                     return plan
         return None
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type != "cpu" and torch.cuda.is_current_stream_capturing()
 
 
 def _config(inputs: Inputs) -> FlashMLASchedMeta.Config:
@@ -113,7 +110,7 @@ def decode_with_plan(meta: FlashMLASchedMeta, q: Tensor, inputs: Inputs) -> Inpu
                 plan = meta._plans.get(queue) or _Plan(empty_plan(device))
                 inputs["new_plan"] = plan.tensor
                 decode_operator.run(device, stream, inputs)
-                plan.shapes, plan.is_captured = shapes, _is_capturing(device)
+                plan.shapes, plan.is_captured = shapes, is_capturing(device)
                 meta._plans[queue], meta.have_initialized, meta.config = plan, True, _config(inputs)
                 return inputs
     inputs["plan"] = plan.tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ctypes import pointer
 from functools import cache as remembered
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from .._abi import AttentionArgs, Cache, Format
 from ._attention_args import describe_decode, describe_prefill
 from ._cache import CacheOptions
 from ._call import HALVES, context_for
-from ._description import Inputs, pointer
+from ._description import Inputs
 from ._operator import Operator, given, require_tensor
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from ctypes import pointer
 from typing import Any
 
 import torch
@@ -33,7 +34,6 @@ from ._description import (
     Launch,
     do_nothing,
     format_of,
-    pointer,
 )
 
 # An option that would otherwise be ignored, and one that it needs.

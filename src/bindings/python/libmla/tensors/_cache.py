@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ctypes import pointer
 from typing import TYPE_CHECKING, TypedDict
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._abi import AppendArgs, Cache, GatherArgs, RopePairing
 from .._struct import Struct
 from ._call import HALVES, formats_of
-from ._description import Description, Inputs, Launch, do_nothing, format_of, pointer
+from ._description import Description, Inputs, Launch, do_nothing, format_of
 from ._operator import Operator, given, require_tensor
 
 if TYPE_CHECKING:

@@ -74,6 +74,11 @@ def current_stream(device: torch.device) -> int:
     return 0 if device.type == "cpu" else _raw_stream(device.index)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether calls on this device are being recorded in a graph."""
+    return device.type != "cpu" and torch.cuda.is_current_stream_capturing()
+
+
 def formats_of(cache: Tensor, name: str | None) -> list[tuple[str, int]]:
     """The formats that a cache's type and row allow, or the named one, and a key's width in each."""
     width = cache.shape[-1]

@@ -6,7 +6,6 @@ notes which field holds the address of which input, so a later call sets only th
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -210,8 +209,3 @@ class Description(Call):
         if name in self._outputs:
             strides = list(self.inputs[name].stride())
             raise ValueError(f"{name} has the strides {strides}; pass a contiguous tensor")
-
-
-def pointer(struct: Struct) -> Any:
-    """A pointer that keeps its struct alive."""
-    return ctypes.pointer(struct)

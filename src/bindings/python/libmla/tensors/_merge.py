@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from ctypes import pointer
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._abi import MergeArgs, States
 from ._call import HALVES
-from ._description import FLOAT32, Description, Inputs, Launch, do_nothing, format_of, pointer
+from ._description import FLOAT32, Description, Inputs, Launch, do_nothing, format_of
 from ._operator import Operator, given, require_tensor
 
 if TYPE_CHECKING:

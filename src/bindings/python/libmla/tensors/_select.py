@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from ctypes import pointer
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from .._abi import IndexKind, Mask, Products, SelectArgs, TopkArgs
-from ._description import E4M3, FLOAT32, Description, Inputs, Launch, do_nothing, pointer
+from ._description import E4M3, FLOAT32, Description, Inputs, Launch, do_nothing
 from ._operator import Operator, given, require_tensor
 
 if TYPE_CHECKING:
