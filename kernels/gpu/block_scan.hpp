@@ -13,7 +13,7 @@ MLA_DEVICE LaneBits lanes_where(bool condition) {
 #if MLA_GPU_CUDA
   return __ballot_sync(kAllLanes, condition ? 1 : 0);
 #else
-  return static_cast<LaneBits>(__builtin_amdgcn_ballot_w64(condition));
+  return static_cast<LaneBits>(ballot(condition));
 #endif
 }
 

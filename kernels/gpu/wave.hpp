@@ -81,11 +81,23 @@ MLA_DEVICE int uniform(int value) {
 
 MLA_DEVICE int wave_index() { return uniform(thread_index() / kWaveLanes); }
 
+#if !MLA_GPU_CUDA
+// Returns a bit for each lane whose condition is true. Before clang 19, waves of 32 lanes lack the
+// builtin.
+MLA_DEVICE uint64_t ballot(bool condition) {
+#if defined(__HIPCC__) && __clang_major__ < 19
+  return __ballot(condition ? 1 : 0);
+#else
+  return __builtin_amdgcn_ballot_w64(condition);
+#endif
+}
+#endif
+
 MLA_DEVICE bool any_lane(bool condition) {
 #if MLA_GPU_CUDA
   return __any_sync(kAllLanes, condition ? 1 : 0) != 0;
 #else
-  return __builtin_amdgcn_ballot_w64(condition) != 0;
+  return ballot(condition) != 0;
 #endif
 }
 

@@ -12,7 +12,7 @@ MLA_INLINE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
-#elif defined(__HIP_DEVICE_COMPILE__)
+#elif defined(__HIP_DEVICE_COMPILE__) && __clang_major__ >= 18
   return __builtin_amdgcn_exp2f(x);
 #else
   return exp2f(x);

@@ -23,7 +23,7 @@ class GeneralAttention {
   struct SharedStorage {
     MaskedTile tile;
     RowView views[Shape::kRows];
-    Accumulator::SharedStorage accumulator;
+    typename Accumulator::SharedStorage accumulator;
     BlockScheduler scheduler;
   };
 

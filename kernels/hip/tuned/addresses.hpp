@@ -46,7 +46,7 @@ inline bool has_whole_slices(const Problem& p) {
 template <class Producer, int kThreads>
 class KeyAddresses {
  public:
-  using Address = Producer::Address;
+  using Address = typename Producer::Address;
 
   struct Entries {
     // Both arrays are ring buffers. A new batch of addresses is written while those of the previous

@@ -20,10 +20,10 @@ class TunedAttention {
  public:
   struct SharedStorage {
     RowView views[Shape::kRows];
-    Accumulator::SharedStorage accumulator;
-    Addresses::Entries addresses;
+    typename Accumulator::SharedStorage accumulator;
+    typename Addresses::Entries addresses;
     BlockScheduler scheduler;
-    Producer::Stages stages;  // this is last, since a launch may allocate fewer stages
+    typename Producer::Stages stages;  // this is last, since a launch may allocate fewer stages
   };
 
   // The smem that a launch saves for each stage that it leaves out.
@@ -38,7 +38,7 @@ class TunedAttention {
   }
 
  private:
-  using Stage = Producer::Stage;
+  using Stage = typename Producer::Stage;
   static constexpr int kRowTiles = Shape::kGroupRowTiles;
   static constexpr int kMainCols = Producer::Widths::kMainCols;
   static constexpr bool kIsFp8 = std::is_same_v<typename Producer::Product, E4m3>;

@@ -51,8 +51,8 @@ class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
   static constexpr int kMainSlices = Widths::kMainCols / kSliceCols;
   static constexpr int kSlices = (Widths::kValueCol == 0 ? 1 : 2) * kMainSlices + 1;
 
-  MLA_DEVICE PlainProducer(const Problem& p, const QuantizedTensor& /*keys*/, Base::Stages& stages,
-                           const LaunchTuning& tuning)
+  MLA_DEVICE PlainProducer(const Problem& p, const QuantizedTensor& /*keys*/,
+                           typename Base::Stages& stages, const LaunchTuning& tuning)
       : Base(stages, tuning), has_rope_(p.d_qk > Widths::kMainCols) {}
 
   MLA_DEVICE static Address locate(const Problem& p, const QuantizedTensor& keys, RowIndex at) {
