@@ -2,7 +2,7 @@
 
 # The portable GPU kernels: those that depend only on the size of a wave, and the others.
 set(MLA_WAVE_KERNELS kernels/ops/cache/cache.hip kernels/gpu/combine.hip kernels/gpu/planner.hip
-  kernels/ops/merge/merge.hip ${MLA_OPERATOR_WAVE})
+  kernels/hip/float_form.hip kernels/ops/merge/merge.hip ${MLA_OPERATOR_WAVE})
 set(MLA_MATRIX_KERNELS kernels/hip/attention.hip ${MLA_OPERATOR_MATRIX})
 
 # What the static library needs besides its GPU runtime, also where a C compiler links it.
@@ -41,7 +41,7 @@ function(mla_add_host_objects name platform)
     src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/features.cpp
     src/core/kernel_table.cpp src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/cpu_quota.cpp src/runtime/thread_pool.cpp
-    kernels/cpu/attention.cpp kernels/cpu/plan_combine.cpp 
+    kernels/cpu/attention.cpp kernels/cpu/plan_combine.cpp kernels/cpu/processor.cpp
     kernels/ops/cache/cpu.cpp kernels/ops/merge/cpu.cpp ${MLA_OPERATOR_HOST})
   if(NOT platform STREQUAL "none")
     list(APPEND sources src/runtime/gpu_binding.cpp src/runtime/gpu_device.cpp)
@@ -55,10 +55,13 @@ function(mla_add_host_objects name platform)
 
   mla_add_simd(${name} simd.cpp kPortableSimd)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-    mla_add_simd(${name} simd.cpp kAvx2Simd -mavx2 -mfma)
-    mla_add_simd(${name} simd.cpp kAvx512Simd -mavx512f -mavx512bw)
-    mla_add_simd(${name} pairs.cpp pairs -mavx512f -mavx512bw -mavx512bf16 -mamx-tile -mamx-bf16)
-    target_sources(${name} PRIVATE ${mla_SOURCE_DIR}/kernels/cpu/processor.cpp)
+    mla_add_simd(${name} simd.cpp kAvx2Simd -mavx2 -mfma -mf16c)
+    mla_add_simd(${name} simd.cpp kAvx512Simd -mavx512f -mavx512bw -mf16c)
+    mla_add_simd(${name} integers.cpp kAvx2Int16Products -mavx2 -mfma)
+    mla_add_simd(${name} integers.cpp kAvx512Int16Products -mavx512f -mavx512bw -mavx512vnni)
+    mla_add_simd(${name} pairs_x86.cpp pairs -mavx512f -mavx512bw -mavx512bf16 -mamx-tile -mamx-bf16)
+  elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+    mla_add_simd(${name} pairs_arm.cpp pairs -march=armv8.2-a+bf16)
   endif()
 
   target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>

@@ -124,11 +124,8 @@ TEST_P(ActivationTest, PaddingHeadsChangeNoOtherRow) {
                                     kPoisons[row % kPoisons.size()]);
                  }
                  run(host);
-                 const reference::Attention call = host.reference();
-                 const harness::Accuracy accuracy = harness::measure(
-                     host, [&](reference::Query row) { return call.compute(row); }, INT_MAX,
-                     [&](reference::Query row) { return padding.holds(row); });
-                 EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
+                 expect_accurate_but(host,
+                                     [&](reference::Query row) { return padding.holds(row); });
                });
     }
   }

@@ -71,8 +71,11 @@ TEST_F(Arguments, Masks) {
   EXPECT_REFUSAL("q_len is 65; it must be at most 64", (a.q_len = 65, a.tree_mask = &word));
   EXPECT_REFUSAL("batch_invariant is 2", a.batch_invariant = 2);
   EXPECT_REFUSAL("empty_lse is 2", a.empty_lse = 2);
-  EXPECT_REFUSAL("products is 2", a.products = 2);
-  EXPECT_REFUSAL("reserved is 1", a.reserved = 1);
+  EXPECT_REFUSAL("products is 3", a.products = 3);
+  EXPECT_REFUSAL("softcap is -1; it must be positive and finite", a.softcap = -1);
+  EXPECT_REFUSAL("softcap is inf", a.softcap = INFINITY);
+  EXPECT_REFUSAL("cache->d_qk is 48; it must be a multiple of 32 with MLA_FORMAT_Q8_0",
+                 (c.format = MLA_FORMAT_Q8_0, c.d_qk = 48));
 
   mla_partition partition{sizeof partition, 2, 2, 0, nullptr};
   const Change deal = [&](auto& a, auto&) { a.partition = &partition; };
@@ -161,7 +164,7 @@ TEST_F(Arguments, Sizes) {
 
 TEST_F(Arguments, EnumsAndScale) {
   EXPECT_REFUSAL("cache->format is 0; it must be one of MLA_FORMAT_BF16 (1) to", c.format = 0);
-  EXPECT_REFUSAL("cache->format is 15", c.format = 15);
+  EXPECT_REFUSAL("cache->format is 16", c.format = 16);
   EXPECT_REFUSAL(
       "q_format is MLA_FORMAT_FP16; it must match cache->format, which is MLA_FORMAT_BF16",
       a.q_format = MLA_FORMAT_FP16);
@@ -212,7 +215,8 @@ TEST_F(Arguments, ForcedKernels) {
 
 TEST_F(Arguments, Formats) {
   EXPECT_REFUSAL(
-      "q_format is 4; it must be 0, MLA_FORMAT_BF16 or MLA_FORMAT_FP16, or MLA_FORMAT_E4M3",
+      "q_format is 4; it must be 0, MLA_FORMAT_BF16, MLA_FORMAT_FP16, MLA_FORMAT_E4M3 or "
+      "MLA_FORMAT_FP32",
       a.q_format = MLA_FORMAT_E5M2);
   EXPECT_REFUSAL("out_format is 3", a.out_format = MLA_FORMAT_E4M3);
   EXPECT_REFUSAL("out_format is MLA_FORMAT_FP16; it must match cache->format",

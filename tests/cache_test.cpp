@@ -133,6 +133,13 @@ TEST_P(CacheTest, EdgesOfQuantizing) {
   EXPECT_EQ(fp8[512], 127 + 1);
   EXPECT_EQ(fp8[513], 127 - 13);
   EXPECT_EQ(appended({MLA_FORMAT_FP8_528}, {1, NAN})[512], 0xff);
+
+  // A scale of 2, and ties that round away from zero, as ggml's do.
+  EXPECT_EQ(first(appended({MLA_FORMAT_Q8_0}, {-254, 1, -5, 0.5}), 6),
+            (std::vector{0, 0x40, 0x81, 1, 0xfd, 0}));
+  EXPECT_EQ(first(appended({MLA_FORMAT_Q8_0}, {INFINITY, 1}), 4),
+            (std::vector{0xff, 0x7b, 0x7f, 0}));
+  EXPECT_EQ(appended({MLA_FORMAT_Q8_0}, {1, NAN})[1], 0x7f);
 }
 
 TEST_P(CacheTest, EdgeOfNegativeSlots) {

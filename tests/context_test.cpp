@@ -9,8 +9,9 @@
 namespace mla::test {
 namespace {
 
-void expect_no_context(mla_context_args args, mla_status status, const char* message) {
-  args.struct_size = sizeof args;
+void expect_no_context(mla_backend backend, int device, int threads, mla_status status,
+                       const char* message) {
+  const mla_context_args args{sizeof args, backend, device, threads, nullptr, nullptr};
   mla_context* context = nullptr;
   EXPECT_EQ(mla_context_create(&args, &context), status);
   EXPECT_EQ(context, nullptr);
@@ -55,16 +56,16 @@ TEST(Context, AGpuContextNeverFallsBackToTheCpu) {
   for (const mla_backend backend : {MLA_BACKEND_CUDA, MLA_BACKEND_HIP}) {
     const int count = count_devices(backend);
     const char* reason = count > 0 ? "devices here are 0 to" : "device or driver was found";
-    expect_no_context({0, backend, count, 0}, MLA_ERROR_NO_DEVICE,
+    expect_no_context(backend, count, 0, MLA_ERROR_NO_DEVICE,
                       backend == build_info().gpu_backend ? reason : "configure with -DMLA_GPU=");
   }
 }
 
 TEST(Context, BadArguments) {
-  expect_no_context({0, 9, 0, 0}, MLA_ERROR_INVALID_ARGUMENT, "backend is 9");
-  expect_no_context({0, MLA_BACKEND_CPU, -1, 0}, MLA_ERROR_INVALID_ARGUMENT, "device is -1");
-  expect_no_context({0, MLA_BACKEND_CPU, 1, 0}, MLA_ERROR_NO_DEVICE, "device is 1");
-  expect_no_context({0, MLA_BACKEND_CPU, 0, -3}, MLA_ERROR_INVALID_ARGUMENT, "cpu_threads is -3");
+  expect_no_context(9, 0, 0, MLA_ERROR_INVALID_ARGUMENT, "backend is 9");
+  expect_no_context(MLA_BACKEND_CPU, -1, 0, MLA_ERROR_INVALID_ARGUMENT, "device is -1");
+  expect_no_context(MLA_BACKEND_CPU, 1, 0, MLA_ERROR_NO_DEVICE, "device is 1");
+  expect_no_context(MLA_BACKEND_CPU, 0, -3, MLA_ERROR_INVALID_ARGUMENT, "cpu_threads is -3");
   EXPECT_EQ(mla_context_create(nullptr, nullptr), MLA_ERROR_INVALID_ARGUMENT);
 
   const harness::Client client(MLA_BACKEND_CPU, 0, 3);

@@ -35,7 +35,7 @@ class ExhaustionTest : public BackEndTest {};
 INSTANTIATE_TEST_SUITE_P(BackEnds, ExhaustionTest, testing::Bool(), back_end_name);
 
 TEST_P(ExhaustionTest, InCreatingAContext) {
-  const mla_context_args args{sizeof args, client().device().backend, 0, 3};
+  const mla_context_args args{sizeof args, client().device().backend, 0, 3, nullptr, nullptr};
   mla_context* context = nullptr;
   expect_each_failure_is_a_status(MLA_OK, [&] {
     return context == nullptr ? mla_context_create(&args, &context) : MLA_ERROR_INTERNAL;
@@ -82,7 +82,7 @@ TEST(ExhaustionDeathTest, ThreadsThatCannotStartGiveAStatus) {
   const auto create_in_a_gigabyte = [] {
     const rlimit limit{1 << 30, 1 << 30};
     setrlimit(RLIMIT_AS, &limit);
-    const mla_context_args args{sizeof args, MLA_BACKEND_CPU, 0, 1024};
+    const mla_context_args args{sizeof args, MLA_BACKEND_CPU, 0, 1024, nullptr, nullptr};
     mla_context* context = nullptr;
     _exit(mla_context_create(&args, &context));
   };

@@ -26,7 +26,7 @@ std::vector<Shape> in_every_format(const Shape& shape) {
 
 bool is_quantized(mla_format format) { return !reference::is_16_bit(format); }
 bool has_whole_scale(mla_format format) {
-  return is_quantized(format) && reference::token_bytes(format) == 0;
+  return format == MLA_FORMAT_E4M3 || format == MLA_FORMAT_E5M2;
 }
 
 TEST_P(KernelTest, EveryFormatDense) {
@@ -217,6 +217,11 @@ TEST_P(KernelTest, EveryCodeIsReadExactly) {
       const auto row_bytes = static_cast<int>(host.key<uint8_t>(request, 0).size());
       for (int i = 0; i < std::min(448, row_bytes); ++i) {
         const int code = (i + request * 9) % kCodes;
+        if (shape.format == MLA_FORMAT_Q8_0) {
+          // Its first two bytes in each block are a scale, and every other byte is a number.
+          if (i % reference::kQ8Bytes >= 2) host.key<uint8_t>(request, 0)[i] = code;
+          continue;
+        }
         host.key<uint8_t>(request, 0)[i] =
             (is_fp4 && i < kCodes) || std::isfinite(bytes.value(code)) ? code : 0;
       }
@@ -245,7 +250,9 @@ TEST_P(KernelTest, EveryNanCodeShows) {
       if (!std::isnan(bytes.value(code))) continue;
       ++checked;
       RandomCase spoiled = host;
-      spoiled.key<uint8_t>(1, 13)[host.cache.d_v / 2 + code % 32] = code;  // a scale, in FP4
+      // In FP4 this is a scale, and in q8_0 the upper byte of one.
+      const int place = shape.format == MLA_FORMAT_Q8_0 ? 1 : host.cache.d_v / 2 + code % 32;
+      spoiled.key<uint8_t>(1, 13)[place] = code;
       run(spoiled);
       EXPECT_TRUE(std::isfinite(spoiled.view<float>(Array::kLse)[0]));
       EXPECT_TRUE(std::isnan(spoiled.view<float>(Array::kLse)[1])) << shape.format << " " << code;

@@ -29,6 +29,11 @@ class Reader(unittest.TestCase):
         expected = [("a", "int32_t", ()), ("b", "int32_t", (False,)), ("c", "float", (True, True))]
         self.assertEqual(header.structs["mla_s"], [Variable(*each) for each in expected])
 
+    def test_a_named_function_pointer_is_a_callback(self):
+        callback = read("typedef float (*mla_f)(const void* a);").callbacks["mla_f"]
+        self.assertEqual(callback.result, Variable("mla_f", "float", ()))
+        self.assertEqual(callback.parameters, [Variable("a", "void", (True,))])
+
     def test_what_it_cannot_read_is_an_error(self):
         for field in ("int32_t a[4];", "int32_t a : 3;", "void (*a)(void);", "missing_t a;"):
             with self.subTest(field), self.assertRaisesRegex(ValueError, r"a\.h:2"):

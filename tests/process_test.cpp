@@ -52,6 +52,38 @@ TEST(Fork, AChildUsesAndDestroysACpuContext) {
   }
 }
 
+TEST(CallersThreads, RunEveryTaskAndNoOthersStart) {
+  const auto count_threads = [] {
+    return std::distance(fs::directory_iterator("/proc/self/task"), {});
+  };
+  int jobs = 0;
+  mla_context_args options = MLA_CONTEXT_ARGS_INIT;
+  options.backend = MLA_BACKEND_CPU;
+  options.cpu_threads = 3;
+  options.user_data = &jobs;
+  // One task at a time, from the last, would hang if a task waited for another.
+  options.parallel_for = [](void* counter, int32_t tasks, mla_task run, void* job) {
+    ++*static_cast<int*>(counter);
+    while (tasks-- > 0) std::jthread(run, job, tasks).join();
+  };
+  const auto threads_before = count_threads();
+  mla_context* context = nullptr;
+  ASSERT_EQ(mla_context_create(&options, &context), MLA_OK);
+  EXPECT_LE(count_threads(), threads_before);
+
+  RandomCase host({.kv_lens = {900}, .heads = 2});
+  mla_attention_args args = host.bind_host();
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  ASSERT_EQ(mla_decode_query(context, &args, &info), MLA_OK);
+  std::vector<std::byte> workspace(info.workspace_bytes);
+  args.workspace = workspace.data();
+  args.workspace_bytes = workspace.size();
+  EXPECT_EQ(mla_decode(context, &args, nullptr), MLA_OK);
+  mla_context_destroy(context);
+  EXPECT_EQ(jobs, 2);  // the splits, and their combine
+  expect_accurate(host);
+}
+
 TEST(Fork, AChildGetsAnErrorFromAGpuContext) {
   const harness::Client client(MLA_BACKEND_AUTO);
   if (client.device().backend == MLA_BACKEND_CPU) GTEST_SKIP() << "no GPU";

@@ -62,6 +62,13 @@ void expect_accurate(HostCase& results, int max_rows) {
   EXPECT_TRUE(harness::is_only_written_in_rows(results));
 }
 
+void expect_accurate_but(HostCase& results, const std::function<bool(reference::Query)>& spared) {
+  const reference::Attention call = results.reference();
+  const harness::Accuracy accuracy = harness::measure(
+      results, [&](reference::Query row) { return call.compute(row); }, INT_MAX, spared);
+  EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
+}
+
 std::vector<int> seen_keys(HostCase& results) {
   std::vector<int> counts;
   for (const float lse : results.view<float>(Array::kLse))
@@ -255,7 +262,7 @@ std::vector<Storage> all_storages() {
   std::vector<Storage> storages;
   for (mla_format format = MLA_FORMAT_BF16; format <= reference::kLastCacheFormat; ++format) {
     storages.push_back({format});
-    if (format == MLA_FORMAT_E4M3 || format > MLA_FORMAT_E5M2)
+    if (format == MLA_FORMAT_E4M3 || reference::token_bytes(format) != 0)
       storages.push_back({format, MLA_ENCODING_FNUZ});
   }
   return storages;

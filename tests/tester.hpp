@@ -29,6 +29,9 @@ std::string name_of(const testing::TestParamInfo<mla_kernel_info>& test);
 // The results are within the limits of the reference, and all else in their arrays is still poison.
 void expect_accurate(HostCase& results, int max_rows = INT_MAX);
 
+// The rows that are not `spared` are within the limits.
+void expect_accurate_but(HostCase& results, const std::function<bool(reference::Query)>& spared);
+
 // With zero queries, exp(LSE) counts the keys that a row sees.
 std::vector<int> seen_keys(HostCase& results);
 

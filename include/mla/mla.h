@@ -110,6 +110,12 @@ MLA_API mla_status mla_get_device_count(mla_backend backend, int32_t* count);
 /* One device of one back end. A GPU context never falls back to the CPU. */
 typedef struct mla_context mla_context;
 
+/* Lends a CPU context the caller's threads. It calls run(job, i) once for each i below `tasks`, in
+ * any order and on any threads, and returns when all have returned. Tasks never wait for each
+ * other. Threads that share the context may call it at the same time. */
+typedef void (*mla_task)(void* job, int32_t index);
+typedef void (*mla_parallel_for)(void* user_data, int32_t tasks, mla_task run, void* job);
+
 typedef struct mla_context_args {
   uint32_t struct_size;
   mla_backend backend;
@@ -117,6 +123,9 @@ typedef struct mla_context_args {
   /* Threads of a CPU context; default: the cores that the process's affinity and CPU quota allow.
    */
   int32_t cpu_threads;
+  /* Optional. With it a CPU context starts no threads, and cpu_threads says how many it has. */
+  mla_parallel_for parallel_for;
+  void* user_data;
 } mla_context_args;
 #define MLA_CONTEXT_ARGS_INIT MLA_STRUCT_INIT(mla_context_args)
 
@@ -204,7 +213,9 @@ enum {
      scales. */
   MLA_FORMAT_FP8_132_SHUFFLED = 13,
   MLA_FORMAT_FP8_132_MX = 14,
-  MLA_FORMAT_FP32 = 32 /* for a bias, the states of a merge and a scan; not for a cache */
+  /* ggml's q8_0: each 32 values are an fp16 scale and 32 int8. d_qk is any multiple of 32. */
+  MLA_FORMAT_Q8_0 = 15,
+  MLA_FORMAT_FP32 = 32 /* for queries, results, a bias and a scan; not for a cache */
 };
 
 /* What a buffer's e4m3 bytes mean, be they values or scales. Either works on every back end. */
@@ -246,10 +257,10 @@ typedef struct mla_cache {
 
   void* data; /* device: [num_pages, page_size, kv_heads, d_qk], less d_rope if `rope` is set */
   mla_cache_strides strides;
-  void* rope; /* optional, device: the RoPE values in their own buffer; not in block formats */
+  void* rope; /* optional, device: the RoPE values in their own buffer; only in formats 1 to 4 */
   mla_cache_strides rope_strides;
   /* Optional, device: one factor for K and V in E4M3 and E5M2; default 1. A 16-bit cache ignores
-   * it, and a block format must have none. */
+   * it, and the other formats must have none. */
   const float* scale;
 } mla_cache;
 #define MLA_CACHE_INIT MLA_STRUCT_INIT(mla_cache)
@@ -409,13 +420,16 @@ enum {
   MLA_EMPTY_LSE_POSITIVE = 1  /* +infinity, as in FlashMLA */
 };
 
-/* How e4m3 queries are multiplied by e4m3 keys. */
+/* The faster arithmetic that a kernel may use. docs/formats.md has the accuracy of each. */
 typedef int32_t mla_products;
 enum {
-  MLA_PRODUCTS_EXACT = 0, /* converted to 16 bits and summed in float32, as in other formats */
-  /* A kernel may use FP8 matrix instructions, which are faster. Hopper's keep about 14 bits of a
-   * sum, so channels that are far larger than the rest drown those out; see docs/formats.md. */
-  MLA_PRODUCTS_FP8 = 1
+  MLA_PRODUCTS_EXACT = 0, /* queries and keys are multiplied exactly, and summed in float32 */
+  /* FP8 matrix instructions, for e4m3 queries and keys. Hopper's keep about 14 bits of a sum, so
+   * channels that are far larger than the rest drown those out. */
+  MLA_PRODUCTS_FP8 = 1,
+  /* A CPU's 16-bit integer instructions, for attention over FP16 or Q8_0 keys. The output stays as
+   * accurate as an fp16 one, and the LSE is within 2e-3. */
+  MLA_PRODUCTS_INT16 = 2
 };
 
 typedef int32_t mla_index_kind;
@@ -508,8 +522,8 @@ typedef struct mla_attention_args {
   const int32_t* q_offsets; /* optional, device: [batch + 1]; request r has tokens [r] to [r+1] */
   int64_t q_tokens;         /* with q_offsets: the tokens that q, out and lse have room for */
 
-  /* BF16, FP16 or E4M3; default: a 16-bit cache's, else BF16. Whichever of q, out and the caches
-   * are 16-bit must be in the same format. */
+  /* BF16, FP16, E4M3 or FP32; default: a 16-bit cache's, else BF16. Whichever of q, out and the
+   * caches are 16-bit must be in the same format. */
   mla_format q_format;
   mla_mask mask;
   float softmax_scale; /* positive; default 1 / sqrt(d_qk). Pass your model's: DeepSeek's differs */
@@ -551,8 +565,9 @@ typedef struct mla_attention_args {
   float* max_logits; /* optional, device: [tokens, heads], max(softmax_scale * q.k) */
   mla_strides max_logits_strides;
 
-  const float* q_scale;  /* optional, device, E4M3 queries only: one factor; default 1 */
-  mla_format out_format; /* BF16 or FP16; default: that of 16-bit queries or caches, else BF16 */
+  const float* q_scale; /* optional, device, E4M3 queries only: one factor; default 1 */
+  /* BF16, FP16 or FP32; default: the queries', or with E4M3 ones a 16-bit cache's, else BF16. */
+  mla_format out_format;
   mla_rounding out_rounding;
 
   const mla_keys* keys; /* host: in place of a cache */
@@ -580,7 +595,8 @@ typedef struct mla_attention_args {
   mla_empty_lse empty_lse;
 
   mla_products products;
-  int32_t reserved; /* must be 0 */
+  /* Optional, positive: a logit x becomes softcap * tanh(x / softcap), before any bias is added. */
+  float softcap;
 } mla_attention_args;
 #define MLA_ATTENTION_ARGS_INIT MLA_STRUCT_INIT(mla_attention_args)
 

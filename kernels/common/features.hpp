@@ -17,6 +17,7 @@ namespace mla {
   X(kBf16Queries, "the queries are bf16")                                \
   X(kFp16Queries, "the queries are fp16")                                \
   X(kE4m3Queries, "the queries are e4m3")                                \
+  X(kFloatQueries, "the queries are float32")                            \
   /* Where the keys are. */                                              \
   X(kPagedCache, "the keys are in a cache")                              \
   X(kUncachedKeys, "the keys are in no cache")                           \
@@ -44,6 +45,7 @@ namespace mla {
   X(kFp8Of528F32Keys, "a cache is FP8_528_F32")                          \
   X(kFp8Of132ShuffledKeys, "a cache is FP8_132_SHUFFLED")                \
   X(kFp8Of132MxKeys, "a cache is FP8_132_MX")                            \
+  X(kQ8Keys, "a cache is Q8_0")                                          \
   X(kFnuz, "a cache or the queries are FNUZ")                            \
   X(kSeparateRope, "a row's RoPE part is stored apart")                  \
   X(kUnalignedRows, "a pointer or stride is not a multiple of 16 bytes") \
@@ -54,9 +56,11 @@ namespace mla {
   X(kTreeMask, "the call has a tree mask")                               \
   X(kPartition, "the call has a partition")                              \
   X(kBias, "the call has a bias")                                        \
+  X(kSoftcap, "the logits are soft-capped")                              \
   X(kSinks, "the call has sinks")                                        \
   /* The results. */                                                     \
   X(kFp16Output, "the output is fp16")                                   \
+  X(kFloatOutput, "the output is float32")                               \
   X(kOtherRounding, "the output does not round to nearest even")         \
   X(kMaxLogits, "the call wants max logits")                             \
   X(kPositiveEmptyLse, "the LSE of an empty row must be +infinity")      \
@@ -136,11 +140,15 @@ inline constexpr Features kQuantizedLatentKeys{
 inline constexpr Features kQuantizedIndexKeys{
     Feature::kFp8Of132Keys, Feature::kFp8Of132ShuffledKeys, Feature::kFp8Of132MxKeys};
 
+// What only kernels that compute in float32 support.
+inline constexpr Features kFloatAttention{Feature::kFloatQueries, Feature::kFloatOutput,
+                                          Feature::kQ8Keys, Feature::kSoftcap};
+
 // The portable GPU kernel and the CPU kernels support every feature, so that no valid call is left
 // without a kernel.
 inline constexpr Features kPortableAttention =
     kBasicAttention | kCacheAttention | k16BitKeys | kQuantizedLatentKeys | kQuantizedIndexKeys |
-    Features{Feature::kE4m3Queries, Feature::kUncachedKeys,  Feature::kBlockLists,
-             Feature::kFnuz,        Feature::kUnalignedRows, Feature::kBias};
+    kFloatAttention | Features{Feature::kE4m3Queries, Feature::kUncachedKeys,  Feature::kBlockLists,
+                               Feature::kFnuz,        Feature::kUnalignedRows, Feature::kBias};
 
 }  // namespace mla

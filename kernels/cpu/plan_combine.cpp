@@ -1,7 +1,7 @@
 // The planner and the split-KV combine on the CPU.
-#include <algorithm>
+#include <array>
 
-#include "kernels/common/scheduler/combine.hpp"
+#include "kernels/common/scheduler/float_results.hpp"
 #include "kernels/common/scheduler/load_balancer.hpp"
 #include "kernels/common/scheduler/planner.hpp"
 #include "kernels/cpu/kernels.hpp"
@@ -11,22 +11,8 @@ namespace mla::cpu {
 namespace {
 
 template <class Source>
-void combine_row(const Problem& p, const Schedule& s, const Source& work_item, int row) {
-  Softmax softmax;
-  for (int part = 0; part < work_item.parts(); ++part) {
-    softmax.raise_max(s.partial<PartialRow>(work_item.partial_row(s, part, row))->lse2);
-  }
-  FloatRow out{};
-  for (int part = 0; part < work_item.parts(); ++part) {
-    const auto& [values, lse2] = *s.partial<PartialRow>(work_item.partial_row(s, part, row));
-    const float weight = softmax.add(lse2);
-    for (int col = 0; col < p.d_v; ++col) out[col] += weight * values[col];
-  }
-  const RowIndex at = work_item.locate(p, row);
-  const RowEnd end = softmax.finish(sink_logit(p.sinks, at.head));
-  for (float& value : out) value *= end.normalizer;
-  store_row(p, at, out);
-  store_combined_statistics(p, s, work_item, row, end.lse2);
+void combine_row(const Problem& p, const Schedule& s, const Source& source, int row) {
+  combine_floats<kMaxDv>(p, s, source, row, 0, p.d_v);
 }
 
 void combine_fixed_splits(const Problem& p, const Schedule& s, int task) {
@@ -53,17 +39,6 @@ void balance_fixed_splits(const Problem& p, const Schedule& s) {
 }
 
 }  // namespace
-
-void store_row(const Problem& p, RowIndex at, const FloatRow& values) {
-  with_format(p.format, [&]<class T>(T) {
-    std::transform(values.begin(), values.begin() + p.d_v,
-                   reinterpret_cast<uint16_t*>(p.out.row(at)), [&](float value) {
-                     return T::encode(p.rounding == Rounding::kNearestEven
-                                          ? value
-                                          : round_to_bf16(value, p.rounding));
-                   });
-  });
-}
 
 void plan(const Launch& launch) {
   const Problem& p = launch.problem;

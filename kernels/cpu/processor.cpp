@@ -1,18 +1,24 @@
 #include "kernels/cpu/processor.hpp"
 
+#ifdef __x86_64__
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#else
+#include <sys/auxv.h>
+#endif
 
 namespace mla::cpu {
 namespace {
 
-std::string unless(bool supported, const char* feature) {
+[[maybe_unused]] std::string unless(bool supported, const char* feature) {
   return supported ? "" : std::string("this processor has no ") + feature;
 }
 
 }  // namespace
 
+#ifdef __x86_64__
+// Every processor with both of these also has F16C.
 std::string lacks_avx2() {
   return unless(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), "AVX2 with FMA");
 }
@@ -42,5 +48,10 @@ std::string lacks_amx() {
 }
 
 bool has_fast_pairs() { return __builtin_cpu_is("amd"); }
+
+bool has_avx512_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+#elif defined(__aarch64__)
+std::string lacks_neon_bf16() { return unless((getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, "BF16"); }
+#endif
 
 }  // namespace mla::cpu

@@ -5,6 +5,7 @@
 
 namespace mla::cpu {
 
+#ifdef __x86_64__
 std::string lacks_avx2();
 std::string lacks_avx512();
 std::string lacks_avx512_bf16();
@@ -15,5 +16,10 @@ std::string lacks_amx();
 // Whether AVX-512 BF16 multiplies faster than float FMAs. On Intel processors one such instruction
 // takes longer than two FMAs.
 bool has_fast_pairs();
+
+bool has_avx512_vnni();
+#elif defined(__aarch64__)
+std::string lacks_neon_bf16();
+#endif
 
 }  // namespace mla::cpu

@@ -1,10 +1,7 @@
-// The float products and the softmax of the CPU kernel. The file is compiled once for each
-// instruction set, and MLA_SIMD names the table that it defines.
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
-
-#include "kernels/common/numeric/numbers.hpp"
+// The conversions, the float products and the softmax of the CPU kernel. The file is compiled once
+// for each instruction set, and MLA_SIMD names the table that it defines.
+#include "kernels/common/attention/softmax.hpp"
+#include "kernels/common/numeric/q8.hpp"
 #include "kernels/cpu/vectors.hpp"
 
 namespace mla::cpu {
@@ -24,8 +21,50 @@ Floats exp2(Floats x) {
 }
 
 template <class T>
-void to_floats(const uint16_t* from, float* to, int count) {
-  for (int i = 0; i < count; ++i) to[i] = T::decode(from[i]);
+void to_floats(const char* from, float* to, int count) {
+  for (int i = 0; i < count; ++i) to[i] = T::decode(reinterpret_cast<const uint16_t*>(from)[i]);
+}
+
+// The AVX-512 conversions are in their masked forms, since the others draw a false warning from
+// GCC 12.
+void fp16_to_floats(const char* from, float* to, int count) {
+  int done = 0;
+#if defined(__AVX512F__)
+  for (; done + kLanes <= count; done += kLanes)
+    store(to + done, _mm512_maskz_cvtph_ps(UINT16_MAX, load<__m256i>(from + done * kValueBytes)));
+#elif defined(__AVX2__)
+  for (; done + kLanes <= count; done += kLanes)
+    store(to + done, _mm256_cvtph_ps(load<__m128i>(from + done * kValueBytes)));
+#elif defined(__aarch64__)
+  for (; done < count; ++done) to[done] = reinterpret_cast<const __fp16*>(from)[done];
+#endif
+  to_floats<Fp16>(from + done * kValueBytes, to + done, count - done);
+}
+
+Floats widened(const int8_t* codes) {
+#if defined(__AVX512F__)
+  const auto ints =
+      reinterpret_cast<Ints>(_mm512_maskz_cvtepi8_epi32(UINT16_MAX, load<__m128i>(codes)));
+#elif defined(__AVX2__)
+  const auto ints =
+      reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(codes))));
+#else
+  const Ints ints{codes[0], codes[1], codes[2], codes[3]};
+#endif
+  return __builtin_convertvector(ints, Floats);
+}
+
+void q8_to_floats(const char* from, float* to, int count) {
+  const auto* block = reinterpret_cast<const Q8Block*>(from);
+  for (int col = 0; col < count; col += Q8Block::kValues, ++block) {
+#ifdef __AVX2__
+    const float scale = _cvtsh_ss(block->scale);
+#else
+    const float scale = Fp16::decode(block->scale);
+#endif
+    for (int i = 0; i < Q8Block::kValues; i += kLanes)
+      store(to + col + i, widened(block->codes + i) * scale);
+  }
 }
 
 void dequantize(Minifloat format, const uint8_t* __restrict from, float scale, float* to,
@@ -40,13 +79,27 @@ void dequantize(Minifloat format, const uint8_t* __restrict from, float scale, f
   }
 }
 
-// The lists that one loaded value is multiplied with. With vectors narrower than 512 bits, one list
-// already fills the registers.
-constexpr int kLists = kVectors == 1 ? 4 : 1;
+bool has_special(const void* columns, int count, uint32_t exponents) {
+  // Adding 1 to an exponent that is all ones carries into the bit above it.
+  const uint32_t ones = exponents & ~(exponents << 1);
+  Words carries{};
+  for (int i = 0; i < count * kVectors; ++i)
+    carries |= (load<Words>(static_cast<const Words*>(columns) + i) & exponents) + ones;
+  return lane_bits((carries & (exponents + ones)) != 0) != 0;
+}
 
-constexpr auto kAddTerm = [](Floats sum, float value, Floats factors) {
-  return sum + value * factors;
-};
+BiasSummary summarize_bias(const float (&bias)[kTileKeys]) {
+  BiasSummary summary{};
+  for (int key = 0; key < kTileKeys; key += kLanes) {
+    const auto values = load<Floats>(bias + key);
+    const uint32_t visible = lane_bits(values != -kInfinity);
+    summary.visible |= uint64_t{visible} << key;
+    summary.adds |= (visible & lane_bits(values != 0)) != 0;
+  }
+  return summary;
+}
+
+constexpr int kLists = kListsAtOnce;
 
 using Scores = Lists<Column, FloatTile::kKeys>;
 static_assert(kLists <= kMaxParts, "each list has room for its scores");
@@ -62,14 +115,6 @@ constexpr auto kAddKeyWord = [](Floats sum, const KeyWord& word, Floats factors)
   // The form without a mask draws a false warning from GCC 12.
   return sum + _mm512_maskz_broadcast_f32x4(UINT16_MAX, _mm_load_ps(word.values)) * factors;
 };
-
-Floats add_neighbours(Floats low, Floats high) {
-  const auto pick = [&](Ints places) -> Floats {
-    return _mm512_permutex2var_ps(low, reinterpret_cast<__m512i>(places), high);
-  };
-  const Ints even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-  return pick(even) + pick(even + 1);
-}
 
 // Sums the four lanes of each query row, and leaves the scores in the first list.
 void fold(Scores scores, int keys) {
@@ -113,19 +158,35 @@ void accumulate(QueryTile* q_tiles, int count, const FloatTile& tile, Extent ext
   }
 }
 
-void read_row(const QueryTile& q_tile, int row, float factor, Extent extent, float* to) {
-  for (int col = 0; col < extent.value_cols; col += kQueryTileRows) {
-    for (int i = 0; i < kQueryTileRows; ++i) to[col + i] = q_tile.out[col + row].rows[i] * factor;
+void to_logits(QueryTile& q_tile, float cap2, Extent extent) {
+  for (int i = 0; i < extent.keys * kVectors; ++i) {
+    Floats& score = part(q_tile.scores[i / kVectors], i % kVectors);
+    score *= extent.scale_log2;
+    if (cap2 > 0) score = soft_capped(score, cap2, [](Floats x) { return exp2(x); });
+  }
+}
+
+void hide(Column* scores, int keys, const uint64_t* seen) {
+  constexpr int kWordKeys = 32;
+  static_assert(kProductStep % kWordKeys == 0, "the keys are whole words");
+  for (int first = 0; first < keys; first += kWordKeys) {
+    for (int v = 0; v < kVectors; ++v) {
+      Words bits{};
+      for (int lane = 0; lane < kLanes; ++lane)
+        bits[lane] = static_cast<uint32_t>(seen[v * kLanes + lane] >> first);
+      for (int key = first; key < first + kWordKeys; ++key, bits >>= 1) {
+        Floats& score = part(scores[key], v);
+        score = (bits & 1) != 0 ? score : Floats{} - kInfinity;
+      }
+    }
   }
 }
 
 void softmax(QueryTile& q_tile, float scale, Extent extent) {
   for (int v = 0; v < kVectors; ++v) {
     Floats top = part(q_tile.max, v);
-    for (int key = 0; key < extent.keys; ++key) {
-      const Floats logit = part(q_tile.scores[key], v) *= scale;
-      top = logit > top ? logit : top;
-    }
+    for (int key = 0; key < extent.keys; ++key)
+      top = larger(top, part(q_tile.scores[key], v) *= scale);
     const Floats origin = top == -kInfinity ? Floats{} : top;
     const Floats factor = exp2(part(q_tile.max, v) - origin);
     Floats total{};
@@ -145,9 +206,14 @@ void softmax(QueryTile& q_tile, float scale, Extent extent) {
 
 constinit const Simd MLA_SIMD{
     to_floats<Bf16>,
-    to_floats<Fp16>,
+    fp16_to_floats,
+    q8_to_floats,
     dequantize,
+    has_special,
+    summarize_bias,
+    to_logits,
+    hide,
     softmax,
-    {kMaxQueryTiles, 1, write_query<KeyWord>, nullptr, score, accumulate, read_row}};
+    {kMaxQueryTiles, 1, 1, write_query<KeyWord>, nullptr, score, accumulate, read_output_row}};
 
 }  // namespace mla::cpu

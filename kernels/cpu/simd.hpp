@@ -19,7 +19,11 @@ static_assert(kTileKeys % kProductStep == 0 && kMaxDqk % kProductStep == 0 &&
 // A KV tile has up to this many parts of kTileKeys keys.
 inline constexpr int kMaxParts = 4;
 
-// One value for each row of a query tile. In the bf16 products, each is a pair of bf16 values.
+// The int16 products give this many columns of a query or key one scale.
+inline constexpr int kGroupCols = 64;
+inline constexpr int kMaxGroups = kMaxDqk / kGroupCols;
+
+// One value for each row of a query tile. In the 16-bit products, each is a pair of values.
 struct alignas(64) Column {
   float rows[kQueryTileRows];
 };
@@ -32,6 +36,13 @@ struct QueryTile {
   Column factors;              // the rescale factors for `out`, applied before a tile is added
   double sum[kQueryTileRows];  // a float would drift over the millions of keys that one thread may
                                // take
+
+  // Q as the int16 products take it.
+  struct {
+    Column pairs[kMaxDqk / 2];
+    Column scales[kMaxGroups];
+    Column errors[kMaxGroups];  // the expected error of a group's score, for a key scale of 1
+  } rounded;
 };
 
 // The sizes of what a KV tile holds, after padding with zeros.
@@ -40,7 +51,13 @@ struct Extent {
   int depth;
   int value_col;
   int value_cols;
+  float scale_log2;  // the factor from a score to a logit
 };
+
+// V for products that sum over pairs of keys. Each Column is sixteen columns of two keys. The odd
+// length spreads a key over the sets of L1.
+template <int kKeys>
+using PairedValues = Column[kMaxDv / kQueryTileRows][kKeys / 2 + 1];
 
 struct alignas(64) FloatTile {
   using Value = float;
@@ -48,6 +65,15 @@ struct alignas(64) FloatTile {
   // With an odd number of cache lines to a row, a column is spread over every set of L1.
   static constexpr int kStride = kMaxDqk + 16;
   float rows[kKeys][kStride];
+
+  // The same keys as the int16 products take them.
+  struct {
+    Column key_pairs[kKeys][kMaxDqk / 2 / kQueryTileRows + 1];
+    PairedValues<kKeys> values;
+    Column column_scales[kMaxDv / kQueryTileRows];
+    float key_scales[kMaxGroups][kKeys];
+    float value_norms[kKeys];
+  } rounded;
 };
 
 // The KV tile for the instructions that multiply bf16 values two at a time.
@@ -55,8 +81,7 @@ struct alignas(64) Bf16Tile {
   using Value = uint16_t;
   static constexpr int kKeys = kMaxParts * kTileKeys;
   uint16_t rows[kKeys][kMaxDqk];
-  // Each Column is sixteen V columns of two keys. The odd length spreads a key over the sets of L1.
-  Column values[kMaxDv / kQueryTileRows][kKeys / 2 + 1];
+  PairedValues<kKeys> values;
   // Where each step's keys are: in `rows`, or in a cache that has the same layout.
   const uint16_t* steps[kKeys / kProductStep];
 };
@@ -117,7 +142,8 @@ template <class Tile>
 struct Products {
   // The query tiles to take at once, which share the loads of the KV tile.
   int q_tiles;
-  int parts;  // the parts of a KV tile
+  int parts;        // the parts of a KV tile
+  int word_values;  // the values of a key that one lane multiplies at once
   // Puts a query into `q`, as `score` takes it.
   void (*write_query)(QueryTile& q_tile, int row, Extent extent, const Tile::Value* from);
   // Rearranges a KV tile once its rows are loaded. It may be null.
@@ -131,14 +157,33 @@ struct Products {
   void (*read_row)(const QueryTile& q_tile, int row, float factor, Extent extent, float* to);
 };
 
+// What a row of a bias does to up to kTileKeys keys.
+struct BiasSummary {
+  uint64_t visible;  // a bit for each key whose bias is not -infinity
+  bool adds;         // whether any of those has a bias other than 0
+};
+
 struct Simd {
-  // Converts 16-bit values to floats.
-  using ToFloats = void (*)(const uint16_t* from, float* to, int count);
+  // These convert `count` values to floats.
+  using ToFloats = void (*)(const char* from, float* to, int count);
   ToFloats bf16_to_floats;
   ToFloats fp16_to_floats;
+  ToFloats q8_to_floats;
 
   // Converts 8-bit or 4-bit codes to floats, times `scale`.
   void (*dequantize)(Minifloat format, const uint8_t* from, float scale, float* to, int count);
+
+  // Whether any number in `count` Columns is infinite or NaN. `exponents` has the bits of a word
+  // that are the exponents of its numbers.
+  bool (*has_special)(const void* columns, int count, uint32_t exponents);
+
+  BiasSummary (*summarize_bias)(const float (&bias)[kTileKeys]);
+
+  // Turns scores into logits in base 2, soft-capped unless `cap2` is 0.
+  void (*to_logits)(QueryTile& q_tile, float cap2, Extent extent);
+
+  // Sets to -infinity the scores of `keys` keys whose bit is clear in their row's word of `seen`.
+  void (*hide)(Column* scores, int keys, const uint64_t* seen);
 
   // Turns scores into weights and advances the running max and sum, as Softmax does.
   void (*softmax)(QueryTile& q_tile, float scale, Extent extent);
@@ -150,8 +195,12 @@ extern const Simd kAvx512Simd;
 extern const Simd kAvx2Simd;
 extern const Simd kPortableSimd;
 
-// Both go with kAvx512Simd.
+extern const Products<FloatTile> kAvx512Int16Products;
+extern const Products<FloatTile> kAvx2Int16Products;
+
+// The first two go with kAvx512Simd, and the last with kPortableSimd.
 extern const Products<Bf16Tile> kAmxProducts;
 extern const Products<Bf16Tile> kAvx512Bf16Products;
+extern const Products<Bf16Tile> kNeonBf16Products;
 
 }  // namespace mla::cpu

@@ -4,6 +4,10 @@
 // give other callers a copy that needs instructions their processor lacks.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <numeric>
 
 #include "kernels/cpu/simd.hpp"
@@ -22,12 +26,62 @@ constexpr int kVectors = kQueryTileRows / kLanes;
 // The accumulators that a product keeps in registers, if a row of them is `width` vectors. Eight
 // only just cover the latency of two FMA units, but without FMA the products need registers too.
 static constexpr int max_sums(int width) {
+#ifdef __aarch64__
+  return width == 4 ? 16 : 8;
+#else
   if (kLanes == 16) return width == 4 ? 24 : 16;
   return kLanes == 8 ? 12 : 8;
+#endif
 }
 
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float)), may_alias));
 using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(float)), may_alias));
+using Words = uint32_t __attribute__((vector_size(kLanes * sizeof(float)), may_alias));
+
+template <class Vector>
+MLA_INLINE Vector load(const void* unaligned) {
+  Vector vector;
+  __builtin_memcpy(&vector, unaligned, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+MLA_INLINE void store(void* unaligned, Vector vector) {
+  __builtin_memcpy(unaligned, &vector, sizeof vector);
+}
+
+// The larger value in each lane, or `first` if either is NaN.
+MLA_INLINE Floats larger(Floats first, Floats second) { return second > first ? second : first; }
+
+// Returns a bit for each lane of a comparison's result, which is set where that is true.
+MLA_INLINE uint32_t lane_bits(Ints is_true) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(is_true),
+                                reinterpret_cast<__m512i>(is_true));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(reinterpret_cast<__m256>(is_true));
+#else
+  const Ints bits = is_true & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+#ifdef __AVX2__
+// Returns the sum of each two adjacent lanes, first of `low` and then of `high`.
+MLA_INLINE Floats add_neighbours(Floats low, Floats high) {
+#ifdef __AVX512F__
+  const auto pick = [&](Ints places) MLA_INLINE_LAMBDA -> Floats {
+    return _mm512_permutex2var_ps(low, reinterpret_cast<__m512i>(places), high);
+  };
+  const Ints even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return pick(even) + pick(even + 1);
+#else
+  constexpr int kSwapMiddle = 0xd8;
+  return _mm256_castpd_ps(
+      _mm256_permute4x64_pd(_mm256_castps_pd(_mm256_hadd_ps(low, high)), kSwapMiddle));
+#endif
+}
+#endif
 
 MLA_INLINE Floats& part(Column& column, int index) {
   return reinterpret_cast<Floats*>(column.rows)[index];
@@ -63,6 +117,14 @@ MLA_INLINE void rescale_output(QueryTile& q_tile, Extent extent) {
     for (int list = 0; factor != 1 && list < extent.value_cols / kQueryTileRows; ++list) {
       for (int v = 0; v < kVectors; ++v) part(Output{q_tile.out}[list][row], v) *= factor;
     }
+  }
+}
+
+// Reads a row of an Output whose columns are in their natural order.
+[[maybe_unused]] static void read_output_row(const QueryTile& q_tile, int row, float factor,
+                                             Extent extent, float* to) {
+  for (int col = 0; col < extent.value_cols; col += kQueryTileRows) {
+    for (int i = 0; i < kQueryTileRows; ++i) to[col + i] = q_tile.out[col + row].rows[i] * factor;
   }
 }
 
@@ -103,14 +165,30 @@ struct Matrix {
   MLA_INLINE const Word* at(int m, int k) const { return words + offset(m, k); }
 };
 
+// The `step` of a product of floats.
+constexpr auto kAddTerm = [](Floats sum, float value, Floats factors)
+                              MLA_INLINE_LAMBDA { return sum + value * factors; };
+
+// The `finish` of a product whose sums are its results.
+struct Unscaled {
+  using Sum = Floats;
+
+  MLA_INLINE Floats operator()(Floats sum, int /*m*/, int /*list*/, int /*vector*/) const {
+    return sum;
+  }
+};
+
 // For each list, computes results[m] as the sum over k of a(m, k) * factors[k]. With kAdds, that is
-// added to the old result. `step(sum, word, vector)` returns the sum with one more term.
-template <bool kAdds, class A, class Factors, class Results, class Step>
+// added to the old result. `step(sum, word, vector)` returns the sum with one more term, and
+// `finish` turns a sum into floats.
+template <bool kAdds, class A, class Factors, class Results, class Step, class Finish>
 struct Product {
   A a;
   Factors factors;
   Results results;
   Step step;
+  Finish finish;
+  int first_list = 0;
 
   // Takes kLists lists at once, and the remainder in groups of half as many. A result's bits do not
   // depend on kLists.
@@ -120,6 +198,7 @@ struct Product {
       take_lists<kLists>(ahead);
       factors.first = factors[kLists];
       results.first = results[kLists];
+      first_list += kLists;
     }
     if constexpr (kLists > 1) run<kLists / 2>(count, ahead);
   }
@@ -151,7 +230,7 @@ struct Product {
     constexpr int kTerms = kVectors == 1 ? 2 : 4;  // the terms in one step of the loop
     constexpr int kWidth = kLists * kVectors;
     const auto [first, end] = terms;
-    Floats sums[kRows][kWidth] = {};
+    typename Finish::Sum sums[kRows][kWidth] = {};
     const auto* words = a.at(m, first);
     Factors next{factors.at(0, first)};
     Prefetcher::Stream stream =
@@ -175,16 +254,23 @@ struct Product {
     for (int i = 0; i < kRows * kWidth; ++i) {
       const int v = i % kWidth;
       Floats& result = part(*results.at(v / kVectors, m + i / kWidth), v % kVectors);
-      result = kAdds || first > 0 ? result + sums[i / kWidth][v] : sums[i / kWidth][v];
+      const Floats sum =
+          finish(sums[i / kWidth][v], m + i / kWidth, first_list + v / kVectors, v % kVectors);
+      result = kAdds || first > 0 ? result + sum : sum;
     }
   }
 };
 
-template <bool kAdds, int kLists, class A, class Factors, class Results, class Step>
+template <bool kAdds, int kLists, class A, class Factors, class Results, class Step,
+          class Finish = Unscaled>
 MLA_INLINE void multiply(A a, Factors factors, Results results, int count, Prefetcher& ahead,
-                         Step step) {
-  Product<kAdds, A, Factors, Results, Step>{a, factors, results, step}.template run<kLists>(count,
-                                                                                            ahead);
+                         Step step, Finish finish = {}) {
+  Product<kAdds, A, Factors, Results, Step, Finish>{a, factors, results, step, finish}
+      .template run<kLists>(count, ahead);
 }
+
+// The lists that one loaded value is multiplied with. With vectors narrower than 512 bits, one list
+// already fills the registers.
+constexpr int kListsAtOnce = kVectors == 1 ? 4 : 1;
 
 }  // namespace mla::cpu

@@ -4,6 +4,7 @@
 
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/kernels.hpp"
+#include "kernels/hip/float_form.hpp"
 #include "kernels/hip/forms.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "src/runtime/gpu_launch.hpp"
@@ -39,7 +40,7 @@ __global__ __launch_bounds__(
                                                           call) {
   using Own = Compiled<T, kKeys, kRows>;
   if constexpr (Own::kExists) {
-    using Attention = Own::Attention;
+    using Attention = typename Own::Attention;
     static_assert(
         sizeof(typename Attention::SharedStorage) - (kMaxStages - 2) * Attention::kStageBytes <=
             kTarget.smem_bytes / (MLA_GPU_CUDA ? 1 : Own::kBlocks),
@@ -134,6 +135,7 @@ std::string load(Device& device) {
   const Target target = target_of(device);
   std::string reason = load_plan(device);
   if (reason.empty()) reason = load_combine(device);
+  if (reason.empty()) reason = floats::load(device);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Form& form : kForms) {
       if (!reason.empty() || !form.exists_on(target)) continue;
@@ -145,6 +147,7 @@ std::string load(Device& device) {
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
+  if (floats::serves(p)) return floats::tiling(device);
   const Target target = target_of(device);
   const Fitted fitted(device, target, p);
   // The most rows that an SM or CU could hold at once with other lengths or layouts. They size the
@@ -165,11 +168,16 @@ Tiling tiling(const Problem& p, const Device& device) {
 void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const Problem& p = launch.problem;
+  if (floats::serves(p)) return floats::attend(launch);
   Fitted fitted(launch.device, target_of(launch.device), p);
   fitted.tuning.reads_once = p.has_cache() && !p.queries.sparse() && p.max_rows() <= s.block_rows;
   gpu::launch(launch.device, launch.stream,
               {dim3(s.blocks_per_worker, s.workers), fitted.form.threads(), fitted.smem_bytes()},
               fitted.entry.kernel, Call{p, s, fitted.tuning});
+}
+
+void combine_partials(const Launch& launch) {
+  (floats::serves(launch.problem) ? floats::combine : combine)(launch);
 }
 
 }  // namespace
@@ -184,7 +192,7 @@ Kernel mma_kernel() {
                                   .tiling = tiling,
                                   .plan = plan,
                                   .attend = attend,
-                                  .combine = combine}};
+                                  .combine = combine_partials}};
 }
 
 }  // namespace mla::gpu::hip

@@ -54,7 +54,8 @@ mla_status mla_context_create(const mla_context_args* args, mla_context** contex
     const mla_context_args a = args != nullptr ? read_struct("args", args) : mla_context_args{};
     require_range("device", a.device, 0, INT_MAX);
     require_range("cpu_threads", a.cpu_threads, 0, kMaxCpuThreads);
-    *context = new mla_context(resolve(a.backend), a.device, a.cpu_threads);
+    *context =
+        new mla_context(resolve(a.backend), a.device, {a.cpu_threads, a.parallel_for, a.user_data});
   });
 }
 

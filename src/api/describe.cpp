@@ -36,7 +36,9 @@ class Describer {
     p_.d_v = shape_.d_v;
     p_.is_prefill = call_ == Call::kPrefill;
     p_.invariant = require_either("batch_invariant", args_.batch_invariant, "0", "1");
-    p_.allows_fp8_products = read_products(args_);
+    require_range("products", args_.products, MLA_PRODUCTS_EXACT, MLA_PRODUCTS_INT16);
+    p_.allows_fp8_products = args_.products == MLA_PRODUCTS_FP8;
+    p_.allows_int16_products = args_.products == MLA_PRODUCTS_INT16;
     read_formats();
     read_queries();
     read_softmax();
@@ -54,19 +56,24 @@ class Describer {
     SharedFormat shared;
     shared.join({shape_.owner, "format"}, shape_.format);
     if (second_cache_) shared.join("second->cache->format", second_cache_->shape().format);
-    if (keys_) {
-      shared.join_given("q_format", args_.q_format, " when keys is set");
-    } else if (args_.q_format != MLA_FORMAT_E4M3) {
-      shared.join_given("q_format", args_.q_format, ", or MLA_FORMAT_E4M3");
-    }
-    shared.join_given("out_format", args_.out_format);
+    const bool is_q_float = args_.q_format == MLA_FORMAT_FP32;
+    const bool is_q_e4m3 = args_.q_format == MLA_FORMAT_E4M3 && !keys_;
+    if (!is_q_float && !is_q_e4m3)
+      shared.join_given(
+          "q_format", args_.q_format,
+          keys_ ? " or MLA_FORMAT_FP32 when keys is set" : ", MLA_FORMAT_E4M3 or MLA_FORMAT_FP32");
+    p_.has_float_output =
+        args_.out_format == MLA_FORMAT_FP32 || (args_.out_format == 0 && is_q_float);
+    if (!p_.has_float_output)
+      shared.join_given("out_format", args_.out_format, " or MLA_FORMAT_FP32");
     p_.format = shared.for_attention();
 
-    p_.q.format = args_.q_format == MLA_FORMAT_E4M3 ? Format::kE4m3 : p_.format;
+    p_.q.format = is_q_e4m3 ? Format::kE4m3 : p_.format;
+    if (is_q_float) p_.q.format = Format::kFloat;
     p_.q.scheme = read_scheme("q_encoding", args_.q_encoding, p_.q.format);
     p_.q.scales = read_whole_scale("q_scale", args_.q_scale, p_.q.format);
 
-    p_.rounding = read_rounding(args_.out_rounding, packing_of(p_.format).scheme.latent);
+    p_.rounding = read_rounding(args_.out_rounding, p_.out_code());
   }
 
   void read_queries() {
@@ -96,6 +103,9 @@ class Describer {
       reject("softmax_scale is {}; it must be positive and finite, or 0 for 1 / sqrt(d_qk)",
              args_.softmax_scale);
     }
+    p_.softcap_log2 = static_cast<float>(args_.softcap * std::numbers::log2e);
+    if (args_.softcap != 0 && (!std::isnormal(p_.softcap_log2) || p_.softcap_log2 < 0))
+      reject("softcap is {}; it must be positive and finite, or 0 for none", args_.softcap);
   }
 
   void read_visibility() {
@@ -206,7 +216,7 @@ class Describer {
                                            args_.q_rope_strides, p_.d_qk - p_.q.rope_col, q_bytes));
     }
     p_.out = make_tensor(layouts().of("out", "out_strides", args_.out, args_.out_strides, p_.d_v,
-                                      kValueBytes, true));
+                                      bits_of(p_.out_code()) / 8, true));
     p_.lse = statistic("lse", "lse_strides", args_.lse, args_.lse_strides);
     p_.max_logits =
         statistic("max_logits", "max_logits_strides", args_.max_logits, args_.max_logits_strides);

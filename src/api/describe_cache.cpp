@@ -2,24 +2,28 @@
 
 #include <array>
 
+#include "kernels/common/numeric/q8.hpp"
+
 namespace mla::api {
 namespace {
 
-constexpr std::array<const char*, kFormats> kFormatNames = {"MLA_FORMAT_BF16",
-                                                            "MLA_FORMAT_FP16",
-                                                            "MLA_FORMAT_E4M3",
-                                                            "MLA_FORMAT_E5M2",
-                                                            "MLA_FORMAT_FP8_656",
-                                                            "MLA_FORMAT_FP8_584",
-                                                            "MLA_FORMAT_FP8_528",
-                                                            "MLA_FORMAT_FP4_288",
-                                                            "MLA_FORMAT_FP8_132",
-                                                            "MLA_FORMAT_FP8_528_SPLIT",
-                                                            "MLA_FORMAT_FP4_288_SPLIT",
-                                                            "MLA_FORMAT_FP8_528_F32",
-                                                            "MLA_FORMAT_FP8_132_SHUFFLED",
-                                                            "MLA_FORMAT_FP8_132_MX"};
-static_assert(MLA_FORMAT_FP8_132_MX == kFormats, "Format follows mla_format");
+constexpr std::array<const char*, kFormats + 1> kFormatNames = {"MLA_FORMAT_BF16",
+                                                                "MLA_FORMAT_FP16",
+                                                                "MLA_FORMAT_E4M3",
+                                                                "MLA_FORMAT_E5M2",
+                                                                "MLA_FORMAT_FP8_656",
+                                                                "MLA_FORMAT_FP8_584",
+                                                                "MLA_FORMAT_FP8_528",
+                                                                "MLA_FORMAT_FP4_288",
+                                                                "MLA_FORMAT_FP8_132",
+                                                                "MLA_FORMAT_FP8_528_SPLIT",
+                                                                "MLA_FORMAT_FP4_288_SPLIT",
+                                                                "MLA_FORMAT_FP8_528_F32",
+                                                                "MLA_FORMAT_FP8_132_SHUFFLED",
+                                                                "MLA_FORMAT_FP8_132_MX",
+                                                                "MLA_FORMAT_Q8_0",
+                                                                "MLA_FORMAT_FP32"};
+static_assert(MLA_FORMAT_Q8_0 == kFormats, "Format follows mla_format");
 
 // The RoPE width of every model that has a block format.
 constexpr int kBlockRope = 64;
@@ -29,7 +33,7 @@ const char* name_of(Format format) { return kFormatNames[static_cast<size_t>(for
 Format read_format(Field field, mla_format format) {
   if (format < 1 || format > kFormats) {
     reject("{} is {}; it must be one of {} (1) to {} ({})", field, format, kFormatNames.front(),
-           kFormatNames.back(), kFormats);
+           kFormatNames[kFormats - 1], kFormats);
   }
   return static_cast<Format>(format - 1);
 }
@@ -55,7 +59,8 @@ Tensor moved(Tensor tensor, int64_t bytes) {
 }  // namespace
 
 QuantScheme read_scheme(Field field, mla_encoding encoding, Format format) {
-  QuantScheme scheme = packing_of(format).scheme;
+  QuantScheme scheme = format == Format::kFloat ? QuantScheme{Code::kFloat, Code::kFloat}
+                                                : packing_of(format).scheme;
   scheme.fnuz = require_either(field, encoding, "MLA_ENCODING_OCP", "MLA_ENCODING_FNUZ");
   if (scheme.fnuz && scheme.latent != Code::kE4m3 && scheme.scale != Code::kE4m3) {
     reject("{} is {}; it must be 0 with {}, which has no e4m3", field, encoding, name_of(format));
@@ -99,7 +104,8 @@ void SharedFormat::join(Field field, Format format) {
 void SharedFormat::join_given(Field field, mla_format format, const char* others) {
   if (format == 0) return;
   if (format != MLA_FORMAT_BF16 && format != MLA_FORMAT_FP16) {
-    reject("{} is {}; it must be 0, MLA_FORMAT_BF16 or MLA_FORMAT_FP16{}", field, format, others);
+    reject("{} is {}; it must be 0, MLA_FORMAT_BF16{} MLA_FORMAT_FP16{}", field, format,
+           *others != 0 ? "," : " or", others);
   }
   join(field, read_format(field, format));
 }
@@ -122,6 +128,9 @@ CacheView::CacheView(const char* owner, const mla_cache& cache)
   shape_.d_qk = packing_.is_block()
                     ? require_fixed({owner, "d_qk"}, cache.d_qk, packing_.d_qk, shape_.format)
                     : require_range({owner, "d_qk"}, cache.d_qk, 1, kMaxDqk);
+  if (shape_.format == Format::kQ8 && shape_.d_qk % Q8Block::kValues != 0)
+    reject("{}d_qk is {}; it must be a multiple of {} with {}", owner, shape_.d_qk,
+           Q8Block::kValues, name_of(shape_.format));
   const int widest_value = std::min(shape_.d_qk, kMaxDv);
   shape_.d_v = require_range({owner, "d_v"}, or_default(cache.d_v, widest_value), 1, widest_value);
   shape_.d_rope = require_range(
@@ -181,6 +190,12 @@ QuantizedTensor CacheView::rows(Access access) const {
     place_blocks(rows, access);
     return rows;
   }
+  if (shape_.format == Format::kQ8) {
+    rows.rope_col = shape_.d_qk;
+    rows.latent = place_bytes(shape_.d_qk / Q8Block::kValues * static_cast<int>(sizeof(Q8Block)),
+                              alignof(Q8Block), access);
+    return rows;
+  }
   const int bytes = bits_of(rows.scheme.latent) / 8;
   rows.rope_col = shape_.rope_col(cache_.rope != nullptr);
   rows.latent = make_tensor(
@@ -192,27 +207,31 @@ QuantizedTensor CacheView::rows(Access access) const {
   return rows;
 }
 
-void CacheView::place_blocks(QuantizedTensor& rows, Access access) const {
+// Places rows whose strides count bytes, but which also hold numbers of `alignment` bytes.
+Tensor CacheView::place_bytes(int row_bytes, int alignment, Access access) const {
   require_absent({owner_, "rope"}, cache_.rope, shape_.format);
-  rows.rope_col = packing_.rope_col;
-  Tensor& latent = rows.latent;
-  latent = make_tensor(
-      layout("data", "strides", cache_.data, cache_.strides, packing_.token_bytes, 1, access));
-
-  // Strides count bytes, but a row has wider numbers too.
-  const int alignment =
-      packing_.repeats_scale()
-          ? 4
-          : std::max({bits_of(rows.scheme.rope), bits_of(rows.scheme.scale), 8}) / 8;
+  const Tensor rows =
+      make_tensor(layout("data", "strides", cache_.data, cache_.strides, row_bytes, 1, access));
   require_aligned({owner_, "data"}, cache_.data, alignment);
   for (const auto& [name, stride] :
-       {std::pair{"page", latent.outer_stride}, std::pair{"token", latent.token_stride},
-        std::pair{"head", latent.head_stride}}) {
+       {std::pair{"page", rows.outer_stride}, std::pair{"token", rows.token_stride},
+        std::pair{"head", rows.head_stride}}) {
     if (stride % alignment != 0) {
       reject("{}strides.{} is {}; it must be a multiple of {} with {}", owner_, name, stride,
              alignment, name_of(shape_.format));
     }
   }
+  return rows;
+}
+
+void CacheView::place_blocks(QuantizedTensor& rows, Access access) const {
+  const int alignment =
+      packing_.repeats_scale()
+          ? 4
+          : std::max({bits_of(rows.scheme.rope), bits_of(rows.scheme.scale), 8}) / 8;
+  rows.rope_col = packing_.rope_col;
+  Tensor& latent = rows.latent;
+  latent = place_bytes(packing_.token_bytes, alignment, access);
 
   if (packing_.trailing_bytes == 0) {
     rows.scales = moved(latent, packing_.scale_offset);

@@ -68,6 +68,7 @@ class CacheView {
   Layout layout(const char* field, const char* strides_field, const void* data,
                 const mla_cache_strides& strides, int width, int element_bytes,
                 Access access) const;
+  Tensor place_bytes(int row_bytes, int alignment, Access access) const;
   void place_blocks(QuantizedTensor& rows, Access access) const;
 
   const char* owner_;

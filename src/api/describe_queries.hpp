@@ -30,13 +30,6 @@ Queries read_query_lengths(const Args& args) {
   return queries;
 }
 
-// Whether the caller allows FP8 products, in any argument struct that has the field.
-template <class Args>
-bool read_products(const Args& args) {
-  require_zero("reserved", args.reserved);
-  return require_either("products", args.products, "MLA_PRODUCTS_EXACT", "MLA_PRODUCTS_FP8");
-}
-
 // Of buffers with a row for each query token and head.
 struct TokenLayouts {
   const Queries& queries;

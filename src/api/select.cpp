@@ -38,7 +38,9 @@ class TokenSelector {
     s_.queries = read_query_lengths(args);
     is_run = is_run && tokens() > 0;
     s_.causal = require_either("mask", args.mask, "MLA_MASK_NONE", "MLA_MASK_CAUSAL");
-    s_.allows_fp8_products = read_products(args);
+    require_zero("reserved", args.reserved);
+    s_.allows_fp8_products =
+        require_either("products", args.products, "MLA_PRODUCTS_EXACT", "MLA_PRODUCTS_FP8");
     read_queries(is_run);
     read_keys(is_run);
     s_.aligned = is_aligned(s_.q) && is_aligned(s_.keys);

@@ -44,6 +44,13 @@ class Function:
     result: Variable  # which has the function's name
     parameters: list[Variable]
 
+    @staticmethod
+    def of(cursor: Cursor, result: Type) -> "Function":
+        parameters = [each for each in cursor.get_children() if each.kind == CursorKind.PARM_DECL]
+        return Function(
+            Variable.of(cursor, result), [Variable.of(each, each.type) for each in parameters]
+        )
+
 
 def declarations(folder: Path) -> list[Cursor]:
     """Those of a folder's headers, which include each other as <mla/NAME.h>, in order."""
@@ -64,6 +71,7 @@ class Header:
         self.enums: dict[str, Enum] = {}
         self.structs: dict[str, list[Variable]] = {}
         self.functions: list[Function] = []
+        self.callbacks: dict[str, Function] = {}  # typedefs of pointers to functions
         typedef = ""  # an enum's type is the int32_t that is declared just before it
         for cursor in declarations(folder):
             if cursor.kind == CursorKind.ENUM_DECL:
@@ -75,9 +83,11 @@ class Header:
                 fields = cursor.type.get_fields()
                 self.structs[cursor.spelling] = [Variable.of(each, each.type) for each in fields]
             elif cursor.kind == CursorKind.FUNCTION_DECL:
-                parameters = [Variable.of(each, each.type) for each in cursor.get_arguments()]
-                self.functions.append(Function(Variable.of(cursor, cursor.result_type), parameters))
+                self.functions.append(Function.of(cursor, cursor.result_type))
             is_typedef = cursor.kind == CursorKind.TYPEDEF_DECL
+            if is_typedef and cursor.underlying_typedef_type.kind == TypeKind.POINTER:
+                result = cursor.underlying_typedef_type.get_pointee().get_result()
+                self.callbacks[cursor.spelling] = Function.of(cursor, result)
             is_int = is_typedef and cursor.underlying_typedef_type.spelling == "int32_t"
             typedef = cursor.spelling if is_int else ""
 

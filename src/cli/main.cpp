@@ -31,11 +31,11 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                    and for either
                      --cache bf16|fp16|e4m3|e4m3_fnuz|e5m2|fp8_656|fp8_584|fp8_528|fp4_288|
                              fp8_132|fp8_528_split|fp4_288_split|fp8_528_f32|fp8_132_shuffled|
-                             fp8_132_mx, or for a scan, fp32
-                     --q bf16|fp16|e4m3  --topk N
+                             fp8_132_mx|q8_0, or for a scan, fp32
+                     --q bf16|fp16|e4m3|fp32  --topk N
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
                      --split none|q|cache|both  --mask none|causal  --window N
-                     --shared N  --mode invariant|undeclared|fp8_products
+                     --shared N  --mode invariant|undeclared|fp8_products|int16_products
                      --channels N  --states N
 
   --device auto|cpu|cuda[:N]|hip[:N]  where to run; auto prefers a GPU

@@ -20,7 +20,8 @@ struct Work {
   Work(const harness::Shape& shape, std::span<const int> kv_lens,
        Operation operation = Operation::kAttend) {
     constexpr double kWide = sizeof(uint16_t);
-    const double row_bytes = (shape.e4m3_q ? 1 : kWide) * shape.d_qk + kWide * shape.d_v;
+    const double out_bytes = shape.float_out ? sizeof(float) : kWide;
+    const double row_bytes = (shape.e4m3_q ? 1 : out_bytes) * shape.d_qk + out_bytes * shape.d_v;
     for (size_t request = 0; const int length : kv_lens) {
       if (operation != Operation::kAttend) {
         bytes += length * (token_bytes(shape) + kWide * shape.d_qk * shape.kv_heads);
@@ -51,9 +52,8 @@ struct Work {
   // Of its keys and values.
   static double token_bytes(const harness::Shape& shape) {
     if (shape.keys != harness::Keys::kPaged) return 2.0 * shape.kv_heads * (shape.d_qk + shape.d_v);
-    const int block = reference::token_bytes(shape.format);
-    return 1.0 * shape.kv_heads *
-           (block != 0 ? block : shape.d_qk * (reference::is_16_bit(shape.format) ? 2 : 1));
+    return (reference::is_16_bit(shape.format) ? 2.0 : 1.0) * shape.kv_heads *
+           reference::row_elements(shape.format, shape.d_qk);
   }
 
   double teraflops(double seconds) const { return flops / seconds / 1e12; }

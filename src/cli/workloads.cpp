@@ -104,16 +104,17 @@ void read_formats(const Fields& fields, harness::Shape& shape) {
   const size_t cache =
       fields.choice("cache", {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584", "fp8_528",
                               "fp4_288", "fp8_132", "fp8_528_split", "fp4_288_split", "fp8_528_f32",
-                              "fp8_132_shuffled", "fp8_132_mx", "e4m3_fnuz"});
+                              "fp8_132_shuffled", "fp8_132_mx", "q8_0", "e4m3_fnuz"});
   const bool is_fnuz =
       cache == reference::kLastCacheFormat;  // the one past those in the order of mla_format
   shape.format = is_fnuz ? MLA_FORMAT_E4M3 : static_cast<mla_format>(cache + 1);
   shape.encoding = is_fnuz ? MLA_ENCODING_FNUZ : MLA_ENCODING_OCP;
   shape.uneven = false;
 
-  const size_t q = fields.choice("q", {"default", "bf16", "fp16", "e4m3"});
+  const size_t q = fields.choice("q", {"default", "bf16", "fp16", "e4m3", "fp32"});
   shape.e4m3_q = q == MLA_FORMAT_E4M3;
-  shape.out_format = shape.e4m3_q ? 0 : static_cast<mla_format>(q);
+  shape.float_q = shape.float_out = q > MLA_FORMAT_E4M3;
+  shape.out_format = q < MLA_FORMAT_E4M3 ? static_cast<mla_format>(q) : 0;
 }
 
 void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
@@ -127,6 +128,9 @@ void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
   const int attended = has_cache ? latent : 192;
   shape.d_qk = number_or("d_qk", op < kSelect ? attended : 128);
   shape.d_v = number_or("d_v", !has_cache && shape.d_qk == 192 ? 128 : std::min(shape.d_qk, 512));
+  if (shape.format == MLA_FORMAT_Q8_0 && shape.d_qk % reference::kQ8Values != 0)
+    fail("{}d_qk is {}; it must be a multiple of {} with q8_0", fields.where(), shape.d_qk,
+         reference::kQ8Values);
   shape.heads = fields.number("heads");
   shape.kv_heads = number_or("kv_heads", has_cache ? 1 : shape.heads);
 
@@ -139,7 +143,7 @@ void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
 
 void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   enum Mask : size_t { kDefault, kNone, kCausal };
-  enum Mode : size_t { kPlain, kInvariant, kUndeclared, kFp8Products };
+  enum Mode : size_t { kPlain, kInvariant, kUndeclared, kFp8Products, kInt16Products };
   const bool lists_blocks = op == kBlockSparse || op == kVsa;
   const int topk = fields.number(
       "topk", op == kSparseDecode || op == kSparsePrefill || op == kSelect || lists_blocks ? 1 : 0);
@@ -153,9 +157,11 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
     shape.mask = MLA_MASK_WINDOW;
     shape.window_left = window - 1;
   }
-  const size_t mode = fields.choice("mode", {"default", "invariant", "undeclared", "fp8_products"});
+  const size_t mode = fields.choice(
+      "mode", {"default", "invariant", "undeclared", "fp8_products", "int16_products"});
   shape.invariant = mode == kInvariant;
   shape.fp8_products = mode == kFp8Products;
+  shape.int16_products = mode == kInt16Products;
   shape.declares_groups = mode != kUndeclared;
   const int shared = fields.number("shared", 0);
   if (shared == 0) return;

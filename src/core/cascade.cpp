@@ -9,7 +9,9 @@ constexpr int kPasses = 2;
 
 int64_t rows_of(const Problem& p) { return int64_t{p.queries.tokens} * p.heads(); }
 
-int64_t row_bytes(const Problem& p) { return round_up(p.d_v * kValueBytes, kChunkBytes); }
+int64_t row_bytes(const Problem& p) {
+  return round_up(p.d_v * bits_of(p.out_code()) / 8, kChunkBytes);
+}
 
 Tensor packed(const Problem& p, char* data, int64_t row_bytes) {
   return {data, row_bytes * p.heads() * p.queries.q_len, row_bytes * p.heads(), row_bytes};
@@ -49,7 +51,7 @@ bool cascades(const Problem& p) {
 
 Cascade::Cascade(const Problem& whole, char* states) : whole_(whole) {
   states_.count = kPasses;
-  states_.code = packing_of(whole.format).scheme.latent;
+  states_.code = whole.out_code();
   states_.out = packed(whole, states, row_bytes(whole));
   states_.out_step = rows_of(whole) * row_bytes(whole);
   states_.lse = packed(whole, advanced(states, kPasses * states_.out_step), sizeof(float));

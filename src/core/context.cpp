@@ -10,7 +10,6 @@
 #include "kernels/ops/cache/cache.hpp"
 #include "kernels/ops/merge/merge.hpp"
 #include "src/core/kernel_table.hpp"
-#include "src/runtime/cpu_device.hpp"
 #include "src/runtime/error.hpp"
 #include "src/runtime/gpu_device.hpp"
 
@@ -22,7 +21,7 @@ const char* platform_name(Platform platform) {
   return platform == Platform::kCuda ? "cuda" : "hip";
 }
 
-std::unique_ptr<Device> open_device(Platform platform, int index, int cpu_threads) {
+std::unique_ptr<Device> open_device(Platform platform, int index, CpuThreads cpu_threads) {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
   if (platform == kGpuPlatform) return open_gpu(index, gpu::waits_for_prior_kernel);
 #endif
@@ -46,7 +45,7 @@ int count_devices(Platform platform) {
   return platform == Platform::kCpu ? 1 : 0;
 }
 
-Context::Context(Platform platform, int device, int cpu_threads)
+Context::Context(Platform platform, int device, CpuThreads cpu_threads)
     : device_(open_device(platform, device, cpu_threads)) {
   const DeviceScope scope(*device_, nullptr);
   // Why the platform's last attention kernel, its most general, cannot run.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "src/core/features.hpp"
+#include "src/runtime/cpu_device.hpp"
 
 namespace mla {
 
@@ -31,7 +32,7 @@ struct RowKernels {
 // A context never changes after it is made, so threads can share it.
 class Context {
  public:
-  Context(Platform platform, int device, int cpu_threads);
+  Context(Platform platform, int device, CpuThreads cpu_threads);
 
   Device& device() const { return *device_; }
 

@@ -37,7 +37,8 @@ Feature key_feature(Format format) {
                                    Feature::kFp4Of288SplitKeys,
                                    Feature::kFp8Of528F32Keys,
                                    Feature::kFp8Of132ShuffledKeys,
-                                   Feature::kFp8Of132MxKeys};
+                                   Feature::kFp8Of132MxKeys,
+                                   Feature::kQ8Keys};
   static_assert(std::size(kByFormat) == kFormats, "every format is a feature");
   return kByFormat[static_cast<int>(format)];
 }
@@ -48,6 +49,7 @@ Features query_features(const Queries& queries, const QuantizedTensor& q) {
   used.add(Feature::kBf16Queries, q.format == Format::kBf16);
   used.add(Feature::kFp16Queries, q.format == Format::kFp16);
   used.add(Feature::kE4m3Queries, q.format == Format::kE4m3);
+  used.add(Feature::kFloatQueries, q.format == Format::kFloat);
   used.add(Feature::kFnuz, q.scheme.fnuz);
   return used;
 }
@@ -86,8 +88,10 @@ Features features_of(const Problem& call) {
   used.add(Feature::kTreeMask, call.mask.tree != nullptr);
   used.add(Feature::kPartition, call.mask.partition.total_lens != nullptr);
   used.add(Feature::kBias, call.bias.exists());
+  used.add(Feature::kSoftcap, call.softcap_log2 > 0);
   used.add(Feature::kSinks, call.sinks != nullptr);
-  used.add(Feature::kFp16Output, call.format == Format::kFp16);
+  used.add(Feature::kFp16Output, call.out_code() == Code::kFp16);
+  used.add(Feature::kFloatOutput, call.has_float_output);
   used.add(Feature::kOtherRounding, call.rounding != Rounding::kNearestEven);
   used.add(Feature::kMaxLogits, call.max_logits.data != nullptr);
   used.add(Feature::kPositiveEmptyLse, call.empty_lse_is_positive);

@@ -35,6 +35,8 @@ std::span<const Kernel> kernel_table() {
       cpu::has_fast_pairs() ? cpu::avx512_bf16_kernel() : cpu::avx512_kernel(),
       cpu::has_fast_pairs() ? cpu::avx512_kernel() : cpu::avx512_bf16_kernel(),
       cpu::avx2_kernel(),
+#elif defined(__aarch64__)
+      cpu::neon_bf16_kernel(),
 #endif
       cpu::portable_kernel(),
 

@@ -22,16 +22,28 @@ struct Limits {
 
 constexpr Limits kBf16Limits{4e-3, 1e-4, 1e-5};
 constexpr Limits kFp16Limits{6e-4, 1e-4, 1e-5};
+constexpr Limits kFp32Limits{1e-4, 1e-4, 1e-5};
 // The FP8 tensor cores cut each of a score's 576 products to about 14 bits of the running sum. If
 // the products all have one sign, that comes to nearly 1%.
 constexpr Limits kFp8ProductLimits{1e-2, 1e-2, 1e-2};
+constexpr Limits kInt16ProductLimits{kFp16Limits.out, 2e-3, 0};
+
+Limits limits_of(mla_format out_format) {
+  if (out_format == MLA_FORMAT_FP32) return kFp32Limits;
+  return out_format == MLA_FORMAT_BF16 ? kBf16Limits : kFp16Limits;
+}
 
 Limits limits_of(const HostCase& results, mla_format out_format) {
   if (results.args.products == MLA_PRODUCTS_FP8 && results.args.q_format == MLA_FORMAT_E4M3 &&
       results.cache.format == MLA_FORMAT_E4M3 &&
       std::string_view(results.computed_by) == "hopper_quantized")
     return kFp8ProductLimits;
-  return out_format == MLA_FORMAT_BF16 ? kBf16Limits : kFp16Limits;
+  const Limits own = limits_of(out_format);
+  if (results.args.products != MLA_PRODUCTS_INT16 ||
+      !std::string_view(results.computed_by).starts_with("cpu"))
+    return own;
+  return {std::max(own.out, kInt16ProductLimits.out), kInt16ProductLimits.lse_absolute,
+          own.lse_relative};
 }
 
 struct Row {
@@ -103,10 +115,7 @@ std::string Accuracy::describe() const {
                              : "");
 }
 
-double output_limit(mla_format format) {
-  if (format == MLA_FORMAT_FP32) return 1e-4;
-  return (format == MLA_FORMAT_BF16 ? kBf16Limits : kFp16Limits).out;
-}
+double output_limit(mla_format format) { return limits_of(format).out; }
 
 double relative_error(std::span<const double> got, std::span<const double> expected,
                       std::span<const double> scale) {
@@ -172,8 +181,11 @@ bool is_only_written_in_rows(HostCase& results) {
     const std::span words = results.view<Word>(array);
     return std::ssize(words) - std::ranges::count(words, poison);
   };
-  return written(Array::kOut, uint16_t{UINT16_MAX}) <= rows * call.d_v() &&
-         written(Array::kLse, UINT32_MAX) <= rows && written(Array::kMaxLogits, UINT32_MAX) <= rows;
+  const int64_t values = call.format() == MLA_FORMAT_FP32
+                             ? written(Array::kOut, UINT32_MAX)
+                             : written(Array::kOut, uint16_t{UINT16_MAX});
+  return values <= rows * call.d_v() && written(Array::kLse, UINT32_MAX) <= rows &&
+         written(Array::kMaxLogits, UINT32_MAX) <= rows;
 }
 
 }  // namespace mla::harness

@@ -8,7 +8,9 @@ int alignment_of(mla_format format) {
   if (reference::has_float_scales(format) || format == MLA_FORMAT_FP32 ||
       format == MLA_FORMAT_FP8_132_MX)
     return sizeof(float);
-  return reference::is_16_bit(format) || format == MLA_FORMAT_FP8_584 ? sizeof(uint16_t) : 1;
+  return reference::is_16_bit(format) || format == MLA_FORMAT_FP8_584 || format == MLA_FORMAT_Q8_0
+             ? sizeof(uint16_t)
+             : 1;
 }
 
 mla_attention_args HostCase::bind(const std::array<std::byte*, kArrays>& copies,

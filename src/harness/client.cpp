@@ -17,7 +17,7 @@ void check(mla_status status) {
 
 Client::Client(mla_backend backend, int device, int cpu_threads)
     : context_(nullptr, mla_context_destroy) {
-  const mla_context_args args{sizeof args, backend, device, cpu_threads};
+  const mla_context_args args{sizeof args, backend, device, cpu_threads, nullptr, nullptr};
   mla_context* created = nullptr;
   check(mla_context_create(&args, &created));
   context_.reset(created);

@@ -4,6 +4,7 @@
 #include <climits>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 namespace mla::harness {
 namespace {
@@ -25,6 +26,9 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
     shape_.d_qk = reference::token_values(shape.format);
     shape_.d_v = std::min(shape.d_v, shape_.d_qk);
   }
+  if (shape.format == MLA_FORMAT_Q8_0)
+    shape_.d_qk =
+        (shape.d_qk + reference::kQ8Values - 1) / reference::kQ8Values * reference::kQ8Values;
   const auto fit_page = [](mla_format format, int& page_size) {
     if (format == MLA_FORMAT_FP8_132_SHUFFLED) page_size = (page_size + 15) / 16 * 16;
   };
@@ -40,6 +44,8 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
   args.heads = shape.heads;
   args.batch_invariant = shape.invariant ? 1 : 0;
   args.products = shape.fp8_products ? MLA_PRODUCTS_FP8 : MLA_PRODUCTS_EXACT;
+  if (shape.int16_products) args.products = MLA_PRODUCTS_INT16;
+  args.softcap = shape.softcap;
   args.softmax_scale = static_cast<float>(shape.logit_deviation / std::sqrt(shape_.d_qk));
   args.out_format = shape.out_format;
 
@@ -124,14 +130,18 @@ void RandomCase::place_queries() {
     args.q_encoding = shape_.encoding;
     allocate<float>(Array::kQScale, 1)[0] = Draw::kScale;
   }
-  const mla_format format = shape_.e4m3_q ? MLA_FORMAT_E4M3 : wide;
+  if (shape_.float_q) args.q_format = MLA_FORMAT_FP32;
+  const mla_format format = args.q_format != 0 ? args.q_format : wide;
+  const mla_format out_format = shape_.float_out ? MLA_FORMAT_FP32 : wide;
+  if (shape_.float_q || shape_.float_out)
+    std::tie(args.q_format, args.out_format) = std::pair(format, out_format);
   q_draw_ = Draw(format, args.q_encoding, false);
 
   const int rope = shape_.split_q ? shape_.d_rope : 0;
   q_ = place_by_token(Array::kQ, format, args.heads, shape_.d_qk - rope, args.q_strides);
   if (rope > 0)
     q_rope_ = place_by_token(Array::kQRope, format, args.heads, rope, args.q_rope_strides);
-  place_by_token(Array::kOut, wide, args.heads, shape_.d_v, args.out_strides);
+  place_by_token(Array::kOut, out_format, args.heads, shape_.d_v, args.out_strides);
   place_by_token(Array::kLse, 0, args.heads, 1, args.lse_strides);
   if (shape_.max_logits)
     place_by_token(Array::kMaxLogits, 0, args.heads, 1, args.max_logits_strides);
@@ -224,10 +234,9 @@ void RandomCase::place_cache(size_t source) {
       std::ranges::fill(bytes(placement.array), std::byte{0x80});
     return placement;
   };
-  const int block_bytes = reference::token_bytes(own.format);
-  const int rope = shape_.split_cache && block_bytes == 0 ? own.d_rope : 0;
+  const int rope = shape_.split_cache && own.format <= MLA_FORMAT_E5M2 ? own.d_rope : 0;
   pool.keys =
-      place_pages(Array::kCache, block_bytes != 0 ? block_bytes : own.d_qk - rope, own.strides);
+      place_pages(Array::kCache, reference::row_elements(own.format, own.d_qk - rope), own.strides);
   if (rope > 0) pool.ropes = place_pages(Array::kCacheRope, rope, own.rope_strides);
   if (has_whole_scale(own.format))
     allocate<float>(of_source(source, Array::kCacheScale), 1)[0] = Draw::kScale;

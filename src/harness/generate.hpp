@@ -95,6 +95,10 @@ struct Shape {
   bool declares_groups = true;
   bool invariant = false;
   bool fp8_products = false;
+  bool int16_products = false;
+  bool float_q = false;
+  bool float_out = false;
+  float softcap = 0;
 
   int queries_of(size_t request) const { return q_lens.empty() ? q_len : q_lens[request]; }
 };

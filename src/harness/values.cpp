@@ -13,13 +13,18 @@ namespace {
 
 constexpr size_t kPoolValues = size_t{1} << 20;
 constexpr int kPoolRows = 2039;
+constexpr int kWidestRow = 576;
 
 using Pool = std::vector<std::byte>;
+
+bool has_blocks(mla_format format) {
+  return reference::token_bytes(format) != 0 || format == MLA_FORMAT_Q8_0;
+}
 
 Pool draw_values(mla_format format, mla_encoding encoding) {
   std::mt19937_64 random(format);
   const reference::Codebook& codes = reference::Codebook::of(format, encoding);
-  std::normal_distribution<double> normal(0, reference::is_16_bit(format) ? 1 : 1 / Draw::kScale);
+  std::normal_distribution<double> normal(0, codes.bits() >= 16 ? 1 : 1 / Draw::kScale);
   Pool pool(kPoolValues * codes.bits() / 8);
   for (int64_t i = 0; i < int64_t{kPoolValues}; ++i) codes.write(pool.data(), i, normal(random));
   return pool;
@@ -29,13 +34,14 @@ Pool draw_blocks(mla_format format, mla_encoding encoding, bool uneven) {
   std::mt19937_64 random(format);
   std::normal_distribution<double> normal;
   std::uniform_real_distribution<float> factor(0.7F, 1.3F);
-  const int row_bytes = reference::token_bytes(format);
+  const int row_bytes = reference::row_elements(format, kWidestRow);
   Pool pool(kPoolRows * row_bytes);
   mla_cache args = MLA_CACHE_INIT;
   // A drawn row is in order; the case shuffles it.
   args.format = format == MLA_FORMAT_FP8_132_SHUFFLED ? MLA_FORMAT_FP8_132 : format;
   args.encoding = encoding;
   args.page_size = 1;
+  args.d_qk = kWidestRow;
   args.data = pool.data();
   const reference::Cache cache(args);
 
@@ -63,7 +69,7 @@ Draw::Draw(mla_format format, mla_encoding encoding, bool uneven) : format_(form
   static std::mutex mutex;
   static std::map<std::tuple<mla_format, mla_encoding, bool>, Pool> pools;
   const std::scoped_lock lock(mutex);
-  const bool is_block = reference::token_bytes(format) != 0;
+  const bool is_block = has_blocks(format);
   Pool& pool = pools[{format, encoding, is_block && uneven}];
   if (pool.empty())
     pool = is_block ? draw_blocks(format, encoding, uneven) : draw_values(format, encoding);
@@ -71,8 +77,9 @@ Draw::Draw(mla_format format, mla_encoding encoding, bool uneven) : format_(form
 }
 
 std::span<const std::byte> Draw::row(std::mt19937_64& random, int width) const {
-  if (const size_t bytes = reference::token_bytes(format_); bytes != 0)
-    return pool_.subspan(random() % kPoolRows * bytes, bytes);
+  if (has_blocks(format_))
+    return pool_.subspan(random() % kPoolRows * (pool_.size() / kPoolRows),
+                         reference::row_elements(format_, width));
   const size_t value_bytes = pool_.size() / kPoolValues;
   return pool_.subspan(random() % (kPoolValues - width) * value_bytes, width * value_bytes);
 }

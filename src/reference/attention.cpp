@@ -16,8 +16,10 @@ Attention::Attention(const mla_attention_args& args, bool is_prefill)
                        std::ranges::any_of(sources_, [](const Source& source) {
                          return source.format() == MLA_FORMAT_FP16;
                        });
-  args_.out_format = is_fp16 ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16;
-  if (args_.q_format == 0) args_.q_format = args_.out_format;
+  const mla_format wide = is_fp16 ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16;
+  if (args_.q_format == 0) args_.q_format = wide;
+  if (args_.out_format == 0)
+    args_.out_format = args_.q_format == MLA_FORMAT_FP32 ? MLA_FORMAT_FP32 : wide;
 }
 
 int Attention::q_len(int request) const {
@@ -101,7 +103,9 @@ Result Attention::compute(Query query) const {
   std::vector<double> logits;
   for (const Key& at : keys) {
     at.source->read_key(at.place, head, key);
-    logits.push_back(scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0) + at.bias);
+    const double logit = scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0);
+    const double cap = args_.softcap;
+    logits.push_back((cap != 0 ? cap * std::tanh(logit / cap) : logit) + at.bias);
   }
 
   Result result{std::vector<double>(shape.d_v), -kInfinity, -kInfinity};

@@ -21,11 +21,35 @@ Sizes sizes_of(mla_format format) {
   // From MLA_FORMAT_FP8_656 on.
   constexpr Sizes kSizes[] = {{656, 576},     {584, 512, 8},  {528}, {288},         {132, 128, 4},
                               {528, 512, 16}, {288, 512, 32}, {528}, {132, 128, 4}, {132, 128, 4}};
-  const bool is_block = format >= MLA_FORMAT_FP8_656 && format <= kLastCacheFormat;
+  const bool is_block = format >= MLA_FORMAT_FP8_656 && format <= MLA_FORMAT_FP8_132_MX;
   return is_block ? kSizes[format - MLA_FORMAT_FP8_656] : Sizes{};
 }
 
+void read_q8(const uint8_t* block, std::span<double> values) {
+  const double scale = value_of(MLA_FORMAT_FP16, static_cast<uint16_t>(block[0] | block[1] << 8));
+  for (int i = 0; i < kQ8Values; ++i) values[i] = static_cast<int8_t>(block[2 + i]) * scale;
+}
+
+// This is in float32, since the format's quantizer is defined so.
+void write_q8(std::span<const double> values, uint8_t* block) {
+  float largest = 0;
+  for (const double value : values)
+    largest = std::isnan(value) ? NAN : std::max(largest, static_cast<float>(std::abs(value)));
+  const float scale = std::min(largest / 127, 65504.0F);
+  const uint16_t bits = bits_of(MLA_FORMAT_FP16, scale);
+  std::memcpy(block, &bits, sizeof bits);
+  for (int i = 0; i < kQ8Values; ++i) {
+    const float ratio = std::isnormal(scale) ? static_cast<float>(values[i]) * (1 / scale) : 0;
+    block[2 + i] = static_cast<uint8_t>(std::lround(std::clamp(ratio, -127.0F, 127.0F)));
+  }
+}
+
 }  // namespace
+
+int row_elements(mla_format format, int width) {
+  if (format == MLA_FORMAT_Q8_0) return width / kQ8Values * kQ8Bytes;
+  return token_bytes(format) != 0 ? token_bytes(format) : width;
+}
 
 int64_t offset_of(std::array<int64_t, 3> strides, int tokens, int heads, int width, int outer,
                   int token, int head) {
@@ -104,6 +128,13 @@ void Cache::for_each_stretch(int page, int slot, int head, Visit visit) const {
   }
 }
 
+uint8_t* Cache::q8_row(int page, int slot, int head) const {
+  const mla_cache_strides& strides = cache_.strides;
+  return static_cast<uint8_t*>(cache_.data) +
+         offset_of({strides.page, strides.token, strides.head}, cache_.page_size, cache_.kv_heads,
+                   row_elements(cache_.format, cache_.d_qk), page, slot, head);
+}
+
 // Where a stretch's value is, in codes from its first.
 int Cache::code_index(int index) const {
   return cache_.format == MLA_FORMAT_FP8_132_SHUFFLED ? shuffled_offset(0, index) : index;
@@ -144,6 +175,11 @@ void Cache::write_scale(const Stretch& stretch, std::span<const double> values) 
 }
 
 void Cache::read(int page, int slot, int head, std::span<double> key) const {
+  if (cache_.format == MLA_FORMAT_Q8_0) {
+    for (int block = 0; block < cache_.d_qk / kQ8Values; ++block)
+      read_q8(q8_row(page, slot, head) + block * kQ8Bytes, key.subspan(block * kQ8Values));
+    return;
+  }
   for_each_stretch(page, slot, head, [&](const Stretch& stretch) {
     const double scale = read_scale(stretch);
     for (int i = 0; i < stretch.count; ++i)
@@ -152,6 +188,12 @@ void Cache::read(int page, int slot, int head, std::span<double> key) const {
 }
 
 void Cache::write(int page, int slot, int head, std::span<const double> key) const {
+  if (cache_.format == MLA_FORMAT_Q8_0) {
+    for (int block = 0; block < cache_.d_qk / kQ8Values; ++block)
+      write_q8(key.subspan(block * kQ8Values, kQ8Values),
+               q8_row(page, slot, head) + block * kQ8Bytes);
+    return;
+  }
   for_each_stretch(page, slot, head, [&](const Stretch& stretch) {
     if (stretch.scale != nullptr) write_scale(stretch, key.subspan(stretch.first, stretch.count));
     const double scale = read_scale(stretch);

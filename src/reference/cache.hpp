@@ -22,7 +22,14 @@ int trailing_bytes(mla_format format);
 bool has_float_scales(mla_format format);
 bool is_fp4(mla_format format);
 
-inline constexpr mla_format kLastCacheFormat = MLA_FORMAT_FP8_132_MX;
+inline constexpr mla_format kLastCacheFormat = MLA_FORMAT_Q8_0;
+
+// A block of MLA_FORMAT_Q8_0 is an fp16 scale and then an int8 for each value.
+inline constexpr int kQ8Values = 32;
+inline constexpr int kQ8Bytes = 2 + kQ8Values;
+
+// The elements, as strides count them, that a key of `width` values takes.
+int row_elements(mla_format format, int width);
 
 // The offset of value `index` of the token in `slot`, within a page of MLA_FORMAT_FP8_132_SHUFFLED.
 inline int shuffled_offset(int slot, int index) {
@@ -52,6 +59,7 @@ class Cache {
 
   template <class Visit>
   void for_each_stretch(int page, int slot, int head, Visit visit) const;
+  uint8_t* q8_row(int page, int slot, int head) const;
   int code_index(int index) const;
   double read_scale(const Stretch& stretch) const;
   void write_scale(const Stretch& stretch, std::span<const double> values) const;

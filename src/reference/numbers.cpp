@@ -62,6 +62,10 @@ uint16_t bits_of(mla_format format, double value) {
 Codebook::Codebook(mla_format format, mla_encoding encoding)
     : format_(format), bits_(is_16_bit(format) ? 16 : 8) {
   if (format == MLA_FORMAT_FP4_288) bits_ = 4;
+  if (format == MLA_FORMAT_FP32) {
+    bits_ = 32;
+    return;
+  }
   for (int code = 0; code < 1 << bits_; ++code) {
     values_.push_back(is_16_bit(format) ? value_of(format, static_cast<uint16_t>(code))
                                         : small_value(format, encoding, code));
@@ -72,13 +76,13 @@ Codebook::Codebook(mla_format format, mla_encoding encoding)
 }
 
 double read_plain(mla_format format, const void* buffer, int64_t index) {
-  return format == MLA_FORMAT_FP32 ? static_cast<const float*>(buffer)[index]
-                                   : Codebook::of(format).read(buffer, index);
+  return Codebook::of(format).read(buffer, index);
 }
 
 const Codebook& Codebook::of(mla_format format, mla_encoding encoding) {
   static const Codebook bf16(MLA_FORMAT_BF16, MLA_ENCODING_OCP);
   static const Codebook fp16(MLA_FORMAT_FP16, MLA_ENCODING_OCP);
+  static const Codebook fp32(MLA_FORMAT_FP32, MLA_ENCODING_OCP);
   static const Codebook e5m2(MLA_FORMAT_E5M2, MLA_ENCODING_OCP);
   static const Codebook e2m1(MLA_FORMAT_FP4_288, MLA_ENCODING_OCP);
   static const Codebook ocp(MLA_FORMAT_E4M3, MLA_ENCODING_OCP);
@@ -88,6 +92,8 @@ const Codebook& Codebook::of(mla_format format, mla_encoding encoding) {
       return bf16;
     case MLA_FORMAT_FP16:
       return fp16;
+    case MLA_FORMAT_FP32:
+      return fp32;
     case MLA_FORMAT_E5M2:
       return e5m2;
     case MLA_FORMAT_FP4_288:
@@ -114,6 +120,7 @@ int Codebook::code(double value) const {
 }
 
 double Codebook::read(const void* buffer, int64_t index) const {
+  if (bits_ == 32) return static_cast<const float*>(buffer)[index];
   if (bits_ == 16) return values_[static_cast<const uint16_t*>(buffer)[index]];
   const auto* bytes = static_cast<const uint8_t*>(buffer);
   return values_[bits_ == 8 ? bytes[index] : bytes[index / 2] >> (index % 2 * 4) & 0xf];
@@ -121,7 +128,9 @@ double Codebook::read(const void* buffer, int64_t index) const {
 
 void Codebook::write(void* buffer, int64_t index, double value) const {
   auto* bytes = static_cast<uint8_t*>(buffer);
-  if (bits_ == 16) {
+  if (bits_ == 32) {
+    static_cast<float*>(buffer)[index] = static_cast<float>(value);
+  } else if (bits_ == 16) {
     static_cast<uint16_t*>(buffer)[index] = static_cast<uint16_t>(code(value));
   } else if (bits_ == 8) {
     bytes[index] = static_cast<uint8_t>(code(value));

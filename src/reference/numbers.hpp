@@ -25,11 +25,14 @@ double read_plain(mla_format format, const void* buffer, int64_t index);
 
 class Codebook {
  public:
-  // Of a format's values. Those of a block format are e4m3 or e2m1.
+  // Of a format's values. Those of a block format are e4m3 or e2m1. Q8_0 has no codebook, and FP32
+  // has no codes but can be read and written.
   static const Codebook& of(mla_format format, mla_encoding encoding = MLA_ENCODING_OCP);
 
   int bits() const { return bits_; }
-  double largest() const { return values_[largest_code_]; }
+  double largest() const {
+    return bits_ == 32 ? std::numeric_limits<float>::max() : values_[largest_code_];
+  }
   double value(int code) const { return values_[code]; }
 
   // The nearest, ties to even. Formats of 8 bits or fewer saturate.

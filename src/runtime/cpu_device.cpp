@@ -40,10 +40,11 @@ std::string processor_name() {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : pool_(std::make_unique<ThreadPool>(threads)) {
+  explicit CpuDevice(CpuThreads threads) : threads_(threads) {
+    if (threads.parallel_for == nullptr) pool_ = std::make_unique<ThreadPool>(threads.count);
     utsname system{};
     uname(&system);
-    properties_.compute_units = threads;
+    properties_.compute_units = threads.count;
     properties_.memory_bytes =
         static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
     properties_.name = processor_name();
@@ -57,9 +58,16 @@ class CpuDevice final : public Device {
     if (is_inherited()) std::ignore = pool_.release();
   }
 
-  void run(const Job& job) {
-    if (!is_inherited()) return pool_->run(job);
-    for (int task = 0; task < job.tasks; ++task) job.run(task);
+  void run(Job job) {
+    if (job.tasks <= 1 || is_inherited()) {
+      for (int task = 0; task < job.tasks; ++task) job.run(task);
+    } else if (pool_ != nullptr) {
+      pool_->run(job);
+    } else {
+      threads_.parallel_for(
+          threads_.user_data, job.tasks,
+          [](void* erased, int32_t task) { static_cast<const Job*>(erased)->run(task); }, &job);
+    }
   }
 
   int enter(void* /*stream*/) override { return 0; }
@@ -84,14 +92,16 @@ class CpuDevice final : public Device {
   void synchronize(void* /*stream*/) override {}
 
  private:
-  std::unique_ptr<ThreadPool> pool_;
+  CpuThreads threads_;
+  std::unique_ptr<ThreadPool> pool_;  // null if the threads are the caller's
   std::array<uint32_t, kFaultKinds> fault_words_{};
 };
 
 }  // namespace
 
-std::unique_ptr<Device> open_cpu(int threads) {
-  return std::make_unique<CpuDevice>(threads > 0 ? threads : usable_cores());
+std::unique_ptr<Device> open_cpu(CpuThreads threads) {
+  if (threads.count == 0) threads.count = usable_cores();
+  return std::make_unique<CpuDevice>(threads);
 }
 
 void run_job(Device& device, const Job& job) { static_cast<CpuDevice&>(device).run(job); }

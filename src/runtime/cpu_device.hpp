@@ -11,8 +11,17 @@ namespace mla {
 
 inline constexpr int kMaxCpuThreads = 1024;
 
-// Zero threads means as many as the process may use.
-std::unique_ptr<Device> open_cpu(int threads);
+// The threads of a CPU device.
+struct CpuThreads {
+  using Task = void (*)(void* job, int32_t index);
+
+  int count = 0;  // 0 for as many as the process may use
+  // If set, it runs every job on the caller's threads, and the device starts none.
+  void (*parallel_for)(void* user_data, int32_t tasks, Task run, void* job) = nullptr;
+  void* user_data = nullptr;
+};
+
+std::unique_ptr<Device> open_cpu(CpuThreads threads);
 
 // On the threads of a device from open_cpu.
 void run_job(Device& device, const Job& job);

@@ -70,7 +70,7 @@ void ThreadPool::run(const Job& job) {
   job_ = job;
   started_ = finished_ = next_ = 0;
   is_started_.assign(is_started_.size(), false);
-  if (job.tasks > 1) has_work_.notify_all();
+  has_work_.notify_all();
   drain(0, lock);
   await(all_finished_, lock, [this] { return finished_ == job_.tasks; });
 }

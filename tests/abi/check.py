@@ -58,6 +58,9 @@ def describe(include: Path, library: Path) -> list[str]:
         if function.result.name in exported:
             parameters = ", ".join(map(spell, function.parameters))
             facts.append(f"function {function.result.name}({parameters}) {spell(function.result)}")
+    for name, callback in header.callbacks.items():
+        parameters = ", ".join(map(spell, callback.parameters))
+        facts.append(f"callback {name}({parameters}) {spell(callback.result)}")
     names = [line.split()[1] for line in output_of("objdump", "-p", library) if "SONAME" in line]
     return [*facts, *(f"soname {name}" for name in names)]
 

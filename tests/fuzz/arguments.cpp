@@ -95,7 +95,7 @@ class Call {
 
   static mla_context* context() {
     static mla_context* const made = [] {
-      const mla_context_args args{sizeof args, MLA_BACKEND_CPU, 0, 1};
+      const mla_context_args args{sizeof args, MLA_BACKEND_CPU, 0, 1, nullptr, nullptr};
       mla_context* own = nullptr;
       require(mla_context_create(&args, &own) == MLA_OK, "there is a context");
       return own;

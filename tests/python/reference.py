@@ -5,10 +5,11 @@ import math
 import torch
 
 
-def attend(q, k, v, scale=None, causal=False, sink=None, bias=0):
+def attend(q, k, v, scale=None, causal=False, sink=None, bias=0, softcap=None):
     """q is [queries, heads, d], and k and v [keys, kv_heads, d]. Gives out, LSE and max logits."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    logits = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[-1] ** -0.5) + bias
+    logits = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[-1] ** -0.5)
+    logits = (softcap * torch.tanh(logits / softcap) if softcap else logits) + bias
     if causal:
         seen = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
         logits.masked_fill_(~seen[:, None], -math.inf)
@@ -21,7 +22,7 @@ def attend(q, k, v, scale=None, causal=False, sink=None, bias=0):
 
 def assert_output(out, wanted, limit=None):
     assert out.shape == wanted.shape
-    limit = limit or {torch.bfloat16: 4e-3, torch.float16: 6e-4}[out.dtype]
+    limit = limit or {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 1e-4}[out.dtype]
     assert (out - wanted).norm() <= limit * wanted.norm()
 
 

@@ -148,6 +148,20 @@ def test_padded_keys_with_a_shared_rope_part_and_block_lists(device):
     assert_output(out[0], attend(q[0], whole[0, 64:114], v[0, 64:114])[0])
 
 
+def test_float32_queries_over_q8_0_with_a_softcap(device):
+    paged = Paged()
+    cache = torch.zeros(27, PAGE, 612, dtype=torch.uint8)
+    tensors.cache_append(cache, paged.cache.flatten(0, 1), torch.arange(27 * PAGE))
+    scales, codes = cache.view(27, PAGE, 18, 34).split([2, 32], -1)
+    keys = (scales.contiguous().view(torch.float16).double() * codes.view(torch.int8)).flatten(2)
+    assert_output(keys, paged.cache.double(), 0.01)
+    paged.q, paged.cache = normal(*paged.q.shape, dtype=torch.float32), cache
+    result = paged.run(softcap=3.0)
+    assert result[0].dtype == torch.float32
+    paged.cache = keys
+    paged.check(result, softcap=3.0)
+
+
 @pytest.mark.parametrize(
     ("row", "width", "name"),
     [

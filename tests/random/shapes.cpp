@@ -27,6 +27,12 @@ class ShapeDrawer {
     s_.split_q = s_.d_rope > 0 && dice_.percent(25);
     s_.e4m3_q = has_cache && dice_.percent(s_.format == MLA_FORMAT_E4M3 ? 50 : 8);
     s_.fp8_products = s_.e4m3_q && dice_.percent(50);
+    s_.float_q = !s_.e4m3_q && dice_.percent(6);
+    s_.float_out = dice_.percent(s_.float_q ? 70 : 2);
+    s_.softcap = dice_.percent(4) ? dice_.pick({1.0F, 8.0F, 50.0F}) : 0;
+    s_.int16_products = !s_.e4m3_q &&
+                        (s_.format == MLA_FORMAT_FP16 || s_.format == MLA_FORMAT_Q8_0) &&
+                        dice_.percent(50);
     s_.prefill = dice_.percent(has_cache ? 25 : 85);
     s_.invariant = dice_.percent(20);
     s_.max_logits = dice_.percent(30);
@@ -95,6 +101,8 @@ class ShapeDrawer {
     s_.d_qk = dice_.pick({576, 576, 512});
     if (!is_tuned_) draw_widths(576, 512);
     if (reference::token_bytes(s_.format) != 0) s_.d_qk = reference::token_values(s_.format);
+    if (s_.format == MLA_FORMAT_Q8_0)
+      s_.d_qk = divide_up(s_.d_qk, reference::kQ8Values) * reference::kQ8Values;
     s_.d_v = std::min(s_.d_v, s_.d_qk);
     s_.d_rope = is_tuned_ ? 64 : dice_.between(1, s_.d_qk - 1);
     s_.split_cache = dice_.percent(25);
@@ -145,6 +153,7 @@ class ShapeDrawer {
     const bool fits = reference::token_bytes(second.format) == 0 ||
                       (reference::token_values(second.format) == s_.d_qk &&
                        (s_.kv_heads == 1 || reference::trailing_bytes(second.format) == 0));
+    if (second.format == MLA_FORMAT_Q8_0 && s_.d_qk % reference::kQ8Values != 0) return;
     if (fits && dice_.percent(35))
       s_.second = {second.format, second.encoding, dice_.size(1, 64), dice_.size(1, 200),
                    dice_.percent(30)};

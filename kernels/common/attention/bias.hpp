@@ -24,7 +24,10 @@ struct Bias {
       return logit2;
     }
     const float bias = read_plain(values.row(at), key, code);
-    if (bias == -kInfinity) return bias;
+    return bias == -kInfinity ? bias : add_finite(logit2, bias);
+  }
+
+  MLA_INLINE static float add_finite(float logit2, float bias) {
     // Frameworks hide keys with the lowest float, which must not overflow.
     const float sum = logit2 + bias * kLog2e;
     return sum < -FLT_MAX ? -FLT_MAX : sum;

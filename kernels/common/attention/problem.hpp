@@ -19,7 +19,7 @@ struct Problem {
   Divisor kv_repeats;
   int d_qk = 0;
   int d_v = 0;
-  Format format = Format::kBf16;  // the 16-bit format of the output and of the products
+  Format format = Format::kBf16;  // of the products, and of an output that is not float
   Rounding rounding = Rounding::kNearestEven;
   float scale_log2 = 0;  // softmax_scale * log2(e)
   bool aligned = false;  // every row of q, the keys and out is whole, aligned 16-byte chunks
@@ -27,6 +27,8 @@ struct Problem {
   bool invariant = false;  // a request's bits must not depend on the batch
   bool empty_lse_is_positive = false;
   bool allows_fp8_products = false;
+  bool allows_int16_products = false;
+  bool has_float_output = false;
 
   Queries queries;
   Mask mask;
@@ -34,6 +36,7 @@ struct Problem {
   QuantizedTensor q;
   KeySource sources[kSources];  // the second has empty lists if it is unused
   int source_count = 1;
+  float softcap_log2 = 0;  // softcap * log2(e); 0 if logits are not capped
   const float* sinks = nullptr;
   Tensor out;
   Tensor lse;  // lse.data and max_logits.data are null if not wanted
@@ -44,6 +47,10 @@ struct Problem {
   Bias bias;
 
   MLA_INLINE bool has_cache() const { return sources[0].pages.has_table; }
+
+  Code out_code() const {
+    return has_float_output ? Code::kFloat : packing_of(format).scheme.latent;
+  }
 
   // Returns a copy with only the fields that the tile scheduler needs for a "plain" call, which is
   // one that uses none of the rarer features. The other fields are then constants, so the compiler

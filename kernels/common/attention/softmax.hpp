@@ -10,6 +10,22 @@ namespace mla {
 // bits, so kernels keep the weights exact for it.
 inline constexpr int kMinAveragingCols = 64;
 
+// Returns cap2 * tanh(logit2 / cap2), for a float or a vector of them. `exp2` is called with no
+// positive number.
+template <class Real, class Exp2>
+MLA_INLINE Real soft_capped(Real logit2, float cap2, Exp2 exp2) {
+  // Below this the exponential form would cancel, and the series is right to 3e-7.
+  constexpr float kSeriesEnd = 0.35F;
+  const Real x = logit2 / cap2;
+  const Real magnitude = x < 0.0F ? -x : x;
+  const Real s = x * x;
+  const Real near =
+      logit2 * (1.0F + s * (-1.0F / 3 + s * (2.0F / 15 + s * (-17.0F / 315 + s * (62.0F / 2835)))));
+  const Real decay = exp2(magnitude * (-2 * kLog2e));
+  const Real far = cap2 * (1.0F - decay) / (1.0F + decay);
+  return magnitude < kSeriesEnd ? near : (x < 0.0F ? -far : far);
+}
+
 // Returns a head's attention sink as a logit in base 2, which is -infinity if there are no sinks.
 MLA_INLINE float sink_logit(const float* sinks, int head) {
   return sinks != nullptr ? sinks[head] * kLog2e : -kInfinity;

@@ -1,5 +1,6 @@
-// The cache formats, as data. A row in any of them is a latent part, a RoPE part and scales, so
-// code that follows a Packing serves them all.
+// The cache formats, as data. A row is a latent part, a RoPE part and scales, so code that follows
+// a Packing serves them all. The exception is q8_0, which has its scales among its values: see
+// q8.hpp.
 #pragma once
 
 #include "kernels/common/numeric/minifloat.hpp"
@@ -57,6 +58,7 @@ struct Packing {
   int rope_offset = 0;
   int scale_offset = 0;
   int trailing_bytes = 0;  // if not 0, each token has this many for scales after the page's rows
+  bool is_q8 = false;
 
   MLA_INLINE constexpr bool is_block() const { return d_qk != 0; }
   // Returns the call's d_qk, which for a block format is a compile-time constant.
@@ -99,6 +101,11 @@ MLA_INLINE constexpr Packing packing_of(Format format) {
       return {{kE4m3, kE4m3, Code::kFloat, 7, false, true}, 128, 128, 132, 0, 0, 4};
     case Format::kFp8Of132Mx:
       return {{kE4m3, kE4m3, Code::kE8m0, 7}, 128, 128, 132, 0, 0, 4};
+    // Only code that asks for these two by name supports them, so other kernels carry nothing for
+    // them.
+    case Format::kQ8:
+    case Format::kFloat:
+      break;
   }
   return {};
 }

@@ -20,9 +20,11 @@ enum class Format : int32_t {
   kFp4Of288Split,
   kFp8Of528F32,
   kFp8Of132Shuffled,
-  kFp8Of132Mx
+  kFp8Of132Mx,
+  kQ8,
+  kFloat  // of queries alone
 };
-inline constexpr int kFormats = static_cast<int>(Format::kFp8Of132Mx) + 1;
+inline constexpr int kFormats = static_cast<int>(Format::kQ8) + 1;  // those of a cache
 
 inline constexpr int kValueBytes = 2;
 

@@ -147,10 +147,16 @@ struct Split : Destination {
     return {nullptr, run.pages, keys.begin + key % kBlockTokens, keys.end, run.wanted, run.first};
   }
 
-  // Adds the bias of a row and a key position to a logit in base 2.
-  MLA_INLINE float add_bias(const Problem& p, float logit2, int row, int position) const {
+  // Returns which row of the bias a query row has. Rows past the last count as the last.
+  MLA_INLINE RowIndex bias_row(const Problem& p, int row) const {
     RowIndex at = block.locate(p, min(row, block.rows - 1));
     at.token -= visibility.first_token;
+    return at;
+  }
+
+  // Adds the bias of a row and a key position to a logit in base 2.
+  MLA_INLINE float add_bias(const Problem& p, float logit2, int row, int position) const {
+    const RowIndex at = bias_row(p, row);
     return p.bias.add_to(logit2, at, position - visibility.keys.begin, p.faults);
   }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/attention/paged_keys.hpp"
+#include "kernels/common/numeric/q8.hpp"
 #include "kernels/common/numeric/quantize.hpp"
 
 namespace mla {
@@ -74,6 +75,7 @@ class AppendedRow {
 
   // The number of chunks in a scale group, or 1 in a format without groups.
   MLA_INLINE int group_chunks() const {
+    if (packing_.is_q8) return Q8Block::kValues / kChunkValues;
     return packing_.is_block() ? (1 << packing_.scheme.group_log2) / kChunkValues : 1;
   }
 
@@ -95,6 +97,7 @@ class AppendedRow {
   // Quantizes and stores a chunk. `largest` is largest_magnitude() over the chunk's scale group.
   MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
     if (!wanted_ || col >= width_) return;
+    if (packing_.is_q8) return write_q8(target_.start(), col, values, bit_cast<float>(largest));
     const QuantScheme& scheme = packing_.scheme;
     if (!target_.is_scaled(col)) {
       if (packing_.trailing_bytes != 0 && col == packing_.rope_col)

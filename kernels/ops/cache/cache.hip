@@ -23,19 +23,23 @@ constexpr int kStepCols = kRowLanes * kChunkValues;
 static_assert(kStepCols >= 1 << packing_of(Format::kFp8Of656).scheme.group_log2,
               "a row's lanes hold a whole group at once");
 
-// Each format has a kernel for aligned buffers, and one more serves all the rest.
+// Each format has a kernel for aligned buffers, and one more serves all the rest. The blocks of
+// q8_0 are never aligned, so its own kernel takes any buffers.
 constexpr int kUnaligned = kFormats;
+constexpr int kQ8 = static_cast<int>(Format::kQ8);
 
 template <int kVariant>
 struct Variant {
-  static constexpr bool kAligned = kVariant != kUnaligned;
-  // The unaligned variant takes one step at a time, since it has code for every format.
+  static constexpr bool kAligned = kVariant != kUnaligned && kVariant != kQ8;
+  // Unaligned variants take one step at a time, since their steps have far more code.
   static constexpr int kSteps = kAligned ? ceil_div(kMaxDqk, kStepCols) : 1;
-  // It also needs more registers, and so has fewer resident blocks.
-  [[maybe_unused]] static constexpr int kBlocks = kAligned ? kResidentBlocks : kResidentBlocks / 2;
+  // On AMD GPUs they also need more registers, and so have fewer resident blocks.
+  [[maybe_unused]] static constexpr int kBlocks =
+      kAligned || MLA_GPU_CUDA ? kResidentBlocks : kResidentBlocks / 2;
 
   MLA_DEVICE static Packing packing(const QuantizedTensor& cache) {
-    return packing_of(kAligned ? static_cast<Format>(kVariant) : cache.format);
+    if constexpr (kVariant == kUnaligned) return packing_of(cache.format);
+    return packing_or_q8(static_cast<Format>(kVariant));
   }
 
   // Loads kSteps chunks, then stores them, to the end of the row.
@@ -181,7 +185,8 @@ Entries entries(int variant) {
 
 template <class Call>
 Entries entries_for(const Call& call) {
-  return entries(call.aligned ? static_cast<int>(call.cache.format) : kUnaligned);
+  const auto own = static_cast<int>(call.cache.format);
+  return entries(call.aligned || own == kQ8 ? own : kUnaligned);
 }
 
 }  // namespace

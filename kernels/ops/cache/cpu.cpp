@@ -12,7 +12,7 @@ namespace {
 constexpr int kMinRows = 16;
 
 void append_row(const Append& a, int index) {
-  AppendedRow row(a, index, packing_of(a.cache.format), a.aligned);
+  AppendedRow row(a, index, packing_or_q8(a.cache.format), a.aligned);
   if (!row.locate_slot()) return;
   std::array<Values, kMaxDqk / kChunkValues> chunks;
   const int count = ceil_div(a.d_qk, kChunkValues);
@@ -29,7 +29,7 @@ void append_row(const Append& a, int index) {
 
 void gather_token(const Gather& g, KeySlot slot, int token) {
   for (int head = 0; head < g.kv_heads.value(); ++head) {
-    const GatheredRow row(g, slot, token, head, packing_of(g.cache.format), g.aligned);
+    const GatheredRow row(g, slot, token, head, packing_or_q8(g.cache.format), g.aligned);
     for (int col = 0; col < g.d_qk; col += kChunkValues) row.store(col, row.load(col));
   }
 }

@@ -4,7 +4,7 @@
 
 #include "kernels/common/attention/paged_keys.hpp"
 #include "kernels/common/attention/queries.hpp"
-#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/common/numeric/q8.hpp"
 
 namespace mla {
 
@@ -42,13 +42,16 @@ class GatheredRow {
   // `packing` is the cache's.
   MLA_INLINE GatheredRow(const Gather& g, KeySlot slot, int token, int head, const Packing& packing,
                          bool aligned)
-      : width_(packing.width(g.d_qk)), aligned_(aligned), present_(slot.present()) {
+      : width_(packing.width(g.d_qk)),
+        aligned_(aligned),
+        present_(slot.present()),
+        is_q8_(packing.is_q8) {
     source_ = QuantizedRow(g.cache, {max(slot.page, 0), slot.token, head}, packing);
     target_ = QuantizedRow(g.out, {0, token, head}, g.out.scheme_of_16_bits());
   }
 
   MLA_INLINE Loaded load(int col) const {
-    if (!present_ || col >= width_) return {};
+    if (!present_ || col >= width_ || is_q8_) return {};
     return {source_.load(col, width_, aligned_),
             source_.is_scaled(col) ? source_.load_scale(col) : 0};
   }
@@ -57,6 +60,7 @@ class GatheredRow {
     if (col >= width_) return;
     Values values = decode(loaded.codes, source_.code(col), source_.scheme());
     if (source_.is_scaled(col)) values = scaled(values, source_.decode_scale(loaded.scale));
+    if (is_q8_ && present_) values = read_q8(source_.start(), col);
     target_.store(col, width_, aligned_, encode(values, target_.code(col), target_.scheme()));
   }
 
@@ -64,6 +68,7 @@ class GatheredRow {
   int width_;
   bool aligned_;
   bool present_;
+  bool is_q8_;
   QuantizedRow source_;
   QuantizedRow target_;
 };

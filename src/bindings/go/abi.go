@@ -64,6 +64,7 @@ const (
 	FormatFp8_528F32      Format = 12
 	FormatFp8_132Shuffled Format = 13
 	FormatFp8_132Mx       Format = 14
+	FormatQ8_0            Format = 15
 	FormatFp32            Format = 32
 )
 
@@ -117,6 +118,7 @@ type Products int32
 const (
 	ProductsExact Products = 0
 	ProductsFp8   Products = 1
+	ProductsInt16 Products = 2
 )
 
 // IndexKind has the constants MLA_INDEX_*.
@@ -140,10 +142,12 @@ const (
 
 // ContextArgs is mla_context_args.
 type ContextArgs struct {
-	structSize uint32
-	Backend    Backend
-	Device     int32
-	CpuThreads int32
+	structSize  uint32
+	Backend     Backend
+	Device      int32
+	CpuThreads  int32
+	ParallelFor Address
+	UserData    Address
 }
 
 func (given *ContextArgs) pinned(pins *runtime.Pinner) *ContextArgs {
@@ -471,7 +475,7 @@ type AttentionArgs struct {
 	BatchInvariant   int32
 	EmptyLse         EmptyLse
 	Products         Products
-	reserved         int32
+	Softcap          float32
 }
 
 func (given *AttentionArgs) pinned(pins *runtime.Pinner) *AttentionArgs {

@@ -94,6 +94,7 @@ class Format(enum.IntEnum):
     FP8_528_F32 = 12
     FP8_132_SHUFFLED = 13
     FP8_132_MX = 14
+    Q8_0 = 15
     FP32 = 32
 
 
@@ -129,6 +130,7 @@ class EmptyLse(enum.IntEnum):
 class Products(enum.IntEnum):
     EXACT = 0
     FP8 = 1
+    INT16 = 2
 
 
 class IndexKind(enum.IntEnum):
@@ -166,6 +168,8 @@ class ContextArgs(Struct):
     backend: int = field(default=ct.c_int32)
     device: int = field(default=ct.c_int32)
     cpu_threads: int = field(default=ct.c_int32)
+    parallel_for: int | None = field(default=ct.c_void_p)
+    user_data: int | None = field(default=ct.c_void_p)
 
 
 @struct
@@ -432,7 +436,7 @@ class AttentionArgs(Struct):
     batch_invariant: int = field(default=ct.c_int32)
     empty_lse: int = field(default=ct.c_int32)
     products: int = field(default=ct.c_int32)
-    reserved: int = field(default=ct.c_int32)
+    softcap: float = field(default=ct.c_float)
 
 
 @struct

@@ -10,7 +10,7 @@ macro_rules! structs {
 
             impl Default for $name {
                 fn default() -> Self {
-                    // SAFETY: every field is a number or a raw pointer, or a struct of those.
+                    // SAFETY: every field is a number, a raw pointer or an optional function, or a struct of those.
                     let mut value: Self = unsafe { core::mem::zeroed() };
                     if [$(stringify!($field)),*][0] == "struct_size" {
                         let size = core::mem::size_of::<Self>() as u32;

@@ -46,6 +46,7 @@ pub const MLA_FORMAT_FP4_288_SPLIT: mla_format = 11;
 pub const MLA_FORMAT_FP8_528_F32: mla_format = 12;
 pub const MLA_FORMAT_FP8_132_SHUFFLED: mla_format = 13;
 pub const MLA_FORMAT_FP8_132_MX: mla_format = 14;
+pub const MLA_FORMAT_Q8_0: mla_format = 15;
 pub const MLA_FORMAT_FP32: mla_format = 32;
 
 pub type mla_encoding = i32;
@@ -75,6 +76,7 @@ pub const MLA_EMPTY_LSE_POSITIVE: mla_empty_lse = 1;
 pub type mla_products = i32;
 pub const MLA_PRODUCTS_EXACT: mla_products = 0;
 pub const MLA_PRODUCTS_FP8: mla_products = 1;
+pub const MLA_PRODUCTS_INT16: mla_products = 2;
 
 pub type mla_index_kind = i32;
 pub const MLA_INDEX_SLOT: mla_index_kind = 0;
@@ -86,6 +88,10 @@ pub const MLA_OPERATOR_SELECT: mla_operator = 1;
 pub const MLA_OPERATOR_TOPK: mla_operator = 2;
 pub const MLA_OPERATOR_VSA: mla_operator = 3;
 pub const MLA_OPERATOR_SCAN: mla_operator = 4;
+
+pub type mla_task = Option<unsafe extern "C" fn(job: *mut c_void, index: i32)>;
+
+pub type mla_parallel_for = Option<unsafe extern "C" fn(user_data: *mut c_void, tasks: i32, run: mla_task, job: *mut c_void)>;
 
 #[repr(C)]
 pub struct mla_context {
@@ -106,6 +112,8 @@ structs! {
         backend: mla_backend,
         device: i32,
         cpu_threads: i32,
+        parallel_for: mla_parallel_for,
+        user_data: *mut c_void,
     }
     mla_device_info {
         struct_size: u32,
@@ -302,7 +310,7 @@ structs! {
         batch_invariant: i32,
         empty_lse: mla_empty_lse,
         products: mla_products,
-        reserved: i32,
+        softcap: f32,
     }
     mla_call_info {
         struct_size: u32,

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._abi import AttentionArgs, Cache, Format
 from ._attention_args import describe_decode, describe_prefill
 from ._cache import CacheOptions
-from ._call import HALVES, context_for
-from ._description import Inputs
+from ._call import context_for
+from ._description import E4M3, Inputs
 from ._operator import Operator, given, require_tensor
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class AttentionOptions(CacheOptions, total=False):
     q_rope: Tensor | None  # [tokens, heads, d_rope], the queries' last values, if q lacks them
     q_scale: Tensor | None  # one float32; 16-bit queries ignore it
     softmax_scale: float | None  # default 1 / sqrt(d_qk)
+    softcap: float | None  # a logit x becomes softcap * tanh(x / softcap), before any bias
     sinks: Tensor | None  # [heads] of float32
 
     # Keys in a cache.
@@ -90,6 +91,7 @@ class AttentionOptions(CacheOptions, total=False):
 
     batch_invariant: bool | None
     fp8_products: bool | None
+    int16_products: bool | None
     kernel: str | None
 
     # Results.
@@ -108,7 +110,7 @@ def _allocate(inputs: Inputs) -> None:
     rows, d_qk = q.shape[:-1], q.shape[-1]
     if "out" not in inputs:
         is_fp16 = getattr(inputs.get("cache"), "dtype", None) == torch.float16
-        dtype = q.dtype if q.dtype in HALVES else torch.float16 if is_fp16 else torch.bfloat16
+        dtype = q.dtype if q.dtype not in E4M3 else torch.float16 if is_fp16 else torch.bfloat16
         if "v" in inputs:
             d_v = inputs["v"].shape[-1]
         elif "d_v" in inputs:

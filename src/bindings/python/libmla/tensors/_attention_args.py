@@ -162,7 +162,7 @@ def _masks(call: Description, args: AttentionArgs) -> None:
 
 def _results(call: Description, args: AttentionArgs, d_v: int) -> Tensor:
     inputs = call.inputs
-    out = call.tensor("out", call.for_tokens(args.heads, d_v), HALVES)
+    out = call.tensor("out", call.for_tokens(args.heads, d_v), (*HALVES, *FLOAT32))
     args.out_format, args.out_rounding = format_of(out), call.rounding()
     call.strided(args, "out", "out_strides", "out", call.by_request(out))
     for name in ("lse", "max_logits"):
@@ -187,7 +187,7 @@ def _describe(call: Description, is_decode: bool) -> Launch:
     for name, needed in _NEEDS.items():
         if name in inputs and needed not in inputs:
             raise ValueError(f"{needed} is None; it is required with {name}")
-    q, d_rope = call.queries(args, (*HALVES, *E4M3)), 0
+    q, d_rope = call.queries(args, (*HALVES, *E4M3, *FLOAT32)), 0
     if "q_rope" in inputs:
         rope = call.tensor("q_rope", call.for_tokens(args.heads, None), (q.dtype,))
         if (d_rope := rope.shape[-1]) > 0:
@@ -207,7 +207,12 @@ def _describe(call: Description, is_decode: bool) -> Launch:
     call.packed(args, "sinks", "sinks", (args.heads,), FLOAT32)
     args.softmax_scale, args.kernel = call.positive("softmax_scale"), call.kernel()
     args.batch_invariant = bool(inputs.get("batch_invariant"))
+    args.softcap = call.positive("softcap")
+    if inputs.get("fp8_products") and inputs.get("int16_products"):
+        raise ValueError("fp8_products and int16_products are both set; a call has one kind")
     args.products = Products.FP8 if inputs.get("fp8_products") else Products.EXACT
+    if inputs.get("int16_products"):
+        args.products = Products.INT16
 
     if _results(call, args, d_v).numel() == 0:
         return do_nothing

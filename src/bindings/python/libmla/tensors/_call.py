@@ -37,6 +37,7 @@ _BLOCK_FORMATS = [
     (Format.FP8_132_SHUFFLED, 132, 128),
     (Format.FP8_132_MX, 132, 128),
 ]
+_Q8_BYTES, _Q8_VALUES = 34, 32  # in a block of q8_0
 _FORMAT_NAMES = {each.value: name.lower() for name, each in Format.__members__.items()}
 
 Shape = Sequence[int | None]  # None is any size
@@ -91,6 +92,8 @@ def formats_of(cache: Tensor, name: str | None) -> list[tuple[str, int]]:
         for stored, size, values in _BLOCK_FORMATS
         if size == width and cache.dtype not in HALVES
     ]
+    if cache.dtype not in FORMATS and width % _Q8_BYTES == 0:
+        blocks.append(("q8_0", width // _Q8_BYTES * _Q8_VALUES))
     found = plain + blocks if cache.dtype in FORMATS else blocks + plain
     return [each for each in found if name is None or each[0] == name]
 

@@ -104,7 +104,7 @@ class Description(Call):
         else:
             args.batch, args.q_len = len(q), q.shape[1] if axes == 4 else 1
         args.heads = q.shape[-2]
-        args.q_format, args.q_encoding = FORMATS[q.dtype]
+        args.q_format, args.q_encoding = FORMATS.get(q.dtype, (Format.FP32, Encoding.OCP))
         self.strided(args, "q", "q_strides", "q", self.by_request(q))
         return q
 

@@ -1,30 +1,23 @@
-// Products of bf16 values without conversion, by AVX-512 BF16 or by AMX. Both instructions sum over
-// adjacent pairs: pairs of columns in Q K^T, and pairs of keys in P V. Weights are rounded to bf16,
-// as on GPUs.
-#include <immintrin.h>
-
-#include "kernels/cpu/vectors.hpp"
+// Products of bf16 values without conversion, by AVX-512 BF16 or by AMX.
+#include "kernels/cpu/pairs.hpp"
 
 namespace mla::cpu {
 namespace {
 
-using Pairs = uint32_t __attribute__((vector_size(sizeof(Floats)), may_alias));
 static_assert(2 * kLanes == kProductStep, "a vector of pairs is a step");
 
-using Values = Lists<const Column, std::extent_v<decltype(Bf16Tile::values), 1>>;
-using Keys = Matrix<uint32_t, kMaxDqk / 2, 1>;
 using Weights = Matrix<uint32_t, Bf16Tile::kKeys / 2, 1>;
 
 // Transposes 16 x 16 words. Each round moves one bit of the row index into the column index.
-MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
+MLA_INLINE void transpose(Words (&rows)[kLanes]) {
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
-    Pairs zipped[kLanes];
+    Words zipped[kLanes];
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) {
       const Ints places =
           Ints{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + i % 2 * kLanes / 2;
-      zipped[i] = reinterpret_cast<Pairs>(_mm512_permutex2var_epi32(
+      zipped[i] = reinterpret_cast<Words>(_mm512_permutex2var_epi32(
           reinterpret_cast<__m512i>(rows[i / 2]), reinterpret_cast<__m512i>(places),
           reinterpret_cast<__m512i>(rows[i / 2 + kLanes / 2])));
     }
@@ -37,8 +30,7 @@ MLA_INLINE void transpose(Pairs (&rows)[kLanes]) {
 // and so on, and the second list gets the rest.
 void pair_values(Bf16Tile& tile, Extent extent) {
   for (int key = 0; key < extent.keys; key += 2) {
-    const uint16_t* row =
-        tile.steps[key / kProductStep] + ptrdiff_t{key % kProductStep} * kMaxDqk + extent.value_col;
+    const uint16_t* row = value_of(key, tile, extent);
     for (int list = 0; list < extent.value_cols / kLanes; list += 2, row += kProductStep) {
       const __m512i even = _mm512_loadu_si512(row);
       const __m512i odd = _mm512_loadu_si512(row + kMaxDqk);
@@ -63,20 +55,14 @@ void read_row(const QueryTile& q_tile, int row, float factor, Extent extent, flo
 // A query tile's weights, rounded and transposed for P V.
 class Probabilities {
  public:
-  // Rounds halves up, which for weights is as good as rounding to even. A NaN has already reached
-  // the row's sum.
   void take(QueryTile& q_tile, Extent extent) {
-    const auto rounded = [&](int key) {
-      return reinterpret_cast<Pairs>(part(q_tile.scores[key], 0)) + 0x8000U;
-    };
     for (int key = 0; key < extent.keys; key += kProductStep) {
-      Pairs rows[kLanes];
+      Words rows[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        rows[i] = rounded(key + 2 * i) >> 16 | (rounded(key + 2 * i + 1) & 0xffff0000U);
+      for (int i = 0; i < kLanes; ++i) rows[i] = weight_pairs(q_tile, key + 2 * i, 0);
       transpose(rows);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) *reinterpret_cast<Pairs*>(&words_[i][key / 2]) = rows[i];
+      for (int i = 0; i < kLanes; ++i) *reinterpret_cast<Words*>(&words_[i][key / 2]) = rows[i];
     }
     rescale_output(q_tile, extent);
   }
@@ -87,34 +73,23 @@ class Probabilities {
   alignas(Column) uint32_t words_[kQueryTileRows][Bf16Tile::kKeys / 2];
 };
 
-Keys keys_from(int key, const Bf16Tile& tile, Extent extent) {
-  return {reinterpret_cast<const uint32_t*>(tile.steps[key / kProductStep]), kProductStep,
-          extent.depth / 2};
-}
-
 struct ByVectors {
   static constexpr int kQueryTiles = kMaxQueryTiles;
   static constexpr int kParts = 2;
 
   static constexpr auto kAddPair = [](Floats sum, uint32_t pair, Floats factors) -> Floats {
-    return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(Pairs{} + pair),
+    return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(Words{} + pair),
                             reinterpret_cast<__m512bh>(factors));
   };
 
-  static void score(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
-                    Prefetcher& ahead) {
-    for (int key = 0; key < extent.keys; key += kProductStep) {
-      multiply<false, kQueryTiles>(keys_from(key, tile, extent), in_q_tiles(q_tiles->q),
-                                   in_q_tiles(q_tiles->scores + key), count, ahead, kAddPair);
-    }
-  }
+  static constexpr auto score = score_pairs<kAddPair>;
 
   static void accumulate(QueryTile* q_tiles, int count, const Bf16Tile& tile, Extent extent,
                          Prefetcher& ahead) {
     for (int i = 0; i < count; ++i) {
       Probabilities probabilities;
       probabilities.take(q_tiles[i], extent);
-      multiply<true, kQueryTiles>(probabilities.weights(extent), Values{tile.values[0]},
+      multiply<true, kQueryTiles>(probabilities.weights(extent), ValuePairs{tile.values[0]},
                                   Output{q_tiles[i].out}, extent.value_cols / kLanes, ahead,
                                   kAddPair);
     }
@@ -180,12 +155,13 @@ struct ByTiles {
                     Prefetcher& ahead) {
     TileRegisters tiles;
     for (int key = 0; key < extent.keys; key += kProductStep) {
-      const Keys keys = keys_from(key, tile, extent);
+      const KeyPairs keys = keys_from(key, tile, extent);
       for_each_sum(count, [&](auto sum) { tiles.clear<sum>(); });
       for (int k = 0; k < keys.k_count; k += kLanes) {
         ahead.ask(kSumTerms * 2 * count);
         for_each_sum(count, [&](auto sum) {
-          if (sum < 2) tiles.stream<kBlock + sum % 2>(keys.at(sum * kLanes, k), Keys::kRowBytes);
+          if (sum < 2)
+            tiles.stream<kBlock + sum % 2>(keys.at(sum * kLanes, k), KeyPairs::kRowBytes);
           if (sum % 2 == 0) tiles.load<kQueryTile + sum / 2>(q_tiles[sum / 2].q + k);
           tiles.add_product<sum, kBlock + sum % 2, kQueryTile + sum / 2>();
         });
@@ -234,9 +210,9 @@ struct ByTiles {
 };
 
 template <class By>
-constexpr Products<Bf16Tile> kProducts{By::kQueryTiles, By::kParts, write_query<uint32_t>,
-                                       pair_values,     By::score,  By::accumulate,
-                                       read_row};
+constexpr Products<Bf16Tile> kProducts{By::kQueryTiles,       By::kParts,  2,
+                                       write_query<uint32_t>, pair_values, By::score,
+                                       By::accumulate,        read_row};
 
 }  // namespace
 

@@ -1,0 +1,303 @@
+// One split on one CPU thread. It converts a KV tile to the form that its products take, and runs
+// each of its 16-row query tiles against it. Keys that no row sees are not read, and a query tile
+// skips the KV tiles of which it sees nothing.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <span>
+#include <utility>
+
+#include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/common/scheduler/float_results.hpp"
+#include "kernels/cpu/row_masks.hpp"
+#include "kernels/cpu/tile_order.hpp"
+
+namespace mla::cpu {
+
+// Up to kTileKeys consecutive keys of a KV tile. A word has a bit for each.
+struct Part {
+  int place;  // the tile row of its first key
+  int keys;   // with padding
+  uint64_t present;
+  // Keys that only some rows see, and whose values are not finite. They are zeros in the tile,
+  // since a weight of 0 would not keep them from the other rows, and the rows that see them become
+  // NaN.
+  uint64_t withheld;
+  PartMask mask;
+};
+
+template <class Tile>
+struct Buffers {
+  QueryTile q_tiles[kQueryTiles];
+  Tile tile;
+  RowMasks masks;
+  Part parts[Tile::kKeys / kTileKeys];
+};
+
+template <class Tile>
+class SplitAttention {
+  using Value = Tile::Value;
+  static constexpr bool kIsBf16Tile = std::is_same_v<Tile, Bf16Tile>;
+
+ public:
+  SplitAttention(const Problem& p, const Schedule& s, const Simd& simd,
+                 const Products<Tile>& products, const Split& split, Buffers<Tile>& buffers)
+      : p_(p),
+        s_(s),
+        simd_(simd),
+        products_(products),
+        split_(split),
+        order_(p, split),
+        buffers_(buffers),
+        q_tiles_(ceil_div(split.block.rows, kQueryTileRows)),
+        extent_{0, round_up(p.d_qk, kProductStep), p.has_cache() ? 0 : kSeparateCols,
+                round_up(p.d_v, kProductStep), p.scale_log2} {}
+
+  // Computes the split. `next` is the split that the thread takes after it, if any, whose first
+  // keys are prefetched.
+  void run(const Split* next) {
+    buffers_.masks.start(p_, split_, q_tiles_ * kQueryTileRows);
+    for (int q_tile = 0; q_tile < q_tiles_; ++q_tile) start(q_tile);
+    for (int source = 0; source < kSources; ++source) {
+      const KeyRun& run = split_.runs[source];
+      for (int key = run.begin; key < run.end;) {
+        key = load_tile(p_.sources[source], run, key);
+        if (key < run.end || next == nullptr) {
+          plan_prefetch(p_.sources[source], order_, run, key);
+        } else {
+          plan_prefetch(p_.sources[0], TileOrder(p_, *next), next->runs[0], next->runs[0].begin);
+        }
+        attend_to_tile();
+      }
+    }
+    for (int row = 0; row < split_.block.rows; ++row) store(row);
+  }
+
+ private:
+  std::span<Part> parts() const { return {buffers_.parts, part_count_}; }
+
+  void convert(Code code, const char* from, float* to, int count) const {
+    read_floats(simd_, code, from, to, count);
+  }
+
+  static void convert(Code /*bf16*/, const char* from, uint16_t* to, int count) {
+    std::memcpy(to, from, count * sizeof *to);
+  }
+
+  // Converts a row, in runs of columns that share a number format and a scale.
+  void read(const QuantizedTensor& tensor, RowIndex at, Value* to) const {
+    if constexpr (!kIsBf16Tile) {
+      if (tensor.format == Format::kQ8)
+        return simd_.q8_to_floats(tensor.latent.row(at), to, p_.d_qk);
+    }
+    const QuantizedRow row(tensor, at);
+    for (int col = 0, count = 0; col < p_.d_qk; col += count) {
+      const Code code = row.code(col);
+      count = (col < tensor.rope_col ? tensor.rope_col : p_.d_qk) - col;
+      if (!row.is_scaled(col)) {
+        convert(code, row.column(col), to + col, count);
+      } else if constexpr (!kIsBf16Tile) {
+        count = min(count, tensor.scheme.is_shuffled ? kChunkBytes : 1 << tensor.scheme.group_log2);
+        simd_.dequantize(tensor.scheme.minifloat(code),
+                         reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
+                         to + col, count);
+      }
+    }
+  }
+
+  void start(int index) {
+    QueryTile& q_tile = buffers_.q_tiles[index];
+    for (int lane = 0; lane < kQueryTileRows; ++lane) {
+      const int row = index * kQueryTileRows + lane;
+      std::array<Value, kMaxDqk> query{};
+      if (row < split_.block.rows) read(p_.q, split_.block.locate(p_, row), query.data());
+      products_.write_query(q_tile, lane, extent_, query.data());
+    }
+    std::fill_n(q_tile.out, extent_.value_cols, Column{});
+    std::fill_n(q_tile.max.rows, kQueryTileRows, -kInfinity);
+    std::fill_n(q_tile.sum, kQueryTileRows, 0);
+  }
+
+  // Points the prefetcher at the tile that starts at `key`. It covers as much of each part as is
+  // contiguous in memory.
+  void plan_prefetch(const KeySource& source, const TileOrder& order, const KeyRun& run, int key) {
+    ahead_ = {};
+    const Tensor& rows = source.rows.latent;
+    const int64_t step = source.pages.page_size.value() > 1 ? rows.token_stride : rows.outer_stride;
+    if (p_.queries.listing != Listing::kNone || step > kMaxDqk * kValueBytes) return;
+    // Prefetching runs this much ahead of an even pace, so that the last lines arrive in time.
+    constexpr float kHaste = 1.2F;
+    const int terms =
+        extent_.keys * (extent_.depth + extent_.value_cols) / products_.word_values * q_tiles_;
+    const float share = kHaste / static_cast<float>(max(terms, 1));
+    for (int part = 0; part < products_.parts && key < run.end; ++part, key += kTileKeys) {
+      const KeyRun next = order.at(run, key);
+      const KeySlot slot = source.locate(next, next.begin, p_.faults);
+      if (!slot.present()) return;
+      const int wanted = min(next.end - next.begin, kTileKeys);
+      const KeySlot last = source.locate(next, next.begin + wanted - 1, p_.faults);
+      const char* first = rows.row({slot.page, slot.token, 0});
+      // Small pages that follow each other in memory count as one.
+      const bool is_run =
+          last.present() && rows.row({last.page, last.token, 0}) - first == (wanted - 1) * step;
+      const int keys = is_run ? wanted : min(wanted, source.pages.page_size.value() - slot.token);
+      const int lines = keys * static_cast<int>(step) / Prefetcher::kLineBytes;
+      ahead_.parts[part] = {first, lines};
+      ahead_.pace += static_cast<float>(lines) * share;
+    }
+  }
+
+  // Loads the tile that starts at `key`, and returns the key after it. Parts that no row sees are
+  // left out, unless the call is batch-invariant and its tiles must not depend on the rows.
+  int load_tile(const KeySource& source, const KeyRun& run, int key) {
+    extent_.keys = 0;
+    part_count_ = 0;
+    for (; std::cmp_less(part_count_, products_.parts) && key < run.end; key += kTileKeys) {
+      const KeyRun keys = order_.at(run, key);
+      if (keys.empty()) continue;
+      Part& part = buffers_.parts[part_count_];
+      buffers_.masks.read(p_, simd_, keys, part.mask);
+      if (part.mask.seen_by_any == 0 && !(p_.invariant && products_.parts > 1)) continue;
+      load_part(source, keys, part);
+      ++part_count_;
+    }
+    if (products_.prepare != nullptr && part_count_ > 0) products_.prepare(buffers_.tile, extent_);
+    return key;
+  }
+
+  // Returns the address of kTileKeys keys if the cache already has them in the tile's layout, and
+  // else null.
+  const uint16_t* find_in_place(const KeySource& source, const KeyRun& run, int head) const {
+    const QuantizedTensor& rows = source.rows;
+    if (run.list != nullptr || !p_.aligned || rows.rope_col != kMaxDqk ||
+        rows.latent.token_stride != sizeof *Tile::rows)
+      return nullptr;
+    const KeySlot first = source.locate(run, run.begin, p_.faults);
+    const bool is_whole =
+        first.present() && source.pages.page_size.value() - first.token >= kTileKeys;
+    return is_whole
+               ? reinterpret_cast<const uint16_t*>(rows.latent.row({first.page, first.token, head}))
+               : nullptr;
+  }
+
+  void load_part(const KeySource& source, const KeyRun& run, Part& part) {
+    const int head = p_.kv_repeats.quotient(split_.block.kv_head);
+    const int cols = max(extent_.depth, extent_.value_col + extent_.value_cols);
+    part.place = extent_.keys;
+    part.keys = round_up(min(run.end - run.begin, kTileKeys), kProductStep);
+    part.present = part.withheld = 0;
+    extent_.keys += part.keys;
+    if constexpr (kIsBf16Tile) {
+      const uint16_t* in_place =
+          part.mask.seen_by_all == UINT64_MAX ? find_in_place(source, run, head) : nullptr;
+      const uint16_t* first = in_place != nullptr ? in_place : buffers_.tile.rows[part.place];
+      for (int key = 0; key < part.keys; key += kProductStep)
+        buffers_.tile.steps[(part.place + key) / kProductStep] = first + ptrdiff_t{key} * kMaxDqk;
+      if (in_place != nullptr) {
+        part.present = UINT64_MAX;
+        return;
+      }
+    }
+    // All slots are looked up first. Between rows, each lookup would wait for the stores of the row
+    // before.
+    std::array<KeySlot, kTileKeys> slots;
+    for (int key = 0; key < part.keys; ++key)
+      slots[key] = source.locate(run, run.begin + key, p_.faults);
+    for (int key = 0; key < part.keys; ++key) {
+      const uint64_t bit = uint64_t{1} << key;
+      const bool is_read = slots[key].present() && (part.mask.seen_by_any & bit) != 0;
+      Value* row = buffers_.tile.rows[part.place + key];
+      std::fill(row + (is_read ? p_.d_qk : 0), row + cols, Value{});
+      if (!is_read) continue;
+      part.present |= bit;
+      const RowIndex at{slots[key].page, slots[key].token, head};
+      read(source.rows, at, row);
+      if (!p_.has_cache())
+        convert(source.rows.scheme.latent, p_.values.row(at), row + extent_.value_col, p_.d_v);
+      if ((part.mask.seen_by_all & bit) != 0 || has_finite_value(row)) continue;
+      part.withheld |= bit;
+      std::fill_n(row, cols, Value{});
+    }
+  }
+
+  bool has_finite_value(const Value* row) const {
+    const auto columns = static_cast<int>(extent_.value_cols * sizeof(Value) / sizeof(Column));
+    return !simd_.has_special(row + extent_.value_col, columns,
+                              kIsBf16Tile ? 0x7f807f80U : 0x7f800000U);
+  }
+
+  bool sees_any(int q_tile) const {
+    uint64_t seen = 0;
+    for (const Part& part : parts()) {
+      for (int lane = 0; lane < kQueryTileRows; ++lane)
+        seen |= part.mask.seen[q_tile * kQueryTileRows + lane] & part.present;
+    }
+    return seen != 0;
+  }
+
+  // Takes the query tiles that see any of the KV tile, as many at once as the products do.
+  void attend_to_tile() {
+    for (int first = 0, count = 0; first < q_tiles_; first += max(count, 1)) {
+      count = 0;
+      while (count < min(products_.q_tiles, q_tiles_ - first) && sees_any(first + count)) ++count;
+      if (count == 0) continue;
+      QueryTile* q_tiles = &buffers_.q_tiles[first];
+      products_.score(q_tiles, count, buffers_.tile, extent_, ahead_);
+      for (int q_tile = first; q_tile < first + count; ++q_tile) apply_softmax(q_tile);
+      products_.accumulate(q_tiles, count, buffers_.tile, extent_, ahead_);
+    }
+  }
+
+  // Turns a query tile's scores into weights.
+  void apply_softmax(int index) {
+    QueryTile& q_tile = buffers_.q_tiles[index];
+    const bool takes_logits = p_.bias.exists() || p_.softcap_log2 > 0;
+    if (takes_logits) simd_.to_logits(q_tile, p_.softcap_log2, extent_);
+    for (const Part& part : parts()) {
+      Column* scores = q_tile.scores + part.place;
+      std::array<uint64_t, kQueryTileRows> seen;
+      uint64_t seen_by_all = UINT64_MAX;
+      for (int lane = 0; lane < kQueryTileRows; ++lane) {
+        const int row = index * kQueryTileRows + lane;
+        seen_by_all &= seen[lane] = part.mask.seen[row] & part.present;
+        if (const float* bias = part.mask.bias[row]) {
+          for (int key = 0; key < part.keys; ++key)
+            scores[key].rows[lane] = Bias::add_finite(scores[key].rows[lane], bias[key]);
+        }
+        if (const uint64_t spoilt = seen[lane] & part.withheld; spoilt != 0)
+          scores[std::countr_zero(spoilt)].rows[lane] = kNan;
+      }
+      if (seen_by_all != low_bits(part.keys)) simd_.hide(scores, part.keys, seen.data());
+    }
+    simd_.softmax(q_tile, takes_logits ? 1.0F : p_.scale_log2, extent_);
+  }
+
+  void store(int row) const {
+    const QueryTile& q_tile = buffers_.q_tiles[row / kQueryTileRows];
+    const int lane = row % kQueryTileRows;
+    const Softmax softmax{q_tile.max.rows[lane], static_cast<float>(q_tile.sum[lane])};
+    FloatPartialRow whole;
+    auto& [out, lse2] =
+        split_.is_partial() ? *s_.partial<FloatPartialRow>(split_.partial_row + row) : whole;
+    const RowEnd end = softmax.finish(split_.sink_logit(p_, row));
+    lse2 = end.lse2;
+    products_.read_row(q_tile, lane, end.normalizer, extent_, out);
+    if (!split_.is_partial()) store_floats(p_, split_.block.locate(p_, row), 0, out, p_.d_v);
+    split_.store_statistics(p_, s_, row, lse2, softmax.max);
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  const Simd& simd_;
+  const Products<Tile>& products_;
+  const Split& split_;
+  TileOrder order_;
+  Buffers<Tile>& buffers_;
+  int q_tiles_;
+  Extent extent_;
+  Prefetcher ahead_;
+  size_t part_count_ = 0;
+};
+
+}  // namespace mla::cpu
