@@ -24,6 +24,7 @@ CLIENTS = {
     "src/harness": ["src/reference"],
     "src/cli": ["src/harness", "src/reference"],
     "src/bindings": [],
+    "src/integrations": [],
 }
 
 # Capturing a graph takes the GPU runtime, whose two spellings this header hides.
