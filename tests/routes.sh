@@ -88,23 +88,40 @@ route_mpi() {
 }
 
 route_rust() {
-  cp -r "$root/src/bindings/rust" crate
+  # The tests run in the crate as a registry would deliver it.
+  git clone --quiet "$url" checkout
+  cargo package --quiet --no-verify --manifest-path checkout/Cargo.toml
+  mkdir crate
+  tar -xf checkout/target/package/*.crate -C crate --strip-components 1
   (cd crate && installed cargo clippy --all-targets -- -D warnings && installed cargo test)
-  # With no libmla installed, the dependency builds its own.
+
+  # With no libmla installed, a vendored dependency builds its own.
   cargo new --vcs none server
-  cp crate/examples/decode.rs server/src/main.rs
-  (cd server && cargo add mla --git "$url" && PKG_CONFIG_LIBDIR=$work/none MLA_CMAKE_FLAGS=${quick[*]} cargo run)
+  cp "$root/src/bindings/rust/examples/decode.rs" server/src/main.rs
+  mkdir server/.cargo
+  (cd server && export CARGO_HOME=$work/cargo && cargo add mla-attention --git "$url" &&
+    cargo vendor >vendor.toml && mv vendor.toml .cargo/config.toml && rm -r "$CARGO_HOME" &&
+    PKG_CONFIG_LIBDIR=$work/none MLA_CMAKE_FLAGS=${quick[*]} cargo run --offline)
 }
 
-route_go() {
+route_go() (
   # Go would remember where an earlier run's prefix was.
-  export GOCACHE=$work/go-cache
-  (cd "$root/src/bindings/go" && installed go vet ./... && installed go test -count 1 ./...)
-  mkdir module
-  cp "$root/src/bindings/go/examples/decode/main.go" module
-  (cd module && go mod init server &&
-    go mod edit -require libmla@v0.0.0 -replace libmla="$root/src/bindings/go" && installed go run .)
-}
+  export GOCACHE=$work/go-cache GOMODCACHE=$work/go-modules GOFLAGS=-modcacherw
+  local package=$root/src/bindings/go module
+  (cd "$package" && installed go vet ./... && installed go test -count 1 ./...)
+
+  # Git takes the repository that the module's path names from this checkout.
+  module=$(cd "$package" && go list -m)
+  export GOPRIVATE=$module GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=url.$url.insteadOf \
+    GIT_CONFIG_VALUE_0=https://${module%%.git/*} GIT_ALLOW_PROTOCOL=https:file GOPROXY=off
+  mkdir fetching replacing
+  cp "$package/examples/decode/main.go" fetching
+  (cd fetching && go mod init server && go get "$module@$(git -C "$root" rev-parse HEAD)" && installed go run .)
+
+  sed "s|$module|libmla|" "$package/examples/decode/main.go" >replacing/main.go
+  (cd replacing && go mod init server &&
+    go mod edit -require libmla@v0.0.0 -replace libmla="$package" && installed go run .)
+)
 
 # Tests an installed wheel. PyTorch, pytest and the engines come from the python3 on the path.
 test_wheel() {

@@ -1,5 +1,5 @@
 //! Links libmla.a, so that programs need no library path. It is the installed one if pkg-config
-//! finds that, and is otherwise built from the sources around this crate.
+//! finds that, and is otherwise built from the sources in this crate.
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -24,7 +24,7 @@ fn cmake(command: &mut Command) {
 
 /// Returns the path of its mla.pc.
 fn build() -> PathBuf {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../..");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR"));
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
     for folder in [
         "cmake",

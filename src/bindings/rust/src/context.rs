@@ -146,7 +146,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: its buffers and streams are gone, and whoever queued a call has waited for it.
+        let _ = self.default_stream().synchronize();
+        // SAFETY: its buffers and streams are gone, and whoever queued a call on another stream has
+        // waited for it.
         unsafe { sys::mla_context_destroy(self.0) }
     }
 }

@@ -34,6 +34,13 @@ pub(crate) unsafe fn text(pointer: *const c_char) -> String {
         .into_owned()
 }
 
+pub(crate) fn invalid(message: String) -> Error {
+    Error {
+        status: sys::MLA_ERROR_INVALID_ARGUMENT,
+        message,
+    }
+}
+
 pub(crate) fn check(status: sys::mla_status) -> Result<()> {
     if status == sys::MLA_OK {
         return Ok(());

@@ -2,10 +2,10 @@ use std::ffi::c_void;
 use std::mem::{size_of, size_of_val};
 use std::ptr;
 
-use crate::error::{check, Error, Result};
+use crate::error::{check, invalid, Result};
 use crate::{sys, Context};
 
-/// What a [`Buffer`] can hold. bf16 and fp16 go as `u16`.
+/// What a [`Buffer`] can hold.
 ///
 /// # Safety
 /// The type has no padding, any bits are a value of it, and it is aligned to at most 256 bytes.
@@ -19,10 +19,10 @@ macro_rules! elements {
 }
 elements!(u8 i8 u16 i16 u32 i32 u64 i64 f32);
 
-/// Device memory, freed when it is dropped.
+/// Device memory. Dropping it waits for the default stream, and then frees it.
 #[derive(Debug)]
 pub struct Buffer<'a, T> {
-    context: &'a Context,
+    pub(crate) context: &'a Context,
     pointer: *mut T,
     len: usize,
 }
@@ -44,13 +44,6 @@ pub struct Stream<'a> {
 unsafe impl Send for Stream<'_> {}
 // SAFETY: and several at once.
 unsafe impl Sync for Stream<'_> {}
-
-fn invalid(message: String) -> Error {
-    Error {
-        status: sys::MLA_ERROR_INVALID_ARGUMENT,
-        message,
-    }
-}
 
 impl Context {
     /// A copy of `values` on the device.
@@ -191,7 +184,8 @@ impl<T: Element> Buffer<'_, T> {
 
 impl<T> Drop for Buffer<'_, T> {
     fn drop(&mut self) {
-        // SAFETY: it came from this context's mla_malloc.
+        let _ = self.context.default_stream().synchronize();
+        // SAFETY: it came from this context's mla_malloc, and no safe call still uses it.
         unsafe { sys::mla_free(self.context.as_ptr(), self.pointer.cast()) };
     }
 }

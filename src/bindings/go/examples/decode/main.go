@@ -6,7 +6,7 @@ import (
 	"log"
 	"math"
 
-	mla "libmla"
+	mla "git.example/libmla.git/src/bindings/go"
 )
 
 const heads, dQk, dV = 16, 576, 512
