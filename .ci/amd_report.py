@@ -2,7 +2,7 @@
 """Reports on the AMD machine code of a HIP build, since no AMD GPU runs in CI.
 
 Fails if a kernel uses scratch memory, or an attention kernel's main loop lacks its target's
-matrix instruction, or if the widest 16-bit form falls below its target's least share.
+matrix instruction, or if one of the widest forms falls below its least share.
 docs/targets.md explains the columns.
 """
 
@@ -30,7 +30,7 @@ class Target:
     registers: int = 512  # of each lane of a SIMD
     granule: int = 8  # in which those are dealt out
     most_waves: int = 8
-    least_share: float = 0
+    gated_depth: int = 0  # of the matrix instruction, on a target whose shares are gated
 
     @property
     def issue_cycles(self) -> int:
@@ -40,16 +40,35 @@ class Target:
 RDNA3 = Target(("v_wmma",), 32, lds_kib=128, lanes=32, registers=1536, granule=24, most_waves=16)
 TARGETS = {
     "gfx90a": Target(("v_mfma",), 32),
-    "gfx942": Target(("v_mfma",), 16, least_share=0.6),
-    "gfx950": Target(("v_mfma_f32_16x16x32",), 16, lds_kib=160, least_share=0.6),
+    "gfx942": Target(("v_mfma",), 16, gated_depth=16),
+    "gfx950": Target(("v_mfma_f32_16x16x32",), 16, lds_kib=160, gated_depth=32),
     "gfx1100": RDNA3,
     "gfx1201": replace(RDNA3, matrix_cycles=16),
     "gfx906": Target(("v_fma", "v_mac", "v_mad_f32"), 4, registers=256, granule=4, most_waves=10),
 }
 
 # In the order of hip::Keys.
-KEYS = ["latent", "quantized", "fp8", "expanded", "any 16-bit", "any"]
-WIDEST = "attention Bf16 latent 64"
+KEYS = ["latent", "quantized", "e4m3", "fp8_656", "fp8_584", "expanded", "any 16-bit", "any"]
+
+
+@dataclass(frozen=True)
+class Gate:
+    rows: int
+    columns: int  # of a key and its value together
+    least_shares: dict[str, float]  # by target
+
+    def products(self, target: Target) -> int:
+        """The matrix instructions that each wave needs for a tile of 32 keys."""
+        return self.rows * 32 * self.columns // (16 * 16 * target.gated_depth * SIMDS)
+
+
+GATES = {
+    "attention Bf16 latent 64": Gate(64, 576 + 512, {"gfx942": 0.6, "gfx950": 0.6}),
+    "attention Bf16 e4m3 64": Gate(64, 576 + 512, {"gfx942": 0.55, "gfx950": 0.55}),
+    "attention Bf16 fp8_656 64": Gate(64, 576 + 512, {"gfx942": 0.55, "gfx950": 0.55}),
+    "attention Bf16 fp8_584 64": Gate(64, 512 + 512, {"gfx942": 0.55, "gfx950": 0.55}),
+    "attention Bf16 expanded 128": Gate(128, 192 + 128, {"gfx942": 0.55, "gfx950": 0.45}),
+}
 
 # By prefix; the first that matches counts.
 KINDS = {
@@ -108,28 +127,34 @@ def forward_order(code: list[Instruction]) -> list[int]:
     return finished[::-1]
 
 
-def merit(mix: Counter[str]) -> tuple[int, int]:
-    return mix["matrix"], -mix.total()
-
-
-def main_loop(code: list[Instruction]) -> Counter[str]:
-    """The instructions of the shortest way round a loop, among those with the most products."""
+def ways_round(code: list[Instruction]) -> list[Counter[str]]:
+    """For each loop and each number of products, the instructions of the shortest way round."""
     order = forward_order(code)
     place = {index: at for at, index in enumerate(order)}
     latches = [(i, head) for i in order for head in code[i].successors if place[head] <= place[i]]
-    rounds: list[Counter[str]] = []
+    ways: list[Counter[str]] = []
     for latch, head in latches:
-        before: dict[int, Counter[str]] = {head: Counter()}
+        before: dict[int, dict[int, Counter[str]]] = {head: {0: Counter()}}
         for index in order[place[head] : place[latch] + 1]:
-            if index not in before:
-                continue
-            mix = before[index].copy()
-            mix[code[index].kind] += 1
-            if index == latch:
-                rounds.append(mix)
-            for other in code[index].successors:
-                before[other] = max(mix, before.get(other, mix), key=merit)
-    return max((mix for mix in rounds if mix["matrix"] > 0), key=merit, default=Counter())
+            for earlier in before.pop(index, {}).values():
+                mix = earlier.copy()
+                mix[code[index].kind] += 1
+                if index == latch:
+                    ways.append(mix)
+                for other in code[index].successors:
+                    known = before.setdefault(other, {})
+                    known[mix["matrix"]] = min(
+                        mix, known.get(mix["matrix"], mix), key=Counter.total
+                    )
+    return ways
+
+
+def main_loop(code: list[Instruction], needed: int | None) -> Counter[str]:
+    """The shortest way round a loop that has the needed products, or with None, the most."""
+    ways = ways_round(code)
+    needed = needed or max((mix["matrix"] for mix in ways), default=0)
+    enough = (mix for mix in ways if mix["matrix"] >= max(needed, 1))
+    return min(enough, key=Counter.total, default=Counter())
 
 
 def read_resources(code_object: Path) -> dict[str, dict[str, int]]:
@@ -166,8 +191,9 @@ def print_row(name: str, cells: list[object]) -> None:
     print(f"{name:<32}" + "".join(f"{cell!s:>8}" for cell in cells))
 
 
-def report(code_object: Path, target: Target) -> list[str]:
+def report(code_object: Path, target_name: str) -> list[str]:
     """Prints a row for each kernel, and returns what is wrong with them."""
+    target = TARGETS[target_name]
     faults = []
     for symbol, resources in read_resources(code_object).items():
         name = short_name(symbol)
@@ -182,13 +208,14 @@ def report(code_object: Path, target: Target) -> list[str]:
             faults.append(f"{name} uses scratch memory")
         if is_attention:
             text = run("llvm-objdump-22", f"--disassemble-symbols={symbol}", code_object)
-            mix = main_loop(parse_code(text, target))
+            gate = GATES.get(name) if target.gated_depth else None
+            mix = main_loop(parse_code(text, target), gate.products(target) if gate else None)
             share = matrix_share(mix, target)
             cells += [*(mix[kind] for kind in KIND_NAMES), f"{share:.1%}"]
             if share == 0:
                 faults.append(f"{name} has no {target.matrix[0]} in a loop")
-            elif name == WIDEST and share < target.least_share:
-                faults.append(f"{name} has a share of under {target.least_share:.0%}")
+            elif gate and share < (least := gate.least_shares[target_name]):
+                faults.append(f"{name} has a share of under {least:.0%}")
         print_row(name, cells)
     return faults
 
@@ -208,7 +235,7 @@ def main() -> None:
             if not any(Path(work).glob(f"attention.*{name}")):
                 faults.append(f"{arguments.build} has no attention kernels for {name}")
             for code_object in sorted(Path(work).glob(f"*{name}")):
-                faults += [f"{name}: {fault}" for fault in report(code_object, TARGETS[name])]
+                faults += [f"{name}: {fault}" for fault in report(code_object, name)]
     if faults:
         sys.exit("\n".join(faults))
 

@@ -137,7 +137,7 @@ TEST_P(KernelTest, Fp8QueriesAndKeys) {
   }
   shapes[3].sinks = true;
   check_accepted(shapes, 20);
-  // Which gfx942 multiplies.
+  // gfx942 converts this encoding in hardware.
   for (Shape& shape : shapes) shape.encoding = MLA_ENCODING_FNUZ;
   if (is_simulated()) check_accepted(shapes, 20);
 
@@ -146,18 +146,31 @@ TEST_P(KernelTest, Fp8QueriesAndKeys) {
   check(negated);
 }
 
+// A shape of few heads as it is, and in each encoding with the many heads for which an AMD GPU has
+// a form of its own.
+std::vector<Shape> narrow_and_wide(const Shape& shape) {
+  std::vector<Shape> shapes(3, shape);
+  shapes[1].heads = shapes[2].heads = 33;
+  shapes[2].encoding = MLA_ENCODING_FNUZ;
+  return shapes;
+}
+
 TEST_P(KernelTest, AnyWholeScale) {
-  RandomCase host({.kv_lens = {150, 1}, .heads = 4, .format = MLA_FORMAT_E4M3});
-  const float softmax_scale = host.args.softmax_scale;
-  for (const float scale : {-0.3F, 1e-9F, 3e9F, 0.0F}) {
-    host.view<float>(Array::kCacheScale)[0] = scale;
-    host.args.softmax_scale =
-        softmax_scale * (scale == 0 ? 1 : harness::Draw::kScale / std::abs(scale));
+  for (const Shape& shape :
+       narrow_and_wide({.kv_lens = {150, 1}, .heads = 4, .format = MLA_FORMAT_E4M3})) {
+    RandomCase host(shape);
+    if (shape.encoding == MLA_ENCODING_FNUZ && !refusal(host).empty()) continue;
+    const float softmax_scale = host.args.softmax_scale;
+    for (const float scale : {-0.3F, 1e-9F, 3e9F, 0.0F}) {
+      host.view<float>(Array::kCacheScale)[0] = scale;
+      host.args.softmax_scale =
+          softmax_scale * (scale == 0 ? 1 : harness::Draw::kScale / std::abs(scale));
+      check(host);
+    }
+    host.bytes(Array::kCacheScale).clear();
+    host.args.softmax_scale = softmax_scale * harness::Draw::kScale;
     check(host);
   }
-  host.bytes(Array::kCacheScale).clear();
-  host.args.softmax_scale = softmax_scale * harness::Draw::kScale;
-  check(host);
 }
 
 // bf16 queries far outside the range of fp16, which the softmax scale makes up for.
@@ -186,23 +199,47 @@ TEST_P(KernelTest, KeysOfAnyMagnitude) {
   }
 }
 
+// A kernel may take a faster way as long as the scales are powers of two.
 TEST_P(KernelTest, AnyFloatScaleInFp8Of656) {
   constexpr int kLength = 100;
-  RandomCase host({.kv_lens = {kLength}, .heads = 4, .format = MLA_FORMAT_FP8_656});
-  for (int position = 0; position < kLength; ++position) {
-    host.key<float>(0, position)[128 + position % 4] *=
-        std::array{0.0F, -1.0F, 1e-12F, 1e-35F, 1.7F}[position % 5];
+  for (const Shape& shape : narrow_and_wide(
+           {.kv_lens = {kLength}, .heads = 4, .format = MLA_FORMAT_FP8_656, .uneven = false})) {
+    const RandomCase plain(shape);
+    RandomCase host = plain;
+    if (shape.encoding == MLA_ENCODING_FNUZ && !refusal(host).empty()) continue;
+    constexpr std::array kFactors{0.0F, -1.0F, 1e-12F, 1e-35F, 1.7F};
+    for (int position = 0; position < kLength; ++position)
+      host.key<float>(0, position)[128 + position % 4] *= kFactors[position % 5];
+    check(host);
+    for (int turn = 0; turn < 5; ++turn) {
+      host = plain;
+      host.key<float>(0, 33 + 7 * turn)[128 + turn % 4] *= kFactors[turn];
+      check(host);
+    }
   }
-  check(host);
+}
+
+// Each quantized format, with one head, and with many in the formats that AMD GPUs have forms for.
+std::vector<Shape> every_way_to_dequantize(Shape shape) {
+  shape.heads = 1;
+  std::vector<Shape> shapes = in_formats(shape, is_quantized);
+  for (shape.heads = 33;
+       const mla_format format : {MLA_FORMAT_E4M3, MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_584}) {
+    shape.format = format;
+    for (const mla_encoding encoding : {MLA_ENCODING_OCP, MLA_ENCODING_FNUZ}) {
+      shape.encoding = encoding;
+      shapes.push_back(shape);
+    }
+  }
+  return shapes;
 }
 
 // With one key and queries of zeros, the output is that key.
 TEST_P(KernelTest, EveryCodeIsReadExactly) {
   constexpr int kCodes = 256;
   int checked = 0;
-  for (const Shape& shape : in_formats(
-           {.kv_lens = std::vector(kCodes / 8, 1), .heads = 1, .page_size = 2, .uneven = false},
-           is_quantized)) {
+  for (const Shape& shape : every_way_to_dequantize(
+           {.kv_lens = std::vector(kCodes / 8, 1), .page_size = 2, .uneven = false})) {
     SCOPED_TRACE(shape.format);
     RandomCase host(shape);
     if (!refusal(host).empty()) continue;
@@ -230,7 +267,9 @@ TEST_P(KernelTest, EveryCodeIsReadExactly) {
     const harness::Rows keys = harness::read_rows(host, harness::slots_of(host), MLA_FORMAT_BF16);
     const int d_v = host.cache.d_v;
     for (int i = 0; i < host.args.batch * d_v; ++i) {
-      ASSERT_EQ(reference::value_of(MLA_FORMAT_BF16, host.view<uint16_t>(Array::kOut)[i]),
+      ASSERT_EQ(reference::value_of(
+                    MLA_FORMAT_BF16,
+                    host.view<uint16_t>(Array::kOut)[i / d_v * shape.heads * d_v + i % d_v]),
                 reference::value_of(MLA_FORMAT_BF16, keys[i / d_v * host.cache.d_qk + i % d_v]))
           << i;
     }
@@ -240,7 +279,7 @@ TEST_P(KernelTest, EveryCodeIsReadExactly) {
 
 TEST_P(KernelTest, EveryNanCodeShows) {
   int checked = 0;
-  for (const Shape& shape : in_formats({.kv_lens = {20, 20}, .heads = 1}, is_quantized)) {
+  for (const Shape& shape : every_way_to_dequantize({.kv_lens = {20, 20}})) {
     RandomCase host(shape);
     // The rows of the split FP4 format hold no code that can be NaN.
     if (!refusal(host).empty() || shape.format == MLA_FORMAT_FP4_288_SPLIT) continue;
@@ -255,7 +294,8 @@ TEST_P(KernelTest, EveryNanCodeShows) {
       spoiled.key<uint8_t>(1, 13)[place] = code;
       run(spoiled);
       EXPECT_TRUE(std::isfinite(spoiled.view<float>(Array::kLse)[0]));
-      EXPECT_TRUE(std::isnan(spoiled.view<float>(Array::kLse)[1])) << shape.format << " " << code;
+      EXPECT_TRUE(std::isnan(spoiled.view<float>(Array::kLse)[shape.heads]))
+          << shape.format << " " << code;
     }
   }
   if (checked == 0) GTEST_SKIP() << "the kernel takes no quantized cache";

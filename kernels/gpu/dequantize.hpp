@@ -71,6 +71,34 @@ MLA_DEVICE Chunk dequantize_native_e4m3(uint32_t first, uint32_t second, float f
 }
 #endif
 
+// Dequantizes eight codes in the target's own e4m3 by a power of two. `power` is a float's bits, of
+// which only the exponent is read, as an e8m0 code.
+template <class T>
+MLA_DEVICE Chunk dequantize_e4m3_by_exponent([[maybe_unused]] const Vector<uint32_t, 2>& codes,
+                                             [[maybe_unused]] uint32_t power) {
+  Chunk values{};
+#if MLA_CDNA >= 4
+  const auto scale = bit_cast<float>(power);
+  MLA_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (std::is_same_v<T, Bf16>) {
+      values.at[2 * i] =
+          bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes.at[i], scale, false));
+      values.at[2 * i + 1] =
+          bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes.at[i], scale, true));
+    } else {
+      values.at[2 * i] =
+          bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes.at[i], scale, false));
+      values.at[2 * i + 1] =
+          bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes.at[i], scale, true));
+    }
+  }
+#elif MLA_CDNA == 3
+  values = dequantize_native_e4m3<T>(codes.at[0], codes.at[1], E8m0::decode(power >> 23 & 0xffU));
+#endif
+  return values;
+}
+
 // Dequantizes eight codes from load_codes(). `factor` must leave them exact, and `format` comes
 // from with_code().
 template <class T, class CodeFormat>

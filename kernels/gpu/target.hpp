@@ -40,7 +40,7 @@ inline constexpr int kWaveLanes = 64;
 // gfx90a's MFMA takes fp16 subnormals as zero.
 inline constexpr bool kFlushesFp16Subnormals = MLA_CDNA == 2;
 
-// The variant of e4m3 that a target's matrix instruction multiplies.
+// The variant of e4m3 that a target converts in hardware.
 enum class Fp8 : int32_t { kNone, kOcp, kFnuz };
 
 struct Target {

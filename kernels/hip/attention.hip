@@ -78,7 +78,7 @@ Entry entry_of() {
   if constexpr (Own::kExists) {
     return {attention_kernel<T, kKeys, kRows>, sizeof(typename Own::Attention::SharedStorage),
             Own::Attention::kStageBytes};
-  } else if constexpr (MLA_GPU_CUDA) {
+  } else if constexpr (MLA_GPU_CUDA || !Own::kTakesType) {
     return {};
   } else {
     return {attention_kernel<T, kKeys, kRows>};
@@ -139,6 +139,7 @@ std::string load(Device& device) {
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Form& form : kForms) {
       if (!reason.empty() || !form.exists_on(target)) continue;
+      if (format == Format::kFp16 && !form.takes_fp16()) continue;
       const Fitted fitted(device, target, format, form);
       reason = gpu::load(device, fitted.entry.kernel, fitted.smem_bytes());
     }

@@ -6,6 +6,7 @@
 
 #include "kernels/hip/general/attention.hpp"
 #include "kernels/hip/tuned/attention.hpp"
+#include "kernels/hip/tuned/e4m3_producer.hpp"
 #include "kernels/hip/tuned/shared_p.hpp"
 
 namespace mla::gpu::hip {
@@ -13,11 +14,21 @@ namespace mla::gpu::hip {
 enum class Keys : int32_t {
   kLatent,     // a 16-bit cache of 576/512 or 512/512
   kQuantized,  // a quantized cache of those widths
-  kFp8,        // e4m3 queries and cache, in the encoding that the target multiplies
-  kExpanded,   // no cache, 192/128 or 128/128
+  // Each of these three is one format, in the encoding that the target converts in hardware.
+  kE4m3,
+  kFp8Of656,
+  kFp8Of584,
+  kExpanded,  // no cache, 192/128 or 128/128
   kAny16Bit,
   kAny
 };
+
+// Returns the one cache format of a kind of keys, or bf16 if it has several.
+constexpr Format format_of(Keys keys) {
+  if (keys == Keys::kE4m3) return Format::kE4m3;
+  if (keys == Keys::kFp8Of656) return Format::kFp8Of656;
+  return keys == Keys::kFp8Of584 ? Format::kFp8Of584 : Format::kBf16;
+}
 
 struct Form {
   Keys keys;
@@ -31,7 +42,9 @@ struct Form {
         return rows <= target.max_rows;
       case Keys::kQuantized:
         return rows <= target.max_dequantized_rows;
-      case Keys::kFp8:
+      case Keys::kE4m3:
+      case Keys::kFp8Of656:
+      case Keys::kFp8Of584:
         return target.fp8 != Fp8::kNone;
       case Keys::kExpanded:
         return true;
@@ -40,14 +53,16 @@ struct Form {
     }
   }
 
+  // The forms of the block formats take only bf16 queries, as those formats' RoPE values are.
+  constexpr bool takes_fp16() const { return !packing_of(format_of(keys)).is_block(); }
+
   // The block size is the same on all AMD GPUs, since one build's host code launches them all.
   constexpr int threads() const { return MLA_GPU_CUDA && rows == kMmaSize ? 128 : 256; }
 
-  // Whether the waves share P through smem: see tuned/shared_p.hpp. The FP8 form has no smem left
-  // for P. With 32 rows, half of the waves would be producers only, which needs asynchronous
-  // copies.
+  // Whether the waves share P through smem: see tuned/shared_p.hpp. With 32 rows, half of the waves
+  // would be producers only, which needs asynchronous copies.
   constexpr bool shares_p() const {
-    return rows == 64 ? keys != Keys::kFp8 : MLA_GPU_CUDA && rows == 32 && keys == Keys::kLatent;
+    return rows == 64 || (MLA_GPU_CUDA && rows == 32 && keys == Keys::kLatent);
   }
 
   // The blocks that an SM or CU should hold, if it has the smem. A second block hides the first
@@ -63,14 +78,16 @@ struct Form {
 inline constexpr std::array kForms{
     Form{Keys::kLatent, 16},    Form{Keys::kLatent, 32},    Form{Keys::kLatent, 64},
     Form{Keys::kQuantized, 16}, Form{Keys::kQuantized, 32}, Form{Keys::kQuantized, 64},
-    Form{Keys::kFp8, 64},       Form{Keys::kExpanded, 128}, Form{Keys::kAny16Bit, 16},
-    Form{Keys::kAny16Bit, 32},  Form{Keys::kAny, 16},       Form{Keys::kAny, 32}};
+    Form{Keys::kE4m3, 64},      Form{Keys::kFp8Of656, 64},  Form{Keys::kFp8Of584, 64},
+    Form{Keys::kExpanded, 128}, Form{Keys::kAny16Bit, 16},  Form{Keys::kAny16Bit, 32},
+    Form{Keys::kAny, 16},       Form{Keys::kAny, 32}};
 
 // The types and constants of a form on the target being compiled for.
 template <class T, Keys kKeys, int kRows>
 struct Compiled {
   static constexpr Form kForm{kKeys, kRows};
-  static constexpr bool kExists = kForm.exists_on(kTarget);
+  static constexpr bool kTakesType = std::is_same_v<T, Bf16> || kForm.takes_fp16();
+  static constexpr bool kExists = kTakesType && kForm.exists_on(kTarget);
   static constexpr int kThreads = kForm.threads();
   static constexpr int kBlocks = kForm.blocks_on(kTarget);
   static constexpr bool kSharesP = kForm.shares_p();
@@ -83,12 +100,15 @@ struct Compiled {
   // does.
   static constexpr int kFetchers = kThreads - Shape::kQkWaves % Shape::kWaves * kWaveLanes;
   using Producer = std::conditional_t<
-      kKeys == Keys::kQuantized || kKeys == Keys::kFp8,
-      QuantizedProducer<T, std::conditional_t<kKeys == Keys::kFp8, E4m3, T>, kThreads, kStages>,
-      PlainProducer<T, std::conditional_t<kKeys == Keys::kExpanded, ExpandedWidths, LatentWidths>,
-                    kFetchers, kStages>>;
+      kKeys == Keys::kQuantized, QuantizedProducer<T, kThreads, kStages>,
+      std::conditional_t<
+          is_16_bit(format_of(kKeys)),
+          PlainProducer<T,
+                        std::conditional_t<kKeys == Keys::kExpanded, ExpandedWidths, LatentWidths>,
+                        kFetchers, kStages>,
+          E4m3Producer<T, format_of(kKeys), kThreads, kStages>>>;
   using Accumulator =
-      std::conditional_t<kSharesP, SharedPAccumulator<T, Shape, kKeys == Keys::kQuantized>,
+      std::conditional_t<kSharesP, SharedPAccumulator<T, Shape, Producer::kMayHaveResidues>,
                          GroupAccumulator<T, Shape, Producer::Widths::kMainCols>>;
   using Attention = std::conditional_t<kKeys == Keys::kAny16Bit || kKeys == Keys::kAny,
                                        GeneralAttention<T, Shape, kKeys == Keys::kAny>,
@@ -111,18 +131,22 @@ inline Keys keys_of(const Problem& p) {
   return is_quantized ? Keys::kQuantized : general;
 }
 
-inline bool has_fp8_product(const Problem& p, Target target) {
-  const auto is_native = [&](const QuantizedTensor& tensor) {
-    return tensor.format == Format::kE4m3 &&
-           target.fp8 == (tensor.scheme.fnuz ? Fp8::kFnuz : Fp8::kOcp);
+// Whether a form that is compiled for one quantized format can serve a call.
+inline bool has_format_of(const Form& form, const Problem& p, Target target) {
+  const Format format = format_of(form.keys);
+  const auto matches = [&](const QuantizedTensor& keys) {
+    return keys.format == format && target.fp8 == (keys.scheme.fnuz ? Fp8::kFnuz : Fp8::kOcp);
   };
-  return p.allows_fp8_products && is_native(p.q) && is_native(p.sources[0].rows);
+  return matches(p.sources[0].rows) && matches(p.sources[p.source_count - 1].rows) &&
+         p.d_qk == e4m3_width(format) && (p.format == Format::kBf16 || form.takes_fp16());
 }
 
 inline Form form_for(const Problem& p, Target target) {
   const Keys keys = keys_of(p);
   const int rows = p.deciding_rows(p.max_rows());
-  if (keys == Keys::kQuantized && rows > 32 && has_fp8_product(p, target)) return {Keys::kFp8, 64};
+  for (const Form& form : kForms) {
+    if (keys == Keys::kQuantized && rows > 32 && has_format_of(form, p, target)) return form;
+  }
   Form chosen{};
   for (const Form& form : kForms) {
     if (form.keys == keys && form.exists_on(target) && chosen.rows < max(rows, 1)) chosen = form;

@@ -16,19 +16,23 @@ struct Residues {
 
   // Whether any residue of a V column is not 1. Every lane of the wave must call it.
   MLA_DEVICE bool any() const {
+#if MLA_CDNA
+    constexpr uint64_t kOnes = 0x3f8000003f800000;
+    return any_lane(
+        bit_cast<uint64_t>(reinterpret_cast<const Vector<float, 2>*>(at)[lane_index()]) != kOnes);
+#else
     bool found = false;
     MLA_UNROLL
     for (int first = 0; first < kMaxDv / kResidueCols; first += kWaveLanes / kTileRows)
       found |= at[first + lane_index() / kTileRows][lane_index() % kTileRows] != 1.0F;
     return any_lane(found);
+#endif
   }
 };
 
 template <int kCols>
 struct Tile {
   TileRows<kCols / kChunkValues> rows;  // the rows of absent keys are zeros
-
-  MLA_DEVICE const auto& keys() const { return rows; }
 };
 
 struct ScaledTile : Tile<kMaxDqk> {

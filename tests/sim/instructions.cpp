@@ -1,5 +1,6 @@
 #include "tests/sim/instructions.hpp"
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstring>
@@ -155,6 +156,15 @@ FloatPair convert_fp8_pair(int codes, bool high) {
   const float* values = values_of(MLA_FORMAT_E4M3);
   const uint32_t two = static_cast<uint32_t>(codes) >> (high ? 16 : 0);
   return FloatPair{values[two & 0xffU], values[two >> 8 & 0xffU]};
+}
+
+uint32_t convert_scaled_fp8_pair(mla_format format, uint32_t codes, float scale, bool high) {
+  const int exponent = static_cast<int>(std::bit_cast<uint32_t>(scale) >> 23 & 0xffU);
+  const double power = exponent == 0xff ? NAN : std::ldexp(1.0, exponent - 127);
+  const FloatPair two = convert_fp8_pair(static_cast<int>(codes), high);
+  uint32_t pair = 0;
+  for (int i = 0; i < 2; ++i) reference::Codebook::of(format).write(&pair, i, two[i] * power);
+  return pair;
 }
 
 void multiply(MatrixRegisters registers) { join_wave(multiply_wave, &registers); }

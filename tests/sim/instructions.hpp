@@ -51,6 +51,9 @@ inline mla_encoding encoding_of(mla_format format) {
 using FloatPair = float __attribute__((vector_size(8)));
 FloatPair convert_fp8_pair(int codes, bool high);
 
+// V_CVT_SCALEF32_PK_BF16_FP8 and its FP16 form, which read only the scale's exponent, as e8m0.
+uint32_t convert_scaled_fp8_pair(mla_format format, uint32_t codes, float scale, bool high);
+
 // Each multiplies 16 rows by 16 columns.
 enum class Matrix : uint8_t { kMfma16, kMfma32, kWmmaOfRdna3, kWmmaOfRdna4 };
 

@@ -139,15 +139,22 @@ std::vector<std::pair<std::string, Shape>> forms_over(int keys) {
     sparse.format = MLA_FORMAT_FP8_656;
     sparse.topk = keys;
     sparse.holes = 0.1;
+    sparse.encoding =
+        heads == 64 && sim::target().fp8 == MLA_ENCODING_OCP ? MLA_ENCODING_FNUZ : MLA_ENCODING_OCP;
     calls.emplace_back("dense, " + std::to_string(heads) + " heads", dense);
     calls.emplace_back("sparse fp8_656, " + std::to_string(heads) + " heads", sparse);
   }
-  calls.emplace_back("e4m3 queries", Shape{.kv_lens = {keys},
-                                           .heads = 64,
-                                           .format = MLA_FORMAT_E4M3,
-                                           .encoding = sim::target().fp8,
-                                           .e4m3_q = true,
-                                           .fp8_products = true});
+  for (const mla_format format : {MLA_FORMAT_E4M3, MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_584}) {
+    calls.emplace_back("format " + std::to_string(format) + " in the target's encoding",
+                       Shape{.kv_lens = {keys},
+                             .heads = 64,
+                             .format = format,
+                             .encoding = sim::target().fp8,
+                             .e4m3_q = format == MLA_FORMAT_E4M3,
+                             .uneven = false,
+                             .topk = keys,
+                             .holes = 0.1});
+  }
   calls.emplace_back("dense prefill", expanded({.kv_lens = {keys}, .q_len = 128, .heads = 1}));
   for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_E4M3})
     calls.emplace_back("320/256",
@@ -155,7 +162,7 @@ std::vector<std::pair<std::string, Shape>> forms_over(int keys) {
   return calls;
 }
 
-// Long enough for the rings of an AddressBook to go round.
+// Long enough for the rings of KeyAddresses to go round.
 TEST(SimulatedDevices, EveryFormTakesALongRun) {
   for (const auto& [name, shape] : forms_over(700)) {
     SCOPED_TRACE(name);
@@ -177,7 +184,7 @@ TEST(Simulator, MainLoopsHaveFewBankConflicts) {
 }
 
 // The simulated runtime refuses a launch unless the stream's device is current. This one also has
-// several chiplets, over which these gangs do not divide evenly.
+// several chiplets, over which these workers' blocks do not divide evenly.
 TEST(SimulatedDevices, CallsRunOnTheSecondAndLeaveTheCurrentOne) {
   RandomCase host({.kv_lens = {70, 200}, .heads = 130});
   attend_on(1, host);

@@ -1,5 +1,5 @@
 // The matrix operation on CDNA: one 16x16x32 MFMA on gfx950, or two of half the depth on earlier
-// GPUs and in FP8.
+// GPUs.
 #pragma once
 
 #include "kernels/gpu/matrix/operand.hpp"
@@ -47,16 +47,6 @@ struct Mma : GroupsOfSixteen {
     MLA_UNROLL
     for (int i = 0; i < 2; ++i)
       c = __builtin_amdgcn_mfma_f32_16x16x16f16(half<Four>(a, i), half<Four>(b, i), c, 0, 0, 0);
-    return c;
-  }
-#endif
-
-#if MLA_CDNA >= 3
-  MLA_DEVICE static Floats multiply(E4m3 /*type*/, const Chunk& a, const Chunk& b, Floats c) {
-    MLA_UNROLL
-    for (int i = 0; i < 2; ++i)
-      c = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(half<int64_t>(a, i), half<int64_t>(b, i), c, 0,
-                                                     0, 0);
     return c;
   }
 #endif

@@ -32,10 +32,6 @@ struct Sum {
   Vector<float, kLaneCols> rows[kLaneLines];
 };
 
-// The element type for FP8 operands in the target's own e4m3, which are twice as deep as 16-bit
-// ones.
-struct E4m3 {};
-
 // The layout of AMD GPUs. Their instructions compute the transpose, with y as A, so that a lane's
 // results are in one row.
 struct GroupsOfSixteen {

@@ -32,6 +32,13 @@ template <int kParts>
 struct KeyAddress {
   enum Part : int32_t { kFirst, kLast, kThird };
   const char* at[kParts];
+
+  MLA_DEVICE static KeyAddress of_zeros() {
+    KeyAddress address;
+    MLA_UNROLL
+    for (const char*& part : address.at) part = zero_row();
+    return address;
+  }
 };
 
 inline bool has_whole_slices(const Problem& p) {
@@ -86,9 +93,7 @@ class KeyAddresses {
     const int thread = unhoisted_thread_index();
     const int key = run_.begin + given_ + thread;
     const KeySlot slot = source_.resolve(run_, entry_, key, p.faults);
-    Address address;
-    MLA_UNROLL
-    for (const char*& part : address.at) part = zero_row();
+    Address address = Producer::absent();
     if (slot.present())
       address = Producer::locate(p, source_.rows, {slot.page, slot.token, block_.kv_head});
     const int place = slot_ + thread;

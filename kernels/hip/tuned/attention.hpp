@@ -41,20 +41,22 @@ class TunedAttention {
   using Stage = typename Producer::Stage;
   static constexpr int kRowTiles = Shape::kGroupRowTiles;
   static constexpr int kMainCols = Producer::Widths::kMainCols;
-  static constexpr bool kIsFp8 = std::is_same_v<typename Producer::Product, E4m3>;
   static constexpr bool kQkWavesFetch = Shape::kQkWaves == Shape::kWaves;
-  static constexpr bool kHasResidues = Producer::kIsQuantized && !kIsFp8;
+  static constexpr bool kHasResidues = Producer::kMayHaveResidues;
+  static constexpr bool kHasOneFormat = Producer::kWidth != kAnyWidth;
+
+  // Whether the tiles lack the sign of a per-tensor scale, which then goes into Q and the epilogue.
+  static constexpr bool kLacksSign = Producer::kLacksSign;
 
   // Each wave takes consecutive steps of the latent depth, and then its share of the RoPE steps.
-  static constexpr int kStepCols = kIsFp8 ? 2 * kMmaDepth : kMmaDepth;
-  static constexpr int kMainSteps = kMainCols / kStepCols / Shape::kGroupWaves;
-  static constexpr int kAllRopeSteps = kSliceCols / kStepCols;
+  static constexpr int kMainSteps = kMainCols / kMmaDepth / Shape::kGroupWaves;
+  static constexpr int kAllRopeSteps = Producer::kWidth == kMainCols ? 0 : kSliceCols / kMmaDepth;
   static constexpr int kSteps = kMainSteps + ceil_div(kAllRopeSteps, Shape::kGroupWaves);
 
   // The steps that need no check for RoPE. With shared P and 16-bit keys, a wave multiplies zeros
   // rather than branch.
   static constexpr int kSureSteps =
-      Accumulator::kSharesP && !Producer::kIsQuantized ? kSteps : kMainSteps;
+      kHasOneFormat || (Accumulator::kSharesP && !Producer::kIsQuantized) ? kSteps : kMainSteps;
   // Only CDNA's 64-row forms read K ahead. Elsewhere a SIMD has other waves to hide the latency,
   // and no registers to spare.
   static constexpr int kStepsAhead = MLA_CDNA && Shape::kRows == 64 ? 3 : 0;
@@ -70,9 +72,7 @@ class TunedAttention {
     if constexpr (!Producer::kIsAsynchronous) load_queries();
     if (thread_index() < Shape::kRows)
       smem_.views[thread_index()] = split_.view(p_, thread_index());
-    if constexpr (kIsFp8) {
-      product_scale_ = p_.q.whole_scale() * p_.sources[0].rows.whole_scale();
-    } else if constexpr (Producer::kIsQuantized) {
+    if constexpr (Producer::kIsQuantized) {
       logits_.scale =
           max(logits_.scale * WholeScale(p_.q).magnitude * cache_scale(), kMinLogitScale);
     }
@@ -82,8 +82,11 @@ class TunedAttention {
       mainloop(p_.sources[source], split_.runs[source], call.tuning);
     }
     const Call& fresh = unhoisted_first_parameter(call);
-    accumulator_.epilogue(
-        {fresh.p, fresh.s, split_, {fresh.p.rounding, true, kMainCols}, cache_scale()});
+    accumulator_.epilogue({fresh.p,
+                           fresh.s,
+                           split_,
+                           {fresh.p.rounding, true, kMainCols},
+                           kLacksSign ? fresh.p.sources[0].rows.whole_scale() : cache_scale()});
   }
 
   // The per-tensor scale, which the keys in a tile lack. A call with two caches has block formats
@@ -96,14 +99,15 @@ class TunedAttention {
   // The wave's step `step` is step first_step() + later_step() of the key's depth. The first term
   // is always even.
   MLA_DEVICE int first_step(int step) const {
-    return step < kMainSteps ? role_.member() * kMainSteps : kMainCols / kStepCols;
+    return step < kMainSteps ? role_.member() * kMainSteps : kMainCols / kMmaDepth;
   }
   MLA_DEVICE int later_step(int step) const {
     return step < kMainSteps ? step : step - kMainSteps + role_.member();
   }
 
   MLA_DEVICE bool has_step(int step) const {
-    return step < kMainSteps || (p_.d_qk > kMainCols && later_step(step) < kAllRopeSteps);
+    const bool has_rope = MLA_GPU_CUDA ? p_.d_qk > kMainCols : has_rope_;
+    return step < kMainSteps || (has_rope && later_step(step) < kAllRopeSteps);
   }
 
   template <class Visit>
@@ -114,7 +118,7 @@ class TunedAttention {
       if (!has_step(step)) break;
       const int chunk =
           first_step(step) * kStepChunks + Mma::chunk(later_step(step), i % kLaneChunks);
-      visit(q_[row_tile][step].lines[line][i % kLaneChunks], chunk * (kStepCols / kStepChunks));
+      visit(q_[row_tile][step].lines[line][i % kLaneChunks], chunk * kChunkValues);
     }
   }
 
@@ -135,8 +139,11 @@ class TunedAttention {
         for (int word = 0; word < 4; ++word) to.at[word] = chunk.at[word] & mask;
       });
     }
-    if constexpr (kHasResidues) {
+    if constexpr (Producer::kIsQuantized) {
       if (bits == 8) dequantize_queries();
+    }
+    if constexpr (kLacksSign) {
+      if (const float sign = WholeScale(p_.sources[0].rows).sign; sign != 1) scale_queries(sign);
     }
     if constexpr (Shape::kRows == 64) {
       MLA_UNROLL
@@ -155,6 +162,16 @@ class TunedAttention {
                              });
       }
     });
+  }
+
+  MLA_DEVICE void scale_queries(float sign) {
+    MLA_UNROLL
+    for (int i = 0; i < kRowTiles * kLaneLines; ++i) {
+      for_each_query_chunk(i / kLaneLines, i % kLaneLines,
+                           [&](Chunk& chunk, int /*col*/) MLA_INLINE_LAMBDA {
+                             chunk = dequantize<T>(PairsOf<T>(), chunk, sign);
+                           });
+    }
   }
 
   // The mainloop's state for one run of keys, which count from the run's start.
@@ -279,21 +296,46 @@ class TunedAttention {
     static_assert(Producer::kIsAsynchronous || !MLA_GPU_CUDA,
                   "the score exchange must use a barrier of the whole block");
     pass.arrive();
+    // A cache's scales are either all powers of two or hardly ever, so the first tile with residues
+    // decides for the rest. A branch within one loop would make the compiler copy the accumulators.
+    int key = 0;
+    int end = has_residues(pass.producer.take()) ? 0 : pass.length;
     MLA_NO_UNROLL
-    for (int key = 0; key < pass.length; key += kTileRows) {
-      const Stage& tile = pass.producer.take();
-      Scores scores[kRowTiles] = {};
-      score(pass, tile, key, scores);
-      accumulator_.take_values(tile);
-      bool has_residues = false;
-      if constexpr (kHasResidues) has_residues = tile.residues.any();
-      accumulator_.exchange_scores(scores);
-      pass.producer.store();
-      pass.fetch();
-      accumulator_.apply_softmax(key, logits_, has_residues, mask(pass, key));
-      __syncthreads();
+    for (; key < end; key += kTileRows) {
+      step_shared_p_staged<false>(pass, key);
+      if (has_residues(pass.producer.take())) [[unlikely]] {
+        keep_order();  // keeps this a branch, which takes fewer instructions than a select
+        end = 0;
+      }
+    }
+    if constexpr (kHasResidues) {
+      MLA_NO_UNROLL
+      for (; key < pass.length; key += kTileRows) step_shared_p_staged<true>(pass, key);
+    }
+  }
+
+  MLA_DEVICE static bool has_residues([[maybe_unused]] const Stage& tile) {
+    if constexpr (kHasResidues) return tile.residues.any();
+    return false;
+  }
+
+  template <bool kScales>
+  MLA_DEVICE void step_shared_p_staged(Pass& pass, int key) {
+    const Stage& tile = pass.producer.take();
+    Scores scores[kRowTiles] = {};
+    score<kScales>(pass, tile, key, scores);
+    accumulator_.take_values(tile);
+    accumulator_.exchange_scores(scores);
+    keep_order();
+    pass.producer.store();
+    pass.fetch();
+    accumulator_.apply_softmax(key, logits_, kScales, mask(pass, key));
+    __syncthreads();
+    if constexpr (kScales) {
       accumulator_.rescale(key);
-      accumulator_.accumulate(key, has_residues);
+      accumulator_.accumulate(key, true);
+    } else {
+      accumulator_.rescale_and_accumulate(key);
     }
   }
 
@@ -310,20 +352,21 @@ class TunedAttention {
     StepKeys keys;
     MLA_UNROLL
     for (int sum = 0; sum < kScoreSums; ++sum)
-      keys.at[sum] = tile.keys().read_keys(sum * kMmaSize, first_step(step), later_step(step));
+      keys.at[sum] = tile.rows.read_keys(sum * kMmaSize, first_step(step), later_step(step));
     return keys;
   }
 
   MLA_DEVICE void add_step(Scores (&scores)[kRowTiles], int step, const StepKeys& keys) const {
     MLA_UNROLL
     for (int i = 0; i < kScoreSums * kRowTiles; ++i) {
-      Mma::add<typename Producer::Product>(scores[i % kRowTiles][i / kRowTiles],
-                                           q_[i % kRowTiles][step], keys.at[i / kRowTiles]);
+      Mma::add<T>(scores[i % kRowTiles][i / kRowTiles], q_[i % kRowTiles][step],
+                  keys.at[i / kRowTiles]);
     }
   }
 
   // Computes Q K^T, and spreads the next tile's asynchronous copies over its steps. Issued at once,
-  // they would stall the waves.
+  // they would stall the waves. With kScales, it multiplies the tile's residues in.
+  template <bool kScales = kHasResidues>
   MLA_DEVICE void score(Pass& pass, const Stage& tile, int key, Scores (&scores)[kRowTiles]) {
     if constexpr (Producer::kIsAsynchronous) {
       const auto* keys = pass.addresses.next();
@@ -337,15 +380,15 @@ class TunedAttention {
     read_ahead<kSureSteps, kStepsAhead>(
         [&](int step) MLA_INLINE_LAMBDA { return read_step(tile, step); },
         [&](int step, const StepKeys& keys) MLA_INLINE_LAMBDA {
-          add_step(Producer::kIsQuantized ? terms : scores, step, keys);
+          add_step(kScales && step < kMainSteps ? terms : scores, step, keys);
           MLA_UNROLL
           for (int slice = 0; slice < Producer::kSlices; ++slice) {
             if (Producer::kIsAsynchronous && kQkWavesFetch &&
                 slice * kMainSteps / Producer::kSlices == step)
               pass.producer.fetch(slice);
           }
-          if constexpr (kHasResidues) {
-            if ((step + 1) % min(kMainSteps, kResidueSteps) != 0) return;
+          if constexpr (kScales) {
+            if (step >= kMainSteps || (step + 1) % min(kMainSteps, kResidueSteps) != 0) return;
             const float* residues = tile.residues.at[(first_step(step) + step) / kResidueSteps];
             MLA_UNROLL
             for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
@@ -358,18 +401,17 @@ class TunedAttention {
         });
     MLA_UNROLL
     for (int step = kSureSteps; step < kSteps; ++step) {
-      if (has_step(kMainSteps)) add_step(kIsFp8 ? terms : scores, step, read_step(tile, step));
+      if (has_step(kMainSteps)) add_step(scores, step, read_step(tile, step));
     }
-    if constexpr (kIsFp8)
-      add_scaled(scores[0], terms[0], [&](int /*key*/) { return product_scale_; });
   }
 
   const Problem& p_;
   const Split& split_;
   SharedStorage& smem_;
+  // AMD's compiler would load d_qk again for every tile, and wait for it.
+  bool has_rope_ = !MLA_GPU_CUDA && uniform(p_.d_qk) > kMainCols;
   Role<Shape> role_;
   Logits logits_;
-  float product_scale_ = 1;  // the scale of an FP8 product, which may be negative
   Accumulator accumulator_;
   Operand q_[kRowTiles][kSteps] = {};
 };

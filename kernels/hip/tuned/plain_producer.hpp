@@ -20,6 +20,9 @@ struct ExpandedWidths {
   static constexpr int kValueCol = kMainCols + kSliceCols;
 };
 
+// The kWidth of a producer whose keys may or may not have the slice of RoPE.
+inline constexpr int kAnyWidth = 0;
+
 template <class Widths>
 bool has_widths(const Problem& p) {
   return p.has_cache() == (Widths::kValueCol == 0) && p.d_v == Widths::kMainCols &&
@@ -45,15 +48,19 @@ class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
  public:
   using Widths = KeyWidths;
   using Stage = PlainTile<Widths>;
-  using Product = T;
   using Address = KeyAddress<Widths::kValueCol == 0 ? 2 : 3>;
   static constexpr bool kIsQuantized = false;
+  static constexpr bool kMayHaveResidues = false;
+  static constexpr bool kLacksSign = false;
+  static constexpr int kWidth = kAnyWidth;
   static constexpr int kMainSlices = Widths::kMainCols / kSliceCols;
   static constexpr int kSlices = (Widths::kValueCol == 0 ? 1 : 2) * kMainSlices + 1;
 
   MLA_DEVICE PlainProducer(const Problem& p, const QuantizedTensor& /*keys*/,
                            typename Base::Stages& stages, const LaunchTuning& tuning)
       : Base(stages, tuning), has_rope_(p.d_qk > Widths::kMainCols) {}
+
+  MLA_DEVICE static Address absent() { return Address::of_zeros(); }
 
   MLA_DEVICE static Address locate(const Problem& p, const QuantizedTensor& keys, RowIndex at) {
     const RowParts row = keys.row(at);

@@ -10,47 +10,35 @@
 
 namespace mla::gpu::hip {
 
-// The tile for Q K^T in FP8: K as its codes, and V dequantized.
-struct Fp8Tile {
-  TileRows<kMaxDv / kChunkValues> rows;
-  TileRows<kMaxDqk / kChunkBytes> codes;
-
-  MLA_DEVICE const auto& keys() const { return codes; }
-};
-
-template <class Multiplied>
-using QuantizedTile = std::conditional_t<std::is_same_v<Multiplied, E4m3>, Fp8Tile, ScaledTile>;
-
-template <class T, class Multiplied, int kThreads, int kStages>
-class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStages> {
-  static constexpr bool kKeepsCodes = std::is_same_v<Multiplied, E4m3>;
+template <class T, int kThreads, int kStages>
+class QuantizedProducer : public RegisterStages<ScaledTile, kStages> {
   using Lanes = Fetcher<kThreads>;
 
  public:
   using Widths = LatentWidths;
-  using Stage = QuantizedTile<Multiplied>;
-  using Product = Multiplied;
-  using Address = KeyAddress<kKeepsCodes ? 2 : 3>;
+  using Stage = ScaledTile;
+  using Address = KeyAddress<3>;
   static constexpr bool kIsQuantized = true;
+  static constexpr bool kMayHaveResidues = true;
+  static constexpr bool kLacksSign = false;
+  static constexpr int kWidth = kAnyWidth;
   static constexpr int kSlices = kMaxDv / kResidueCols + 1;
 
   MLA_DEVICE QuantizedProducer(const Problem& p, const QuantizedTensor& keys,
                                Stage (&stages)[kStages], const LaunchTuning& tuning)
       : RegisterStages<Stage, kStages>(stages, tuning),
-        scheme_(kKeepsCodes ? QuantScheme{Code::kE4m3, Code::kE4m3, Code::kFloat, kWholeRowLog2,
-                                          kTarget.fp8 == Fp8::kFnuz}
-                            : keys.scheme),
+        scheme_(keys.scheme),
         last_col_(p.d_qk - kSliceCols),
         whole_sign_(WholeScale(keys).sign) {}
+
+  MLA_DEVICE static Address absent() { return Address::of_zeros(); }
 
   MLA_DEVICE static Address locate(const Problem& p, const QuantizedTensor& keys, RowIndex at) {
     const RowParts row = keys.row(at);
     const int last_col = p.d_qk - kSliceCols;
     Address address{{row.latent, row.column(last_col, bits_of(keys.scheme.latent))}};
-    if constexpr (!kKeepsCodes) {
-      address.at[Address::kThird] =
-          keys.scheme.group_log2 == kWholeRowLog2 ? zero_row() : keys.scales.row(at);
-    }
+    address.at[Address::kThird] =
+        keys.scheme.group_log2 == kWholeRowLog2 ? zero_row() : keys.scales.row(at);
     return address;
   }
 
@@ -70,8 +58,7 @@ class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStag
           slice == kLastSlice
               ? key.at[Address::kLast] + chunk_offset(col - last_col_, bits_of(scheme_.rope))
               : key.at[Address::kFirst] + chunk_offset(col, bits_of(scheme_.latent)));
-      if constexpr (!kKeepsCodes)
-        load_global(waiting.scales, key.at[Address::kThird] + (scale_offset(col) & ~3));
+      load_global(waiting.scales, key.at[Address::kThird] + (scale_offset(col) & ~3));
     }
   }
 
@@ -147,9 +134,7 @@ class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStag
       for_each_scale([&](int, uint32_t, uint32_t byte)
                          MLA_INLINE_LAMBDA { return Minifloat::e4m3(scheme_.fnuz).decode(byte); });
     }
-    if constexpr (!kKeepsCodes) {
-      if (lanes_.place() < kLastSlice) tile.residues.at[lanes_.place()][lanes_.row(pass)] = residue;
-    }
+    if (lanes_.place() < kLastSlice) tile.residues.at[lanes_.place()][lanes_.row(pass)] = residue;
   }
 
   MLA_DEVICE void store_main(Stage& tile, Minifloat format, int slice, int pass,
@@ -157,8 +142,6 @@ class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStag
     if (slice == kLastSlice - 1 && own_col(slice) >= last_col_) return;
     keep_order();
     const Chunk& codes = waiting_[slice][pass].codes;
-    if constexpr (kKeepsCodes)
-      store_smem(tile.codes.at[lanes_.row(pass)][own_col(slice) / kChunkBytes], codes);
     MLA_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
       // Half of a row's threads start with their second chunk, so that no two share a bank.
@@ -172,11 +155,6 @@ class QuantizedProducer : public RegisterStages<QuantizedTile<Multiplied>, kStag
   MLA_DEVICE void store_last(Stage& tile, CodeFormat format, int pass, float factor) const {
     const int col = first_col(kLastSlice);
     const Chunk& codes = waiting_[kLastSlice][pass].codes;
-    if constexpr (kKeepsCodes) {
-      if (lanes_.place() % 2 == 0)
-        store_smem(tile.codes.at[lanes_.row(pass)][col / kChunkBytes], codes);
-      if (last_col_ >= kMaxDv) return;
-    }
     Chunk& place = tile.rows.at[lanes_.row(pass)][col / kChunkValues];
     if constexpr (std::is_base_of_v<T, CodeFormat>) {
       store_smem(place, codes);

@@ -179,6 +179,23 @@ class SharedPAccumulator {
     }
   }
 
+  // As rescale() and then accumulate() with no residues, but waits for smem only once.
+  MLA_DEVICE void rescale_and_accumulate(int key) {
+    Operand weights[kRowTiles];
+    MLA_UNROLL
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile)
+      RoundedLine::read(&p_tile_of(key).weights[row_tile * kLaneLines], weights[row_tile]);
+    rescale(key);
+    MLA_UNROLL
+    for (Operand& operand : weights) move_to_second_file(operand);
+    MLA_UNROLL
+    for (int out_tile = 0; out_tile < kOutTiles; ++out_tile) {
+      MLA_UNROLL
+      for (int row_tile = 0; row_tile < kRowTiles; ++row_tile)
+        out_tiles_[row_tile][out_tile].template add<T>(weights[row_tile], values_[out_tile]);
+    }
+  }
+
   MLA_DEVICE void epilogue(const Epilogue& output) {
     if (role_.computes_qk()) {
       const int own_row = role_.row(0, 0);

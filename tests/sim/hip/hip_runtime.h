@@ -40,6 +40,10 @@ inline int atomicAdd(int* word, int amount) { return mla::sim::add_in_lds(word, 
 #define __builtin_amdgcn_permlanex16 mla::sim::permute_across_rows
 #define __builtin_amdgcn_perm mla::sim::permute_bytes
 #define __builtin_amdgcn_cvt_pk_f32_fp8 mla::sim::convert_fp8_pair
+#define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(...) \
+  mla::sim::convert_scaled_fp8_pair(MLA_FORMAT_BF16, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(...) \
+  mla::sim::convert_scaled_fp8_pair(MLA_FORMAT_FP16, __VA_ARGS__)
 
 // `c` must be the variable that takes the result.
 #define MLA_SIM_MATRIX(instruction, format, a, b, c, ...) \
@@ -48,8 +52,6 @@ inline int atomicAdd(int* word, int amount) { return mla::sim::add_in_lds(word, 
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(...) MLA_SIM_MATRIX(kMfma16, FP16, __VA_ARGS__, 0)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16(...) MLA_SIM_MATRIX(kMfma32, BF16, __VA_ARGS__, 0)
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) MLA_SIM_MATRIX(kMfma32, FP16, __VA_ARGS__, 0)
-#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(...) \
-  MLA_SIM_MATRIX(kMfma32, E4M3, __VA_ARGS__, 0)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(...) \
   MLA_SIM_MATRIX(kWmmaOfRdna3, BF16, __VA_ARGS__, 0)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(...) \
