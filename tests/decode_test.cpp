@@ -108,9 +108,9 @@ TEST_P(KernelTest, ManyRequestsForEachWorker) {
   check({.kv_lens = mixed_lengths(compute_units() * 2, 0, 100), .heads = 128}, 8);
 }
 
-TEST_P(KernelTest, ManyTilesForEachGang) {
+TEST_P(KernelTest, ManyTilesForEachWorker) {
   for (const int q_len : {1, 2}) {
-    check({.kv_lens = mixed_lengths(compute_units() / 4, 300, 900),
+    check({.kv_lens = mixed_lengths(std::max(compute_units() / 4, 1), 300, 900),
            .q_len = q_len,
            .heads = 96,
            .causal = true},

@@ -127,7 +127,8 @@ TEST_P(EdgeTest, APlanThatWasNeverWrittenIsRightOrRaisesTheFlag) {
     }
   }
   EXPECT_GT(right, 0);
-  EXPECT_GT(flagged, 0);
+  // Two workers have one boundary between them, which cannot be out of order.
+  EXPECT_TRUE(flagged > 0 || compute_units() <= 2);
   EXPECT_EQ(right + flagged, 24);
 }
 
