@@ -187,6 +187,23 @@ TEST_F(Program, BenchReadsWorkloadsAndPeers) {
              {"bad.csv:2: "});
 }
 
+TEST_F(Program, BenchReadsWorkloadsAsPandasAndSpreadsheetsSaveThem) {
+  const auto list = [&](const std::string& text) {
+    return "bench --list --workloads " + write("workloads.csv", text);
+  };
+  const std::string header = "name,op,batch,q_len,heads,kv_len,lengths\n";
+  for (const std::string& text :
+       {"," + header + "0,a,decode,128.0,1.0,16.0,4096.0,equal",
+        header + "a,decode,1.28E+02,1,16,4.096e3,equal",
+        "Shapes; for a 2\" rack,,,\n,,,\n" + header + "a,decode,128,1,16,4096,equal"})
+    expect_run(list(text), 0, {"\na,decode,", ",128,1,16,", ",4096,"});
+  expect_run(list(header + "a,decode,1.5,1,16,4096,equal"), 2,
+             {"'1.5'; it must be a whole number"});
+  expect_run(list(header + "a,decode,1,1,16,4.000,equal"), 2,
+             {"'4.000', which may mean thousands"});
+  expect_run(list("a,decode,1,1,16,4096,equal"), 2, {"has no header with the column 'name'"});
+}
+
 TEST_F(Program, BenchNamesAColumnThatItIgnores) {
   const std::string workloads =
       write("workloads.csv",

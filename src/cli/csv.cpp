@@ -26,24 +26,31 @@ std::vector<std::string> split_cells(const Line& line, char separator) {
   return cells;
 }
 
+// Returns the separator of a header, or 0 for any other line, such as a title.
+char separator_of_header(const Line& line) {
+  if (std::ranges::count(line.text, '"') % 2 != 0) return 0;
+  for (const char separator : {',', ';', '\t'}) {
+    const std::vector<std::string> cells = split_cells(line, separator);
+    if (cells.size() > 1 && std::ranges::count(cells, "name", lowercase) > 0) return separator;
+  }
+  return 0;
+}
+
 }  // namespace
 
 const std::string& Record::at(const std::string& column) const {
   const auto found = cells.find(column);
-  if (found == cells.end())
-    fail("{}: the header, which must come first, has no column '{}'", where, column);
+  if (found == cells.end()) fail("{}: the header has no column '{}'", where, column);
   return found->second;
 }
 
 std::vector<Record> parse_csv(std::string_view text, std::string_view source) {
   std::vector<Record> records;
   std::vector<std::string> header;
-  char separator = ',';
+  char separator = 0;
   for (const Line& line : split_lines(text, source)) {
-    if (const size_t first = line.text.find_first_of(",;\t");
-        header.empty() && first != std::string::npos) {
-      separator = line.text[first];
-    }
+    if (header.empty()) separator = separator_of_header(line);
+    if (separator == 0) continue;
     std::vector<std::string> cells = split_cells(line, separator);
     if (header.empty()) {
       for (const std::string& cell : cells) {
@@ -53,14 +60,14 @@ std::vector<Record> parse_csv(std::string_view text, std::string_view source) {
         header.push_back(lowercase(cell));
       }
     } else if (cells.size() > header.size()) {
-      fail("{}: {} cells, but the header, which must come first, has {}", line.where, cells.size(),
-           header.size());
+      fail("{}: {} cells, but the header has {}", line.where, cells.size(), header.size());
     } else if (!cells.empty()) {
       cells.resize(header.size());
       Record& record = records.emplace_back(Record{line.where, {}});
       for (size_t i = 0; i < header.size(); ++i) record.cells[header[i]] = cells[i];
     }
   }
+  if (header.empty()) fail("{} has no header with the column 'name' and others", source);
   if (records.empty()) fail("{} has no rows below a header", source);
   return records;
 }

@@ -1,4 +1,5 @@
-// Tables with a header row, separated by commas, semicolons or tabs.
+// Tables with a header row, separated by commas, semicolons or tabs. The header is the first line
+// that has the column "name", and lines above it are titles.
 #pragma once
 
 #include <map>

@@ -11,8 +11,7 @@
 namespace mla::cli {
 namespace {
 
-template <class Number>
-bool parse(std::string_view text, Number& value) {
+bool parse(std::string_view text, double& value) {
   const char* const first = std::to_address(text.begin());
   const char* const last = std::to_address(text.end());
   const auto [end, error] = std::from_chars(first, last, value);
@@ -69,11 +68,13 @@ std::vector<std::string> split_words(std::string_view text) {
 }
 
 int parse_int(std::string_view text, std::string_view what, int low, int high) {
-  int value = 0;
-  if (!parse(text, value) || value < low || value > high) {
+  double value = 0;
+  if (!parse(text, value) || value != std::trunc(value) || value < low || value > high) {
     fail("{} is '{}'; it must be a whole number from {} to {}", what, text, low, high);
   }
-  return value;
+  if (text.ends_with(".000"))
+    fail("{} is '{}', which may mean thousands; write it with no point", what, text);
+  return static_cast<int>(value);
 }
 
 double parse_positive(std::string_view text, std::string_view what) {

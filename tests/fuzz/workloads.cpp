@@ -12,7 +12,8 @@ namespace {
 // Such a row is valid, and takes long to make.
 bool has_huge_batch(std::string_view text) try {
   return std::ranges::any_of(cli::parse_csv(text, ""), [](const cli::Record& record) {
-    return record.at("batch").size() > 4 && record.at("batch").size() < 9;
+    const double batch = std::strtod(record.at("batch").c_str(), nullptr);
+    return batch >= 1e4 && batch < 1e8;
   });
 } catch (const std::runtime_error&) {
   return false;
