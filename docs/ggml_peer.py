@@ -169,7 +169,8 @@ def measure(ggml: Ggml, shape: Shape, threads: int, seconds: float) -> str:
     if shape.cache != "q8_0":
         runs["plain"] = layer.runner(layer.plain(), False)
     times: dict[str, list[float]] = {name: [] for name, run in runs.items() if run}
-    results, deadline = {}, time.perf_counter() + seconds
+    results: dict[str, NDArray[np.float32]] = {}
+    deadline = time.perf_counter() + seconds
     while not results or time.perf_counter() < deadline:
         for name, run in runs.items():
             if run:

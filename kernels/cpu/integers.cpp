@@ -6,11 +6,9 @@
 // more.
 //
 // - In Q K^T those vectors are groups of a query's and a key's columns. A group whose rounding
-// would
-//   move a logit too far, as with outlier channels, is multiplied in float instead.
+//   would move a logit too far, as with outlier channels, is multiplied in float instead.
 // - In P V they are a row of P and a column of V. Each key's value is first divided by its norm,
-// and
-//   its weights multiplied by that, so that a large key does not take the bits of the others.
+//   and its weights multiplied by that, so that a large key does not take the bits of the others.
 #include "kernels/cpu/vectors.hpp"
 
 namespace mla::cpu {
@@ -186,8 +184,8 @@ class TileRounder {
   FloatTile& tile_;
   Extent extent_;
   // The reciprocals of the group scales and of the value norms.
-  float key_factors_[kMaxGroups][FloatTile::kKeys];
-  float value_factors_[FloatTile::kKeys];
+  float key_factors_[kMaxGroups][FloatTile::kKeys] = {};
+  float value_factors_[FloatTile::kKeys] = {};
   // For each column of V, first its sum of squares, and then the reciprocal of its scale.
   Floats columns_[kMaxDv / kLanes] = {};
 };

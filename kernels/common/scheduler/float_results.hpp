@@ -13,8 +13,8 @@ struct alignas(64) FloatPartialRow {
 // Writes `count` values to a row of the output from column `col`, in the output's format.
 MLA_INLINE void store_floats(const Problem& p, RowIndex at, int col, const float* values,
                              int count) {
-  float* const wide = reinterpret_cast<float*>(p.out.row(at));
-  uint16_t* const narrow = reinterpret_cast<uint16_t*>(p.out.row(at));
+  auto* const wide = reinterpret_cast<float*>(p.out.row(at));
+  auto* const narrow = reinterpret_cast<uint16_t*>(p.out.row(at));
   const Rounding rounding = p.rounding;
   if (p.has_float_output) {
     for (int i = 0; i < count; ++i) wide[col + i] = values[i];

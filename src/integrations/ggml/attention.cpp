@@ -41,8 +41,8 @@ bool has_plain_strides(const ggml_tensor* tensor) {
                                std::ranges::count(tensor->nb, 0) == 0 && !ggml_is_empty(tensor));
 }
 
-const ggml_tensor& base_of(const ggml_tensor& tensor) {
-  return tensor.view_src != nullptr ? *tensor.view_src : tensor;
+const ggml_tensor* base_of(const ggml_tensor* tensor) {
+  return tensor->view_src != nullptr ? tensor->view_src : tensor;
 }
 
 class Node {
@@ -118,8 +118,8 @@ class Node {
   // Whether V is the first columns of K, as in MLA. A cache outside host memory would reach this
   // back end as two copies.
   bool is_latent() const {
-    ggml_backend_buffer_t buffer = base_of(k_).buffer;
-    return &base_of(k_) == &base_of(v_) && k_.view_offs == v_.view_offs &&
+    ggml_backend_buffer_t buffer = base_of(&k_)->buffer;
+    return base_of(&k_) == base_of(&v_) && k_.view_offs == v_.view_offs &&
            std::ranges::equal(k_.nb, v_.nb) && v_.ne[kWidth] <= k_.ne[kWidth] &&
            (buffer == nullptr || ggml_backend_buffer_is_host(buffer));
   }
