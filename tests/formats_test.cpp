@@ -39,6 +39,23 @@ TEST_P(KernelTest, EveryFormatDense) {
                                     .logit_deviation = 4}));
 }
 
+// The smallest calls that reach each form of the portable kernel over a cache, in both 16-bit
+// types.
+TEST_P(KernelTest, EveryFormAtASmallSize) {
+  std::vector<Shape> shapes;
+  for (const mla_format type : {MLA_FORMAT_BF16, MLA_FORMAT_FP16}) {
+    if (type == MLA_FORMAT_FP16 && MLA_FP16 == 0) continue;
+    for (const mla_format format : {type, mla_format{MLA_FORMAT_E4M3}}) {
+      const Shape plain{.kv_lens = {70}, .format = format, .out_format = type};
+      for (const int heads : {16, 32, 64}) shapes.emplace_back(plain).heads = heads;
+      if (format != type) shapes.emplace_back(Shape(shapes.back())).encoding = MLA_ENCODING_FNUZ;
+      Shape& other_width = shapes.emplace_back(plain);
+      other_width.d_qk = other_width.d_v = 96;
+    }
+  }
+  check_accepted(shapes);
+}
+
 TEST_P(KernelTest, EveryFormatSparse) {
   for (const int heads : {16, 32, 72})
     check_accepted(in_every_format(
