@@ -48,7 +48,9 @@ TEST_P(KernelTest, EveryFormAtASmallSize) {
     for (const mla_format format : {type, mla_format{MLA_FORMAT_E4M3}}) {
       const Shape plain{.kv_lens = {70}, .format = format, .out_format = type};
       for (const int heads : {16, 32, 64}) shapes.emplace_back(plain).heads = heads;
-      if (format != type) shapes.emplace_back(Shape(shapes.back())).encoding = MLA_ENCODING_FNUZ;
+      Shape fnuz = shapes.back();
+      fnuz.encoding = MLA_ENCODING_FNUZ;
+      if (format != type) shapes.push_back(fnuz);
       Shape& other_width = shapes.emplace_back(plain);
       other_width.d_qk = other_width.d_v = 96;
     }
