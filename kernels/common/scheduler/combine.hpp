@@ -73,8 +73,8 @@ struct SplitRequest {
 
   MLA_INLINE RowIndex locate(const Problem& p, int row) const {
     const int head_rows = p.kv_heads.quotient(fixed_splits.rows);
-    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a request that has this row has rows in each
-    // KV head
+    // A request that has this row has rows in each KV head.
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero)
     const int kv_head = row < head_rows ? 0 : row / head_rows;
     return p.queries.locate(request, queries.first_token, kv_head, row - kv_head * head_rows);
   }
