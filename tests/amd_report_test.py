@@ -9,14 +9,14 @@ REPORT = runpy.run_path(str(Path(__file__).parent.parent / ".ci" / "amd_report.p
 GFX942 = REPORT["TARGETS"]["gfx942"]
 
 
-def main_loop(*lines, target=GFX942):
+def main_loop(*lines, target=GFX942, needed=None):
     """A line is a name, or a branch and the number of the line that it goes to."""
     text = ""
     for index, line in enumerate(lines):
         name, *to = line.split()
         text += f"\t{name} v0 // {0x1000 + 4 * index:012X}: BF800000"
         text += f" <kernel+0x{4 * int(to[0]):x}>\n" if to else "\n"
-    return dict(REPORT["main_loop"](REPORT["parse_code"](text, target)))
+    return dict(REPORT["main_loop"](REPORT["parse_code"](text, target), needed))
 
 
 class AmdReportTest(unittest.TestCase):
@@ -35,6 +35,12 @@ class AmdReportTest(unittest.TestCase):
             "s_endpgm",
         )
         self.assertEqual(mix, {"lds": 1, "matrix": 2, "scalar": 3})
+
+    def test_takes_the_shortest_way_that_has_the_needed_products(self):
+        product = "v_mfma_f32_16x16x16_bf16"
+        lines = "s_cbranch_scc1 2", product, "s_cbranch_scc1 4", product, product, "s_branch 0"
+        for needed in (1, 2, 3):
+            self.assertEqual(main_loop(*lines, needed=needed), {"matrix": needed, "scalar": 3})
 
     def test_a_product_outside_every_loop_does_not_count(self):
         mix = main_loop("v_mfma_f32_16x16x16_bf16", "v_add_f32", "s_cbranch_scc0 1", "s_endpgm")

@@ -67,6 +67,11 @@ std::vector<std::string> split_words(std::string_view text) {
   return words;
 }
 
+std::string plain_form(std::string_view text) {
+  double value = 0;
+  return parse(text, value) ? fmt::format("{}", value) : lowercase(text);
+}
+
 int parse_int(std::string_view text, std::string_view what, int low, int high) {
   double value = 0;
   if (!parse(text, value) || value != std::trunc(value) || value < low || value > high) {

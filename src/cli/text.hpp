@@ -31,6 +31,9 @@ std::vector<std::string> split_words(std::string_view text);
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
 
+// Returns a number in its shortest form, and other text in lowercase.
+std::string plain_form(std::string_view text);
+
 // `what` starts the message if the text is not such a number. A whole number may be written as
 // pandas and spreadsheets do, such as 4096.0 or 1.28E+02.
 int parse_int(std::string_view text, std::string_view what, int low = 1, int high = INT_MAX);

@@ -78,7 +78,7 @@ class Fields {
   std::string definition() const {
     std::string cells;
     for (const Column& column : kColumns)
-      cells += fmt::format(",{}", quote_csv(lowercase(find(column.name).first)));
+      cells += fmt::format(",{}", quote_csv(plain_form(find(column.name).first)));
     return cells;
   }
 
