@@ -148,6 +148,15 @@ def test_padded_keys_with_a_shared_rope_part_and_block_lists(device):
     assert_output(out[0], attend(q[0], whole[0, 64:114], v[0, 64:114])[0])
 
 
+def test_bytes_that_could_be_q8_0_are_e4m3_unless_named(device):
+    cache, table = torch.zeros(1, 4, 68, dtype=torch.uint8), ints([[0]])
+    widths = [
+        tensors.cache_gather(cache, table, ints([0, 2]), 2, cache_format=name).shape[-1]
+        for name in (None, "q8_0")
+    ]
+    assert widths == [68, 64]
+
+
 def test_float32_queries_over_q8_0_with_a_softcap(device):
     paged = Paged()
     cache = torch.zeros(27, PAGE, 612, dtype=torch.uint8)

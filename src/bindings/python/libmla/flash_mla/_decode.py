@@ -13,6 +13,7 @@ from ..tensors._operator import given, require_tensor
 from ..tensors._tracing import is_eager
 from ._names import rename
 from ._plan import FlashMLASchedMeta, decode_with_plan
+from ._types import refuse_float32
 
 Schedule = FlashMLASchedMeta | Tensor
 
@@ -70,6 +71,7 @@ def decode(
     if not isinstance(q, Tensor) or q.ndim != 4:
         require_tensor("q", q, 4)
     assert q is not None
+    refuse_float32(q)
     # Each of these three may be a tensor of one value.
     inputs["d_v"] = d_v if isinstance(d_v, int) else operator.index(d_v)
     inputs["causal"] = bool(causal)

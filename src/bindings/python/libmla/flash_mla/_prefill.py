@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import tensors
 from ..tensors._operator import require_tensor
 from ._names import rename
+from ._types import refuse_float32
 
 _SPARSE_NAMES = {
     "cache": "kv",
@@ -45,6 +46,7 @@ def flash_mla_sparse_fwd(
     """
     for name, each in {"q": q, "kv": kv, "indices": indices}.items():
         require_tensor(name, each, 3)
+    refuse_float32(q)
     (tokens, heads), kv_heads = q.shape[:2], kv.shape[1]
     if kv_heads == 0 or heads % kv_heads != 0:
         raise ValueError(f"kv has {kv_heads} heads; they must divide q's, which are {heads}")
@@ -110,8 +112,9 @@ def _varlen(
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
     try:
-        for name, offsets in {"q_offsets": q_offsets, "kv_offsets": kv_offsets}.items():
-            require_tensor(name, offsets)
+        for name, each in {"q": q, "q_offsets": q_offsets, "kv_offsets": kv_offsets}.items():
+            require_tensor(name, each)
+        refuse_float32(q)
         out, lse = tensors.prefill(
             q,
             k=k,

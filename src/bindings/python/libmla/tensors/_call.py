@@ -92,9 +92,9 @@ def formats_of(cache: Tensor, name: str | None) -> list[tuple[str, int]]:
         for stored, size, values in _BLOCK_FORMATS
         if size == width and cache.dtype not in HALVES
     ]
-    if cache.dtype not in FORMATS and width % _Q8_BYTES == 0:
-        blocks.append(("q8_0", width // _Q8_BYTES * _Q8_VALUES))
     found = plain + blocks if cache.dtype in FORMATS else blocks + plain
+    if cache.dtype not in FORMATS and width % _Q8_BYTES == 0:
+        found.append(("q8_0", width // _Q8_BYTES * _Q8_VALUES))
     return [each for each in found if name is None or each[0] == name]
 
 
