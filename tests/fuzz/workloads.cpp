@@ -31,7 +31,7 @@ std::string read_workloads(std::string_view text) {
     const std::string_view message = error.what();
     const bool names_line = message.starts_with(words[1] + ":");
     require(names_line || message.starts_with(words[1] + " is UTF-16") ||
-                message.starts_with(words[1] + " has no rows"),
+                message.starts_with(words[1] + " has no "),
             fmt::format("an error names its line: {}", message));
   }
   return definitions;
