@@ -30,11 +30,14 @@ class RequestCost {
     groups_ = max(s.groups(p, queries), 1);
     const int tokens = p.queries.heads_per_kv.quotient(s.group_rows.value());
     tiles_ = estimate_tiles(p, request, queries, min(tokens, queries.count));
-    // A worker with several work items of a causal prompt gets early and late ones alike, so each
-    // is charged the mean length.
-    if (groups_ > s.workers && p.mask.ahead == 1 && p.queries.listing == Listing::kNone)
-      tiles_ = max(tiles_ - queries.count / (2 * kTileKeys),
-                   p.mask.before < kMaxKeys ? tiles_ : tiles_ / 2);
+    // The work items of a causal prompt come in pairs of an early and a late row group, which are
+    // each charged the mean length. boundary() then divides a pair by its true lengths.
+    if (groups_ > s.workers && p.mask.ahead == 1 && p.mask.before == kMaxKeys &&
+        p.queries.listing == Listing::kNone) [[unlikely]] {
+      const int shortfall = min(max(queries.count - tokens, 0) / (2 * kTileKeys), tiles_ / 2);
+      tiles_ -= shortfall;
+      if (pricing.chunk == 1) pairs_ = {s.row_groups(p, queries), shortfall};
+    }
     tiles_ = max(tiles_, 1);
     chunks_ = pricing.chunk == 1 ? tiles_ : ceil_div(tiles_, pricing.chunk);
     item_cost_ = chunks_ + pricing.overhead;
@@ -49,6 +52,8 @@ class RequestCost {
   MLA_INLINE SplitBoundary boundary(int request, int64_t cost) const {
     const int64_t group = cost < item_cost_ ? 0 : cost / item_cost_;
     const auto within = static_cast<int>(cost - group * item_cost_);
+    if (pairs_.row_groups > 1) [[unlikely]]
+      return boundary_in_pair(request, static_cast<int>(group), within);
     const int chunk = max(within - (item_cost_ - chunks_), 0);
     // This cannot overflow: either a chunk is one tile, or a work item has no more chunks than
     // there are workers.
@@ -57,6 +62,25 @@ class RequestCost {
   }
 
  private:
+  // As boundary(), for the cost `within` into a causal prompt's work item `group`.
+  MLA_INLINE SplitBoundary boundary_in_pair(int request, int group, int within) const {
+    const int turn = group % pairs_.row_groups;
+    const int overhead = item_cost_ - tiles_;
+    // The two lengths of each later pair are closer to the mean, and an odd one out has the mean.
+    const int last = pairs_.row_groups - 1;
+    const auto shortfall =
+        static_cast<int>(int64_t{pairs_.shortfall} * (last - turn / 2 * 2) / last);
+    const int into_pair = within + turn % 2 * item_cost_;
+    const int first_cost = item_cost_ - shortfall;
+    const bool is_second = into_pair >= first_cost;
+    return {request, group - turn % 2 + (is_second ? 1 : 0),
+            max(into_pair - (is_second ? first_cost : 0) - overhead, 0)};
+  }
+
+  struct {
+    int row_groups = 0;  // for each KV head; 0 if work items are not paired
+    int shortfall = 0;   // the tiles by which the first work item is under the mean
+  } pairs_;
   int groups_;
   int tiles_;
   int chunks_;
