@@ -49,6 +49,7 @@ TARGETS = {
 
 # In the order of hip::Keys.
 KEYS = ["latent", "quantized", "e4m3", "fp8_656", "fp8_584", "expanded", "any 16-bit", "any"]
+KEYS += ["masked latent", "masked expanded"]
 
 
 @dataclass(frozen=True)

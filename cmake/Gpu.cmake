@@ -68,6 +68,16 @@ if(MLA_PLATFORM STREQUAL "cuda")
   endforeach()
   set(MLA_GPU_COMPILER "${CMAKE_CUDA_COMPILER_ID} ${CMAKE_CUDA_COMPILER_VERSION}")
 
+  # For testing, on one NVIDIA GPU, what the portable attention kernel does on other GPUs.
+  set(MLA_AMD_SCHEDULE "" CACHE STRING "An AMD target whose schedules hip_mma runs, such as gfx942")
+  set(MLA_SMEM_KIB "" CACHE STRING "The shared memory that hip_mma takes the GPU to have")
+  if(MLA_AMD_SCHEDULE)
+    list(APPEND MLA_ATTENTION_FLAGS "-DMLA_AMD_SCHEDULE=\"${MLA_AMD_SCHEDULE}\"")
+  endif()
+  if(MLA_SMEM_KIB)
+    list(APPEND MLA_ATTENTION_FLAGS -DMLA_SMEM_KIB=${MLA_SMEM_KIB})
+  endif()
+
   add_library(mla_cuda_runtime INTERFACE)
   target_link_libraries(mla_cuda_runtime INTERFACE CUDA::cudart_static)
   set(MLA_GPU_LIBRARY CUDA::cudart_static)

@@ -20,7 +20,8 @@ TEST(Dispatch, HopperKernelsNameTheFeatureThatTheyLack) {
   if (std::string_view(usable_kernels(client, MLA_OPERATOR_ATTENTION).front()) != "hopper_narrow")
     GTEST_SKIP() << "needs a Hopper GPU";
   for (const auto& [shape, line] : std::initializer_list<std::pair<Shape, const char*>>{
-           {{.kv_lens = {9}, .bias = {MLA_FORMAT_FP32}}, "hopper_wgmma: the call has a bias"},
+           {{.kv_lens = {9}, .bias = {MLA_FORMAT_FP32}},
+            "hopper_wgmma: the bias is not an fp16 mask"},
            {{.kv_lens = {9}, .format = MLA_FORMAT_FP8_132}, "hopper_quantized: a cache is FP8_132"},
            {expanded({.kv_lens = {9}, .tree = true}),
             "hopper_prefill: the call has a tree mask"}}) {

@@ -48,11 +48,20 @@ TEST_P(KernelTest, EveryFormAtASmallSize) {
     for (const mla_format format : {type, mla_format{MLA_FORMAT_E4M3}}) {
       const Shape plain{.kv_lens = {70}, .format = format, .out_format = type};
       for (const int heads : {16, 32, 64}) shapes.emplace_back(plain).heads = heads;
-      Shape fnuz = shapes.back();
-      fnuz.encoding = MLA_ENCODING_FNUZ;
-      if (format != type) shapes.push_back(fnuz);
+      for (const int heads : {16, 64}) {
+        Shape& other = shapes.emplace_back(plain);
+        other.heads = heads;
+        if (format != type) other.encoding = MLA_ENCODING_FNUZ;
+        if (format == type) other.bias.format = MLA_FORMAT_FP16;
+      }
       Shape& other_width = shapes.emplace_back(plain);
       other_width.d_qk = other_width.d_v = 96;
+    }
+  }
+  for (const mla_format format : {MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_584}) {
+    for (const mla_encoding encoding : {MLA_ENCODING_OCP, MLA_ENCODING_FNUZ}) {
+      for (const int heads : {16, 64})
+        shapes.push_back({.kv_lens = {70}, .heads = heads, .format = format, .encoding = encoding});
     }
   }
   check_accepted(shapes);
@@ -235,6 +244,22 @@ TEST_P(KernelTest, AnyFloatScaleInFp8Of656) {
       host.key<float>(0, 33 + 7 * turn)[128 + turn % 4] *= kFactors[turn];
       check(host);
     }
+  }
+}
+
+// A mainloop changes its arithmetic at the first scale that is no power of two. Each request has
+// that at another tile.
+TEST_P(KernelTest, AnOddScaleInTheMiddleOfARun) {
+  const bool is_large = !is_simulated() && GetParam().backend != MLA_BACKEND_CPU;
+  const int batch = is_large ? 2 * compute_units() : 2;
+  for (const int heads : {16, 32, 64}) {
+    RandomCase host({.kv_lens = std::vector(batch, 330),
+                     .heads = heads,
+                     .format = MLA_FORMAT_FP8_656,
+                     .uneven = false});
+    for (int request = 0; request < batch; ++request)
+      host.key<float>(request, (70 + request * 37) % 330)[128 + request % 4] *= 1.7F;
+    check(host, 0, 4);
   }
 }
 

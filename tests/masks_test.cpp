@@ -2,7 +2,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "tests/tester.hpp"
+#include "tests/values.hpp"
 
 namespace mla::test {
 namespace {
@@ -174,6 +174,60 @@ TEST_P(AnyKernelTest, BiasAtItsLimits) {
     check(host);
     host.bias.kv_len = 199;
     host.bias.strides.head = 200;
+    check(host, MLA_FAULT_EXTENT);
+  }
+}
+
+// Calls with an fp16 mask that is shared by the heads, for each form of the portable kernel.
+std::vector<Shape> masked_shapes(int keys) {
+  const harness::BiasShape mask{.format = MLA_FORMAT_FP16, .by_head = false, .multiple = 8};
+  const Shape latent{.kv_lens = {keys}, .q_len = 2, .heads = 8, .bias = mask};
+  std::vector<Shape> shapes(4, latent);
+  shapes[1].heads = 20;
+  shapes[2].d_qk = shapes[2].d_v = 64;
+  shapes[3] = expanded({.kv_lens = {keys}, .q_len = 140, .heads = 1, .bias = mask});
+  return shapes;
+}
+
+void set_mask(RandomCase& host, const std::function<double(int token, int key)>& value) {
+  for (int index = 0; uint16_t& bits : host.view<uint16_t>(Array::kBias)) {
+    const auto [token, key] = std::div(index++, host.bias.kv_len);
+    bits = reference::bits_of(MLA_FORMAT_FP16, value(token, key));
+  }
+}
+
+// The tiles of 64 keys are in turn hidden, clear, hidden from all but one key of one token, clear
+// but for one, and biased. Keys in a hidden tile are never multiplied, so they may hold anything.
+TEST_P(AnyKernelTest, AMaskOfHiddenClearAndMixedTiles) {
+  const int keys = is_simulated() ? 360 : 9000;
+  for (Shape shape : masked_shapes(keys)) {
+    for (const bool is_causal : {false, true}) {
+      shape.causal = is_causal;
+      RandomCase host(shape);
+      if (!accepts(host)) return;
+      set_mask(host, [&](int token, int key) -> double {
+        const int tile = key / 64;
+        const bool is_odd_one = token == tile % shape.q_len && key % 64 == tile * 9 % 64;
+        const std::array<double, 5> values{-INFINITY, 0, is_odd_one ? 6 : -INFINITY,
+                                           is_odd_one ? 6.0 : 0, key % 7 - token % 3 * 0.5};
+        return values[tile % values.size()];
+      });
+      edit_keys(host, 0, [](std::span<double> key, int position) {
+        if (position / 64 % 5 == 0) std::ranges::fill(key, NAN);
+      });
+      check(host, 0, 40);
+    }
+  }
+}
+
+TEST_P(AnyKernelTest, AMaskThatHidesEverythingOrEndsEarly) {
+  for (const Shape& shape : masked_shapes(136)) {
+    RandomCase host(shape);
+    if (!accepts(host)) return;
+    set_mask(host, [](int /*token*/, int /*key*/) { return -INFINITY; });
+    check(host);
+    host.bias.strides.token = host.bias.kv_len;
+    host.bias.kv_len = 125;
     check(host, MLA_FAULT_EXTENT);
   }
 }

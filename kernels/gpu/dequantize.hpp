@@ -45,6 +45,50 @@ MLA_DEVICE uint32_t pack_exact(float low, float high) {
   return zip_halves(bit_cast<uint32_t>(low), bit_cast<uint32_t>(high), true);
 }
 
+#if MLA_GPU_CUDA
+inline constexpr uint32_t kBothHalves = 0x00010001U;
+
+// Dequantizes the codes in the high bits of two bytes without a conversion instruction, by shifting
+// their fields into place in a 16-bit number. That number's larger bias makes the result the true
+// value divided by 2^loss_log2.
+struct Dequantizer {
+  uint32_t multiplier;  // a left shift, as a power of two
+  uint32_t mask;
+  int loss_log2;
+
+  template <class T>
+  MLA_DEVICE static constexpr Dequantizer of(Minifloat from) {
+    constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
+    const int lowest = (kIsBf16 ? 7 : 10) - from.mantissa_bits;
+    return {1U << (lowest - (8 - from.bits)),
+            (0x8000U | (from.sign_bit() - 1) << lowest) * kBothHalves,
+            (kIsBf16 ? 127 : 15) - from.bias};
+  }
+
+  MLA_DEVICE uint32_t operator()(uint32_t first, uint32_t second, uint32_t selector) const {
+    return permute_bytes(first, second, selector) * multiplier & mask;
+  }
+};
+
+// Converts eight OCP e4m3 codes, with instructions that sm_80 has. A NaN makes all eight NaN.
+template <class T>
+MLA_DEVICE Chunk shift_e4m3(const Vector<uint32_t, 2>& codes) {
+  constexpr Dequantizer kShift = Dequantizer::of<T>(Minifloat::e4m3(false));
+  constexpr uint32_t kMakeUp =
+      std::is_same_v<T, Bf16> ? (127U + kShift.loss_log2) << 7 : (15U + kShift.loss_log2) << 10;
+  constexpr uint32_t kSigns = 0x80808080U;
+  // Adding 1 to a magnitude carries into the sign only for NaN.
+  const auto raised = [](uint32_t word) { return (word & ~kSigns) + 0x01010101U; };
+  const bool has_nan = ((raised(codes.at[0]) | raised(codes.at[1])) & kSigns) != 0;
+  const uint32_t factor = has_nan ? ~0U : kMakeUp * kBothHalves;
+  Chunk values;
+  MLA_UNROLL
+  for (int i = 0; i < 4; ++i)
+    values.at[i] = multiply_pairs<T>(kShift(codes.at[i / 2], 0, 0x9180 + i % 2 * 0x2222), factor);
+  return values;
+}
+#endif
+
 #if MLA_CDNA >= 3 || MLA_RDNA >= 4
 // Converts four OCP codes to the FNUZ codes of half their values. -0 becomes 0, and NaN takes the
 // code of -0.
@@ -72,12 +116,19 @@ MLA_DEVICE Chunk dequantize_native_e4m3(uint32_t first, uint32_t second, float f
 #endif
 
 // Dequantizes eight codes in the target's own e4m3 by a power of two. `power` is a float's bits, of
-// which only the exponent is read, as an e8m0 code.
-template <class T>
+// which only the exponent is read, as an e8m0 code. Without kIsScaled it must be 1.
+template <class T, bool kIsScaled>
 MLA_DEVICE Chunk dequantize_e4m3_by_exponent([[maybe_unused]] const Vector<uint32_t, 2>& codes,
                                              [[maybe_unused]] uint32_t power) {
   Chunk values{};
-#if MLA_CDNA >= 4
+#if MLA_GPU_CUDA
+  values = shift_e4m3<T>(codes);
+  if constexpr (kIsScaled) {
+    const float scale = E8m0::decode(power >> 23 & 0xffU);
+    MLA_UNROLL
+    for (uint32_t& pair : values.at) pair = multiply_pairs<T>(pair, T::encode_pair(scale, scale));
+  }
+#elif MLA_CDNA >= 4
   const auto scale = bit_cast<float>(power);
   MLA_UNROLL
   for (int i = 0; i < 2; ++i) {
@@ -122,13 +173,16 @@ MLA_DEVICE Chunk dequantize(CodeFormat format, const Chunk& codes, float factor)
   return values;
 }
 
+// Selects between two words by value. Selecting between their addresses, or indexing, would move
+// them out of registers.
+MLA_DEVICE uint32_t choose(bool is_second, uint32_t first, uint32_t second) {
+  return is_second ? second : first;
+}
+
 // Extracts the eight codes at column `col` from the aligned 16-byte chunk that holds them.
 MLA_DEVICE Chunk codes_at(const Chunk& chunk, int col, int bits) {
   if (bits == 16) return chunk;
   const bool is_upper = (col * bits & 64) != 0;
-  // Select between values, since selecting between addresses would move the chunk to scratch
-  // memory.
-  const auto choose = [](bool is_second, uint32_t a, uint32_t b) { return is_second ? b : a; };
   const uint32_t first = choose(is_upper, chunk.at[0], chunk.at[2]);
   const uint32_t second = choose(is_upper, chunk.at[1], chunk.at[3]);
   return {(col * bits & 32) != 0 ? second : first, second};

@@ -27,6 +27,24 @@ struct ValueTile {
   Operand operands[kOutTileSums];
 
   MLA_DEVICE Operand operand(int t) const { return operands[t]; }
+
+  // Reads the operands from smem. Given the first of 16 keys and the first of two chunks of the
+  // output tile's columns, `locate` returns for lane l the address of key l % 16 and chunk l / 16.
+  template <class Locate>
+  MLA_DEVICE static ValueTile read(Locate locate) {
+    ValueTile values;
+    // Load half of the keys at a time, as mma.sync consumes them, so that fewer wait in registers.
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kOutTileSums; ++i) {
+      const int t = i % kOutTileSums;
+      const int half = i / kOutTileSums;
+      const Chunk words = ldmatrix<true>(smem_address(locate(half * kMmaSize, 2 * t)));
+      MLA_UNROLL
+      for (int word = 0; word < 4; ++word)
+        values.operands[t].lines[word / 2][0].at[2 * half + word % 2] = words.at[word];
+    }
+    return values;
+  }
 };
 #else
 // The V operands of one output tile. A lane reads four adjacent values of each of its keys and
@@ -67,28 +85,20 @@ struct TileRows {
   }
 
   MLA_DEVICE ValueTile read_values(int col) const {
-    ValueTile values;
 #if MLA_GPU_CUDA
-    // Load half of the keys at a time, as mma.sync consumes them, so that fewer wait in registers.
-    MLA_UNROLL
-    for (int i = 0; i < 2 * kOutTileSums; ++i) {
-      const int t = i % kOutTileSums;
-      const int half = i / kOutTileSums;
-      const Chunk words =
-          ldmatrix<true>(smem_address(&at[half * kMmaSize + lane_index() % kMmaSize]
-                                         [col / kChunkValues + 2 * t + lane_index() / kMmaSize]));
-      MLA_UNROLL
-      for (int word = 0; word < 4; ++word)
-        values.operands[t].lines[word / 2][0].at[2 * half + word % 2] = words.at[word];
-    }
+    return ValueTile::read([&](int first_row, int first_chunk) {
+      return &at[first_row + lane_index() % kMmaSize]
+                [col / kChunkValues + first_chunk + lane_index() / kMmaSize];
+    });
 #else
+    ValueTile values;
     MLA_UNROLL
     for (int key = 0; key < kLaneKeys; ++key) {
       values.of_keys[key] = load_smem(reinterpret_cast<const ValueTile::Four*>(
           at[key_of(key)])[col / kOutTileSums + Mma::line(0)]);
     }
-#endif
     return values;
+#endif
   }
 };
 

@@ -28,6 +28,15 @@
 #define MLA_RDNA 0
 #endif
 
+// Whether the portable attention kernel has NVIDIA's schedules, which use cp.async and named
+// barriers. A test build defines MLA_AMD_SCHEDULE as the name of an AMD target, and so runs that
+// target's forms and mainloops on an NVIDIA GPU, with mma.sync in place of its matrix instruction.
+#if MLA_GPU_CUDA && !defined(MLA_AMD_SCHEDULE)
+#define MLA_NVIDIA_SCHEDULE 1
+#else
+#define MLA_NVIDIA_SCHEDULE 0
+#endif
+
 namespace mla::gpu {
 
 #if MLA_GPU_CUDA || defined(__GFX10__) || defined(__GFX11__) || defined(__GFX12__) || \
@@ -40,7 +49,7 @@ inline constexpr int kWaveLanes = 64;
 // gfx90a's MFMA takes fp16 subnormals as zero.
 inline constexpr bool kFlushesFp16Subnormals = MLA_CDNA == 2;
 
-// The variant of e4m3 that a target converts in hardware.
+// The variant of e4m3 that a target converts in few instructions.
 enum class Fp8 : int32_t { kNone, kOcp, kFnuz };
 
 struct Target {
@@ -52,9 +61,9 @@ struct Target {
 
   static constexpr Target of_cdna(int generation) {
     constexpr int kKib = 1024;
-    if (MLA_GPU_CUDA) return {99 * kKib, 64, 32};
+    if (MLA_NVIDIA_SCHEDULE) return {99 * kKib, 64, 32, Fp8::kOcp};
     if (generation == 4) return {160 * kKib, 64, 64, Fp8::kOcp, 32};
-    if (generation == 3) return {64 * kKib, 64, 64, Fp8::kFnuz, 38};
+    if (generation == 3) return {64 * kKib, 64, 64, MLA_GPU_CUDA ? Fp8::kOcp : Fp8::kFnuz, 38};
     return generation == 2 ? Target{64 * kKib, 64, 64} : Target{64 * kKib, 32, 16};
   }
 
@@ -73,7 +82,11 @@ struct Target {
   }
 };
 
-// The target being compiled for. Host code must use Target::named() instead.
+// The target being compiled for. The host code of a HIP build must use Target::named() instead.
+#ifdef MLA_AMD_SCHEDULE
+inline constexpr Target kTarget = Target::named(MLA_AMD_SCHEDULE);
+#else
 inline constexpr Target kTarget = Target::of_cdna(MLA_CDNA);
+#endif
 
 }  // namespace mla::gpu

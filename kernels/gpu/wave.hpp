@@ -135,7 +135,7 @@ MLA_DEVICE void read_ahead(Read read, Use use) {
 // whole block.
 template <int kThreads>
 MLA_DEVICE void sync_among([[maybe_unused]] int index) {
-#if MLA_GPU_CUDA
+#if MLA_NVIDIA_SCHEDULE
   sync_threads<kThreads>(index + 1);
 #else
   __syncthreads();

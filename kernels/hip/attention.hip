@@ -41,10 +41,6 @@ __global__ __launch_bounds__(
   using Own = Compiled<T, kKeys, kRows>;
   if constexpr (Own::kExists) {
     using Attention = typename Own::Attention;
-    static_assert(
-        sizeof(typename Attention::SharedStorage) - (kMaxStages - 2) * Attention::kStageBytes <=
-            kTarget.smem_bytes / (MLA_GPU_CUDA ? 1 : Own::kBlocks),
-        "its blocks must fit the target");
     prefetch_parameter(call);
     if constexpr (kRows < 64)
       prefetch_keys_speculatively(call);  // blocks of 64 rows are not bound by memory latency
@@ -65,82 +61,110 @@ __global__ __launch_bounds__(
 
 struct Entry {
   void (*kernel)(Call) = nullptr;
-  // The smem with kMaxStages stages; AMD GPUs allocate it statically instead.
-  size_t smem_bytes = 0;
-  size_t stage_bytes = 0;
+  size_t smem_bytes = 0;  // with the most stages; AMD GPUs allocate it statically instead
+  StageChoice stages{};
 
-  size_t bytes_with(int stages) const { return smem_bytes - (kMaxStages - stages) * stage_bytes; }
+  constexpr size_t bytes_with(int count) const {
+    return smem_bytes - (stages.most - count) * stages.stage_bytes;
+  }
 };
 
-template <class T, Keys kKeys, int kRows>
+template <class T, size_t kIndex>
 Entry entry_of() {
-  using Own = Compiled<T, kKeys, kRows>;
+  constexpr Form kForm = kForms[kIndex];
+  using Own = Compiled<T, kForm.keys, kForm.rows>;
   if constexpr (Own::kExists) {
-    return {attention_kernel<T, kKeys, kRows>, sizeof(typename Own::Attention::SharedStorage),
-            Own::Attention::kStageBytes};
-  } else if constexpr (MLA_GPU_CUDA || !Own::kTakesType) {
+    constexpr Entry kSizes{nullptr, sizeof(typename Own::Attention::SharedStorage),
+                           Own::Attention::kStageChoice};
+    constexpr bool kIsTestSchedule = MLA_GPU_CUDA && !MLA_NVIDIA_SCHEDULE;
+    static_assert(kIsTestSchedule || kForm.needs_large_smem() ||
+                      kSizes.bytes_with(kSizes.stages.fewest) <=
+                          kTarget.smem_bytes / (MLA_GPU_CUDA ? 1 : Own::kBlocks),
+                  "its blocks must fit the target");
+    return {attention_kernel<T, kForm.keys, kForm.rows>, kSizes.smem_bytes, kSizes.stages};
+  } else if constexpr (MLA_GPU_CUDA || !Own::kTakesType || kForm.needs_large_smem()) {
     return {};
   } else {
-    return {attention_kernel<T, kKeys, kRows>};
+    return {attention_kernel<T, kForm.keys, kForm.rows>};
   }
 }
 
 template <class T, size_t... kIndices>
 Entry entry_at(size_t index, std::index_sequence<kIndices...> /*all*/) {
-  return std::array{entry_of<T, kForms[kIndices].keys, kForms[kIndices].rows>...}[index]();
+  return std::array{entry_of<T, kIndices>...}[index]();
 }
 
-Target target_of(const Device& device) { return Target::named(device.properties().architecture); }
+Entry entry_of(Format format, Form form) {
+  Entry entry;
+  with_format(format, [&]<class T>(T) {
+    entry = entry_at<T>(std::ranges::find(kForms, form) - kForms.begin(),
+                        std::make_index_sequence<kForms.size()>());
+  });
+  return entry;
+}
+
+// What a device offers the kernel.
+struct Room {
+  explicit Room(const Device& device)
+      : properties(device.properties()),
+        target(MLA_GPU_CUDA ? kTarget : Target::named(properties.architecture)) {}
+
+  // Whether this many blocks of `bytes` fit the smem of an NVIDIA GPU's SM. A test build defines
+  // MLA_SMEM_KIB, to make the choices of a GPU that has less.
+  bool holds(int blocks, size_t bytes) const {
+    constexpr size_t kReserved = 1024;  // smem that the driver reserves for each block
+    size_t max_bytes = properties.block_smem_bytes;
+#ifdef MLA_SMEM_KIB
+    max_bytes = std::min(max_bytes, size_t{1024} * MLA_SMEM_KIB);
+#endif
+    return !MLA_GPU_CUDA || blocks * (bytes + kReserved) <= max_bytes + kReserved;
+  }
+
+  // Whether a form can run here.
+  bool operator()(const Form& form) const {
+    const Entry entry = entry_of(Format::kBf16, form);
+    return form.exists_on(target) && holds(1, entry.bytes_with(entry.stages.fewest));
+  }
+
+  const DeviceProperties& properties;
+  Target target;
+};
 
 // A form of the kernel, with the launch settings that one device needs.
 struct Fitted {
-  Fitted(const Device& device, Target target, Format format, Form chosen) : form(chosen) {
-    with_format(format, [&]<class T>(T) {
-      entry = entry_at<T>(std::ranges::find(kForms, form) - kForms.begin(),
-                          std::make_index_sequence<kForms.size()>());
-    });
-    const DeviceProperties& properties = device.properties();
-    tuning.chiplets = target.chiplets(properties.compute_units);
-    blocks = form.blocks_on(target);
-    if constexpr (MLA_GPU_CUDA) {
-      fit_smem(properties.block_smem_bytes);
-    } else if (properties.wave_lanes == 32) {
-      blocks = 2;  // what RDNA calls a multiprocessor is two CUs
-    }
+  Fitted(const Room& room, Format format, Form chosen)
+      : form(chosen), entry(entry_of(format, form)), blocks(form.blocks_on(room.target)) {
+    tuning.chiplets = room.target.chiplets(room.properties.compute_units);
+    // What RDNA calls a multiprocessor is two CUs.
+    if (!MLA_GPU_CUDA && room.properties.wave_lanes == 32) blocks = 2;
+    tuning.stages = entry.stages.fewest;
+    if (!room.holds(blocks, smem_bytes())) blocks = 1;
+    while (tuning.stages < entry.stages.most &&
+           room.holds(blocks, entry.bytes_with(tuning.stages + 1)))
+      ++tuning.stages;
   }
 
-  Fitted(const Device& device, Target target, const Problem& p)
-      : Fitted(device, target, p.format, form_for(p, target)) {}
+  Fitted(const Room& room, const Problem& p)
+      : Fitted(room, p.format, form_for(p, room.target, room)) {}
 
   size_t smem_bytes() const { return entry.bytes_with(tuning.stages); }
 
   Form form;
   Entry entry;
-  LaunchTuning tuning;
   int blocks;  // resident blocks in each SM or CU
-
- private:
-  void fit_smem(size_t max_bytes) {
-    constexpr size_t kReserved = 1024;  // smem that the driver reserves for each block
-    const auto fits = [&](int stages) {
-      return blocks * (entry.bytes_with(stages) + kReserved) <= max_bytes + kReserved;
-    };
-    if (!fits(tuning.stages)) blocks = 1;
-    while (form.shares_p() && tuning.stages < kMaxStages && fits(tuning.stages + 1))
-      ++tuning.stages;
-  }
+  LaunchTuning tuning;
 };
 
 std::string load(Device& device) {
-  const Target target = target_of(device);
+  const Room room(device);
   std::string reason = load_plan(device);
   if (reason.empty()) reason = load_combine(device);
   if (reason.empty()) reason = floats::load(device);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Form& form : kForms) {
-      if (!reason.empty() || !form.exists_on(target)) continue;
+      if (!reason.empty() || !room(form)) continue;
       if (format == Format::kFp16 && !form.takes_fp16()) continue;
-      const Fitted fitted(device, target, format, form);
+      const Fitted fitted(room, format, form);
       reason = gpu::load(device, fitted.entry.kernel, fitted.smem_bytes());
     }
   }
@@ -148,17 +172,20 @@ std::string load(Device& device) {
 }
 
 Tiling tiling(const Problem& p, const Device& device) {
+  // More rows than this gain little by sharing KV, and leave blocks idle at the end of a request.
+  constexpr int kWorkerRows = 512;
   if (floats::serves(p)) return floats::tiling(device);
-  const Target target = target_of(device);
-  const Fitted fitted(device, target, p);
+  const Room room(device);
+  const Fitted fitted(room, p);
   // The most rows that an SM or CU could hold at once with other lengths or layouts. They size the
   // workspace.
-  const int cu_rows = p.has_cache()
-                          ? max(target.max_rows, 64)
-                          : 128 * Fitted(device, target, p.format, {Keys::kExpanded, 128}).blocks;
+  const Form expanded = form_of(Keys::kExpanded, INT32_MAX, room);
+  const int cu_rows = p.has_cache() ? max(room.target.max_rows, 64)
+                                    : expanded.rows * Fitted(room, p.format, expanded).blocks;
   return {.block_rows = fitted.form.rows,
           .blocks = fitted.blocks * device.properties().compute_units,
-          .max_blocks_per_worker = fitted.form.rows > kMmaSize ? 8 : 1,
+          .max_blocks_per_worker =
+              fitted.form.rows > kMmaSize ? min(8, kWorkerRows / fitted.form.rows) : 1,
           // A second resident block hides much of the first one's prologue and epilogue.
           .work_item_cost = fitted.form.shares_p() && fitted.blocks == 1 ? 3 : 1,
           .partial_bytes = sizeof(PartialRow),
@@ -170,7 +197,7 @@ void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const Problem& p = launch.problem;
   if (floats::serves(p)) return floats::attend(launch);
-  Fitted fitted(launch.device, target_of(launch.device), p);
+  Fitted fitted(Room(launch.device), p);
   fitted.tuning.reads_once = p.has_cache() && !p.queries.sparse() && p.max_rows() <= s.block_rows;
   gpu::launch(launch.device, launch.stream,
               {dim3(s.blocks_per_worker, s.workers), fitted.form.threads(), fitted.smem_bytes()},

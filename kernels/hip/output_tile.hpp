@@ -33,22 +33,24 @@ class OutputTile {
       return first_col + kQuadValues * Mma::col(index, group);
     }
 
-    template <class T>
+    template <class T, bool kIsFull>
     MLA_DEVICE void store_whole(RowForm form, float normalizer, char* out) const {
       MLA_UNROLL
       for (int i = 0; i < kLaneCols; ++i) {
-        if (col(i) < form.d_v) store_output<T>(form, out, col(i), scaled(quads[i], normalizer));
+        if (kIsFull || col(i) < form.d_v)
+          store_output<T>(form, out, col(i), scaled(quads[i], normalizer));
       }
     }
 
     // Stores the row as a partial result. Every lane of the wave must call it.
+    template <bool kIsFull>
     MLA_DEVICE void store_partial(int d_v, RowEnd end, bool wanted, PartialRow& partial) const {
       static_assert(kOutTileCols == PartialRow::kGroupCols, "an output tile has one scale");
       // Columns past d_v hold RoPE sums, which must not set the scale.
       float largest = 0;
       MLA_UNROLL
       for (int i = 0; i < kLaneCols * kQuadValues; ++i) {
-        if (col(i / kQuadValues) + i % kQuadValues < d_v)
+        if (kIsFull || col(i / kQuadValues) + i % kQuadValues < d_v)
           largest = fmaxf(largest, fabsf(quads[i / kQuadValues].at[i % kQuadValues]));
       }
       const PartialScale scale(row_max(largest));
@@ -92,7 +94,9 @@ class OutputTile {
   Sum accumulator_[kOutTileSums] = {};
 };
 
-// Writes a split's output tiles, to the output or as a partial result.
+// Writes a split's output tiles, to the output or as a partial result. kIsFull says that d_v
+// covers all of them.
+template <bool kIsFull>
 struct Epilogue {
   const Problem& p;
   const Schedule& s;
@@ -112,7 +116,9 @@ struct Epilogue {
       MLA_UNROLL
       for (int i = 0; i < kOutTiles; ++i) {
         keep_order();
-        out_tiles[i].row(line, col + i * step).store_partial(form.d_v, end, wanted, *partial);
+        out_tiles[i]
+            .row(line, col + i * step)
+            .template store_partial<kIsFull>(form.d_v, end, wanted, *partial);
       }
       return;
     }
@@ -120,7 +126,7 @@ struct Epilogue {
     MLA_UNROLL
     for (int i = 0; i < kOutTiles; ++i) {
       const OutputTile::Row values = out_tiles[i].row(line, col + i * step);
-      if (wanted) values.store_whole<T>(form, end.normalizer, out);
+      if (wanted) values.store_whole<T, kIsFull>(form, end.normalizer, out);
     }
   }
 };

@@ -20,6 +20,12 @@ struct Residues {
     constexpr uint64_t kOnes = 0x3f8000003f800000;
     return any_lane(
         bit_cast<uint64_t>(reinterpret_cast<const Vector<float, 2>*>(at)[lane_index()]) != kOnes);
+#elif MLA_GPU_CUDA
+    const Chunk own = reinterpret_cast<const Chunk*>(at)[unhoisted_lane_index()];
+    uint32_t differences = 0;
+    MLA_UNROLL
+    for (const uint32_t bits : own.at) differences |= bits ^ bit_cast<uint32_t>(1.0F);
+    return any_lane(differences != 0);
 #else
     bool found = false;
     MLA_UNROLL

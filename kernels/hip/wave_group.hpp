@@ -18,6 +18,7 @@ struct BlockShape {
   static constexpr int kGroupWaves = max(kWaves * kMmaSize / kRows, 1);
   static constexpr int kGroupRowTiles = max(kRows / kMmaSize / kWaves, 1);
   static constexpr int kQkWaves = kWaves;  // the first kQkWaves waves compute Q K^T
+  static constexpr int kPvWaves = kWaves;  // the last kPvWaves waves load keys and compute P V
   static constexpr bool kExchangesLines = false;
 };
 
@@ -39,6 +40,9 @@ struct Role {
   }
   MLA_DEVICE bool computes_qk() const {
     return Shape::kQkWaves == Shape::kWaves || wave < Shape::kQkWaves;
+  }
+  MLA_DEVICE bool computes_pv() const {
+    return Shape::kPvWaves == Shape::kWaves || wave >= Shape::kQkWaves;
   }
   MLA_DEVICE void sync_group() const { sync_among<Shape::kGroupWaves * kWaveLanes>(wave_group()); }
 };
@@ -172,7 +176,8 @@ class GroupAccumulator {
     }
   }
 
-  MLA_DEVICE void epilogue(const Epilogue& output) const {
+  template <bool kIsFull>
+  MLA_DEVICE void epilogue(const Epilogue<kIsFull>& output) const {
     MLA_UNROLL
     for (int i = 0; i < kRowTiles * kLaneLines; ++i) {
       const int row_tile = i / kLaneLines;
@@ -180,8 +185,8 @@ class GroupAccumulator {
       const int row = role_.row(row_tile, line);
       const RowEnd end =
           softmax_[row_tile].finish(output.p, output.s, output.to, line, row, role_.member() == 0);
-      output.store<T>(out_tiles_[row_tile], line, row, end, out_tile_col(0),
-                      Shape::kGroupWaves * kOutTileCols);
+      output.template store<T>(out_tiles_[row_tile], line, row, end, out_tile_col(0),
+                               Shape::kGroupWaves * kOutTileCols);
     }
   }
 

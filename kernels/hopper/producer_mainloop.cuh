@@ -7,6 +7,7 @@
 #include "kernels/common/scheduler/tile_scheduler.hpp"
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/sm90/wgmma.cuh"
+#include "kernels/hopper/mask_walker.cuh"
 
 namespace mla::gpu::hopper {
 
@@ -28,10 +29,12 @@ struct alignas(16) TileLabel {
     kMasked = 2,  // some row does not see a key that is present; the stage has the mask bits
     kStop = 4,    // no tile: the block has no more work
     kBreak = 8,   // with kLast: the next tile starts a fixed-size split with the same Q
+    kMixed = 16,  // with kMasked: the call's fp16 mask must be added
   };
 
   uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
   uint32_t flags;
+  MaskExtent mask;  // with kMixed
 
   // Reads the label with one load.
   MLA_DEVICE TileLabel read() const {
@@ -72,7 +75,8 @@ MLA_DEVICE KeyRun uniform(KeyRun run) {
 // Calls producer.open() for each split, producer.load() for each of its tiles, and at last
 // producer.stop(). At a break between fixed-size splits it calls producer.reopen(); each of those
 // has at least one tile. A tile's page-table or list entries are read while the tile before it is
-// loaded.
+// loaded. If the producer takes a mask, the tiles which that hides are left out, or if they end a
+// split, have no keys.
 template <bool kSparse, bool kIsSimple, class Producer>
 MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer producer) {
   // Consumers need not wait for the prior kernel themselves, since they use global memory only
@@ -122,30 +126,47 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer 
     bool has_more = !run.empty() || breaks > 0;
     producer.open(split, has_more);
     // The rows' masks go to smem, since a producer has no registers to spare.
-    if (unmasked.begin > 0 || unmasked.end < INT32_MAX) {
+    if (Producer::kTakesMask || unmasked.begin > 0 || unmasked.end < INT32_MAX) {
       __syncwarp();
       const RowView view = split.view(p, looked_up_row(warp));
       if (lane_index() < kWarpRows) producer.views()[looked_up_row(warp)] = view;
       __syncwarp();
     }
 
+    auto mask = [&] {
+      if constexpr (Producer::kTakesMask)
+        return MaskWalker(p, split);
+      else
+        return nullptr;
+    }();
+
     while (has_more) {
       const KeySource& from = p.sources[!kIsSimple && run.empty() ? 0 : source];
       const int key = run.begin;
-      const KeySlot slot = kSparse && kIsSimple
-                               ? from.pages.at_slot(entry)
-                               : from.resolve(run, entry, key + looked_up_row(warp), p.faults);
+      KeySlot slot = kSparse && kIsSimple
+                         ? from.pages.at_slot(entry)
+                         : from.resolve(run, entry, key + looked_up_row(warp), p.faults);
       run.begin += kTileKeys;
       entry = read_entry();
       has_more = !run.empty() || breaks > 0;
       break_due -= kTileParts;
       const bool is_break = breaks > 0 && (break_due < kTileParts || run.empty());
       const bool masked = !kSparse && (key < unmasked.begin || key + kTileKeys > unmasked.end);
-      producer.load(from, slot, kv_head,
-                    (is_break ? TileLabel::kBreak : 0U) |
-                        (is_break || !has_more ? TileLabel::kLast : 0U) |
-                        (masked ? TileLabel::kMasked : 0U),
-                    key);
+      const uint32_t flags = (is_break ? TileLabel::kBreak : 0U) |
+                             (is_break || !has_more ? TileLabel::kLast : 0U) |
+                             (masked ? TileLabel::kMasked : 0U);
+      if constexpr (Producer::kTakesMask) {
+        mask.look(p, run.end - key);
+        if (mask.is_hidden()) slot = {-1, 0};
+        if (!mask.is_hidden() || (flags & TileLabel::kLast) != 0) {
+          producer.load(from, slot, kv_head,
+                        flags | (mask.is_mixed() ? TileLabel::kMasked | TileLabel::kMixed : 0U),
+                        key, &mask.tile());
+        }
+        mask.advance();
+      } else {
+        producer.load(from, slot, kv_head, flags, key);
+      }
       if (!is_break) continue;
       producer.reopen();
       --breaks;

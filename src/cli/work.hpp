@@ -34,7 +34,9 @@ struct Work {
         visible += std::clamp(length - (shape.causal || has_window ? hidden : 0), 0,
                               most_keys(shape, length));
       flops += 2 * visible * (shape.d_qk + shape.d_v) * shape.heads;
-      const int reach = has_window ? std::min(length, shape.window_left + q_len) : length;
+      int reach = has_window ? std::min(length, shape.window_left + q_len) : length;
+      if (shape.bias.values == harness::BiasValues::kBand) reach /= harness::kBiasBands;
+      if (shape.bias.format != 0) bytes += kWide * length * q_len;
       bytes += std::min<double>(reach, visible) * token_bytes(shape) +
                (row_bytes * shape.heads + 4.0 * shape.topk) * q_len;
     }
@@ -45,6 +47,7 @@ struct Work {
   // That one query of a request sees.
   static int most_keys(const harness::Shape& shape, int length) {
     if (shape.mask == MLA_MASK_WINDOW) length = std::min(length, shape.window_left + 1);
+    if (shape.bias.values == harness::BiasValues::kBand) length /= harness::kBiasBands;
     const int listed = shape.topk + shape.block_list * kBlockKeys;
     return listed > 0 ? std::min(length, listed) : length;
   }

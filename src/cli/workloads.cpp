@@ -40,7 +40,8 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"shared", "shared", "0", false},
                               Column{"mode", "mode", "default", false},
                               Column{"channels", "channels", "2048", false},
-                              Column{"states", "states", "16", false}};
+                              Column{"states", "states", "16", false},
+                              Column{"bias", "bias", "none", false}};
 
 enum Op : size_t {
   kDecode,
@@ -156,6 +157,12 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
     shape.causal = false;
     shape.mask = MLA_MASK_WINDOW;
     shape.window_left = window - 1;
+  }
+  if (const size_t bias = fields.choice("bias", {"none", "random", "zeros", "band"}); bias > 0) {
+    shape.bias = {.format = MLA_FORMAT_FP16,
+                  .by_head = false,
+                  .values = static_cast<harness::BiasValues>(bias - 1),
+                  .multiple = kBlockKeys};
   }
   const size_t mode = fields.choice(
       "mode", {"default", "invariant", "undeclared", "fp8_products", "int16_products"});

@@ -32,11 +32,20 @@ enum class Keys {
   kByStarts,  // in reverse order
 };
 
+enum class BiasValues {
+  kRandom,  // a tenth of them hide their key
+  kZeros,
+  kBand  // each request sees another eighth of its keys, as if the rest were other sequences'
+};
+inline constexpr int kBiasBands = 8;
+
 struct BiasShape {
   mla_format format = 0;  // 0 for none
   bool by_request = true;
   bool by_query = true;
   bool by_head = true;
+  BiasValues values = BiasValues::kRandom;
+  int multiple = 1;  // to which its length is rounded up
 };
 
 // Consecutive requests whose leading pages are the same ones.

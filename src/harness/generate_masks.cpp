@@ -59,21 +59,27 @@ void RandomCase::deal_keys() {
   }
 }
 
-// A tenth of it hides keys.
 void RandomCase::draw_bias() {
   bias.format = shape_.bias.format;
   bias.batch = shape_.bias.by_request ? args.batch : 1;
   bias.q_len = shape_.bias.by_query ? std::max(most_queries(shape_), 1) : 1;
   bias.heads = shape_.bias.by_head ? args.heads : 1;
   bias.kv_len = std::max(*std::ranges::max_element(shape_.kv_lens), 1);
+  bias.kv_len += (shape_.bias.multiple - bias.kv_len % shape_.bias.multiple) % shape_.bias.multiple;
   const Placement placement = place(Array::kBias, bias.format, bias.batch, bias.q_len, bias.heads,
                                     bias.kv_len, bias.strides);
   std::normal_distribution<float> normal;
+  const auto draw = [&](int request, int key) {
+    if (shape_.bias.values == BiasValues::kRandom)
+      return random_() % 10 == 0 ? -INFINITY : normal(random_);
+    const int64_t band = int64_t{key} * kBiasBands / std::max(shape_.kv_lens[request], 1);
+    return shape_.bias.values == BiasValues::kZeros || band == request % kBiasBands ? 0 : -INFINITY;
+  };
   for (int index = 0; index < bias.batch * bias.q_len * bias.heads; ++index) {
     const std::span values = row(placement, index / bias.heads / bias.q_len,
                                  index / bias.heads % bias.q_len, index % bias.heads);
     for (int key = 0; key < bias.kv_len; ++key) {
-      const float value = random_() % 10 == 0 ? -INFINITY : normal(random_);
+      const float value = draw(index / bias.heads / bias.q_len, key);
       if (bias.format == MLA_FORMAT_FP32) {
         as<float>(values)[key] = value;
       } else {

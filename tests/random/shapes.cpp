@@ -175,9 +175,15 @@ class ShapeDrawer {
   void draw_dense_extras() {
     s_.tree = s_.mask <= MLA_MASK_CAUSAL && s_.q_len <= 64 && dice_.percent(15);
     const int64_t logits = int64_t{s_.heads} * s_.q_len * std::ranges::max(s_.kv_lens);
-    if (!is_tuned_ && logits * std::ssize(s_.kv_lens) < 1 << 18 && dice_.percent(35)) {
-      s_.bias = {dice_.pick({MLA_FORMAT_FP32, MLA_FORMAT_BF16, MLA_FORMAT_FP16}), dice_.percent(50),
-                 dice_.percent(50), dice_.percent(50)};
+    if (logits * std::ssize(s_.kv_lens) < 1 << 18 && dice_.percent(is_tuned_ ? 20 : 35)) {
+      using enum harness::BiasValues;
+      s_.bias = {dice_.pick({MLA_FORMAT_FP32, MLA_FORMAT_BF16, MLA_FORMAT_FP16}),
+                 dice_.percent(50),
+                 dice_.percent(50),
+                 dice_.percent(is_tuned_ ? 20 : 50),
+                 dice_.pick({kRandom, kRandom, kZeros, kBand}),
+                 dice_.pick({1, 8})};
+      if (is_tuned_) s_.bias.format = MLA_FORMAT_FP16;
     }
     if (s_.heads <= 16 && dice_.percent(s_.keys == Keys::kPaged ? 10 : 30)) {
       s_.block_list = dice_.size(1, 40);

@@ -145,15 +145,18 @@ std::vector<std::pair<std::string, Shape>> forms_over(int keys) {
     calls.emplace_back("sparse fp8_656, " + std::to_string(heads) + " heads", sparse);
   }
   for (const mla_format format : {MLA_FORMAT_E4M3, MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_584}) {
-    calls.emplace_back("format " + std::to_string(format) + " in the target's encoding",
-                       Shape{.kv_lens = {keys},
-                             .heads = 64,
-                             .format = format,
-                             .encoding = sim::target().fp8,
-                             .e4m3_q = format == MLA_FORMAT_E4M3,
-                             .uneven = false,
-                             .topk = keys,
-                             .holes = 0.1});
+    for (const int heads : {16, 64}) {
+      calls.emplace_back("format " + std::to_string(format) + " in the target's encoding, " +
+                             std::to_string(heads) + " heads",
+                         Shape{.kv_lens = {keys},
+                               .heads = heads,
+                               .format = format,
+                               .encoding = sim::target().fp8,
+                               .e4m3_q = format == MLA_FORMAT_E4M3,
+                               .uneven = false,
+                               .topk = keys,
+                               .holes = 0.1});
+    }
   }
   calls.emplace_back("dense prefill", expanded({.kv_lens = {keys}, .q_len = 128, .heads = 1}));
   for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_E4M3})

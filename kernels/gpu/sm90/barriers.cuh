@@ -11,13 +11,7 @@ MLA_DEVICE void sync_warpgroup(int barrier) { sync_threads<kGroupThreads>(barrie
 // As sync_warpgroup(), and returns whether `condition` holds in any of the warpgroup's threads.
 template <int kBarrier>
 MLA_DEVICE bool any_in_warpgroup(bool condition) {
-  uint32_t any;
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p;}"
-      : "=r"(any)
-      : "r"(int{condition}), "n"(kBarrier), "n"(kGroupThreads)
-      : "memory");
-  return any != 0;
+  return any_thread<kGroupThreads>(kBarrier, condition);
 }
 
 MLA_DEVICE void sync_cluster() {

@@ -90,26 +90,6 @@ MLA_DEVICE void store_fragment_transposed(uint32_t address, const Fragment& f) {
       : "memory");
 }
 
-// prmt: each nibble of `selector` picks one of the eight bytes. A nibble with 8 added gives that
-// byte's sign bit in all eight bits.
-MLA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-  return bytes;
-}
-
-// Multiplies two pairs of 16-bit values. Subnormals are kept.
-template <class T>
-MLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): the asm differs
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  } else {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  }
-  return product;
-}
-
 // Returns the larger magnitude in each half of two bf16 pairs. The result's signs mean nothing, and
 // NaN is ignored.
 MLA_DEVICE uint32_t larger_bf16_magnitudes(uint32_t a, uint32_t b) {

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "kernels/hip/general/producer.hpp"
-#include "kernels/hip/scheduler.hpp"
+#include "kernels/hip/mask_scan.hpp"
 #include "kernels/hip/wave_group.hpp"
 
 namespace mla::gpu::hip {
@@ -25,9 +25,10 @@ class GeneralAttention {
     RowView views[Shape::kRows];
     typename Accumulator::SharedStorage accumulator;
     BlockScheduler scheduler;
+    MaskScan<Shape::kRows, Shape::kThreads> mask;
   };
 
-  static constexpr size_t kStageBytes = 0;
+  static constexpr StageChoice kStageChoice{};
 
   MLA_DEVICE static void serve(const Call& call, int worker, int member) {
     auto& smem = smem_as<SharedStorage>();
@@ -58,11 +59,15 @@ class GeneralAttention {
         smem_.views[thread_index()] = split_.view(p_, thread_index());
     }
     MLA_NO_UNROLL
-    for (int source = 0; source < p_.source_count; ++source)
+    for (int turn = 0; has_fp16_mask(p_) ? smem_.mask.next_stretch(p_, smem_.scheduler, turn == 0)
+                                         : turn < p_.source_count;
+         ++turn) {
+      const int source = min(turn, p_.source_count - 1);
       mainloop(p_.sources[source], split_.runs[source]);
+    }
     const Call& fresh = unhoisted_first_parameter(call);
-    accumulator_.epilogue(
-        {fresh.p, fresh.s, split_, {fresh.p.rounding, fresh.p.aligned, fresh.p.d_v}, cache_scale_});
+    accumulator_.epilogue(Epilogue<false>{
+        fresh.p, fresh.s, split_, {fresh.p.rounding, fresh.p.aligned, fresh.p.d_v}, cache_scale_});
   }
 
   MLA_DEVICE int first_step(int slice) const {
@@ -154,10 +159,12 @@ class GeneralAttention {
   // Turns scores into logits and adds the bias. The loop rotates the array instead of being
   // unrolled, to keep the code small.
   MLA_DEVICE void add_bias(int row, int first_key, LineWeights& scores) const {
+    const bool is_mixed = !has_fp16_mask(p_) || smem_.mask.is_mixed(first_key);
     MLA_NO_UNROLL
     for (int turn = 0; turn < kLaneKeys; ++turn) {
       float logit = scores[0] * scale_log2_;
-      if (logit != -kInfinity) logit = split_.add_bias(p_, logit, row, first_key + key_of(turn));
+      if (is_mixed && logit != -kInfinity)
+        logit = split_.add_bias(p_, logit, row, first_key + key_of(turn));
       MLA_UNROLL
       for (int i = 1; i < kLaneKeys; ++i) scores[i - 1] = scores[i];
       scores[kLaneKeys - 1] = logit;

@@ -62,11 +62,13 @@ class KeyAddresses {
     alignas(16) float key_masks[2 * kThreads];  // see start_scores()
   };
 
-  // A block barrier must come before this constructor and after it.
+  // A block barrier must come before this constructor and after it. kThreads of the block's threads
+  // must have `looks_up`, and only those may call next().
   MLA_DEVICE KeyAddresses(const Problem& p, const KeySource& source, const KeyRun& run,
-                          const RowBlock& block, Entries& entries)
+                          const RowBlock& block, Entries& entries, bool looks_up)
       : p_(p), source_(source), run_(run), block_(block), entries_(entries) {
-    entry_ = source.entry(run, run.begin + thread_index());
+    if (!looks_up) return;
+    entry_ = source.entry(run, run.begin + thread_index() % kThreads);
     look_up();
   }
 
@@ -90,7 +92,7 @@ class KeyAddresses {
  private:
   MLA_DEVICE void look_up() {
     const Problem& p = unhoisted_first_parameter(p_);
-    const int thread = unhoisted_thread_index();
+    const int thread = unhoisted_thread_index() % kThreads;
     const int key = run_.begin + given_ + thread;
     const KeySlot slot = source_.resolve(run_, entry_, key, p.faults);
     Address address = Producer::absent();

@@ -6,6 +6,10 @@
 #include "kernels/hip/tuned/addresses.hpp"
 #include "kernels/hip/tuned/stages.hpp"
 
+#if MLA_NVIDIA_SCHEDULE
+#include "kernels/hip/tuned/swizzled_tile.hpp"
+#endif
+
 namespace mla::gpu::hip {
 
 // A key has kMainCols columns and perhaps a slice of RoPE. Its V starts at column kValueCol of the
@@ -30,19 +34,27 @@ bool has_widths(const Problem& p) {
 }
 
 template <class Widths>
-using PlainTile = Tile<Widths::kMainCols + max(kSliceCols, Widths::kValueCol)>;
+inline constexpr int kPlainCols = Widths::kMainCols + max(kSliceCols, Widths::kValueCol);
 
-#if MLA_GPU_CUDA
-template <class Stage, int kCount>
-using PlainStages = CopiedStages<Stage>;
+#if MLA_NVIDIA_SCHEDULE
+template <class Widths>
+struct PlainTile {
+  SwizzledRows<kPlainCols<Widths> / kSliceCols> rows;  // the rows of absent keys are zeros
+};
+
+template <class Widths, int kCount>
+using PlainStages = CopiedStages<PlainTile<Widths>, kCount, Widths::kValueCol == 0>;
 #else
-template <class Stage, int kCount>
-using PlainStages = RegisterStages<Stage, kCount>;
+template <class Widths>
+using PlainTile = Tile<kPlainCols<Widths>>;
+
+template <class Widths, int kCount>
+using PlainStages = RegisterStages<PlainTile<Widths>, kCount>;
 #endif
 
-template <class T, class KeyWidths, int kThreads, int kStages>
-class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
-  using Base = PlainStages<PlainTile<KeyWidths>, kStages>;
+template <class KeyWidths, int kThreads, int kStages>
+class PlainProducer : public PlainStages<KeyWidths, kStages> {
+  using Base = PlainStages<KeyWidths, kStages>;
   using Lanes = Fetcher<kThreads>;
 
  public:
@@ -69,38 +81,35 @@ class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
     return address;
   }
 
-  // Sets the addresses of the next tile to fetch.
-  MLA_DEVICE void set_keys(const Address* keys) {
-    keys_ = keys;
+  // Starts loading a tile. If the call has no RoPE part, that slice is unused.
+  MLA_DEVICE void fetch(const Address* keys) {
+    Address own[Lanes::kPasses];
     MLA_UNROLL
-    for (int pass = 0; pass < Lanes::kPasses; ++pass)
-      firsts_[pass] = keys[lanes_.row(pass)].at[Address::kFirst];
-#if MLA_GPU_CUDA
-    this->start_tile();
+    for (int pass = 0; pass < Lanes::kPasses; ++pass) own[pass] = keys[lanes_.row(pass)];
+#if MLA_NVIDIA_SCHEDULE
+    Stage& tile = this->replace();
 #endif
-  }
-
-  // Loads one slice of the tile; slices must come in order. If the call has no RoPE part, that
-  // slice is unused.
-  MLA_DEVICE void fetch(int slice) {
     MLA_UNROLL
-    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
-      const char* from = start_of(slice, pass) + lanes_.place() * kChunkBytes;
-#if MLA_GPU_CUDA
+    for (int i = 0; i < kSlices * Lanes::kPasses; ++i) {
+      const int slice = i / Lanes::kPasses;
+      const int pass = i % Lanes::kPasses;
+      const char* from = start_of(own[pass], slice) + lanes_.place() * kChunkBytes;
+#if MLA_NVIDIA_SCHEDULE
       // Absent keys are zero-filled without a read. If all SMs read the one row of zeros, they
       // would queue at its slice of L2.
-      Base::copy(place(this->filling(), slice, pass), from,
-                 firsts_[pass] != zero_row() && (slice != kMainSlices || has_rope_));
+      Base::copy(
+          place(tile, slice, pass), from,
+          own[pass].at[Address::kFirst] != zero_row() && (slice != kMainSlices || has_rope_));
 #else
       load_global(waiting_[slice][pass], from);
 #endif
     }
-#if MLA_GPU_CUDA
-    if (slice == kSlices - 1) Base::end_tile();
+#if MLA_NVIDIA_SCHEDULE
+    Base::end_tile();
 #endif
   }
 
-#if !MLA_GPU_CUDA
+#if !MLA_NVIDIA_SCHEDULE
   MLA_DEVICE void store() {
     Stage& tile = this->replace();
     wait_for_loads();
@@ -113,25 +122,26 @@ class PlainProducer : public PlainStages<PlainTile<KeyWidths>, kStages> {
 #endif
 
  private:
-  MLA_DEVICE const char* start_of(int slice, int pass) const {
+  MLA_DEVICE const char* start_of(const Address& key, int slice) const {
     constexpr int kSliceBytes = kSliceCols * kValueBytes;
-    const Address& key = keys_[lanes_.row(pass)];
     if constexpr (Widths::kValueCol != 0) {
       if (slice > kMainSlices)
         return key.at[Address::kThird] + (slice - kMainSlices - 1) * kSliceBytes;
     }
     const bool is_last = slice >= kMainSlices - (has_rope_ ? 0 : 1);
-    return is_last ? key.at[Address::kLast] : firsts_[pass] + slice * kSliceBytes;
+    return is_last ? key.at[Address::kLast] : key.at[Address::kFirst] + slice * kSliceBytes;
   }
 
   MLA_DEVICE Chunk& place(Stage& tile, int slice, int pass) const {
+#if MLA_NVIDIA_SCHEDULE
+    return tile.rows.chunk(lanes_.row(pass), slice, lanes_.place());
+#else
     return tile.rows.at[lanes_.row(pass)][slice * kRowThreads + lanes_.place()];
+#endif
   }
 
   bool has_rope_;
   Lanes lanes_;
-  const Address* keys_ = nullptr;
-  const char* firsts_[Lanes::kPasses] = {};
   Chunk waiting_[kSlices][Lanes::kPasses];
 };
 

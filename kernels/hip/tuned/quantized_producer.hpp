@@ -42,16 +42,13 @@ class QuantizedProducer : public RegisterStages<ScaledTile, kStages> {
     return address;
   }
 
-  MLA_DEVICE void set_keys(const Address* keys) {
-    keys_ = keys;
+  MLA_DEVICE void fetch(const Address* keys) {
     lanes_ = {unhoisted_thread_index()};
-  }
-
-  MLA_DEVICE void fetch(int slice) {
     MLA_UNROLL
-    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
-      const Address& key = keys_[lanes_.row(pass)];
-      Waiting& waiting = waiting_[slice][pass];
+    for (int i = 0; i < kSlices * Lanes::kPasses; ++i) {
+      const int slice = i / Lanes::kPasses;
+      const Address& key = keys[lanes_.row(i % Lanes::kPasses)];
+      Waiting& waiting = waiting_[slice][i % Lanes::kPasses];
       const int col = first_col(slice);
       load_global(
           waiting.codes,
@@ -167,7 +164,6 @@ class QuantizedProducer : public RegisterStages<ScaledTile, kStages> {
   int last_col_;
   float whole_sign_;
   Lanes lanes_;
-  const Address* keys_ = nullptr;
   Waiting waiting_[kSlices][Lanes::kPasses] = {};
 };
 

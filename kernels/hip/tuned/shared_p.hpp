@@ -3,8 +3,10 @@
 //
 // A group is two waves, whose lanes each have two rows. The two exchange their partial scores, so
 // that each does the softmax of one of the rows and writes its weights to a P tile in smem. After a
-// block barrier, every wave multiplies the weights of all rows by its own columns of V. Waves that
-// belong to no group act as producers instead.
+// block barrier, every wave multiplies the weights of all rows by its own columns of V.
+//
+// A block may also have waves that belong to no group. Its waves are then specialized: those alone
+// load the keys and compute P V, while the groups go on to the next tile.
 #pragma once
 
 #include "kernels/hip/wave_group.hpp"
@@ -16,6 +18,8 @@ struct SharedPShape : BlockShape<kRowCount, kThreadCount> {
   static constexpr int kGroupWaves = 2;
   static constexpr int kGroupRowTiles = kGroupWaves / kLaneLines;
   static constexpr int kQkWaves = kRowCount / kMmaSize * kLaneLines;
+  static constexpr int kOtherWaves = kThreadCount / kWaveLanes - kQkWaves;
+  static constexpr int kPvWaves = kOtherWaves > 0 ? kOtherWaves : kQkWaves;
   static constexpr bool kExchangesLines = kLaneLines == 2;
 };
 
@@ -65,13 +69,13 @@ class SharedPAccumulator {
   static constexpr int kWaves = Shape::kWaves;
   static constexpr int kQkWaves = Shape::kQkWaves;
   static constexpr int kRowTiles = Shape::kRows / kMmaSize;
-  static constexpr int kOutTiles = kMaxDv / kOutTileCols / kWaves;
+  static constexpr int kOutTiles = kMaxDv / kOutTileCols / Shape::kPvWaves;
   static_assert(kQkWaves <= kWaves && kLaneChunks == 1, "a QK wave has one chunk of weights");
   static_assert(kOutTiles * kOutTileCols <= kResidueCols, "a wave's columns have one residue");
 
   // AMD GPUs exchange scores at a barrier of the whole block, which also frees the previous P tile,
   // so one is enough there.
-  static constexpr int kPTiles = MLA_GPU_CUDA ? 2 : 1;
+  static constexpr int kPTiles = MLA_NVIDIA_SCHEDULE ? 2 : 1;
 
   struct PTile {
     union {
@@ -128,7 +132,7 @@ class SharedPAccumulator {
     p_tile.weights[role_.wave].rounded.write(softmax_.to_operand(weights_).lines[0][0]);
   }
 
-  // Reads all that accumulate() needs of a tile.
+  // Reads all that accumulate() or accumulate_exactly() needs of a tile.
   template <class Stage>
   MLA_DEVICE void take_values(const Stage& tile) {
     MLA_UNROLL
@@ -157,29 +161,44 @@ class SharedPAccumulator {
     }
   }
 
-  // O += P V. It must follow rescale().
-  MLA_DEVICE void accumulate(int key, [[maybe_unused]] bool has_residues) {
-    const PTile& p_tile = p_tile_of(key);
+  // O += P V, for a tile with no residues. It must follow rescale().
+  MLA_DEVICE void accumulate(int key) {
     MLA_UNROLL
     for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
-      const auto* lines = &p_tile.weights[row_tile * kLaneLines];
+      Operand weights;
+      RoundedLine::read(&p_tile_of(key).weights[row_tile * kLaneLines], weights);
+      multiply(row_tile, weights);
+    }
+  }
+
+  // The same for a tile with residues.
+  MLA_DEVICE void accumulate_exactly(int key) {
+    MLA_UNROLL
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
       Operand terms[2];
-      if constexpr (kMayHaveResidues) {
-        if (has_residues) {
-          LineWeights weights[kLaneLines];
-          MLA_UNROLL
-          for (int line = 0; line < kLaneLines; ++line)
-            lines[line].exact.read(weights[line], false);
-          two_term_weights<T>(weights, residues_, terms);
-          multiply(row_tile, terms[1]);
-        }
-      }
-      if (!has_residues) RoundedLine::read(lines, terms[0]);
+      read_terms(key, row_tile, terms);
+      multiply(row_tile, terms[1]);
       multiply(row_tile, terms[0]);
     }
   }
 
-  // As rescale() and then accumulate() with no residues, but waits for smem only once.
+  // As take_values() and accumulate_exactly(), in fewer registers: V is read for each row tile.
+  MLA_DEVICE void accumulate_exactly(int key, const ScaledTile& tile) {
+    MLA_UNROLL
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+      Operand terms[2];
+      read_residues(tile.residues, first_col(), residues_);
+      read_terms(key, row_tile, terms);
+      MLA_UNROLL
+      for (int out_tile = 0; out_tile < kOutTiles; ++out_tile) {
+        const ValueTile values = tile.rows.read_values(first_col() + out_tile * kOutTileCols);
+        out_tiles_[row_tile][out_tile].template add<T>(terms[1], values);
+        out_tiles_[row_tile][out_tile].template add<T>(terms[0], values);
+      }
+    }
+  }
+
+  // As rescale() and then accumulate(), but waits for smem only once.
   MLA_DEVICE void rescale_and_accumulate(int key) {
     Operand weights[kRowTiles];
     MLA_UNROLL
@@ -196,13 +215,20 @@ class SharedPAccumulator {
     }
   }
 
-  MLA_DEVICE void epilogue(const Epilogue& output) {
+  // Tells the compiler that a wave which does not compute P V needs no registers for O.
+  MLA_DEVICE void drop_output() {
+    MLA_UNROLL
+    for (int i = 0; i < kRowTiles * kOutTiles; ++i) out_tiles_[i / kOutTiles][i % kOutTiles] = {};
+  }
+
+  MLA_DEVICE void epilogue(const Epilogue<true>& output) {
     if (role_.computes_qk()) {
       const int own_row = role_.row(0, 0);
       const RowEnd own = softmax_.finish(output.p, output.s, output.to, 0, own_row, true);
       if (Mma::group() == 0) smem_.ends[own_row] = own;
     }
     __syncthreads();
+    if (!role_.computes_pv()) return;
     MLA_UNROLL
     for (int i = 0; i < kQkWaves; ++i) {
       const int row = row_of(i);
@@ -220,7 +246,17 @@ class SharedPAccumulator {
   MLA_DEVICE static int row_of(int qk_wave) {
     return qk_wave / kLaneLines * kMmaSize + Mma::line(qk_wave % kLaneLines);
   }
-  MLA_DEVICE int first_col() const { return role_.wave * kOutTiles * kOutTileCols; }
+  MLA_DEVICE int first_col() const {
+    return (role_.wave - (kWaves - Shape::kPvWaves)) * kOutTiles * kOutTileCols;
+  }
+
+  MLA_DEVICE void read_terms(int key, int row_tile, Operand (&terms)[2]) const {
+    LineWeights weights[kLaneLines];
+    MLA_UNROLL
+    for (int line = 0; line < kLaneLines; ++line)
+      p_tile_of(key).weights[row_tile * kLaneLines + line].exact.read(weights[line], false);
+    two_term_weights<T>(weights, residues_, terms);
+  }
 
   MLA_DEVICE void multiply(int row_tile, const Operand& weights) {
     MLA_UNROLL

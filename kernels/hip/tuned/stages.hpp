@@ -13,6 +13,7 @@ class RegisterStages {
  public:
   static constexpr bool kIsAsynchronous = false;
   static constexpr bool kHasSpare = kCount > 1;
+  static constexpr StageChoice kStageChoice{};
   using Stages = Stage[kCount];
 
   MLA_DEVICE RegisterStages(Stages& stages, const LaunchTuning& /*tuning*/) : stages_(stages) {}
@@ -27,62 +28,77 @@ class RegisterStages {
   unsigned stored_ = 0;
 };
 
-// One spare stage, one in use and two being loaded. Loading further ahead is slower.
-inline constexpr int kMaxStages = 4;
-
-#if MLA_GPU_CUDA
-// Stages for tiles that cp.async copies straight to smem. A launch allocates only
-// LaunchTuning::stages of them.
-template <class Stage>
-class CopiedStages {
+#if MLA_NVIDIA_SCHEDULE
+// Stages that a producer fills ahead of their use. A launch allocates LaunchTuning::stages of them,
+// from kFewest to kMost.
+template <class Stage, int kFewest, int kMost>
+class StageRing {
  public:
   static constexpr bool kIsAsynchronous = true;
-  using Stages = Stage[kMaxStages];
+  static constexpr StageChoice kStageChoice{kFewest, kMost, sizeof(Stage)};
+  using Stages = Stage[kMost];
 
-  MLA_DEVICE CopiedStages(Stages& stages, const LaunchTuning& tuning)
-      : stages_(stages), tuning_(tuning), policy_(l2_policy(tuning.reads_once)) {}
+  MLA_DEVICE StageRing(Stages& stages, const LaunchTuning& tuning)
+      : stages_(stages), tuning_(tuning) {}
 
-  // Whether a tile may still be read after the next one has arrived.
-  MLA_DEVICE bool has_spare_stage() const { return tuning_.stages > 2; }
-
-  // Waits for this thread's copies of the tile that take() returns next.
-  MLA_DEVICE static void wait() { cp_async_wait<1>(); }
   MLA_DEVICE static void wait_for_all() { cp_async_wait<0>(); }
 
-  MLA_DEVICE const Stage& take() {
-    current_ = after(current_);
-    return stages_[current_];
-  }
+  MLA_DEVICE const Stage& take() { return advance(current_); }
 
-  // Returns the tile taken last, or with `before`, the one before it, which needs a spare stage.
+  // Returns the tile taken last, or with `before`, the one before it.
   MLA_DEVICE const Stage& taken(bool before) const {
-    return stages_[before ? (current_ == 0 ? tuning_.stages : current_) - 1 : current_];
+    return stages_[before ? (current_ == 0 ? count() : current_) - 1 : current_];
   }
 
  protected:
-  MLA_DEVICE Stage& filling() const { return stages_[filling_]; }
-  MLA_DEVICE void start_tile() { filling_ = after(filling_); }
+  MLA_DEVICE int count() const { return kFewest == kMost ? kMost : tuning_.stages; }
+  MLA_DEVICE Stage& replace() { return advance(filled_); }
 
+ private:
+  MLA_DEVICE Stage& advance(int& stage) const {
+    stage = stage + 1 == count() ? 0 : stage + 1;
+    return stages_[stage];
+  }
+
+  Stages& stages_;
+  const LaunchTuning& tuning_;
+  int current_ = -1;
+  int filled_ = -1;
+};
+
+// Stages that cp.async copies tiles straight into. With kSetsPolicy, keys that are read only once
+// are the first to leave L2. That takes two registers, and some instructions for each copy.
+template <class Stage, int kMost, bool kSetsPolicy>
+class CopiedStages : public StageRing<Stage, 2, kMost> {
+ public:
+  MLA_DEVICE CopiedStages(Stage (&stages)[kMost], const LaunchTuning& tuning)
+      : StageRing<Stage, 2, kMost>(stages, tuning), policy_(l2_policy(tuning.reads_once)) {}
+
+  // The tiles whose copies are under way at once. Loading further ahead is slower.
+  MLA_DEVICE int tiles_ahead() const { return this->count() == kMost ? 2 : 1; }
+
+  // Waits for this thread's copies of the tile that take() returns next.
+  MLA_DEVICE static void wait() { cp_async_wait<1>(); }
+
+ protected:
   // wait() does not wait for the latest commit group. If only one tile is loaded ahead, that must
   // be an empty group.
   MLA_DEVICE void end_tile() const {
     cp_async_commit();
-    if (tuning_.tiles_ahead() == 1) cp_async_commit();
+    if (tiles_ahead() == 1) cp_async_commit();
   }
 
   // Starts copying a chunk. Unless it is `present`, writes zeros and does not read `from`.
   MLA_DEVICE void copy(Chunk& to, const char* from, bool present) const {
-    cp_async_chunk(smem_address(&to), from, present, policy_);
+    if constexpr (kSetsPolicy) {
+      cp_async_chunk(smem_address(&to), from, present, policy_);
+    } else {
+      cp_async_chunk(smem_address(&to), from, present);
+    }
   }
 
  private:
-  MLA_DEVICE int after(int stage) const { return stage + 1 == tuning_.stages ? 0 : stage + 1; }
-
-  Stages& stages_;
-  const LaunchTuning& tuning_;
   uint64_t policy_;
-  int current_ = -1;
-  int filling_ = -1;
 };
 #endif
 

@@ -11,8 +11,8 @@ namespace mla::gpu::hopper {
 namespace {
 
 struct SwapAbConsumers {
-  template <class T, int kDqk>
-  using QkConsumer = narrow::QkConsumer<T, kDqk>;
+  template <class T, int kDqk, bool kTakesMask>
+  using QkConsumer = narrow::QkConsumer<T, kDqk, kTakesMask>;
   template <class T>
   using PvProduct = narrow::PvProduct<T>;
 
@@ -37,7 +37,7 @@ Kernel narrow_kernel() {
           .platform = Platform::kCuda,
           .load = load_16_bit<SwapAbConsumers>,
           .steps = Steps<Problem>{.supports = k16BitFeatures,
-                                  .limits = latent_limits,
+                                  .limits = limits_16_bit,
                                   .tiling = tiling,
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<SwapAbConsumers>,

@@ -8,7 +8,7 @@
 
 namespace mla::gpu::hopper::narrow {
 
-template <class T, int kDqk>
+template <class T, int kDqk, bool kTakesMask>
 class QkConsumer {
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
@@ -76,6 +76,17 @@ class QkConsumer {
     publish();
   }
 
+  MLA_DEVICE void add_mask(MaskExtent extent, int lane, typename Softmax::Scores& scores) const {
+    const MaskTile mask{smem_.mask_values[cursor_.stage], extent};
+    MLA_UNROLL
+    for (int i = 0; i < Softmax::Scores::kPerRow; ++i) {
+      const MaskRow row = mask.row(p_, query_row(lane, i), warp_ * kWarpRows + lane / 4);
+      MLA_UNROLL
+      for (int half = 0; half < 2; ++half)
+        scores.at(half, i) = row.add(p_, scores.at(half, i), half * kBandRows);
+    }
+  }
+
   // Computes one tile's probabilities. Returns the tile's flags.
   MLA_DEVICE uint32_t take_tile(Softmax& softmax, bool is_first) {
     const int lane = unhoisted_lane_index();
@@ -101,6 +112,7 @@ class QkConsumer {
 
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
       softmax.apply_mask(label, smem_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
+    if (kTakesMask && (label.flags & TileLabel::kMixed) != 0) add_mask(label.mask, lane, scores);
     const float scale = max(p_.scale_log2, kMinLogitScale);
     softmax.apply_softmax(lane, scores, {{scale, scale}, {}}, offsets, is_first,
                           label.present_bits() != 0, smem_.ropes[cursor_.stage],

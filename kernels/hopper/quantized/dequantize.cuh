@@ -6,6 +6,7 @@
 // the RoPE values among its columns.
 #pragma once
 
+#include "kernels/gpu/dequantize.hpp"
 #include "kernels/hopper/swap_ab_softmax.cuh"
 
 namespace mla::gpu::hopper::quantized {
@@ -19,36 +20,12 @@ MLA_INLINE constexpr int pitch_of(Format format) {
   return (ceil_div(max(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) * kChunkBytes;
 }
 
-inline constexpr uint32_t kBothHalves = 0x00010001U;
-
 MLA_DEVICE uint32_t times_power(uint32_t bf16_pair, int exponent) {
   return multiply_pairs<Bf16>(bf16_pair, ((exponent + 127U) << 7) * kBothHalves);
 }
 
 // Returns the prmt selector that picks the same byte of two words, and extends their signs.
 MLA_DEVICE constexpr uint32_t select_byte(int byte) { return 0xc480U + byte * 0x1111U; }
-
-// Dequantizes the codes in the high bits of two bytes without a conversion instruction, by shifting
-// their fields into place in a 16-bit number. That number's larger bias makes the result the true
-// value divided by 2^loss_log2.
-struct Dequantizer {
-  uint32_t multiplier;  // a left shift, as a power of two
-  uint32_t mask;
-  int loss_log2;
-
-  template <class T>
-  MLA_DEVICE static constexpr Dequantizer of(Minifloat from) {
-    constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
-    const int lowest = (kIsBf16 ? 7 : 10) - from.mantissa_bits;
-    return {1U << (lowest - (8 - from.bits)),
-            (0x8000U | (from.sign_bit() - 1) << lowest) * kBothHalves,
-            (kIsBf16 ? 127 : 15) - from.bias};
-  }
-
-  MLA_DEVICE uint32_t operator()(uint32_t first, uint32_t second, uint32_t selector) const {
-    return permute_bytes(first, second, selector) * multiplier & mask;
-  }
-};
 
 // A key's largest e8m0 scale is mapped to this power of two, since 448 times it still fits fp16.
 inline constexpr int kTopScaleLog2 = 7;

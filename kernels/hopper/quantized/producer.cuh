@@ -21,6 +21,7 @@ class Producer {
 
  public:
   static constexpr bool kNeedsEverySplit = false;
+  static constexpr bool kTakesMask = false;
 
   MLA_DEVICE Producer(const Problem& p, const QuantizedMap& codes, SharedStorage& smem)
       : p_(p), codes_(codes), smem_(smem), warp_(uniform(warp_in_group())) {}

@@ -10,8 +10,8 @@ namespace mla::gpu::hopper {
 namespace {
 
 struct WideConsumers {
-  template <class T, int kDqk>
-  using QkConsumer = hopper::QkConsumer<T, kDqk>;
+  template <class T, int kDqk, bool kTakesMask>
+  using QkConsumer = hopper::QkConsumer<T, kDqk, kTakesMask>;
   template <class T>
   using PvProduct = hopper::PvProduct<T>;
 
@@ -31,7 +31,7 @@ Kernel wgmma_kernel() {
           .platform = Platform::kCuda,
           .load = load_16_bit<WideConsumers>,
           .steps = Steps<Problem>{.supports = k16BitFeatures,
-                                  .limits = latent_limits,
+                                  .limits = limits_16_bit,
                                   .tiling = tiling,
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<WideConsumers>,

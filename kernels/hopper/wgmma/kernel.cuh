@@ -50,7 +50,8 @@ __global__ __launch_bounds__(kThreads,
     // Multicast serves long calls, whose mainloop is faster without a second copy for simple calls
     // in the kernel.
     smem.fused_combine.produce_and_prepare(
-        p, s, !kMulticast && s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
+        p, s, !kMulticast && !OwnProducer::kTakesMask && s.is_simple,
+        [&](auto is_simple) __attribute__((always_inline)) {
           producer_mainloop<kKeys == Keys::kListed, is_simple.value>(p, s,
                                                                      OwnProducer(p, maps, smem));
         });
@@ -58,8 +59,8 @@ __global__ __launch_bounds__(kThreads,
     if (group == kQkGroup) {
       OwnProducer(p, maps, smem).load_prologue_queries(s);
       grow_registers<kQkRegisters>();
-      typename Consumers::template QkConsumer<T, kDqk>(p, s, smem,
-                                                       kKeys != Keys::kListed && maps.usable)
+      typename Consumers::template QkConsumer<T, kDqk, OwnProducer::kTakesMask>(
+          p, s, smem, kKeys != Keys::kListed && maps.usable)
           .mainloop();
       FusedCombine::join_as_qk_consumer();
     } else {
@@ -90,6 +91,7 @@ auto kernel_for(int d_qk, Keys keys) {
   if constexpr (!Consumers::kSwapAb) {
     if (keys == Keys::kPagedMulticast) return kernel_for<Consumers, T, Keys::kPagedMulticast>(d_qk);
   }
+  if (keys == Keys::kPagedMasked) return kernel_for<Consumers, T, Keys::kPagedMasked>(d_qk);
   return keys == Keys::kListed ? kernel_for<Consumers, T, Keys::kListed>(d_qk)
                                : kernel_for<Consumers, T, Keys::kPaged>(d_qk);
 }
@@ -99,7 +101,8 @@ std::string load_16_bit(Device& device) {
   std::string reason = load_sm90(device);
   for_each_format([&]<class T>(T) {
     for (const int d_qk : {kMaxDqk, kMaxDv}) {
-      for (const Keys keys : {Keys::kPaged, Keys::kPagedMulticast, Keys::kListed}) {
+      for (const Keys keys :
+           {Keys::kPaged, Keys::kPagedMulticast, Keys::kPagedMasked, Keys::kListed}) {
         if (reason.empty())
           reason = gpu::load(device, kernel_for<Consumers, T>(d_qk, keys), sizeof(SharedStorage));
       }
@@ -108,7 +111,14 @@ std::string load_16_bit(Device& device) {
   return reason;
 }
 
-inline constexpr Features k16BitFeatures = kBasicAttention | kCacheAttention | k16BitKeys;
+inline constexpr Features k16BitFeatures =
+    kBasicAttention | kCacheAttention | k16BitKeys | Features{Feature::kBias};
+
+inline const char* limits_16_bit(const Problem& p) {
+  if (p.bias.exists() && (!can_add_mask(p) || p.bias.values.head_stride != 0))
+    return "the bias is not an fp16 mask that all heads share";
+  return latent_limits(p);
+}
 
 // Chooses the query rows of a block. A tile takes about as long with 16 rows as with 64, but fewer
 // rows are written and combined sooner. So a call that is known to leave SMs idle spreads its rows
@@ -166,11 +176,12 @@ void attend_16_bit(const Launch& launch) {
   // finds its code in the caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
   const bool multicasts =
-      maps.usable && s.blocks_per_worker % 2 == 0 && s.block_rows == kMmaRows &&
+      maps.usable && !p.bias.exists() && s.blocks_per_worker % 2 == 0 && s.block_rows == kMmaRows &&
       !is_short_call(p, s) &&
       (!is_first_pass || p.queries.rows({0, max(p.queries.q_len, 1)}) > kMmaRows);
   const int cluster_blocks = multicasts ? 2 : 1;
-  const Keys paged = multicasts ? Keys::kPagedMulticast : Keys::kPaged;
+  const Keys unmasked = multicasts ? Keys::kPagedMulticast : Keys::kPaged;
+  const Keys paged = p.bias.exists() ? Keys::kPagedMasked : unmasked;
   const bool read_once = is_first_pass || p.max_rows() <= cluster_blocks * s.block_rows;
   maps.policy = read_once ? kEvictFirst : kEvictNormal;
   // Blocks that share KV are compute-bound, and three stages are too few to hide DRAM latency from

@@ -108,6 +108,8 @@ struct SharedStorage {
   // With multicast, counts both blocks, since each writes to the other's smem.
   Barrier empty[kStages][kSides];
 
+  const uint16_t* mask_values[kStages];  // see MaskTile; set if the label has kMixed
+
   // Arrivals from the other block of a cluster, and those on pv_turn, are one for each warp.
   // `prologue_groups` is the number of warpgroups that issue prologue loads.
   MLA_DEVICE void init_barriers(int cluster_blocks, int prologue_groups) {

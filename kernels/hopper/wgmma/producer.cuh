@@ -12,7 +12,8 @@
 
 namespace mla::gpu::hopper {
 
-enum class Keys { kPaged, kPagedMulticast, kListed };
+// kPagedMasked is for calls with an fp16 mask.
+enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed };
 
 template <int kDqk, Keys kKeys, bool kSwapAb>
 class Producer {
@@ -24,6 +25,7 @@ class Producer {
 
   // A block of a multicast cluster must load its share of the keys even if it has no query rows.
   static constexpr bool kNeedsEverySplit = kMulticast;
+  static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
 
   MLA_DEVICE void open(const Destination& split, bool has_keys) {
     acquire_left(has_keys ? 0U : TileLabel::kLast);
@@ -107,7 +109,7 @@ class Producer {
   }
 
   MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
-                       int first_key) {
+                       int first_key, const MaskTile* mask = nullptr) {
     const uint32_t present = present_rows(slot);
     const bool by_tma = kKeys != Keys::kListed && maps_.usable && present == kAllPresent;
     const bool fetches = by_tma && has_turn() && !has_prologue_keys_;
@@ -121,6 +123,10 @@ class Producer {
       smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
       smem_.seen[cursor_.stage][lane_row()] = smem_.views[lane_row()].seen(first_key);
+    if (kTakesMask && warp_ == 0 && elect_one()) {
+      smem_.mask_values[cursor_.stage] = mask->values;
+      smem_.labels[cursor_.stage].mask = mask->extent;
+    }
     if (elect_one()) smem_.labels[cursor_.stage].present[warp_] = present;
     if (!by_tma) {
       gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present, kEvictNormal);

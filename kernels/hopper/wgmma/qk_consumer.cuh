@@ -12,7 +12,7 @@
 
 namespace mla::gpu::hopper {
 
-template <class T, int kDqk>
+template <class T, int kDqk, bool kTakesMask>
 class QkConsumer {
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
@@ -79,7 +79,8 @@ class QkConsumer {
   static constexpr int kSteps = kDqk / kMmaDepth;
   static constexpr int kFirstRightStep = first_step<kDqk>(kRight);
   // The first steps read Q from smem. Those wgmmas queue up, which leaves time to test a barrier.
-  static constexpr int kRegisterSteps = 21;
+  // A mask needs the registers of one more step.
+  static constexpr int kRegisterSteps = kTakesMask ? 20 : 21;
   static constexpr int kSmemSteps = kSteps - kRegisterSteps;
   static_assert(kSmemSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
@@ -198,6 +199,28 @@ class QkConsumer {
       uint64_t seen = tile.present_bits();
       if ((tile.flags & TileLabel::kMasked) != 0) seen &= smem_.seen[cursor_.stage][own_row(half)];
       scores.hide(half, 0, seen);
+    }
+    if (kTakesMask && (tile.flags & TileLabel::kMixed) != 0) add_mask(scores);
+  }
+
+  MLA_DEVICE void add_mask(Scores& scores) const {
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      // Nothing here may be kept from before, since the mainloop has no registers for it.
+      scores.pin();
+      const int thread = unhoisted_thread_in_group();
+      const MaskTile mask{smem_.mask_values[cursor_.stage], smem_.labels[cursor_.stage].mask};
+      const MaskRow row = mask.row(p_, block_row(thread / kWarpLanes, half, thread / 4 % kBandRows),
+                                   thread % 4 * 2);
+      // For the same reason, this loop rotates the scores instead of being unrolled.
+      MLA_NO_UNROLL
+      for (int key = 0; key < kTileKeys; key += value_column(2)) {
+        const float masked[2] = {row.add(p_, scores.at(half, 0), key),
+                                 row.add(p_, scores.at(half, 1), key + 1)};
+        MLA_UNROLL
+        for (int i = 0; i < Scores::kPerRow; ++i)
+          scores.at(half, i) = i + 2 < Scores::kPerRow ? scores.at(half, i + 2) : masked[i % 2];
+      }
     }
   }
 
