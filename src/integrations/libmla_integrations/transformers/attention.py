@@ -42,7 +42,7 @@ def _mask_options(mask: Tensor | None, lengths: Tensor, keys: int) -> dict[str, 
         return {"causal": True, "kv_lens": lengths}
     if mask.ndim == 1:
         return {"causal": True, "kv_lens": lengths - mask, "kv_starts": mask}
-    bias = torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask
+    bias = torch.where(mask, 0, -math.inf).half() if mask.dtype == torch.bool else mask
     return {"kv_lens": lengths, "bias": bias[..., :keys].transpose(1, 2)}
 
 
