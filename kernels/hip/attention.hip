@@ -112,12 +112,13 @@ struct Room {
   // Whether this many blocks of `bytes` fit the smem of an NVIDIA GPU's SM. A test build defines
   // MLA_SMEM_KIB, to make the choices of a GPU that has less.
   bool holds(int blocks, size_t bytes) const {
+    if (!MLA_GPU_CUDA) return true;
     constexpr size_t kReserved = 1024;  // smem that the driver reserves for each block
     size_t max_bytes = properties.block_smem_bytes;
 #ifdef MLA_SMEM_KIB
     max_bytes = std::min(max_bytes, size_t{1024} * MLA_SMEM_KIB);
 #endif
-    return !MLA_GPU_CUDA || blocks * (bytes + kReserved) <= max_bytes + kReserved;
+    return blocks * (bytes + kReserved) <= max_bytes + kReserved;
   }
 
   // Whether a form can run here.
