@@ -14,22 +14,18 @@ namespace mla::gpu::hip {
 template <int kRows, int kThreads>
 class MaskScan {
  public:
-  // Narrows the scheduler's run of keys, and its unmasked span, to the next stretch. Returns false
-  // if the split has no more. All of the block's threads must call it.
+  // Narrows the scheduler's run of keys, and its unmasked span, to the next stretch, which may be
+  // empty. Returns whether the split has keys after it. All of the block's threads must call it.
   MLA_DEVICE bool next_stretch(const Problem& p, BlockScheduler& scheduler, bool is_first) {
-    const Split& split = scheduler.split;
     __syncthreads();
     if (is_first) start(p, scheduler);
-    for (;;) {
-      __syncthreads();
-      const int key = uniform(next_key_);
-      if (key >= uniform(keys_.end)) return false;
-      if (place_of(key) == 0) classify(p, split, key);
-      __syncthreads();
-      if (thread_index() == 0) take_stretch(scheduler);
-      __syncthreads();
-      if (uniform(split.runs[0].empty() ? 0 : 1) != 0) return true;
-    }
+    __syncthreads();
+    const int key = uniform(next_key_);
+    if (key < uniform(keys_.end) && place_of(key) == 0) classify(p, scheduler.split, key);
+    __syncthreads();
+    if (thread_index() == 0) take_stretch(scheduler);
+    __syncthreads();
+    return uniform(keys_.end - next_key_) > 0;
   }
 
   // Whether the bias is not all zeros for the tile that has a position of the present stretch.

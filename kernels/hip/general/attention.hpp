@@ -58,10 +58,11 @@ class GeneralAttention {
       if (thread_index() < Shape::kRows)
         smem_.views[thread_index()] = split_.view(p_, thread_index());
     }
+    int turn = 0;  // counts the caches, or with an fp16 mask the stretches
     MLA_NO_UNROLL
-    for (int turn = 0; has_fp16_mask(p_) ? smem_.mask.next_stretch(p_, smem_.scheduler, turn == 0)
-                                         : turn < p_.source_count;
-         ++turn) {
+    for (bool has_more = true; has_more; ++turn) {
+      has_more = has_fp16_mask(p_) ? smem_.mask.next_stretch(p_, smem_.scheduler, turn == 0)
+                                   : turn + 1 < p_.source_count;
       const int source = min(turn, p_.source_count - 1);
       mainloop(p_.sources[source], split_.runs[source]);
     }

@@ -25,6 +25,7 @@ class TunedAttention {
   using Product = QkProduct<T, Shape, Producer, Accumulator::kSharesP>;
 
  public:
+  // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the stages must be last
   struct SharedStorage {
     RowView views[Shape::kRows];
     typename Accumulator::SharedStorage accumulator;
@@ -77,10 +78,11 @@ class TunedAttention {
     }
     if constexpr (kTakesMask) {
       MLA_NO_UNROLL
-      for (bool is_first = true;
-           smem_.mask.next_stretch(unhoisted_first_parameter(p_), smem_.scheduler, is_first);
-           is_first = false)
+      for (bool is_first = true, has_more = true; has_more; is_first = false) {
+        has_more =
+            smem_.mask.next_stretch(unhoisted_first_parameter(p_), smem_.scheduler, is_first);
         mainloop(p_.sources[0], split_.runs[0]);
+      }
     } else {
       MLA_NO_UNROLL
       for (int source = 0; source < p_.source_count; ++source) {
