@@ -18,7 +18,7 @@ configure_file(src/cli/standard_workloads.cpp.in standard_workloads.cpp @ONLY)
 add_library(mla_program_objects OBJECT
   src/cli/attention_timing.cpp src/cli/bench.cpp src/cli/case_folder.cpp src/cli/check.cpp
   src/cli/csv.cpp src/cli/demo.cpp src/cli/info.cpp src/cli/main.cpp src/cli/operator_timing.cpp
-  src/cli/options.cpp src/cli/text.cpp src/cli/timing.cpp src/cli/workloads.cpp
+  src/cli/options.cpp src/cli/sweep.cpp src/cli/text.cpp src/cli/timing.cpp src/cli/workloads.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp)
 mla_configure(mla_program_objects)
 mla_compile_in_batches(mla_program_objects)

@@ -17,7 +17,7 @@ WIDTH = 760
 LEFT = 150  # of the bars
 RIGHT = 640
 TOP = 74
-ROW = 22
+ROW = 18
 GROUP_GAP = 10
 BAR = 14
 AXIS_END = 1.2
@@ -34,7 +34,7 @@ class Row:
     name: str
     ours: float
     peer: float
-    floor: float
+    floor: float | None
 
 
 def read_table(path: Path, columns: set[str]) -> list[dict[str, str]]:
@@ -65,7 +65,7 @@ def read_rows(results: Path, peers: Path) -> tuple[str, list[Row]]:
         raise ValueError(f"{results} must have the times of one device, not {len(devices)}")
     device = devices.pop()
     floors = {
-        record["name"]: time_of(record, "floor_us")
+        record["name"]: time_of(record, "floor_us") if record["floor_us"] else None
         for record in read_table(peers, {"name", "gpu", "floor_us"})
         if record["gpu"] in device
     }
@@ -95,10 +95,17 @@ def x_of(share: float) -> float:
 
 def draw_row(row: Row, y: int) -> list[str]:
     baseline = y + BAR - 3
+    end = x_of(row.ours / row.peer)
+    is_cut = row.ours / row.peer > AXIS_END
     return [
         text(LEFT - 10, baseline, row.name, "end"),
-        box(LEFT, y, x_of(row.ours / row.peer) - LEFT, BAR, OURS),
-        box(x_of(row.floor / row.peer) - 1, y - 2, 2, BAR + 4, INK),
+        box(LEFT, y, end - LEFT, BAR, OURS),
+        *(
+            [text(end - 4, baseline, f"{row.ours / row.peer:.0%}", "end", "white")]
+            if is_cut
+            else []
+        ),
+        *([box(x_of(row.floor / row.peer) - 1, y - 2, 2, BAR + 4, INK)] if row.floor else []),
         text(RIGHT + 52, baseline, f"{row.ours:,.1f}", "end", FAINT),
         text(WIDTH - 16, baseline, f"{row.peer / row.ours:.2f}x", "end"),
     ]
@@ -121,7 +128,7 @@ def draw(device: str, rows: list[Row]) -> str:
     for x, width, colour, label in (
         (LEFT, 22, OURS, "libmla"),
         (LEFT + 90, 2, INK, "hardware floor"),
-        (LEFT + 210, 2, PEER, "FlashMLA, or cuDNN in prefill-*"),
+        (LEFT + 210, 2, PEER, "the fastest peer"),
     ):
         parts += [box(x, 41, width, BAR, colour), text(x + width + 6, 52, label, colour=FAINT)]
     parts += [text(RIGHT + 52, 62, "µs", "end", FAINT), text(WIDTH - 16, 62, "speed", "end", FAINT)]

@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).parents[1] / "docs" / "chart.py"
 def chart(results):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "results.csv").write_text("name,device,time_us,peer_us\n" + results)
-        Path(folder, "peers.csv").write_text("name,gpu,floor_us\na,G1,5\nb,G1,5\na,G2,1\n")
+        Path(folder, "peers.csv").write_text("name,gpu,floor_us\na,G1,5\nb,G1,\na,G2,1\n")
         command = [sys.executable, SCRIPT, "results.csv", "--peers", "peers.csv"]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
@@ -26,6 +26,10 @@ class ChartTest(unittest.TestCase):
         self.assertAlmostEqual(widths[1] / widths[0], 2, places=2)
         self.assertIn("4.00x", labels)
         self.assertNotIn("c", labels)
+
+    def test_a_bar_that_passes_the_axis_says_its_length(self):
+        svg = ElementTree.fromstring(chart("a,G1,30,10\n").stdout)
+        self.assertIn("300%", [element.text for element in svg])
 
     def test_a_wrong_result_is_not_drawn(self):
         done = chart("a,G1,,\n")

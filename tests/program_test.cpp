@@ -187,6 +187,16 @@ TEST_F(Program, BenchReadsWorkloadsAndPeers) {
              {"bad.csv:2: "});
 }
 
+TEST_F(Program, BenchGivesTheMeanSpeedOfEachGroup) {
+  const std::string workloads =
+      write("workloads.csv",
+            "name,op,batch,q_len,heads,kv_len,lengths,topk\na-1,decode,1,1,2,9,equal,\n"
+            "a-2,decode,1,1,2,9,equal,\nb-1,sparse_prefill,1,9,2,9,equal,4\n");
+  const std::string peers = write("peers.csv", "name,gpu,peer_us\na-1,,1\na-2,,2\nb-1,,3\n");
+  expect_run(fmt::format("bench --device cpu --workloads {} --peers {}", workloads, peers), 0,
+             {"\na: geometric mean of 2 workloads", "\ngeometric mean of 3 workloads"});
+}
+
 TEST_F(Program, BenchReadsWorkloadsAsPandasAndSpreadsheetsSaveThem) {
   const auto list = [&](const std::string& text) {
     return "bench --list --workloads " + write("workloads.csv", text);
@@ -215,6 +225,20 @@ TEST_F(Program, BenchListsTheStandardWorkloads) {
   expect_run("bench --list 'dense-s*' --page-size 16", 0,
              {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,0,16,none,0,default,default,0,0,"
               "default"});
+}
+
+TEST_F(Program, SweepTimesEachChangeThatTheLibraryTakes) {
+  expect_run("sweep --device cpu --singles --over 1e-9 --batch 2 --heads 2 --kv-len 40", 0,
+             {"  custom --page-size 1\n", "  custom --cache fp8_584 --d-qk 0 --d-v 0\n",
+              "custom --second e4m3: left out, since", "a second cache needs a sparse call"});
+  expect_run("sweep append-8k", 2, {"append-8k is not a call of attention"});
+}
+
+TEST_F(Program, SweepChangesPairs) {
+  expect_run(
+      "sweep --device cpu --over 1e-9 --op sparse_decode --d-qk 64 --topk 4 --batch 1 --heads 2 "
+      "--kv-len 9",
+      0, {"  custom --page-size 16 --second e4m3\n"});
 }
 
 TEST_F(Program, BadCommandLines) {

@@ -13,51 +13,28 @@ namespace {
 
 // The reference takes a few microseconds for one row and one key.
 constexpr double kCheckedPairs = 4e6;
+constexpr double kBrieflyCheckedPairs = 2e5;
 constexpr size_t kComparedKeys = 4096;
-
-// Lets the library and the machine refuse a shape before gigabytes are filled for it. Returns how
-// many copies to rotate over.
-int probe_shape(const harness::Client& client, const Workload& workload, const char* kernel) {
-  const harness::Shape& shape = workload.shape;
-  harness::Shape empty = shape;
-  empty.kv_lens = {0};
-  empty.q_lens = {};
-  empty.groups = {};
-  empty.q_len = empty.page_size = 1;
-  empty.topk = std::min(shape.topk, 1);
-  harness::RandomCase probe(empty);
-  probe.cache.d_qk = shape.d_qk;
-  mla_attention_args args = probe.bind_host();
-  args.kernel = kernel;
-  mla_call_info info = MLA_CALL_INFO_INIT;
-  harness::check(probe.query(client, args, info));
-
-  std::vector<int> padded = shape.kv_lens;
-  for (int& length : padded) length += 2 * shape.page_size;
-  // A sparse call reads only some of the cache.
-  const double bytes = Work(shape, padded, workload.operation).bytes +
-                       (shape.topk > 0 ? Work::token_bytes(shape) *
-                                             std::accumulate(padded.begin(), padded.end(), 0.0)
-                                       : 0);
-  return count_copies(client, bytes, Work(shape, shape.kv_lens, workload.operation).bytes);
-}
 
 using Copies = std::deque<harness::DeviceCase>;
 
-Timing time_attention(const harness::Client& client, const harness::Shape& shape,
+Timing time_attention(const harness::Client& client, const Workload& workload,
                       harness::RandomCase& host, const Copies& copies) {
+  const harness::Shape& shape = workload.shape;
   const auto count = static_cast<int>(copies.size());
   Timing timing;
   timing.kernel = copies.front().kernel();
   timing.workspace_bytes = copies.front().args.workspace_bytes;
-  if (!shape.prefill)
+  if (!shape.prefill && !workload.is_brief)
     timing.plan_seconds = time_calls(client, 1, [&](int) { copies.front().plan(); });
-  timing.seconds = time_calls(client, count, [&](int index) { copies[index % count].attend(); });
+  timing.seconds = time_calls(
+      client, count, [&](int index) { copies[index % count].attend(); }, workload.is_brief);
 
   copies.back().download_results(host);
   double keys = 1;
   for (const int length : shape.kv_lens) keys += Work::most_keys(shape, length);
-  timing.accuracy = harness::measure(host, static_cast<int>(std::max(kCheckedPairs / keys, 2.0)));
+  const double pairs = workload.is_brief ? kBrieflyCheckedPairs : kCheckedPairs;
+  timing.accuracy = harness::measure(host, static_cast<int>(std::max(pairs / keys, 2.0)));
   return timing;
 }
 
@@ -113,6 +90,32 @@ Timing time_copy(const harness::Client& client, const Workload& workload, int co
 
 }  // namespace
 
+int probe_shape(const harness::Client& client, const Workload& workload, const char* kernel) {
+  const harness::Shape& shape = workload.shape;
+  harness::Shape empty = shape;
+  empty.kv_lens = {0};
+  empty.q_lens = {};
+  empty.groups = {};
+  empty.q_len = empty.page_size = 1;
+  empty.topk = std::min(shape.topk, 1);
+  empty.second.topk = std::min(shape.second.topk, 1);
+  harness::RandomCase probe(empty);
+  probe.cache.d_qk = shape.d_qk;
+  mla_attention_args args = probe.bind_host();
+  args.kernel = kernel;
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  harness::check(probe.query(client, args, info));
+
+  std::vector<int> padded = shape.kv_lens;
+  for (int& length : padded) length += 2 * shape.page_size;
+  // A sparse call reads only some of the cache.
+  const double bytes = Work(shape, padded, workload.operation).bytes +
+                       (shape.topk > 0 ? Work::token_bytes(shape) *
+                                             std::accumulate(padded.begin(), padded.end(), 0.0)
+                                       : 0);
+  return count_copies(client, bytes, Work(shape, shape.kv_lens, workload.operation).bytes);
+}
+
 Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel) {
   const int count = probe_shape(client, workload, kernel);
   if (workload.operation == Operation::kCopy) return time_copy(client, workload, count);
@@ -123,7 +126,7 @@ Timing time_on_cache(const harness::Client& client, const Workload& workload, co
     copies.emplace_back(client, host, kernel, index > 0 ? &copies.front() : nullptr);
   }
   return workload.operation == Operation::kAttend
-             ? time_attention(client, workload.shape, host, copies)
+             ? time_attention(client, workload, host, copies)
              : time_transfer(client, workload.operation, host, copies);
 }
 

@@ -1,6 +1,7 @@
 // mla bench
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "src/cli/commands.hpp"
 #include "src/cli/csv.hpp"
@@ -55,13 +56,32 @@ void print_csv(const std::vector<Row>& rows, const mla_device_info& device) {
   }
 }
 
+// Of each group, which is what a name has before its first hyphen, and of all workloads.
+void print_mean_speeds(const std::vector<Row>& rows) {
+  std::map<std::string, std::vector<double>> groups;
+  std::vector<double> all;
+  for (const Row& row : rows) {
+    if (row.peer_us == 0 || !row.timing.accuracy.passed()) continue;
+    const std::string& name = row.workload.name;
+    all.push_back(std::log(row.speedup()));
+    groups[name.substr(0, name.find('-'))].push_back(all.back());
+  }
+  const auto print = [](const std::string& prefix, const std::vector<double>& logs) {
+    if (logs.size() < 2) return;
+    fmt::print("{}geometric mean of {} workloads: {:.2f}x the peer's speed\n", prefix, logs.size(),
+               std::exp(std::reduce(logs.begin(), logs.end()) / static_cast<double>(logs.size())));
+  };
+  for (const auto& [group, logs] : groups) {
+    if (logs.size() < all.size()) print(group + ": ", logs);
+  }
+  print("", all);
+}
+
 void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
   const bool has_peers = std::ranges::any_of(rows, [](const Row& row) { return row.peer_us > 0; });
   fmt::print("{}\n{:<20}{:>12}{:>9}{:>9}{:>11}{:>10}  {:<17}{}\n", describe(device), "workload",
              "time (us)", "TFLOP/s", "GB/s", "plan (us)", "error", "kernel",
              has_peers ? " peer (us)  speed" : "");
-  double log_sum = 0;
-  int compared = 0;
   for (const Row& row : rows) {
     const Work& work = row.timing.work;
     const Timing& t = row.timing;
@@ -78,14 +98,8 @@ void print_table(const std::vector<Row>& rows, const mla_device_info& device) {
       fmt::print("  {:.2f} times {} ({:.1f} us)\n", t.seconds / t.yardstick.seconds,
                  t.yardstick.what, t.yardstick.seconds * 1e6);
     }
-    if (row.peer_us == 0) continue;
-    log_sum += std::log(row.speedup());
-    ++compared;
   }
-  if (compared > 1) {
-    fmt::print("geometric mean of {} workloads: {:.2f}x the peer's speed\n", compared,
-               std::exp(log_sum / compared));
-  }
+  print_mean_speeds(rows);
 }
 
 }  // namespace

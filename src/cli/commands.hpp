@@ -13,5 +13,6 @@ bool run_info(Arguments arguments);
 bool run_demo(Arguments arguments);
 bool run_check(Arguments arguments);
 bool run_bench(Arguments arguments);
+bool run_sweep(Arguments arguments);
 
 }  // namespace mla::cli

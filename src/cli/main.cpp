@@ -36,11 +36,17 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
                      --split none|q|cache|both  --mask none|causal  --window N
                      --shared N  --mode invariant|undeclared|fp8_products|int16_products
+                     --bias zeros|random|band  --sinks yes  --softcap N  --table csr
+                     --layout padded|head_major|misaligned  --second FORMAT  --second-topk N
                      --channels N  --states N
+  sweep [NAME...]  change workloads in pairs of features, and list the calls that are slow for
+                   their bytes and FLOPs. It takes workloads and shapes as bench does
+                     --singles  change one feature at a time
+                     --over X   list the calls that take X times what those explain (3)
 
   --device auto|cpu|cuda[:N]|hip[:N]  where to run; auto prefers a GPU
   --threads N                         for the CPU
-  --kernel NAME                       force a kernel (demo, check, bench)
+  --kernel NAME                       force a kernel (demo, check, bench, sweep)
 
 Exit status: 0 passed, 1 a result was wrong, 2 could not run.
 )";
@@ -63,9 +69,9 @@ ExitStatus run(const std::vector<std::string>& arguments) {
     fmt::print("mla {}.{}.{}\n", MLA_VERSION_MAJOR, MLA_VERSION_MINOR, MLA_VERSION_PATCH);
     return kPassed;
   }
-  const std::array commands{run_info, run_demo, run_check, run_bench};
+  const std::array commands{run_info, run_demo, run_check, run_bench, run_sweep};
   const size_t command =
-      parse_choice(arguments[0], "the command", {"info", "demo", "check", "bench"});
+      parse_choice(arguments[0], "the command", {"info", "demo", "check", "bench", "sweep"});
   return commands.at(command)(Arguments(arguments).subspan(1)) ? kPassed : kWrong;
 }
 

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <thread>
 
@@ -16,10 +15,15 @@ namespace {
 constexpr double kRotatedBytes = 400e6;
 constexpr double kFewestCopies = 2;
 constexpr double kMostCopies = 64;
-constexpr double kBurstSeconds = 10e-3;
 constexpr double kMostCalls = 2048;
-constexpr std::chrono::milliseconds kPause(100);
-constexpr size_t kBursts = 7;
+
+struct Pace {
+  size_t bursts;
+  double burst_seconds;
+  std::chrono::milliseconds pause;
+};
+constexpr Pace kFullPace{7, 10e-3, std::chrono::milliseconds(100)};
+constexpr Pace kBriefPace{3, 1e-3, {}};
 
 }  // namespace
 
@@ -36,7 +40,9 @@ int count_copies(const harness::Client& client, double bytes, double bytes_read)
   return static_cast<int>(std::clamp(std::min(wanted, room), kFewestCopies, kMostCopies));
 }
 
-double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call) {
+double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call,
+                  bool is_brief) {
+  const Pace& pace = is_brief ? kBriefPace : kFullPace;
   const auto record_burst = [&](int calls) {
     harness::Replay burst = harness::record(client, [&call, calls] {
       for (int index = 0; index < calls; ++index) call(index);
@@ -46,16 +52,16 @@ double time_calls(const harness::Client& client, int copies, const std::function
   };
   const double estimate = record_burst(copies)() / copies;
   const double rounds =
-      std::clamp(std::round(kBurstSeconds / estimate / copies), 1.0, kMostCalls / copies);
+      std::clamp(std::round(pace.burst_seconds / estimate / copies), 1.0, kMostCalls / copies);
   const int calls = static_cast<int>(rounds) * copies;
   const harness::Replay burst = record_burst(calls);
-  std::array<double, kBursts> times{};
+  std::vector<double> times(pace.bursts);
   for (double& time : times) {
-    std::this_thread::sleep_for(kPause);
+    std::this_thread::sleep_for(pace.pause);
     time = burst() / calls;
   }
   std::ranges::sort(times);
-  return times[kBursts / 2];
+  return times[pace.bursts / 2];
 }
 
 Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {

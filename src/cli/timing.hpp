@@ -31,7 +31,13 @@ Timing time_operator(const harness::Client& client, const Workload& workload, co
 // How many copies of a call's data to rotate over. Fails if too few fit.
 int count_copies(const harness::Client& client, double bytes, double bytes_read);
 
-// The median time of call(i), over bursts in which i counts up.
-double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call);
+// Lets the library and the machine refuse a shape before gigabytes are filled for it. Returns how
+// many copies to rotate over.
+int probe_shape(const harness::Client& client, const Workload& workload, const char* kernel);
+
+// The median time of call(i), over bursts in which i counts up. A brief timing has fewer and
+// shorter bursts, with no pauses.
+double time_calls(const harness::Client& client, int copies, const std::function<void(int)>& call,
+                  bool is_brief = false);
 
 }  // namespace mla::cli

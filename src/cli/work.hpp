@@ -29,16 +29,19 @@ struct Work {
       }
       const int q_len = shape.queries_of(request++);
       const bool has_window = shape.mask == MLA_MASK_WINDOW;
+      const bool is_causal = shape.causal || shape.causal_lists || has_window;
       double visible = 0;
       for (int hidden = 0; hidden < q_len; ++hidden)
-        visible += std::clamp(length - (shape.causal || has_window ? hidden : 0), 0,
-                              most_keys(shape, length));
-      flops += 2 * visible * (shape.d_qk + shape.d_v) * shape.heads;
+        visible += std::clamp(length - (is_causal ? hidden : 0), 0, most_keys(shape, length));
+      const double second = 1.0 * q_len * std::min(length, shape.second.topk);
+      flops += 2 * (visible + second) * (shape.d_qk + shape.d_v) * shape.heads;
       int reach = has_window ? std::min(length, shape.window_left + q_len) : length;
       if (shape.bias.values == harness::BiasValues::kBand) reach /= harness::kBiasBands;
       if (shape.bias.format != 0) bytes += kWide * length * q_len;
       bytes += std::min<double>(reach, visible) * token_bytes(shape) +
-               (row_bytes * shape.heads + 4.0 * shape.topk) * q_len;
+               (row_bytes * shape.heads + 4.0 * (shape.topk + shape.second.topk)) * q_len;
+      if (second > 0)
+        bytes += std::min<double>(length, second) * token_bytes(shape, shape.second.format);
     }
     for (const harness::Group& group : shape.groups)
       bytes -= (group.requests - 1.0) * group.length * token_bytes(shape);
@@ -54,9 +57,12 @@ struct Work {
 
   // Of its keys and values.
   static double token_bytes(const harness::Shape& shape) {
+    return token_bytes(shape, shape.format);
+  }
+  static double token_bytes(const harness::Shape& shape, mla_format format) {
     if (shape.keys != harness::Keys::kPaged) return 2.0 * shape.kv_heads * (shape.d_qk + shape.d_v);
-    return (reference::is_16_bit(shape.format) ? 2.0 : 1.0) * shape.kv_heads *
-           reference::row_elements(shape.format, shape.d_qk);
+    return (reference::is_16_bit(format) ? 2.0 : 1.0) * shape.kv_heads *
+           reference::row_elements(format, shape.d_qk);
   }
 
   double teraflops(double seconds) const { return flops / seconds / 1e12; }

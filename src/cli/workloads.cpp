@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "src/cli/csv.hpp"
 
@@ -41,7 +42,13 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"mode", "mode", "default", false},
                               Column{"channels", "channels", "2048", false},
                               Column{"states", "states", "16", false},
-                              Column{"bias", "bias", "none", false}};
+                              Column{"bias", "bias", "none", false},
+                              Column{"table", "table", "dense", false},
+                              Column{"layout", "layout", "packed", false},
+                              Column{"second", "second", "none", false},
+                              Column{"second_topk", "second-topk", "128", false},
+                              Column{"sinks", "sinks", "no", false},
+                              Column{"softcap", "softcap", "0", false}};
 
 enum Op : size_t {
   kDecode,
@@ -73,6 +80,8 @@ class Fields {
     return parse_choice(text, what, choices);
   }
 
+  bool is_none(std::string_view name) const { return lowercase(find(name).first) == "none"; }
+
   // What a message about the workload starts with.
   std::string where() const { return record_ != nullptr ? record_->where + ": " : ""; }
 
@@ -101,15 +110,18 @@ class Fields {
   const Record* record_;
 };
 
-void read_formats(const Fields& fields, harness::Shape& shape) {
+std::pair<mla_format, mla_encoding> read_cache_format(const Fields& fields, std::string_view name) {
   const size_t cache =
-      fields.choice("cache", {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584", "fp8_528",
-                              "fp4_288", "fp8_132", "fp8_528_split", "fp4_288_split", "fp8_528_f32",
-                              "fp8_132_shuffled", "fp8_132_mx", "q8_0", "e4m3_fnuz"});
-  const bool is_fnuz =
-      cache == reference::kLastCacheFormat;  // the one past those in the order of mla_format
-  shape.format = is_fnuz ? MLA_FORMAT_E4M3 : static_cast<mla_format>(cache + 1);
-  shape.encoding = is_fnuz ? MLA_ENCODING_FNUZ : MLA_ENCODING_OCP;
+      fields.choice(name, {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584", "fp8_528",
+                           "fp4_288", "fp8_132", "fp8_528_split", "fp4_288_split", "fp8_528_f32",
+                           "fp8_132_shuffled", "fp8_132_mx", "q8_0", "e4m3_fnuz"});
+  // All but the last are in the order of mla_format.
+  if (cache == reference::kLastCacheFormat) return {MLA_FORMAT_E4M3, MLA_ENCODING_FNUZ};
+  return {static_cast<mla_format>(cache + 1), MLA_ENCODING_OCP};
+}
+
+void read_formats(const Fields& fields, harness::Shape& shape) {
+  std::tie(shape.format, shape.encoding) = read_cache_format(fields, "cache");
   shape.uneven = false;
 
   const size_t q = fields.choice("q", {"default", "bf16", "fp16", "e4m3", "fp32"});
@@ -153,6 +165,7 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   const size_t mask = fields.choice("mask", {"default", "none", "causal"});
   shape.causal =
       mask == kCausal || (mask == kDefault && shape.q_len > 1 && (topk == 0 || op == kSelect));
+  shape.causal_lists = op == kSparsePrefill && shape.q_len == fields.number("kv_len");
   if (const int window = fields.number("window", 0); window > 0) {
     shape.causal = false;
     shape.mask = MLA_MASK_WINDOW;
@@ -179,6 +192,22 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   shape.groups = {{static_cast<int>(shape.kv_lens.size()), shared}};
 }
 
+void read_features(const Fields& fields, harness::Shape& shape) {
+  shape.csr = fields.choice("table", {"dense", "csr"}) == 1;
+  shape.layout = static_cast<harness::Layout>(
+      fields.choice("layout", {"packed", "padded", "head_major", "misaligned"}));
+  shape.sinks = fields.choice("sinks", {"no", "yes"}) == 1;
+  shape.softcap = static_cast<float>(fields.number("softcap", 0));
+  if (fields.is_none("second")) return;
+  if (shape.topk == 0 || shape.keys != harness::Keys::kPaged)
+    fail("{}a second cache needs a sparse call", fields.where());
+  const auto [format, encoding] = read_cache_format(fields, "second");
+  if (reference::token_bytes(format) != 0 && reference::token_values(format) != shape.d_qk)
+    fail("{}d_qk is {}; it must be {} with that second cache", fields.where(), shape.d_qk,
+         reference::token_values(format));
+  shape.second = {format, encoding, shape.page_size, fields.number("second_topk")};
+}
+
 harness::Shape make_shape(const Fields& fields, size_t op) {
   enum Lengths : size_t { kEqual, kSpread, kSkewed };
   harness::Shape shape{.kv_lens = std::vector(fields.number("batch"), fields.number("kv_len"))};
@@ -201,6 +230,7 @@ harness::Shape make_shape(const Fields& fields, size_t op) {
   }
   read_widths(fields, op, shape);
   read_visibility(fields, op, shape);
+  read_features(fields, shape);
   return shape;
 }
 
@@ -233,14 +263,15 @@ std::vector<std::string> workload_options() {
   return names;
 }
 
-std::vector<Workload> select_workloads(const Options& options) {
-  const std::vector<std::string>& patterns = options.words();
+std::vector<Workload> select_workloads(const Options& options,
+                                       const std::vector<std::string>& default_names) {
   const char* file = options.text("workloads");
+  const bool names_none = options.words().empty() && file == nullptr;
   const bool own_shape = std::ranges::any_of(kColumns, [&](const Column& column) {
     return column.makes_own_shape && options.has(column.flag);
   });
-  if (own_shape && patterns.empty() && file == nullptr)
-    return {make_workload("custom", {options, nullptr})};
+  if (own_shape && names_none) return {make_workload("custom", {options, nullptr})};
+  const std::vector<std::string>& patterns = names_none ? default_names : options.words();
 
   const std::vector<Record> records = file != nullptr
                                           ? parse_csv(read_file(file), file)
@@ -267,6 +298,12 @@ std::vector<Workload> select_workloads(const Options& options) {
     }
   }
   return workloads;
+}
+
+Workload with_flags(const Workload& workload, const Options& flags) {
+  const std::string table = fmt::format("{}\n{}\n", workload_header(), workload.definition);
+  const Record record = parse_csv(table, workload.name).at(0);
+  return make_workload(workload.name, {flags, &record});
 }
 
 std::string workload_header() {

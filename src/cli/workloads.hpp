@@ -14,6 +14,7 @@ struct Workload {
   harness::ScanShape scan;                     // in place of that
   std::string definition;                      // a CSV row of every column
   std::vector<std::string> unknown_columns{};  // of its file: remarks, or misspelt names
+  bool is_brief = false;  // a rough time of attention is enough: see time_calls
 };
 
 // The text of workloads.csv.
@@ -22,7 +23,13 @@ extern const char* const kStandardWorkloads;
 // The options that select_workloads reads.
 std::vector<std::string> workload_options();
 
-std::vector<Workload> select_workloads(const Options& options);
+// If the options name no workload, file or shape, it returns the standard workloads that have
+// `default_names`, or all of them.
+std::vector<Workload> select_workloads(const Options& options,
+                                       const std::vector<std::string>& default_names = {});
+
+// Returns the workload with the columns that `flags` override.
+Workload with_flags(const Workload& workload, const Options& flags);
 
 // With definitions below it, it makes a CSV that --workloads reads.
 std::string workload_header();

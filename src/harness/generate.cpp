@@ -305,8 +305,10 @@ void RandomCase::draw_lists(size_t source) {
     std::iota(deck.begin(), deck.end(), 0);
     for (int token = 0; token < q_len(request); ++token) {
       const std::span indices = list(request, token, source);
-      for (size_t i = 0; i < std::min(indices.size(), deck.size()); ++i) {
-        std::swap(deck[i], deck[i + random_() % (deck.size() - i)]);
+      const int later = shape_.causal_lists ? q_len(request) - 1 - token : 0;
+      const size_t seen = std::max(shape_.kv_lens[request] - later, 0);
+      for (size_t i = 0; i < std::min(indices.size(), seen); ++i) {
+        std::swap(deck[i], deck[i + random_() % (seen - i)]);
         indices[i] = own.kind == MLA_INDEX_POSITION ? deck[i] : slot_of(request, deck[i], source);
       }
       if (shape_.holes > 0) spoil(source, request, token);

@@ -80,6 +80,7 @@ struct Shape {
   bool uneven = true;  // see Draw
   bool prefill = false;
   int topk = 0;  // if given, each query lists this many distinct keys, or all it has and then -1
+  bool causal_lists = false;  // a query draws its list from the keys up to its own
   bool positions = false;
   double holes = 0;  // the share of a list that is replaced by holes of every kind
   bool list_lengths = false;
