@@ -63,7 +63,7 @@ class GeneralAttention {
     for (bool has_more = true; has_more; ++turn) {
       has_more = has_fp16_mask(p_) ? smem_.mask.next_stretch(p_, smem_.scheduler, turn == 0)
                                    : turn + 1 < p_.source_count;
-      const int source = min(turn, p_.source_count - 1);
+      const int source = turn > 0 && p_.source_count > 1 ? 1 : 0;
       mainloop(p_.sources[source], split_.runs[source]);
     }
     const Call& fresh = unhoisted_first_parameter(call);
