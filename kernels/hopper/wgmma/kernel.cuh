@@ -117,6 +117,9 @@ inline constexpr Features k16BitFeatures =
 inline const char* limits_16_bit(const Problem& p) {
   if (p.bias.exists() && (!can_add_mask(p) || p.bias.values.head_stride != 0))
     return "the bias is not an fp16 mask that all heads share";
+  // Tiles are aligned to pages, so the first tile's mask would start before its row of the bias.
+  if (p.bias.exists() && p.sources[0].pages.starts != nullptr)
+    return "the call has both a bias and kv_starts";
   return latent_limits(p);
 }
 
