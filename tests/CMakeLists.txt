@@ -10,9 +10,9 @@ add_compile_options(-O0)
 add_library(mla_api_tests OBJECT
   activations_test.cpp arguments_test.cpp batching_test.cpp cache_test.cpp context_test.cpp decode_test.cpp
   edges_test.cpp far_test.cpp faults_test.cpp floats_test.cpp formats_test.cpp layout_test.cpp limits_test.cpp
-  main.cpp masks_test.cpp merge_test.cpp plan_test.cpp prefill_test.cpp program_test.cpp
-  sparse_test.cpp tester.cpp values.cpp
-  random/attention.cpp random/operators.cpp random/random_test.cpp random/rows.cpp
+  main.cpp masks_test.cpp merge_test.cpp plan_test.cpp pool_test.cpp prefill_test.cpp prepare_test.cpp
+  program_test.cpp sparse_test.cpp tester.cpp values.cpp
+  random/attention.cpp random/operators.cpp random/prepare.cpp random/random_test.cpp random/rows.cpp
   random/shapes.cpp random/trial.cpp)
 mla_configure(mla_api_tests)
 if(MLA_SELECT)
@@ -57,6 +57,7 @@ add_test(NAME Example.DecodeCpp COMMAND mla_example_decode_cpp)
 add_test(NAME Example.Serve COMMAND mla_example_serve)
 if(MLA_SELECT)
   add_test(NAME Example.Sparse COMMAND mla_example_sparse)
+  add_test(NAME Example.Layer COMMAND mla_example_layer)
 endif()
 add_test(NAME Package.ExportsOnlyTheApi COMMAND ${CMAKE_COMMAND}
   -DSOURCE=${mla_SOURCE_DIR} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:mla>

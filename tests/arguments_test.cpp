@@ -164,7 +164,7 @@ TEST_F(Arguments, Sizes) {
 
 TEST_F(Arguments, EnumsAndScale) {
   EXPECT_REFUSAL("cache->format is 0; it must be one of MLA_FORMAT_BF16 (1) to", c.format = 0);
-  EXPECT_REFUSAL("cache->format is 16", c.format = 16);
+  EXPECT_REFUSAL("cache->format is 18", c.format = 18);
   EXPECT_REFUSAL(
       "q_format is MLA_FORMAT_FP16; it must match cache->format, which is MLA_FORMAT_BF16",
       a.q_format = MLA_FORMAT_FP16);
@@ -265,9 +265,15 @@ TEST_F(Arguments, Selections) {
          [](auto&, auto& call) { call.selection.strides.token = -1; });
   expect("mask is 1; it must be 0 when selection->kind",
          [](auto& a, auto&) { a.mask = MLA_MASK_CAUSAL; });
-  expect("selection is NULL; it is required when second",
+  expect("selection is NULL; when second is set, it is required unless mask is a window",
          [](auto& a, auto&) { a.selection = nullptr; });
   expect("second->selection is NULL", [](auto&, auto& call) { call.second.selection = nullptr; });
+  expect("second->ratio is 4; it must be 0 with a selection",
+         [](auto&, auto& call) { call.second.ratio = 4; });
+  expect("second->page_table_len is 0", [](auto& a, auto& call) {
+    a.selection = call.second.selection = nullptr;
+    a.mask = MLA_MASK_WINDOW;
+  });
   expect("second->cache->data is NULL",
          [](auto&, auto& call) { call.second_cache.data = nullptr; });
   expect("second->cache->d_qk is 512; it must match cache->d_qk",

@@ -128,6 +128,18 @@ TEST_P(CacheTest, EdgesOfQuantizing) {
   EXPECT_EQ(fp4[257], 0x01);                            // the least, for a group of zeros
   EXPECT_EQ(appended({MLA_FORMAT_FP4_288}, {1, NAN})[256], 0x7f);
 
+  // Group 1 has the scale 2, and the RoPE values have none.
+  std::vector<double> row(513);
+  row[16] = 12;
+  row[512] = 3;
+  const std::vector nvfp4 = appended({MLA_FORMAT_FP4_352}, row);
+  EXPECT_EQ(nvfp4[8], 0x07);
+  EXPECT_EQ(nvfp4[256], 0x44);
+  EXPECT_EQ(nvfp4[320 + 8], 0x40);
+  EXPECT_EQ(nvfp4[320 + 1], 0x01);
+  // 7 is past 6, so the scale is 2. 3.5 ties to 4, and -0.5 is exact.
+  EXPECT_EQ(appended({MLA_FORMAT_FP4_68}, {7, -1})[0], 0x96);
+
   const std::vector fp8 = appended({MLA_FORMAT_FP8_528}, {896, 2});
   EXPECT_EQ(first(fp8, 3), (std::vector{0x7e, 0x38, 0}));
   EXPECT_EQ(fp8[512], 127 + 1);

@@ -2,6 +2,7 @@
 // boundary, must give the bits that it gives when packed.
 #include <sys/mman.h>
 
+#include "src/harness/prepare_case.hpp"
 #include "src/harness/scan_case.hpp"
 #include "src/harness/select_case.hpp"
 #include "src/harness/vsa_case.hpp"
@@ -228,6 +229,32 @@ TEST_P(FarEdgeTest, Merge) {
   spread("states' out", states.out, states.out_step, 2, outs.size());
   spread("states' lse", states.lse, states.lse_step, 2, lses.size(), 4);
   spread("out", args.out, args.out_strides.request, kRows, out.size());
+}
+
+TEST_P(FarEdgeTest, Prepare) {
+  harness::PrepareCase host({.q_lens = {2, 2},
+                             .first_positions = {0, 7},
+                             .transforms = {{.width = 128, .out_format = MLA_FORMAT_E4M3},
+                                            {.width = 128,
+                                             .ratio = 2,
+                                             .pooling = harness::Pooling::kPlain,
+                                             .drafts = 2,
+                                             .cache_format = MLA_FORMAT_FP4_68}}});
+  harness::OnDevice<harness::PrepareCall> device(client(), host);
+  mla_transform& h = host.transforms[0];
+  mla_transform& t = device.transforms[0];
+  mla_pool& pool = device.pools[1];
+  mla_cache& cache = device.caches[1];
+  expect_of([&] { device.run(); },
+            {bytes_of(host, h.out, t.out), bytes_of(host, h.scales, t.scales),
+             bytes_of(host, host.pools[1].state, pool.state),
+             bytes_of(host, host.caches[1].data, cache.data)});
+  spread("values", host, h.values, t.values, t.strides.token, 4);
+  spread("out", host, h.out, t.out, t.out_strides.token, 4, 1);
+  spread("scales", host, h.scales, t.scales, t.scale_strides.token, 4, 4);
+  spread("gates", host, host.pools[1].gates, pool.gates, pool.gates_stride, 4);
+  spread("state", host, host.pools[1].state, pool.state, pool.state_stride, 3, 4);
+  spread("cache", host, host.caches[1].data, cache.data, cache.strides.page, cache.num_pages, 1);
 }
 
 TEST_P(FarEdgeTest, Select) {

@@ -325,15 +325,17 @@ TEST_P(KernelTest, EveryNanCodeShows) {
   int checked = 0;
   for (const Shape& shape : every_way_to_dequantize({.kv_lens = {20, 20}})) {
     RandomCase host(shape);
-    // The rows of the split FP4 format hold no code that can be NaN.
-    if (!refusal(host).empty() || shape.format == MLA_FORMAT_FP4_288_SPLIT) continue;
+    // The rows of an FP4 format whose scales are apart hold no code that can be NaN.
+    if (!refusal(host).empty() ||
+        (reference::is_fp4(shape.format) && reference::trailing_bytes(shape.format) != 0))
+      continue;
     const reference::Codebook& bytes = reference::Codebook::of(
         shape.format == MLA_FORMAT_E5M2 ? shape.format : MLA_FORMAT_E4M3, shape.encoding);
     for (int code = 0; code < 256; ++code) {
       if (!std::isnan(bytes.value(code))) continue;
       ++checked;
       RandomCase spoiled = host;
-      // In FP4 this is a scale, and in q8_0 the upper byte of one.
+      // In FP4 this is a scale or a RoPE value, and in q8_0 the upper byte of one.
       const int place = shape.format == MLA_FORMAT_Q8_0 ? 1 : host.cache.d_v / 2 + code % 32;
       spoiled.key<uint8_t>(1, 13)[place] = code;
       run(spoiled);

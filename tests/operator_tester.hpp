@@ -8,9 +8,11 @@
 
 namespace mla::test {
 
-template <class Call>
-class OperatorTest : public KernelTest {
+// `Base` is BackEndTest for an operator that has no kernels in the table.
+template <class Call, class Base = KernelTest>
+class OperatorTest : public Base {
  protected:
+  using Base::client;
   using Host = harness::OnHost<Call>;
   using Device = harness::OnDevice<Call>;
 

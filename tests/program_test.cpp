@@ -165,6 +165,14 @@ TEST_F(Program, BenchTimesEveryOperation) {
              {"\na ", "\nb ", "\nc ", "\nd ", "\ne "});
 }
 
+TEST_F(Program, BenchTimesALayerAndItsRows) {
+  expect_run("bench --device cpu --op prepare --rows entry --batch 2 --q-len 9 --kv-len 40", 0,
+             {"times a copy of its bytes"});
+  if (kernels_of(MLA_OPERATOR_SELECT).empty()) GTEST_SKIP() << "this build lacks selection";
+  expect_run("bench --device cpu --op layer --batch 2 --heads 2 --kv-len 40 --topk 4", 0,
+             {"times its selection and attention"});
+}
+
 TEST_F(Program, BenchTimesPrefillAndSharing) {
   const std::string workloads =
       write("workloads.csv",

@@ -9,7 +9,9 @@
 namespace mla::test {
 namespace {
 
+using harness::Blocks;
 using harness::SelectCase;
+using harness::SelectFeatures;
 
 class SelectTest : public OperatorTest<harness::SelectCall> {
  protected:
@@ -28,11 +30,12 @@ class SelectTest : public OperatorTest<harness::SelectCall> {
   }
 
   // Those that the kernel accepts. Skips if there is none.
-  void check_shapes(const std::vector<Shape>& shapes, int max_rows = INT_MAX) const {
+  void check_shapes(const std::vector<Shape>& shapes, int max_rows = INT_MAX,
+                    const SelectFeatures& features = {}) const {
     int checked = 0;
     for (size_t index = 0; index < shapes.size(); ++index) {
       SCOPED_TRACE(testing::Message() << "shape " << index);
-      SelectCase host(shapes[index]);
+      SelectCase host(shapes[index], features);
       host.args.kernel = kernel();
       mla_call_info info = MLA_CALL_INFO_INIT;
       if (mla_select_query(client().context(), &host.args, &info) == MLA_ERROR_UNSUPPORTED)
@@ -41,6 +44,22 @@ class SelectTest : public OperatorTest<harness::SelectCall> {
       ++checked;
     }
     if (checked == 0) GTEST_SKIP() << mla_last_error();
+  }
+
+  // In a decode step with drafts, and in a ragged prefill.
+  void check_features(const SelectFeatures& features, bool positions = false) const {
+    check_shapes({in_fp8({.kv_lens = {150, 0, 7},
+                          .q_len = 3,
+                          .causal = true,
+                          .topk = 12,
+                          .positions = positions}),
+                  in_fp8({.kv_lens = {3, 70},
+                          .q_lens = {11, 5},
+                          .causal = true,
+                          .csr = true,
+                          .topk = 12,
+                          .positions = true})},
+                 INT_MAX, features);
   }
 };
 
@@ -52,7 +71,8 @@ TEST_P(SelectTest, EveryFormat) {
   for (const Storage storage :
        {Storage{MLA_FORMAT_BF16}, Storage{MLA_FORMAT_FP8_132},
         Storage{MLA_FORMAT_FP8_132, MLA_ENCODING_FNUZ}, Storage{MLA_FORMAT_FP8_132_SHUFFLED},
-        Storage{MLA_FORMAT_FP8_132_SHUFFLED, MLA_ENCODING_FNUZ}, Storage{MLA_FORMAT_FP8_132_MX}}) {
+        Storage{MLA_FORMAT_FP8_132_SHUFFLED, MLA_ENCODING_FNUZ}, Storage{MLA_FORMAT_FP8_132_MX},
+        Storage{MLA_FORMAT_FP4_68}}) {
     for (const bool e4m3_q : {false, true}) {
       shapes.push_back({.kv_lens = {300, 0, 20},
                         .heads = e4m3_q ? 64 : 32,
@@ -63,6 +83,94 @@ TEST_P(SelectTest, EveryFormat) {
     }
   }
   check_shapes(shapes);
+}
+
+TEST_P(SelectTest, Mxfp4Queries) {
+  check_shapes({{.kv_lens = {300, 20}, .heads = 32, .format = MLA_FORMAT_FP4_68, .topk = 50},
+                {.kv_lens = {70},
+                 .q_len = 3,
+                 .heads = 5,
+                 .page_size = 3,
+                 .format = MLA_FORMAT_FP4_68,
+                 .layout = Layout::kMisaligned,
+                 .topk = 9},
+                {.kv_lens = {70},
+                 .heads = 20,
+                 .format = MLA_FORMAT_FP8_132,
+                 .layout = Layout::kPadded,
+                 .topk = 9}},
+               INT_MAX, {.e2m1_q = true});
+}
+
+TEST_P(SelectTest, KeysThatStandForSeveralTokens) {
+  check_features({.ratio = 4});
+  check_features({.ratio = 3, .expand = MLA_EXPAND_TOKENS}, true);
+  check_features({.ratio = 4, .expand = MLA_EXPAND_WITH_TAIL}, true);
+}
+
+// The token at position p sees (p + 1) / 4 pools, and the tail is the rest of its p + 1 tokens.
+TEST_P(SelectTest, AShortPromptListsEveryTokenThatItSees) {
+  SelectCase host(
+      in_fp8({.kv_lens = {2}, .q_len = 10, .causal = true, .topk = 2, .positions = true}),
+      {.ratio = 4, .expand = MLA_EXPAND_WITH_TAIL});
+  writable(host.args.kv_lens)[0] = 10;
+  check_case(host);
+  for (int token = 0; token < 10; ++token) {
+    EXPECT_EQ(host.args.counts[token], token + 1);
+    for (int i = 0; i < 11; ++i) EXPECT_EQ(host.args.indices[token * 11 + i], i <= token ? i : -1);
+  }
+}
+
+TEST_P(SelectTest, KeptKeys) {
+  check_features({.keep_first = 3});
+  check_features({.ratio = 2, .keep_first = 4, .keep_last = 8});
+}
+
+TEST_P(SelectTest, ARangeForEachToken) {
+  check_features({.has_starts = true});
+  check_features({.has_ends = true});
+  check_features(
+      {.ratio = 2, .has_starts = true, .has_ends = true, .keep_first = 1, .keep_last = 2});
+}
+
+TEST_P(SelectTest, BestBlocks) {
+  check_features({.ratio = 2, .levels = Blocks::kBest});
+  check_features({.keep_first = 1, .levels = Blocks::kBest, .block_size = 3, .blocks = 30});
+}
+
+TEST_P(SelectTest, Candidates) {
+  check_features({.ratio = 2, .levels = Blocks::kCandidates});
+  check_features(
+      {.has_starts = true, .levels = Blocks::kCandidates, .block_size = 5, .blocks = 20});
+}
+
+TEST_P(SelectTest, EdgeOfBadRangesAndCandidates) {
+  for (const int bad : {-1, INT32_MIN, INT32_MAX}) {
+    SCOPED_TRACE(bad);
+    SelectCase host(in_fp8({.kv_lens = {100, 60}, .q_len = 2, .topk = 20}),
+                    {.has_starts = true, .has_ends = true, .levels = Blocks::kCandidates});
+    host.args.kernel = kernel();
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    if (mla_select_query(client().context(), &host.args, &info) != MLA_OK)
+      GTEST_SKIP() << mla_last_error();
+    writable(host.args.starts)[0] = writable(host.args.ends)[1] = bad;
+    writable(host.args.candidates)[2 * host.args.blocks] = bad;
+    check_case(host, bad < 0 ? MLA_FAULT_KV_START : 0);
+  }
+}
+
+TEST_P(SelectTest, EveryStageWorksInChunks) {
+  SelectCase host(
+      in_fp8(
+          {.kv_lens = {150, 90}, .q_lens = {4, 3}, .causal = true, .topk = 30, .positions = true}),
+      {.ratio = 4, .expand = MLA_EXPAND_WITH_TAIL, .keep_last = 2, .levels = Blocks::kBest});
+  host.args.kernel = kernel();
+  const size_t token_bytes = 4 * 192 + 32 + 4 * 30 + 4 + 4 * 192 / 8;
+  EXPECT_EQ(host.needs(client()).workspace_bytes, host.args.q_tokens * token_bytes);
+  Device device(client(), host);
+  device.resize_workspace(3 * token_bytes);
+  finish(device, host);
+  EXPECT_TRUE(host.measure(kernel()).passed());
 }
 
 TEST_P(SelectTest, AnyHeadCount) {
@@ -232,6 +340,13 @@ TEST_P(SelectTest, BadArguments) {
   EXPECT_REFUSED(host, "mla_select: heads is 129; it must be 1 to 128", call.args.heads = 129);
   EXPECT_REFUSED(host, "topk is 0", call.args.topk = 0);
   EXPECT_REFUSED(host, "q_format is 2", call.args.q_format = MLA_FORMAT_FP16);
+  EXPECT_REFUSED(host, "q_scales is NULL", call.args.q_format = MLA_FORMAT_E2M1);
+  EXPECT_REFUSED(host, "ratio is -1", call.args.ratio = -1);
+  EXPECT_REFUSED(host, "expand is 1; it must be 0 with MLA_INDEX_SLOT",
+                 call.args.expand = MLA_EXPAND_TOKENS);
+  EXPECT_REFUSED(host, "keep_last is 2; it must be 0 to 1",
+                 (call.args.keep_first = 3, call.args.keep_last = 2));
+  EXPECT_REFUSED(host, "block_size is 0", call.args.candidates = call.args.kv_lens);
   EXPECT_REFUSED(host, "weights is NULL", call.args.weights = nullptr);
   EXPECT_REFUSED(host, "kv_lens is NULL", call.args.kv_lens = nullptr);
   EXPECT_REFUSED(host, "mask is 3", call.args.mask = MLA_MASK_WINDOW);

@@ -187,6 +187,48 @@ TEST_P(KernelTest, SecondCache) {
                   with({MLA_FORMAT_E4M3}, {MLA_FORMAT_FP16}, 4)});
 }
 
+// A window of 40 keys over the first cache.
+Shape windowed(mla_format format, harness::SecondShape second) {
+  return {.kv_lens = {200, 3, 90},
+          .q_len = 3,
+          .heads = 4,
+          .d_qk = 512,
+          .page_size = 16,
+          .format = format,
+          .sinks = true,
+          .second = second,
+          .mask = MLA_MASK_WINDOW,
+          .window_left = 39};
+}
+
+TEST_P(KernelTest, AWindowAndASecondCache) {
+  std::vector<Shape> shapes;
+  for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_FP8_584}) {
+    shapes.push_back(windowed(format, {.format = format, .topk = 70}));
+    shapes.push_back(windowed(format, {.format = format, .page_size = 2, .ratio = 4}));
+    Shape& prompt = shapes.emplace_back(windowed(format, {.format = format, .ratio = 3}));
+    prompt.q_lens = {9, 0, 20};
+    prompt.prefill = prompt.csr = prompt.invariant = true;
+    prompt.lead = 21;
+  }
+  check_accepted(shapes);
+}
+
+// The query at position p sees min(p + 1, 40) keys of the window, and (p + 1) / 4 of the second
+// cache.
+TEST_P(KernelTest, TheKeysThatAWindowAndARatioShow) {
+  Shape shape = fitted(windowed(MLA_FORMAT_BF16, {}), MLA_FORMAT_FP8_584);
+  shape.heads = 1;
+  for (const int ratio : {4, 0}) {
+    shape.second = {.format = shape.format, .ratio = ratio};
+    RandomCase host(shape);
+    std::ranges::fill(host.bytes(Array::kQ), std::byte{0});
+    run(host);
+    EXPECT_EQ(seen_keys(host), ratio == 4 ? (std::vector{89, 89, 90, 1, 2, 3, 62, 62, 62})
+                                          : (std::vector{240, 240, 240, 4, 5, 6, 130, 130, 130}));
+  }
+}
+
 TEST_P(KernelTest, EitherListMayBeEmpty) {
   Shape shape = fitted({.kv_lens = {200, 200, 200}, .heads = 4, .topk = 130, .list_lengths = true},
                        MLA_FORMAT_FP8_656);

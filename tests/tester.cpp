@@ -262,7 +262,8 @@ std::vector<Storage> all_storages() {
   std::vector<Storage> storages;
   for (mla_format format = MLA_FORMAT_BF16; format <= reference::kLastCacheFormat; ++format) {
     storages.push_back({format});
-    if (format == MLA_FORMAT_E4M3 || reference::token_bytes(format) != 0)
+    if (format == MLA_FORMAT_E4M3 ||
+        (reference::token_bytes(format) != 0 && format != MLA_FORMAT_FP4_68))
       storages.push_back({format, MLA_ENCODING_FNUZ});
   }
   return storages;

@@ -9,7 +9,7 @@
  *   mla_cache_append(ctx, &new_keys, stream);            once a layer
  *   mla_decode(ctx, &args, stream);                      once a layer
  *
- * select.h, vsa.h and scan.h have the operators that models run beside attention.
+ * prepare.h, select.h, vsa.h and scan.h have the operators that models run beside attention.
  *
  * Rules that hold for every function:
  *
@@ -177,10 +177,11 @@ enum {
   MLA_FAULT_Q_OFFSETS = 8, /* or out_offsets: decreasing or out of range. The request is left out */
   MLA_FAULT_PLAN = 16,     /* not a plan: the call's outputs are unspecified */
   MLA_FAULT_SLOT = 32,     /* a slot past the end of the cache: the token is not appended */
-  MLA_FAULT_POSITION = 64, /* a position outside the RoPE table: the token is not appended */
+  MLA_FAULT_POSITION = 64, /* outside the RoPE table, or out of turn: the token is left out */
   MLA_FAULT_KV_START = 128, /* kv_starts or keys->offsets out of range: the request has no keys */
   MLA_FAULT_EXTENT = 256, /* a request too long for its bias, tree mask or block lists: see those */
-  MLA_FAULT_PREFIX = 512  /* a shared prefix that cannot be: the call's outputs are unspecified */
+  MLA_FAULT_PREFIX = 512, /* a shared prefix that cannot be: the call's outputs are unspecified */
+  MLA_FAULT_STATE = 1024  /* a state index past the last state: the request is left out */
 };
 
 /* The MLA_FAULT_* bits raised so far. Does not wait: synchronize first to cover queued calls. */
@@ -215,7 +216,12 @@ enum {
   MLA_FORMAT_FP8_132_MX = 14,
   /* ggml's q8_0: each 32 values are an fp16 scale and 32 int8. d_qk is any multiple of 32. */
   MLA_FORMAT_Q8_0 = 15,
-  MLA_FORMAT_FP32 = 32 /* for queries, results, a bias and a scan; not for a cache */
+  MLA_FORMAT_FP4_68 = 16,  /* the keys of select.h in MXFP4; d_qk 128; otherwise as FP8_584 */
+  MLA_FORMAT_FP4_352 = 17, /* NVFP4 with e4m3 RoPE values; d_qk 576 */
+  /* These are not for a cache. */
+  MLA_FORMAT_FP32 = 32,
+  MLA_FORMAT_E2M1 = 33, /* two values a byte, the even one in the low nibble */
+  MLA_FORMAT_E8M0 = 34  /* a scale that is a power of two, in one byte */
 };
 
 /* What a buffer's e4m3 bytes mean, be they values or scales. Either works on every back end. */
@@ -490,20 +496,27 @@ typedef struct mla_shared_prefix {
 } mla_shared_prefix;
 #define MLA_SHARED_PREFIX_INIT MLA_STRUCT_INIT(mla_shared_prefix)
 
-/* More keys for the softmax of a sparse call, such as DeepSeek V4's compressed ones. The cache has
- * its own format, encoding and page size, and the first one's kv_heads, d_qk and d_v. No mask
- * applies to it. */
+/* More keys for the same softmax, such as compressed ones. The cache has its own format, encoding
+ * and page size, and the first one's kv_heads, d_qk and d_v. No mask applies to it.
+ *
+ * The call has a selection, or else a window with two limits over a cache of at most 2^31 slots.
+ * With a window, the second cache needs no selection either. The workspace then grows with the
+ * window and with this page table. */
 typedef struct mla_second_cache {
   uint32_t struct_size;
   int32_t reserved;               /* must be 0 */
   const mla_cache* cache;         /* host */
   const mla_selection* selection; /* host */
 
-  const int32_t* kv_lens; /* these five as in mla_attention_args, for MLA_INDEX_POSITION */
+  const int32_t* kv_lens; /* these five as in mla_attention_args, unless the lists hold slots */
   const int32_t* page_table;
   int64_t page_table_len;
   int64_t page_table_stride;
   const int32_t* page_offsets;
+
+  /* Optional without a selection or a partition: each key stands for this many tokens, so a query
+   * at position p sees the first (p + 1) / ratio. By default it sees all. */
+  int64_t ratio;
 } mla_second_cache;
 #define MLA_SECOND_CACHE_INIT MLA_STRUCT_INIT(mla_second_cache)
 
@@ -557,7 +570,7 @@ typedef struct mla_attention_args {
   const char* kernel; /* optional, host: the name of a kernel to force */
 
   const mla_selection* selection; /* optional, host: makes the call sparse */
-  const mla_second_cache* second; /* optional, host; needs `selection` */
+  const mla_second_cache* second; /* optional, host */
 
   /* Optional, device: [heads]. Multiplies a head's output by sigmoid(LSE - sink), and leaves LSE
    * alone. -infinity changes nothing, and +infinity gives zeros. */
@@ -585,7 +598,7 @@ typedef struct mla_attention_args {
   const mla_partition* partition; /* optional, host */
   const mla_bias* bias;           /* optional, host */
   const mla_block_lists* blocks;  /* optional, host */
-  /* A selection goes with none of keys, tree_mask, bias and blocks. */
+  /* A selection or a second cache goes with none of keys, tree_mask, bias and blocks. */
 
   const mla_shared_prefix* prefix; /* optional, host */
 
@@ -618,8 +631,9 @@ MLA_API mla_status mla_decode_query(mla_context* context, const mla_attention_ar
 
 /* Writes args->plan on the device: how to split the batch's keys so that the whole chip is busy.
  * Reads only the shapes, page_table_len among them, q_offsets, kv_lens or keys->offsets, the
- * selections' lengths and the shared prefix; other device pointers may be NULL. One plan serves
- * every layer of a step. One made for other lengths or shapes costs balance, never correctness. */
+ * selections' lengths, the kv_lens of a second cache that has no selection, and the shared prefix;
+ * other device pointers may be NULL. One plan serves every layer of a step. One made for other
+ * lengths or shapes costs balance, never correctness. */
 MLA_API mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* args,
                                       void* stream);
 

@@ -4,6 +4,7 @@
 #define MLA_MLA_HPP
 
 #include <mla/mla.h>
+#include <mla/prepare.h>
 #include <mla/scan.h>
 #include <mla/select.h>
 #include <mla/vsa.h>
@@ -107,6 +108,10 @@ class Context {
 
   void cache_gather(const mla_gather_args& args, void* stream = nullptr) const {
     check(mla_cache_gather(get(), &args, stream));
+  }
+
+  void prepare(const mla_prepare_args& args, void* stream = nullptr) const {
+    check(mla_prepare(get(), &args, stream));
   }
 
   mla_call_info decode_query(const mla_attention_args& args) const {

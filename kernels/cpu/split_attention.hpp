@@ -95,13 +95,13 @@ class SplitAttention {
     for (int col = 0, count = 0; col < p_.d_qk; col += count) {
       const Code code = row.code(col);
       count = (col < tensor.rope_col ? tensor.rope_col : p_.d_qk) - col;
-      if (!row.is_scaled(col)) {
+      if (bits_of(code) >= 16) {
         convert(code, row.column(col), to + col, count);
       } else if constexpr (!kIsBf16Tile) {
         count = min(count, tensor.scheme.is_shuffled ? kChunkBytes : 1 << tensor.scheme.group_log2);
         simd_.dequantize(tensor.scheme.minifloat(code),
-                         reinterpret_cast<const uint8_t*>(row.column(col)), row.scale(col),
-                         to + col, count);
+                         reinterpret_cast<const uint8_t*>(row.column(col)),
+                         row.is_scaled(col) ? row.scale(col) : 1, to + col, count);
       }
     }
   }

@@ -153,6 +153,17 @@ MLA_DEVICE T shuffle_xor(T value, int lane_mask) {
 #endif
 }
 
+// Returns the largest value in each group of `lanes` adjacent lanes, which is a power of two and at
+// most kMaxLanes.
+template <int kMaxLanes>
+MLA_DEVICE uint32_t max_among(int lanes, uint32_t value) {
+  MLA_UNROLL
+  for (int mask = 1; mask < kMaxLanes; mask *= 2) {
+    if (mask < lanes) value = max(value, shuffle_xor(value, mask));
+  }
+  return value;
+}
+
 // Loads data that is not read again, and so should be the first to leave L2.
 MLA_DEVICE Chunk load_last_time(const Chunk* from) {
 #ifdef __CUDA_ARCH__

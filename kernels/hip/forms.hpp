@@ -165,7 +165,9 @@ struct Compiled {
 inline Keys keys_of(const Problem& p) {
   const Keys general = p.is_all_16_bit() ? Keys::kAny16Bit : Keys::kAny;
   const bool takes_bias = can_add_mask(p) && p.is_all_16_bit();
-  if (!has_whole_slices(p) || (p.bias.exists() && !takes_bias) ||
+  const bool has_352_layout =
+      p.sources[0].rows.scheme.has_352_layout || p.sources[1].rows.scheme.has_352_layout;
+  if (!has_whole_slices(p) || has_352_layout || (p.bias.exists() && !takes_bias) ||
       p.queries.listing == Listing::kBlocks)
     return general;
   if (p.is_all_16_bit() && has_widths<ExpandedWidths>(p))

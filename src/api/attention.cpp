@@ -17,16 +17,16 @@ void require_plan_outside_workspace(const mla_attention_args& a, size_t workspac
 }
 
 void query(Call call, const Context& context, const mla_attention_args& a, mla_call_info* info) {
-  const Problem problem = describe(a, call, Needs::kShapes, context.device().faults());
+  const auto [problem, window] = describe(a, call, Needs::kShapes, context.device().faults());
   answer_query(context, problem, a.kernel, call == Call::kDecode ? kPlanBytes : 0,
-               workspace_bytes(context, problem), info);
+               window.bytes() + workspace_bytes(context, problem), info);
 }
 
 void run(Call call, const Context& context, const mla_attention_args& a, void* stream) {
-  const Problem problem = describe(a, call, Needs::kTensors, context.device().faults());
+  auto [problem, window] = describe(a, call, Needs::kTensors, context.device().faults());
   const Kernel& kernel = context.select(problem, a.kernel);
   if (problem.queries.tokens == 0) return;
-  const size_t workspace_used = workspace_bytes(context, problem);
+  const size_t workspace_used = window.bytes() + workspace_bytes(context, problem);
   const char* sizer = call == Call::kDecode ? "mla_decode_query" : "mla_prefill_query";
   require_buffer(sizer, "workspace", a.workspace, a.workspace_bytes, workspace_used);
   void* plan = call == Call::kDecode ? a.plan : nullptr;
@@ -34,7 +34,12 @@ void run(Call call, const Context& context, const mla_attention_args& a, void* s
     require_buffer(sizer, "plan", plan, a.plan_bytes, kPlanBytes);
     require_plan_outside_workspace(a, workspace_used);
   }
-  attend(context, kernel, problem, plan, a.workspace, stream);
+  if (window.size > 0) {
+    window.place(a.workspace, problem);
+    const DeviceScope scope(context.device(), stream);
+    context.row_kernels().list_window(window, context.device(), stream);
+  }
+  attend(context, kernel, problem, plan, static_cast<char*>(a.workspace) + window.bytes(), stream);
 }
 
 }  // namespace
@@ -49,7 +54,8 @@ mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* ar
   return guarded(__func__, [&] {
     const Context& ctx = open(context);
     const mla_attention_args a = read_struct("args", args);
-    const Problem problem = describe(a, Call::kDecode, Needs::kLengths, ctx.device().faults());
+    const Problem problem =
+        describe(a, Call::kDecode, Needs::kLengths, ctx.device().faults()).problem;
     const Kernel& kernel = ctx.select(problem, a.kernel);
     if (problem.queries.tokens == 0) return;
     require_buffer("mla_decode_query", "plan", a.plan, a.plan_bytes, kPlanBytes);

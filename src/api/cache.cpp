@@ -49,18 +49,6 @@ bool are_aligned(int d_qk, const TensorParts& cache, const TensorParts& keys) {
   return d_qk % kChunkValues == 0 && is_aligned(cache) && is_aligned(keys);
 }
 
-// Reads an array that has a 32-bit and a 64-bit field, of which one is required if it is used.
-Integers read_integers(const char* field, const int32_t* narrow, const int64_t* wide,
-                       bool is_used) {
-  if (wide != nullptr) {
-    require_null(field, narrow, " when its 64-bit form is set");
-    require_aligned({field, "_64"}, wide, sizeof(int64_t));
-  } else if (is_used) {
-    require_array(field, narrow);
-  }
-  return {narrow, wide};
-}
-
 Rotation read_rotation(const mla_append_args& args, const CacheView& cache) {
   const bool halves =
       require_either("pairing", args.pairing, "MLA_ROPE_INTERLEAVED", "MLA_ROPE_HALVES");
@@ -70,7 +58,7 @@ Rotation read_rotation(const mla_append_args& args, const CacheView& cache) {
       !is_16)
     return {};
   const Integers positions =
-      read_integers("positions", args.positions, args.positions_64, args.tokens > 0);
+      read_integers("", "positions", args.positions, args.positions_64, args.tokens > 0);
   Code code = Code::kFloat;
   if (is_16) {
     require_null("cos_sin", args.cos_sin, " when cos_sin_16 is set");
@@ -100,7 +88,7 @@ Append describe(const mla_append_args& args, FaultFlags faults) {
   a.rows = tokens * cache.shape().kv_heads;
   a.kv_heads = Divisor(cache.shape().kv_heads);
   a.d_qk = cache.shape().d_qk;
-  a.slots = read_integers("slots", args.slots, args.slots_64, tokens > 0);
+  a.slots = read_integers("", "slots", args.slots, args.slots_64, tokens > 0);
   a.pages = cache.pages(tokens > 0);
   a.cache = cache.rows(tokens > 0 ? Access::kWrite : Access::kNone);
   a.keys = read_plain_keys(cache, args.format, tokens, {"keys", "strides", args.keys, args.strides},

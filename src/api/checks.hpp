@@ -14,10 +14,12 @@ namespace mla::api {
 struct Field {
   // NOLINTNEXTLINE(google-explicit-constructor): most fields are a plain name
   Field(const char* whole) : name(whole) {}
-  Field(const char* path, const char* last) : owner(path), name(last) {}
+  Field(const char* path, const char* last, const char* ending = "")
+      : owner(path), name(last), suffix(ending) {}
 
   const char* owner = "";  // such as "cache->"
   const char* name;
+  const char* suffix = "";
 };
 
 }  // namespace mla::api
@@ -25,7 +27,7 @@ struct Field {
 template <>
 struct fmt::formatter<mla::api::Field> : formatter<string_view> {
   auto format(const mla::api::Field& field, format_context& context) const {
-    return fmt::format_to(context.out(), "{}{}", field.owner, field.name);
+    return fmt::format_to(context.out(), "{}{}{}", field.owner, field.name, field.suffix);
   }
 };
 

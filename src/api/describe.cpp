@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 #include <optional>
+#include <utility>
 
 #include "src/api/describe_keys.hpp"
 #include "src/api/describe_mask.hpp"
@@ -31,7 +32,7 @@ class Describer {
     second_cache_.emplace("second->cache->", read_struct("second->cache", second_.cache));
   }
 
-  Problem describe() {
+  Attention describe() {
     p_.d_qk = shape_.d_qk;
     p_.d_v = shape_.d_v;
     p_.is_prefill = call_ == Call::kPrefill;
@@ -45,7 +46,7 @@ class Describer {
     read_visibility();
     read_sources();
     read_tensors();
-    return p_;
+    return {p_, window_};
   }
 
  private:
@@ -89,7 +90,7 @@ class Describer {
     p_.queries = read_query_lengths(args_);
     p_.queries.heads_per_kv = Divisor(heads / p_.kv_heads.value());
     if (args_.blocks != nullptr) p_.queries.listing = Listing::kBlocks;
-    if (args_.selection != nullptr) p_.queries.listing = Listing::kKeys;
+    if (args_.selection != nullptr || second_cache_) p_.queries.listing = Listing::kKeys;
   }
 
   void read_softmax() {
@@ -111,10 +112,12 @@ class Describer {
   void read_visibility() {
     const bool is_read = follows(Needs::kTensors);
     if (p_.queries.sparse()) {
-      require_null("keys", args_.keys, " when selection is set");
-      require_null("tree_mask", args_.tree_mask, " when selection is set");
-      require_null("bias", args_.bias, " when selection is set");
-      require_null("blocks", args_.blocks, " when selection is set");
+      const char* when =
+          args_.selection != nullptr ? " when selection is set" : " when second is set";
+      require_null("keys", args_.keys, when);
+      require_null("tree_mask", args_.tree_mask, when);
+      require_null("bias", args_.bias, when);
+      require_null("blocks", args_.blocks, when);
     }
     p_.mask = read_mask(args_, p_, is_read);
     if (args_.bias != nullptr) p_.bias = read_bias(read_struct("bias", args_.bias), p_, is_read);
@@ -126,7 +129,7 @@ class Describer {
 
   void read_sources() {
     KeySource& first = p_.sources[0];
-    if (p_.queries.sparse()) {
+    if (args_.selection != nullptr) {
       first.selection = read_selection("selection->", read_struct("selection", args_.selection));
       if (!first.selection.holds_positions) {
         require_zero("mask", args_.mask,
@@ -134,6 +137,9 @@ class Describer {
         require_null("kv_starts", args_.kv_starts, " when selection->kind is MLA_INDEX_SLOT");
       }
     }
+    const bool has_window = second_cache_ && args_.selection == nullptr;
+    if (has_window)
+      first.selection = {.indices = {}, .topk = window_size(), .holds_positions = true};
     if (cache_) read_source("", args_, *cache_, first);
     if (keys_) {
       keys_->place(p_, follows(Needs::kTensors));
@@ -145,14 +151,66 @@ class Describer {
     }
     if (follows(Needs::kTensors)) allow_array("kv_starts", args_.kv_starts);
     first.pages.starts = args_.kv_starts;
-    if (!second_cache_) return;
+    if (has_window) list_window();
+    if (second_cache_) read_second(*second_cache_);
+  }
 
-    if (!p_.queries.sparse()) reject("selection is NULL; it is required when second is set");
-    second_cache_->require_shape_of(shape_);
+  int window_size() const {
+    const int64_t size = int64_t{p_.mask.before} + p_.mask.ahead;
+    if (size > kMaxTopk) {
+      reject(
+          "selection is NULL; when second is set, it is required unless mask is a window of at "
+          "most {} keys",
+          kMaxTopk);
+    }
+    return static_cast<int>(size);
+  }
+
+  // Hands the mask and the first cache's page table over to the lists of slots that replace them.
+  void list_window() {
+    KeySource& first = p_.sources[0];
+    if (int64_t{first.pages.num_pages} * first.pages.page_size.value() - 1 > INT_MAX) {
+      reject(
+          "cache->num_pages is {}; with a window and a second cache, the cache must have at most "
+          "2^31 slots",
+          first.pages.num_pages);
+    }
+    window_.size = first.selection.topk;
+    window_.batch = p_.batch;
+    window_.queries = p_.queries;
+    window_.mask = std::exchange(p_.mask, {});
+    window_.pages = first.pages;
+    first.pages = {.num_pages = first.pages.num_pages, .page_size = first.pages.page_size};
+    first.selection.holds_positions = false;
+  }
+
+  void read_second(const CacheView& cache) {
+    cache.require_shape_of(shape_);
     p_.source_count = 2;
-    p_.sources[1].selection =
-        read_selection("second->selection->", read_struct("second->selection", second_.selection));
-    read_source("second->", second_, *second_cache_, p_.sources[1]);
+    KeySource& source = p_.sources[1];
+    if (second_.selection != nullptr || window_.size == 0) {
+      require_zero("second->ratio", second_.ratio, " with a selection");
+      source.selection = read_selection("second->selection->",
+                                        read_struct("second->selection", second_.selection));
+      read_source("second->", second_, cache, source);
+      return;
+    }
+    window_.ratio = require_range("second->ratio", second_.ratio, 0, kMaxKeys);
+    if (args_.partition != nullptr)
+      require_zero("second->ratio", second_.ratio, " with a partition");
+    const int64_t pages =
+        require_range("second->page_table_len", second_.page_table_len, 1, INT_MAX);
+    window_.second_size =
+        static_cast<int>(std::min<int64_t>(pages * cache.pages(false).page_size.value(), kMaxTopk));
+    window_.second_kv_lens = second_.kv_lens;
+    if (follows(Needs::kLengths)) require_array("second->kv_lens", second_.kv_lens);
+    // A plan is made before the lists, and takes each of them to have all of its request's keys.
+    source.selection = {.indices = {},
+                        .lengths = second_.kv_lens,
+                        .topk = window_.second_size,
+                        .request_lengths = 1,
+                        .holds_positions = true};
+    read_source("second->", second_, cache, source);
   }
 
   // `table` is the struct with the cache's lengths and page table.
@@ -240,14 +298,15 @@ class Describer {
   mla_second_cache second_{};
   std::optional<CacheView> second_cache_;
   Problem p_;
+  WindowLists window_;
 };
 
 }  // namespace
 
-Problem describe(const mla_attention_args& args, Call call, Needs needs, FaultFlags faults) {
-  Problem problem = Describer(args, call, needs).describe();
-  problem.faults = faults;
-  return problem;
+Attention describe(const mla_attention_args& args, Call call, Needs needs, FaultFlags faults) {
+  Attention attention = Describer(args, call, needs).describe();
+  attention.problem.faults = attention.window.faults = faults;
+  return attention;
 }
 
 }  // namespace mla::api

@@ -3,7 +3,7 @@
 
 #include <mla/mla.h>
 
-#include "kernels/common/attention/problem.hpp"
+#include "kernels/ops/window/window.hpp"
 
 namespace mla::api {
 
@@ -12,6 +12,11 @@ enum class Needs { kShapes, kLengths, kTensors };
 
 enum class Call { kDecode, kPrefill };
 
-Problem describe(const mla_attention_args& args, Call call, Needs needs, FaultFlags faults);
+struct Attention {
+  Problem problem;
+  WindowLists window;
+};
+
+Attention describe(const mla_attention_args& args, Call call, Needs needs, FaultFlags faults);
 
 }  // namespace mla::api

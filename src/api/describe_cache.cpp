@@ -22,8 +22,10 @@ constexpr std::array<const char*, kFormats + 1> kFormatNames = {"MLA_FORMAT_BF16
                                                                 "MLA_FORMAT_FP8_132_SHUFFLED",
                                                                 "MLA_FORMAT_FP8_132_MX",
                                                                 "MLA_FORMAT_Q8_0",
+                                                                "MLA_FORMAT_FP4_68",
+                                                                "MLA_FORMAT_FP4_352",
                                                                 "MLA_FORMAT_FP32"};
-static_assert(MLA_FORMAT_Q8_0 == kFormats, "Format follows mla_format");
+static_assert(MLA_FORMAT_FP4_352 == kFormats, "Format follows mla_format");
 
 // The RoPE width of every model that has a block format.
 constexpr int kBlockRope = 64;
@@ -88,6 +90,17 @@ Tensor read_whole_scale(Field field, const float* scale, Format format) {
   if (packing_of(format).scheme.group_log2 != kWholeRowLog2) require_absent(field, scale, format);
   allow_array(field, scale);
   return {reinterpret_cast<char*>(const_cast<float*>(scale))};
+}
+
+Integers read_integers(const char* owner, const char* field, const int32_t* narrow,
+                       const int64_t* wide, bool is_used) {
+  if (wide != nullptr) {
+    require_null({owner, field}, narrow, " when its 64-bit form is set");
+    require_aligned({owner, field, "_64"}, wide, sizeof(int64_t));
+  } else if (is_used) {
+    require_array({owner, field}, narrow);
+  }
+  return {narrow, wide};
 }
 
 void SharedFormat::join(Field field, Format format) {
@@ -225,8 +238,9 @@ Tensor CacheView::place_bytes(int row_bytes, int alignment, Access access) const
 }
 
 void CacheView::place_blocks(QuantizedTensor& rows, Access access) const {
+  // Kernels read a token's scales as one word, if that is all of them.
   const int alignment =
-      packing_.repeats_scale()
+      packing_.trailing_bytes == 4
           ? 4
           : std::max({bits_of(rows.scheme.rope), bits_of(rows.scheme.scale), 8}) / 8;
   rows.rope_col = packing_.rope_col;

@@ -8,6 +8,7 @@
 
 #include "kernels/common/attention/paged_keys.hpp"
 #include "kernels/common/numeric/formats.hpp"
+#include "kernels/ops/cache/cache_row.hpp"
 #include "src/api/layout.hpp"
 
 namespace mla::api {
@@ -17,6 +18,10 @@ QuantScheme read_scheme(Field field, mla_encoding encoding, Format format);
 Code read_plain_code(Field field, mla_format format);
 Rounding read_rounding(mla_rounding rounding, Code out);
 Tensor read_whole_scale(Field field, const float* scale, Format format);
+
+// Reads an array that has a 32-bit and a 64-bit field, of which one is required if it is used.
+Integers read_integers(const char* owner, const char* field, const int32_t* narrow,
+                       const int64_t* wide, bool is_used);
 
 // The 16-bit format that several buffers must agree on. It is bf16 unless one of them says.
 class SharedFormat {

@@ -65,15 +65,19 @@ Tensor make_tensor(const Layout& layout) {
           bytes(axes[2])};
 }
 
-int64_t read_row_stride(Field field, Field stride_field, const void* data, int64_t stride, int rows,
-                        int width) {
-  allow_array(field, data);
+int64_t read_stride(Field stride_field, int64_t stride, int rows, int width) {
   if (stride == 0 || rows <= 1) return width;
   if (stride < width || stride > kMaxSpan / rows) {
     reject("{} is {}; it must be at least {}, and {} steps of it must fit the address space",
            stride_field, stride, width, rows);
   }
   return stride;
+}
+
+int64_t read_row_stride(Field field, Field stride_field, const void* data, int64_t stride, int rows,
+                        int width) {
+  allow_array(field, data);
+  return read_stride(stride_field, stride, rows, width);
 }
 
 }  // namespace mla::api

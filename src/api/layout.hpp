@@ -31,7 +31,10 @@ bool is_aligned(const TensorParts& tensor);
 // An axis of size 1 gets stride 0, since frameworks leave anything there.
 Tensor make_tensor(const Layout& layout);
 
-// Checks rows of 32-bit numbers that have one stride, and returns it with its default filled in.
+// Checks the stride between rows of `width` elements, and returns it with its default filled in.
+int64_t read_stride(Field stride_field, int64_t stride, int rows, int width);
+
+// The same for rows of 32-bit numbers, whose pointer it checks too.
 int64_t read_row_stride(Field field, Field stride_field, const void* data, int64_t stride, int rows,
                         int width);
 

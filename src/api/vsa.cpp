@@ -146,7 +146,7 @@ class VideoAttention {
     sparse.out_strides = args_.out_strides;
     sparse.keys = &keys;
     sparse.blocks = &lists;
-    return describe(sparse, Call::kPrefill, Needs::kShapes, context_.device().faults());
+    return describe(sparse, Call::kPrefill, Needs::kShapes, context_.device().faults()).problem;
   }
 
   // The floats of one matrix in the arrays of a chunk.

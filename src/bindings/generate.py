@@ -106,8 +106,8 @@ def go_field(header: Header, struct: str, variable: Variable) -> tuple[str, str]
     elif variable.pointers or variable.base in header.callbacks:
         kind = "*" * len(variable.pointers) + kind if variable.base in header.structs else "Address"
     # The package sets these itself.
-    own = ("inputs", "states") if struct == "mla_merge_args" else ()
-    if variable.name in ("struct_size", "reserved", *own):
+    lists = {"mla_merge_args": ("inputs", "states"), "mla_prepare_args": ("count", "transforms")}
+    if variable.name in ("struct_size", "reserved", *lists.get(struct, ())):
         name = name[0].lower() + name[1:]
     return name, kind
 

@@ -75,19 +75,6 @@ Timing time_transfer(const harness::Client& client, Operation operation, harness
   return timing;
 }
 
-Timing time_copy(const harness::Client& client, const Workload& workload, int count) {
-  const auto bytes = static_cast<size_t>(
-      Work(workload.shape, workload.shape.kv_lens, workload.operation).bytes / 2);
-  std::deque<harness::Buffer> buffers;
-  for (int index = 0; index < 2 * count; ++index)
-    buffers.emplace_back(client, bytes).fill(harness::kPoison);
-  Timing timing;
-  timing.seconds = time_calls(client, count, [&](int index) {
-    harness::queue_copy(client, buffers[index % count], buffers[count + index % count]);
-  });
-  return timing;
-}
-
 }  // namespace
 
 int probe_shape(const harness::Client& client, const Workload& workload, const char* kernel) {
@@ -118,7 +105,12 @@ int probe_shape(const harness::Client& client, const Workload& workload, const c
 
 Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel) {
   const int count = probe_shape(client, workload, kernel);
-  if (workload.operation == Operation::kCopy) return time_copy(client, workload, count);
+  if (workload.operation == Operation::kCopy) {
+    Timing timing;
+    timing.seconds = time_copy(
+        client, Work(workload.shape, workload.shape.kv_lens, workload.operation).bytes, count);
+    return timing;
+  }
   harness::RandomCase host(workload.shape);
   Copies copies;
   for (int index = 0; index < count; ++index) {

@@ -27,11 +27,11 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --batch N  --q-len N  --heads N  --kv-len N
                      --lengths equal|spread|skewed
                      --op decode|sparse_decode|sparse_prefill|latent_prefill|dense_prefill|
-                          block_sparse|append|gather|copy|select|vsa|scan
+                          block_sparse|append|gather|copy|select|vsa|scan|prepare|layer
                    and for either
                      --cache bf16|fp16|e4m3|e4m3_fnuz|e5m2|fp8_656|fp8_584|fp8_528|fp4_288|
                              fp8_132|fp8_528_split|fp4_288_split|fp8_528_f32|fp8_132_shuffled|
-                             fp8_132_mx|q8_0, or for a scan, fp32
+                             fp8_132_mx|q8_0|fp4_68|fp4_352, or for a scan, fp32
                      --q bf16|fp16|e4m3|fp32  --topk N
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
                      --split none|q|cache|both  --mask none|causal  --window N
@@ -39,6 +39,7 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --bias zeros|random|band  --sinks yes  --softcap N  --table csr
                      --layout padded|head_major|misaligned  --second FORMAT  --second-topk N
                      --channels N  --states N
+                     --rows latent|query|index_query|key|entry|index_entry|output
   sweep [NAME...]  change workloads in pairs of features, and list the calls that are slow for
                    their bytes and FLOPs. It takes workloads and shapes as bench does
                      --singles  change one feature at a time

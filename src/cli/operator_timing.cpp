@@ -1,8 +1,7 @@
 // Timing token selection, Video Sparse Attention and the scan, each beside its yardstick.
-#include <deque>
 #include <numeric>
 
-#include "src/cli/timing.hpp"
+#include "src/cli/rotation.hpp"
 #include "src/harness/replay.hpp"
 #include "src/harness/scan_case.hpp"
 #include "src/harness/select_case.hpp"
@@ -10,36 +9,6 @@
 
 namespace mla::cli {
 namespace {
-
-// As in a server, they take turns with one workspace.
-template <class Call>
-class Rotation {
- public:
-  Rotation(const harness::Client& client, const harness::OnHost<Call>& host, int count)
-      : client_(client) {
-    for (int index = 0; index < count; ++index) copies_.emplace_back(client, host);
-  }
-
-  template <class Run>
-  double time(Run run) {
-    const auto count = static_cast<int>(copies_.size());
-    return time_calls(client_, count,
-                      [&](int index) { run(copies_[index % count], copies_[0].workspace); });
-  }
-
-  // Leaves the results in `host`.
-  double time_whole(harness::OnHost<Call>& host) {
-    const double seconds = time([&](Call& call, const harness::Buffer& workspace) {
-      harness::check(call.call(client_, workspace));
-    });
-    copies_.back().download_results(host);
-    return seconds;
-  }
-
- private:
-  const harness::Client& client_;
-  std::deque<harness::OnDevice<Call>> copies_;
-};
 
 const char* first_kernel(const harness::Client& client, mla_operator serves) {
   for (const mla_kernel_info& kernel : client.kernels()) {
@@ -123,6 +92,8 @@ Timing time_scan(const harness::Client& client, const harness::ScanShape& shape)
 }  // namespace
 
 Timing time_operator(const harness::Client& client, const Workload& workload, const char* kernel) {
+  if (workload.operation == Operation::kPrepare) return time_prepare(client, workload.prepare);
+  if (workload.operation == Operation::kLayer) return time_layer(client, workload.shape, kernel);
   if (workload.operation == Operation::kScan) return time_scan(client, workload.scan);
   return (workload.operation == Operation::kSelect ? time_select : time_vsa)(client, workload.shape,
                                                                              kernel);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <thread>
 
 #include "src/cli/text.hpp"
@@ -62,6 +63,15 @@ double time_calls(const harness::Client& client, int copies, const std::function
   }
   std::ranges::sort(times);
   return times[pace.bursts / 2];
+}
+
+double time_copy(const harness::Client& client, double bytes, int count) {
+  std::deque<harness::Buffer> buffers;
+  for (int index = 0; index < 2 * count; ++index)
+    buffers.emplace_back(client, static_cast<size_t>(bytes / 2)).fill(harness::kPoison);
+  return time_calls(client, count, [&](int index) {
+    harness::queue_copy(client, buffers[index % count], buffers[count + index % count]);
+  });
 }
 
 Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {

@@ -28,6 +28,13 @@ Timing time_workload(const harness::Client& client, const Workload& workload, co
 Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel);
 Timing time_operator(const harness::Client& client, const Workload& workload, const char* kernel);
 
+// Two of the rest.
+Timing time_prepare(const harness::Client& client, const harness::PrepareShape& shape);
+Timing time_layer(const harness::Client& client, const harness::Shape& given, const char* kernel);
+
+// The time of a copy that reads and writes `bytes` in all, over `count` pairs of buffers.
+double time_copy(const harness::Client& client, double bytes, int count);
+
 // How many copies of a call's data to rotate over. Fails if too few fit.
 int count_copies(const harness::Client& client, double bytes, double bytes_read);
 

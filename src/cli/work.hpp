@@ -8,7 +8,7 @@
 namespace mla::cli {
 
 // A copy moves as many bytes as an append or a gather of the same shape, and is their yardstick.
-enum class Operation { kAttend, kAppend, kGather, kCopy, kSelect, kVsa, kScan };
+enum class Operation { kAttend, kAppend, kGather, kCopy, kSelect, kVsa, kScan, kPrepare, kLayer };
 
 inline constexpr int kBlockKeys = 64;
 
@@ -33,7 +33,8 @@ struct Work {
       double visible = 0;
       for (int hidden = 0; hidden < q_len; ++hidden)
         visible += std::clamp(length - (is_causal ? hidden : 0), 0, most_keys(shape, length));
-      const double second = 1.0 * q_len * std::min(length, shape.second.topk);
+      const int listed = shape.second.ratio > 0 ? length / shape.second.ratio : shape.second.topk;
+      const double second = 1.0 * q_len * std::min(length, listed);
       flops += 2 * (visible + second) * (shape.d_qk + shape.d_v) * shape.heads;
       int reach = has_window ? std::min(length, shape.window_left + q_len) : length;
       if (shape.bias.values == harness::BiasValues::kBand) reach /= harness::kBiasBands;

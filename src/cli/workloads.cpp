@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "src/cli/csv.hpp"
+#include "src/cli/layer_rows.hpp"
 
 namespace mla::cli {
 namespace {
@@ -48,7 +49,8 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"second", "second", "none", false},
                               Column{"second_topk", "second-topk", "128", false},
                               Column{"sinks", "sinks", "no", false},
-                              Column{"softcap", "softcap", "0", false}};
+                              Column{"softcap", "softcap", "0", false},
+                              Column{"rows", "rows", "key", false}};
 
 enum Op : size_t {
   kDecode,
@@ -62,7 +64,9 @@ enum Op : size_t {
   kCopy,
   kSelect,
   kVsa,
-  kScan
+  kScan,
+  kPrepare,
+  kLayer
 };
 
 class Fields {
@@ -111,10 +115,10 @@ class Fields {
 };
 
 std::pair<mla_format, mla_encoding> read_cache_format(const Fields& fields, std::string_view name) {
-  const size_t cache =
-      fields.choice(name, {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584", "fp8_528",
-                           "fp4_288", "fp8_132", "fp8_528_split", "fp4_288_split", "fp8_528_f32",
-                           "fp8_132_shuffled", "fp8_132_mx", "q8_0", "e4m3_fnuz"});
+  const size_t cache = fields.choice(
+      name, {"bf16", "fp16", "e4m3", "e5m2", "fp8_656", "fp8_584", "fp8_528", "fp4_288", "fp8_132",
+             "fp8_528_split", "fp4_288_split", "fp8_528_f32", "fp8_132_shuffled", "fp8_132_mx",
+             "q8_0", "fp4_68", "fp4_352", "e4m3_fnuz"});
   // All but the last are in the order of mla_format.
   if (cache == reference::kLastCacheFormat) return {MLA_FORMAT_E4M3, MLA_ENCODING_FNUZ};
   return {static_cast<mla_format>(cache + 1), MLA_ENCODING_OCP};
@@ -158,8 +162,10 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   enum Mask : size_t { kDefault, kNone, kCausal };
   enum Mode : size_t { kPlain, kInvariant, kUndeclared, kFp8Products, kInt16Products };
   const bool lists_blocks = op == kBlockSparse || op == kVsa;
-  const int topk = fields.number(
-      "topk", op == kSparseDecode || op == kSparsePrefill || op == kSelect || lists_blocks ? 1 : 0);
+  const int topk = fields.number("topk", op == kSparseDecode || op == kSparsePrefill ||
+                                                 op == kSelect || op == kLayer || lists_blocks
+                                             ? 1
+                                             : 0);
   (lists_blocks ? shape.block_list : shape.topk) =
       lists_blocks ? (topk + kBlockKeys - 1) / kBlockKeys : topk;
   const size_t mask = fields.choice("mask", {"default", "none", "causal"});
@@ -243,15 +249,29 @@ harness::ScanShape make_scan(const Fields& fields) {
           .format = std::array{MLA_FORMAT_BF16, MLA_FORMAT_FP16, MLA_FORMAT_FP32}[format]};
 }
 
+harness::PrepareShape make_prepare(const Fields& fields) {
+  const auto rows = static_cast<Rows>(fields.choice(
+      "rows", {"latent", "query", "index_query", "key", "entry", "index_entry", "output"}));
+  const int batch = fields.number("batch");
+  const int q_len = fields.number("q_len");
+  if (int64_t{batch} * q_len > kMaxCount)
+    fail("{}batch * q_len is {}; it must be at most {}", fields.where(), int64_t{batch} * q_len,
+         kMaxCount);
+  return step_of(batch, q_len, fields.number("kv_len"),
+                 {transform_of(rows, fields.number("heads"))});
+}
+
 Workload make_workload(const std::string& name, const Fields& fields) {
-  const size_t op = fields.choice(
-      "op", {"decode", "sparse_decode", "sparse_prefill", "latent_prefill", "dense_prefill",
-             "block_sparse", "append", "gather", "copy", "select", "vsa", "scan"});
+  const size_t op =
+      fields.choice("op", {"decode", "sparse_decode", "sparse_prefill", "latent_prefill",
+                           "dense_prefill", "block_sparse", "append", "gather", "copy", "select",
+                           "vsa", "scan", "prepare", "layer"});
 
   const Operation operation =
       op < kAppend ? Operation::kAttend : static_cast<Operation>(op - kBlockSparse);
   const std::string definition = quote_csv(name) + fields.definition();
   if (op == kScan) return {name, operation, {}, make_scan(fields), definition};
+  if (op == kPrepare) return {name, operation, {}, {}, definition, {}, false, make_prepare(fields)};
   return {name, operation, make_shape(fields, op), {}, definition};
 }
 

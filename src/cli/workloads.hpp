@@ -3,6 +3,7 @@
 
 #include "src/cli/options.hpp"
 #include "src/cli/work.hpp"
+#include "src/harness/prepare_case.hpp"
 #include "src/harness/scan_case.hpp"
 
 namespace mla::cli {
@@ -14,7 +15,8 @@ struct Workload {
   harness::ScanShape scan;                     // in place of that
   std::string definition;                      // a CSV row of every column
   std::vector<std::string> unknown_columns{};  // of its file: remarks, or misspelt names
-  bool is_brief = false;  // a rough time of attention is enough: see time_calls
+  bool is_brief = false;            // a rough time of attention is enough: see time_calls
+  harness::PrepareShape prepare{};  // in place of `shape`
 };
 
 // The text of workloads.csv.

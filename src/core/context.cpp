@@ -9,6 +9,8 @@
 #include "kernels/gpu/kernels.hpp"
 #include "kernels/ops/cache/cache.hpp"
 #include "kernels/ops/merge/merge.hpp"
+#include "kernels/ops/prepare/prepare.hpp"
+#include "kernels/ops/window/window.hpp"
 #include "src/core/kernel_table.hpp"
 #include "src/runtime/error.hpp"
 #include "src/runtime/gpu_device.hpp"
@@ -58,7 +60,8 @@ Context::Context(Platform platform, int device, CpuThreads cpu_threads)
     if (is_own && kernel.serves<Problem>()) last_reason = unavailable_.back();
   }
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-  for (const auto load : {gpu::load_cache_operators, gpu::load_states}) {
+  for (const auto load :
+       {gpu::load_cache_operators, gpu::load_states, gpu::load_prepare, gpu::load_window}) {
     if (platform == kGpuPlatform && last_reason.empty()) last_reason = load(*device_);
   }
 #endif
@@ -71,9 +74,9 @@ Context::Context(Platform platform, int device, CpuThreads cpu_threads)
 RowKernels Context::row_kernels() const {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
   if (device_->properties().platform == kGpuPlatform)
-    return {gpu::append, gpu::gather, gpu::merge_states};
+    return {gpu::append, gpu::gather, gpu::merge_states, gpu::prepare, gpu::list_window};
 #endif
-  return {cpu::append, cpu::gather, cpu::merge_states};
+  return {cpu::append, cpu::gather, cpu::merge_states, cpu::prepare, cpu::list_window};
 }
 
 const std::string& Context::unavailable(const Kernel& kernel) const {

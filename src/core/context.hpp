@@ -21,12 +21,16 @@ int count_devices(Platform platform);
 struct Append;
 struct Gather;
 struct StateMerge;
+struct Prepare;
+struct WindowLists;
 
 // The operators that have one kernel for each platform, and so no rows in the kernel table.
 struct RowKernels {
   void (*append)(const Append&, Device&, void* stream);
   void (*gather)(const Gather&, Device&, void* stream);
   void (*merge)(const StateMerge&, Device&, void* stream);
+  void (*prepare)(const Prepare&, Device&, void* stream);
+  void (*list_window)(const WindowLists&, Device&, void* stream);
 };
 
 // A context never changes after it is made, so threads can share it.

@@ -15,9 +15,9 @@ namespace {
 // The argument structs have no padding, so any new field changes a size.
 static_assert(sizeof(mla_attention_args) == 416 && sizeof(mla_cache) == 112 &&
                   sizeof(mla_keys) == 144 && sizeof(mla_selection) == 64 &&
-                  sizeof(mla_second_cache) == 64 && sizeof(mla_partition) == 24 &&
+                  sizeof(mla_second_cache) == 72 && sizeof(mla_partition) == 24 &&
                   sizeof(mla_bias) == 56 && sizeof(mla_block_lists) == 48 &&
-                  sizeof(mla_shared_prefix) == 24 && sizeof(mla_select_args) == 240 &&
+                  sizeof(mla_shared_prefix) == 24 && sizeof(mla_select_args) == 328 &&
                   sizeof(mla_topk_args) == 64 && sizeof(mla_vsa_args) == 264 &&
                   sizeof(mla_scan_args) == 240,
               "a field that kernels must honour needs a Feature, which features_of() below must "
@@ -38,7 +38,9 @@ Feature key_feature(Format format) {
                                    Feature::kFp8Of528F32Keys,
                                    Feature::kFp8Of132ShuffledKeys,
                                    Feature::kFp8Of132MxKeys,
-                                   Feature::kQ8Keys};
+                                   Feature::kQ8Keys,
+                                   Feature::kFp4Of68Keys,
+                                   Feature::kFp4Of352Keys};
   static_assert(std::size(kByFormat) == kFormats, "every format is a feature");
   return kByFormat[static_cast<int>(format)];
 }
@@ -49,6 +51,7 @@ Features query_features(const Queries& queries, const QuantizedTensor& q) {
   used.add(Feature::kBf16Queries, q.format == Format::kBf16);
   used.add(Feature::kFp16Queries, q.format == Format::kFp16);
   used.add(Feature::kE4m3Queries, q.format == Format::kE4m3);
+  used.add(Feature::kE2m1Queries, q.format == Format::kFp4Of68);
   used.add(Feature::kFloatQueries, q.format == Format::kFloat);
   used.add(Feature::kFnuz, q.scheme.fnuz);
   return used;
@@ -102,6 +105,7 @@ Features features_of(const Problem& call) {
 Features features_of(const Select& call) {
   Features used = query_features(call.queries, call.q) | key_features(call.keys, call.pages);
   used.add(Feature::kCausalMask, call.causal);
+  used.add(Feature::kTokenKeys, call.has_token_keys());
   used.add(Feature::kUnalignedRows, !call.aligned);
   return used;
 }

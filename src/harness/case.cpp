@@ -6,7 +6,7 @@ namespace mla::harness {
 
 int alignment_of(mla_format format) {
   if (reference::has_float_scales(format) || format == MLA_FORMAT_FP32 ||
-      format == MLA_FORMAT_FP8_132_MX)
+      reference::trailing_bytes(format) == sizeof(float))
     return sizeof(float);
   return reference::is_16_bit(format) || format == MLA_FORMAT_FP8_584 || format == MLA_FORMAT_Q8_0
              ? sizeof(uint16_t)

@@ -58,6 +58,7 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
     add_source(0, {shape.format, shape.encoding, shape_.page_size, shape.topk, shape.positions});
   }
   if (shape.second.format != 0) add_source(1, shape_.second);
+  second.ratio = shape.second.ratio;
   if (!shape.sinks) return;
   // Near the LSE, where they matter.
   std::normal_distribution<float> normal(static_cast<float>(3 * shape.logit_deviation), 2);

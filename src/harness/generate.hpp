@@ -22,6 +22,7 @@ struct SecondShape {
   int page_size = 64;
   int topk = 0;
   bool positions = false;
+  int ratio = 0;
 };
 
 // Where the keys are. All but the first are in no cache.

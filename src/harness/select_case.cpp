@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "src/reference/select.hpp"
@@ -22,7 +23,7 @@ mla_status SelectCall::call(const Client& client, const Buffer& workspace) {
   return mla_select(client.context(), &args, client.stream());
 }
 
-SelectCase::SelectCase(Shape shape) {
+SelectCase::SelectCase(Shape shape, const SelectFeatures& features) {
   constexpr int kDepth = 128;
   shape.d_qk = kDepth;
   shape.d_v = 1;
@@ -40,7 +41,7 @@ SelectCase::SelectCase(Shape shape) {
   cache = source.cache;
   cache.d_rope = 0;
   take(cache.data, Array::kCache, cache.data);
-  take(args.q, Array::kQ, given.q);
+  if (!features.e2m1_q) take(args.q, Array::kQ, given.q);
   take(args.q_offsets, Array::kQOffsets, nullptr);
   take(args.kv_lens, Array::kKvLens, nullptr);
   take(args.page_table, Array::kPageTable, nullptr);
@@ -57,11 +58,11 @@ SelectCase::SelectCase(Shape shape) {
   args.page_table_stride = given.page_table_stride;
   args.mask = given.mask;
   args.products = given.products;
-  if (shape.csr) args.max_kv_len = std::max(std::ranges::max(shape.kv_lens), 1);
+  const int longest = std::max(std::ranges::max(shape.kv_lens), 1);
+  if (shape.csr && features.levels != Blocks::kCandidates) args.max_kv_len = longest;
 
-  const reference::Selector selector(args);
   const int requests = shape.q_lens.empty() ? args.batch : 1;
-  const int tokens = selector.tokens();
+  const int tokens = reference::Selector(args).tokens();
   Strided weights(MLA_FORMAT_FP32, shape.layout, {requests, tokens / requests, args.heads}, 1);
   std::mt19937_64 random(tokens);
   for (int row = 0; row < tokens * args.heads; ++row) {
@@ -72,20 +73,67 @@ SelectCase::SelectCase(Shape shape) {
   if (requests == 1) weights.declared[0] = 0;
   adopt(args.weights, args.weights_strides, std::move(weights));
 
+  if (features.e2m1_q)
+    draw_e2m1_queries(shape.layout, {requests, tokens / requests, args.heads}, random);
+  add_features(features, longest, random);
+
+  const reference::Selector selector(args);
   const int gap = shape.layout == Layout::kPacked ? 0 : 3;
-  args.indices_stride = args.topk + gap;
+  args.indices_stride = selector.list_size() + gap;
   args.scores_stride = selector.max_keys() + gap;
   std::ranges::fill(allocate(args.indices, tokens * args.indices_stride), INT32_MIN);
   allocate(args.counts, tokens);
   allocate(args.scores, tokens * args.scores_stride);
 }
 
-bool holds_exactly(std::span<const int32_t> list, std::vector<int32_t> positions,
-                   std::span<const int64_t> slots) {
-  for (int32_t& position : positions)
-    position = slots.empty() ? position : static_cast<int32_t>(slots[position]);
-  positions.resize(list.size(), -1);
-  return std::ranges::equal(list, positions);
+// Every byte is two valid codes, so the arrays are random throughout.
+void SelectCase::draw_e2m1_queries(Layout layout, std::array<int, 3> sizes,
+                                   std::mt19937_64& random) {
+  args.q_format = MLA_FORMAT_E2M1;
+  args.q_encoding = MLA_ENCODING_OCP;
+  Strided codes(MLA_FORMAT_E2M1, layout, sizes, 64);
+  Strided scales(MLA_FORMAT_E8M0, layout, sizes, 4);
+  std::ranges::generate(codes.bytes, [&] { return static_cast<std::byte>(random()); });
+  std::ranges::generate(scales.bytes, [&] { return static_cast<std::byte>(124 + random() % 4); });
+  if (sizes[0] == 1) codes.declared[0] = scales.declared[0] = 0;
+  adopt(args.q, args.q_strides, std::move(codes));
+  adopt(args.q_scales, args.q_scales_strides, std::move(scales));
+}
+
+void SelectCase::add_features(const SelectFeatures& features, int longest,
+                              std::mt19937_64& random) {
+  const int tokens = reference::Selector(args).tokens();
+  const auto below = [&](int limit) { return static_cast<int32_t>(random() % limit); };
+  args.ratio = features.ratio;
+  for (int32_t& length : view<int32_t>(args.kv_lens))
+    length = length * args.ratio + below(args.ratio);
+  args.expand = features.expand;
+  args.keep_first = features.keep_first;
+  args.keep_last = features.keep_last;
+  if (features.has_starts)
+    std::ranges::generate(allocate(args.starts, tokens), [&] { return below(longest / 2 + 1); });
+  if (features.has_ends)
+    std::ranges::generate(allocate(args.ends, tokens),
+                          [&] { return longest / 3 + below(longest); });
+  if (features.levels == Blocks::kNone) return;
+  args.block_size = features.block_size;
+  args.blocks = features.blocks;
+  const size_t entries = size_t{1} * tokens * args.blocks;
+  if (features.levels == Blocks::kBest) {
+    std::ranges::fill(allocate(args.best_blocks, entries), INT32_MIN);
+    return;
+  }
+  // Some of these lie past what their token sees.
+  std::vector<int32_t> all((longest - 1) / args.block_size + 1);
+  std::iota(all.begin(), all.end(), 0);
+  const std::span lists = allocate(args.candidates, entries);
+  for (size_t first = 0; first < entries; first += args.blocks)
+    std::ranges::sample(all, &lists[first], args.blocks, random);
+}
+
+bool holds_exactly(std::span<const int32_t> list, std::vector<int32_t> entries) {
+  entries.resize(list.size(), -1);
+  return std::ranges::equal(list, entries);
 }
 
 Accuracy SelectCase::measure(std::string_view kernel, int max_rows) const {
@@ -99,15 +147,18 @@ Accuracy SelectCase::measure(std::string_view kernel, int max_rows) const {
     const std::vector<double> scores(stored.begin(), stored.begin() + std::ssize(row.scores));
     accuracy.take(relative_error(scores, row.scores, row.magnitudes), token);
 
-    const std::vector chosen = reference::topk(scores, args.topk);
+    if (args.best_blocks != nullptr &&
+        !holds_exactly(
+            {args.best_blocks + int64_t{token} * args.blocks, static_cast<size_t>(args.blocks)},
+            selector.best_blocks(scores)))
+      accuracy.mistake = fmt::format("token {} has the wrong blocks", token);
+    const std::vector chosen = selector.list(row, scores);
     const std::span list(args.indices + token * args.indices_stride, args.indices_stride);
-    if (!holds_exactly(
-            list.first(args.topk), chosen,
-            args.kind == MLA_INDEX_SLOT ? std::span(row.slots) : std::span<const int64_t>()) ||
+    if (!holds_exactly(list.first(selector.list_size()), chosen) ||
         args.counts[token] != std::ssize(chosen))
       accuracy.mistake = fmt::format("token {} has the wrong list or count", token);
     if (!is_poison(std::as_bytes(stored.subspan(scores.size()))) ||
-        std::ranges::count(list, INT32_MIN) != args.indices_stride - args.topk)
+        std::ranges::count(list, INT32_MIN) != args.indices_stride - selector.list_size())
       accuracy.mistake = fmt::format("token {} was written past its keys or its list", token);
   }
   return accuracy;

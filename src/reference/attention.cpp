@@ -79,6 +79,13 @@ void Attention::list_keys(const Source& source, Query query, std::vector<Key>& k
                               query_offset({}, 1, 1, query));
   std::vector<int64_t> indices(extent.readable);
   std::iota(indices.begin(), indices.end(), 0);
+  if (source.ratio() > 0) {
+    const int64_t skipped = args_.mask == MLA_MASK_WINDOW_TOP_LEFT
+                                ? 0
+                                : sources_[0].extent(query.request).length - q_len(query.request);
+    indices.resize(
+        std::clamp<int64_t>((skipped + query.token + 1) / source.ratio(), 0, extent.readable));
+  }
   if (selection != nullptr) indices = list_of(*selection, query);
   if (args_.blocks != nullptr) indices = visibility.listed_keys();
   for (const int64_t index : indices) {

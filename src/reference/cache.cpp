@@ -19,10 +19,28 @@ struct Sizes {
 
 Sizes sizes_of(mla_format format) {
   // From MLA_FORMAT_FP8_656 on.
-  constexpr Sizes kSizes[] = {{656, 576},     {584, 512, 8},  {528}, {288},         {132, 128, 4},
-                              {528, 512, 16}, {288, 512, 32}, {528}, {132, 128, 4}, {132, 128, 4}};
-  const bool is_block = format >= MLA_FORMAT_FP8_656 && format <= MLA_FORMAT_FP8_132_MX;
-  return is_block ? kSizes[format - MLA_FORMAT_FP8_656] : Sizes{};
+  constexpr Sizes kSizes[] = {{656, 576},
+                              {584, 512, 8},
+                              {528},
+                              {288},
+                              {132, 128, 4},
+                              {528, 512, 16},
+                              {288, 512, 32},
+                              {528},
+                              {132, 128, 4},
+                              {132, 128, 4},
+                              {},
+                              {68, 128, 4},
+                              {352, 576}};
+  const bool is_listed = format >= MLA_FORMAT_FP8_656 && format <= kLastCacheFormat;
+  return is_listed ? kSizes[format - MLA_FORMAT_FP8_656] : Sizes{};
+}
+
+double largest_magnitude(std::span<const double> values) {
+  double largest = 0;
+  for (const double value : values)
+    largest = std::isnan(value) ? NAN : std::max(largest, std::abs(value));
+  return largest;
 }
 
 void read_q8(const uint8_t* block, std::span<double> values) {
@@ -32,10 +50,7 @@ void read_q8(const uint8_t* block, std::span<double> values) {
 
 // This is in float32, since the format's quantizer is defined so.
 void write_q8(std::span<const double> values, uint8_t* block) {
-  float largest = 0;
-  for (const double value : values)
-    largest = std::isnan(value) ? NAN : std::max(largest, static_cast<float>(std::abs(value)));
-  const float scale = std::min(largest / 127, 65504.0F);
+  const float scale = std::min(static_cast<float>(largest_magnitude(values)) / 127, 65504.0F);
   const uint16_t bits = bits_of(MLA_FORMAT_FP16, scale);
   std::memcpy(block, &bits, sizeof bits);
   for (int i = 0; i < kQ8Values; ++i) {
@@ -69,9 +84,21 @@ bool has_float_scales(mla_format format) {
          format == MLA_FORMAT_FP8_132 || format == MLA_FORMAT_FP8_132_SHUFFLED;
 }
 
-bool is_fp4(mla_format format) { return token_bytes(format) == 288; }
+bool has_e4m3_scales(mla_format format) {
+  return token_bytes(format) == 288 || format == MLA_FORMAT_FP4_352;
+}
 
-Cache::Cache(const mla_cache& cache) : cache_(cache) {
+bool is_fp4(mla_format format) { return has_e4m3_scales(format) || format == MLA_FORMAT_FP4_68; }
+
+double power_of_two_scale(std::span<const double> values, double top_code, double amax_floor) {
+  // Infinity counts as the first number past float32.
+  const double largest = std::min(largest_magnitude(values), 0x1p128);
+  if (amax_floor == 0 && top_code != 6) amax_floor = 1e-4 * top_code;
+  return std::exp2(
+      std::ceil(std::log2(std::max({largest, amax_floor, top_code * 0x1p-126}) / top_code)));
+}
+
+Cache::Cache(const mla_cache& cache, double amax_floor) : cache_(cache), amax_floor_(amax_floor) {
   const bool is_block = token_bytes(cache.format) != 0;
   if (is_block) cache_.d_qk = token_values(cache.format);
   if (cache_.kv_heads == 0) cache_.kv_heads = 1;
@@ -105,7 +132,14 @@ void Cache::for_each_stretch(int page, int slot, int head, Visit visit) const {
   const Codebook* bf16 = &Codebook::of(MLA_FORMAT_BF16);
   uint8_t* row = row_of(cache_.data, cache_.strides, token_bytes(cache_.format),
                         trailing_bytes(cache_.format) != 0 ? 0 : slot);
-  if (token_values(cache_.format) == 128) {
+  if (cache_.format == MLA_FORMAT_FP4_68) {
+    groups(4, 32, row + slot * 64, row + cache_.page_size * 64 + slot * 4, 1);
+  } else if (cache_.format == MLA_FORMAT_FP4_352) {
+    for (int group = 0; group < 32; ++group)
+      visit(
+          Stretch{group * 16, 16, &codes, row + group * 8, row + 320 + group % 4 * 8 + group / 4});
+    visit(Stretch{512, kRope, &Codebook::of(MLA_FORMAT_E4M3, cache_.encoding), row + 256, nullptr});
+  } else if (token_values(cache_.format) == 128) {
     const int first =
         cache_.format == MLA_FORMAT_FP8_132_SHUFFLED ? shuffled_offset(slot, 0) : slot * 128;
     groups(1, 128, row + first, row + cache_.page_size * 128 + slot * 4, 4);
@@ -143,27 +177,23 @@ int Cache::code_index(int index) const {
 double Cache::read_scale(const Stretch& stretch) const {
   if (stretch.scale == nullptr)
     return cache_.scale != nullptr && !is_16_bit(cache_.format) ? *cache_.scale : 1;
-  if (is_fp4(cache_.format))
+  if (has_e4m3_scales(cache_.format))
     return Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).value(*stretch.scale);
-  if (!has_float_scales(cache_.format))
-    return *stretch.scale == kE8m0Nan ? NAN : std::ldexp(1.0, *stretch.scale - kE8m0Bias);
+  if (!has_float_scales(cache_.format)) return e8m0_value(*stretch.scale);
   float scale = 0;
   std::memcpy(&scale, stretch.scale, sizeof scale);
   return scale;
 }
 
 void Cache::write_scale(const Stretch& stretch, std::span<const double> values) const {
-  double largest = 0;
-  for (const double value : values)
-    largest = std::isnan(value) ? NAN : std::max(largest, std::abs(value));
-  // Infinity counts as the first number past float32.
-  const double ratio = std::min(largest, 0x1p128) / stretch.codebook->largest();
-  if (is_fp4(cache_.format)) {
-    *stretch.scale = static_cast<uint8_t>(
-        std::max(Codebook::of(MLA_FORMAT_E4M3, cache_.encoding).code(ratio), 1));
+  const double top_code = stretch.codebook->largest();
+  if (has_e4m3_scales(cache_.format)) {
+    const Codebook& e4m3 = Codebook::of(MLA_FORMAT_E4M3, cache_.encoding);
+    *stretch.scale =
+        static_cast<uint8_t>(std::max(e4m3.code(largest_magnitude(values) / top_code), 1));
     return;
   }
-  const double exponent = std::ceil(std::log2(std::max(ratio, 1e-4)));
+  const double exponent = std::log2(power_of_two_scale(values, top_code, amax_floor_));
   if (has_float_scales(cache_.format)) {
     const auto scale = static_cast<float>(std::exp2(exponent));
     std::memcpy(stretch.scale, &scale, sizeof scale);

@@ -20,9 +20,13 @@ int token_values(mla_format format);
 int trailing_bytes(mla_format format);
 
 bool has_float_scales(mla_format format);
+bool has_e4m3_scales(mla_format format);
 bool is_fp4(mla_format format);
 
-inline constexpr mla_format kLastCacheFormat = MLA_FORMAT_Q8_0;
+// The scale of a group of values whose largest code is `top_code`. A floor of 0 is the default one.
+double power_of_two_scale(std::span<const double> values, double top_code, double amax_floor);
+
+inline constexpr mla_format kLastCacheFormat = MLA_FORMAT_FP4_352;
 
 // A block of MLA_FORMAT_Q8_0 is an fp16 scale and then an int8 for each value.
 inline constexpr int kQ8Values = 32;
@@ -38,7 +42,7 @@ inline int shuffled_offset(int slot, int index) {
 
 class Cache {
  public:
-  explicit Cache(const mla_cache& cache);
+  explicit Cache(const mla_cache& cache, double amax_floor = 0);
 
   // With its defaults filled in.
   const mla_cache& args() const { return cache_; }
@@ -65,6 +69,7 @@ class Cache {
   void write_scale(const Stretch& stretch, std::span<const double> values) const;
 
   mla_cache cache_;
+  double amax_floor_;
 };
 
 }  // namespace mla::reference

@@ -75,6 +75,8 @@ Codebook::Codebook(mla_format format, mla_encoding encoding)
   nan_code_ = std::isnan(values_[sign]) ? sign : sign - 1;
 }
 
+double e8m0_value(uint8_t code) { return code == UINT8_MAX ? kNan : std::ldexp(1.0, code - 127); }
+
 double read_plain(mla_format format, const void* buffer, int64_t index) {
   return Codebook::of(format).read(buffer, index);
 }
@@ -96,6 +98,9 @@ const Codebook& Codebook::of(mla_format format, mla_encoding encoding) {
       return fp32;
     case MLA_FORMAT_E5M2:
       return e5m2;
+    case MLA_FORMAT_E2M1:
+    case MLA_FORMAT_FP4_68:
+    case MLA_FORMAT_FP4_352:
     case MLA_FORMAT_FP4_288:
     case MLA_FORMAT_FP4_288_SPLIT:
       return e2m1;

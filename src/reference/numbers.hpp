@@ -20,6 +20,8 @@ inline bool is_16_bit(mla_format format) {
 double value_of(mla_format format, uint16_t bits);
 uint16_t bits_of(mla_format format, double value);
 
+double e8m0_value(uint8_t code);
+
 // The `index`th value of a buffer in FP32 or a 16-bit format.
 double read_plain(mla_format format, const void* buffer, int64_t index);
 

@@ -44,7 +44,8 @@ Source::Source(const mla_attention_args& args)
              args.page_table,
              args.page_table_len,
              args.page_table_stride,
-             args.page_offsets},
+             args.page_offsets,
+             0},
       starts_(args.kv_starts),
       keys_(args.keys),
       first_(first_array(args)) {

@@ -20,6 +20,8 @@ class Source {
   mla_format format() const { return first_.args().format; }
   const mla_selection* selection() const { return table_.selection; }
 
+  int64_t ratio() const { return table_.ratio; }
+
   int d_qk = 0;
   int d_v = 0;
   int d_rope = 0;

@@ -18,9 +18,10 @@ enum class Fault : int {
   kPosition,
   kKvStart,
   kExtent,
-  kPrefix
+  kPrefix,
+  kState
 };
-inline constexpr int kFaultKinds = 10;
+inline constexpr int kFaultKinds = 11;
 
 // One word per kind, in host memory that the device can write. A plain store then raises a flag,
 // with no atomic across the bus, and the host polls without synchronizing.

@@ -1,6 +1,7 @@
 // Argument validation. An input picks a valid call, and then overwrites words of its structs. The
 // kernels are dry, so device pointers may be anything, and a struct has just the bytes it claims.
 #include <fuzzer/FuzzedDataProvider.h>
+#include <mla/prepare.h>
 #include <mla/scan.h>
 #include <mla/select.h>
 #include <mla/vsa.h>
@@ -85,7 +86,7 @@ class Call {
   void make() {
     const std::array calls{&Call::attend, &Call::attend, &Call::attend, &Call::append,
                            &Call::gather, &Call::merge,  &Call::topk,   &Call::select,
-                           &Call::vsa,    &Call::scan};
+                           &Call::vsa,    &Call::scan,   &Call::prepare};
     (this->*calls[input_.ConsumeIntegral<uint8_t>() % calls.size()])();
   }
 
@@ -184,11 +185,19 @@ class Call {
       args.page_table = any_;
       args.page_table_len = 8;
       if (features % 4 == 1) args.selection = any_;
+      if (features % 4 == 2 && (features & 8) != 0) {
+        args.second = any_;
+        args.mask = MLA_MASK_WINDOW;
+      }
     }
-    Node* second = structs_.add(
-        mla_second_cache{.struct_size = sizeof(mla_second_cache), .cache = any_, .selection = any_},
-        {{offsetof(mla_second_cache, cache), cache(MLA_FORMAT_FP8_656)},
-         {offsetof(mla_second_cache, selection), selection()}});
+    Node* second = structs_.add(mla_second_cache{.struct_size = sizeof(mla_second_cache),
+                                                 .cache = any_,
+                                                 .selection = any_,
+                                                 .kv_lens = any_,
+                                                 .page_table = any_,
+                                                 .page_table_len = 8},
+                                {{offsetof(mla_second_cache, cache), cache(MLA_FORMAT_FP8_656)},
+                                 {offsetof(mla_second_cache, selection), selection()}});
     const mla_keys keys{.struct_size = sizeof keys,
                         .format = MLA_FORMAT_BF16,
                         .d_qk = 192,
@@ -247,6 +256,45 @@ class Call {
     Node* root = structs_.add(args, {{offsetof(mla_merge_args, states), structs_.add(states)}});
     root->list_offset = offsetof(mla_merge_args, states);
     run(mla_merge, root);
+  }
+
+  void prepare() {
+    const mla_pool pool{.struct_size = sizeof pool,
+                        .gates = any_,
+                        .state = any_,
+                        .states = 3,
+                        .ring = 4,
+                        .batch = 2,
+                        .state_indices = any_};
+    mla_transform transform{.struct_size = sizeof transform,
+                            .width = 128,
+                            .values = any_,
+                            .ratio = 4,
+                            .norm = MLA_NORM_RMS,
+                            .turn = MLA_TURN_LAST};
+    if (input_.ConsumeBool()) {
+      transform.pool = any_;
+      transform.cache = any_;
+      transform.slots = any_;
+    } else {
+      transform.out = any_;
+      transform.out_format = MLA_FORMAT_E4M3;
+      transform.scales = any_;
+    }
+    Node* child =
+        structs_.add(transform, {{offsetof(mla_transform, pool), structs_.add(pool)},
+                                 {offsetof(mla_transform, cache), cache(MLA_FORMAT_FP4_68)}});
+    const mla_prepare_args args{.struct_size = sizeof args,
+                                .count = 2,
+                                .transforms = any_,
+                                .tokens = 6,
+                                .positions = any_,
+                                .cos_sin = any_,
+                                .max_positions = 100,
+                                .d_rope = 64};
+    Node* root = structs_.add(args, {{offsetof(mla_prepare_args, transforms), child}});
+    root->list_offset = offsetof(mla_prepare_args, transforms);
+    run(mla_prepare, root);
   }
 
   void topk() {

@@ -4,10 +4,12 @@
 
 #include "kernels/ops/cache/cache.hpp"
 #include "kernels/ops/merge/merge.hpp"
+#include "kernels/ops/prepare/prepare.hpp"
 #include "kernels/ops/scan/scan.hpp"
 #include "kernels/ops/select/select.hpp"
 #include "kernels/ops/topk/topk.hpp"
 #include "kernels/ops/vsa/vsa.hpp"
+#include "kernels/ops/window/window.hpp"
 #include "src/api/checks.hpp"
 #include "src/core/kernel_table.hpp"
 #include "tests/fuzz/fuzz.hpp"
@@ -157,6 +159,27 @@ void run_dry(const StateMerge& m, Device& /*device*/, void* /*stream*/) {
   }
 }
 
+void require_transform(const Prepare& p, const Transform& t) {
+  const RowIndex sizes{1, p.tokens, t.heads.value()};
+  const int alignment = t.aligned ? kChunkBytes : bits_of(t.code) / 8;
+  require_rows(t.pool.exists() ? t.pool.values : t.values, sizes, alignment);
+  require(t.turn.first_col >= 0 && t.norm.width <= t.width, "the stages fit the row");
+  require(t.turn.width == 0 || (p.positions.exists() && p.cos_sin != nullptr),
+          "RoPE has its arrays");
+  if (t.slots.exists()) {
+    require_cache(t.target, t.pages, t.heads.value(), t.aligned);
+  } else {
+    require_rows(t.target.latent, sizes, t.aligned ? kChunkBytes : 1);
+    if (t.target.scales.data != nullptr) require_rows(t.target.scales, sizes, sizeof(float));
+  }
+  if (t.head_weights.folded != nullptr) require_rows(t.head_weights.given, sizes, kValueBytes);
+  if (!t.pool.exists()) return;
+  require_rows(t.pool.gates, sizes, alignment);
+  require_numbers({t.pool.state, t.pool.state_indices});
+  require(t.width <= kMaxPoolWidth && t.pool.ring.value() >= t.pool.span && p.positions.exists(),
+          "a pool has room");
+}
+
 template <class Call>
 Kernel dry_kernel(Features supports) {
   return {"dry", "", Platform::kCpu, needs_no_loading, Steps<Call>{supports, run_dry, run_dry}};
@@ -176,6 +199,18 @@ std::span<const Kernel> kernel_table() {
 
 void cpu::append(const Append& a, Device& device, void* stream) { run_dry(a, device, stream); }
 void cpu::gather(const Gather& g, Device& device, void* stream) { run_dry(g, device, stream); }
+void cpu::prepare(const Prepare& p, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  for (const Transform& t : std::span(p.transforms).first(p.count)) require_transform(p, t);
+}
+
+void cpu::list_window(const WindowLists& lists, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_numbers({lists.pages.lengths, lists.pages.table});
+  require_numbers({lists.second_kv_lens}, lists.second_size > 0);
+  require_in_workspace(lists.second_positions, int64_t{sizeof(int32_t)} * lists.second_size);
+}
+
 void cpu::merge_states(const StateMerge& m, Device& device, void* stream) {
   run_dry(m, device, stream);
 }

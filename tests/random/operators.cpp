@@ -1,4 +1,6 @@
 // Random calls of the operators beside attention. A build that lacks one tries attention instead.
+#include "tests/random/operators.hpp"
+
 #include "src/harness/scan_case.hpp"
 #include "src/harness/select_case.hpp"
 #include "src/harness/vsa_case.hpp"
@@ -7,21 +9,22 @@
 namespace mla::test {
 namespace {
 
-template <class Case, class Field>
-std::span<int32_t> numbers_of(Case& host, Field*& field) {
-  return field != nullptr ? host.template view<int32_t>(field) : std::span<int32_t>();
-}
-
-// Leaves the results in `host`, whose own must be as they were made. False if it is declined.
-template <class Call>
-bool run_on_device(Trial& trial, harness::OnHost<Call>& host, mla_status queried) {
-  if (queried == MLA_ERROR_UNSUPPORTED) return false;
-  harness::OnDevice<Call> device(trial.client, host);
-  trial.scramble(device.workspace);
-  device.run();
-  device.download_results(host);
-  EXPECT_TRUE(device.holds(host));
-  return true;
+harness::SelectFeatures draw_select_features(Trial& trial, const Shape& shape) {
+  using harness::Blocks;
+  harness::SelectFeatures features{.e2m1_q =
+                                       trial.percent(shape.format == MLA_FORMAT_FP4_68 ? 70 : 5)};
+  if (trial.percent(40)) return features;
+  features.ratio = trial.size(1, 16);
+  if (shape.positions) features.expand = trial.between(MLA_EXPAND_NONE, MLA_EXPAND_WITH_TAIL);
+  features.levels = trial.pick({Blocks::kNone, Blocks::kNone, Blocks::kBest, Blocks::kCandidates});
+  features.block_size = trial.size(1, 20);
+  features.blocks = trial.size(1, 10 * trial.scale);
+  features.has_starts = features.levels != Blocks::kBest && trial.percent(20);
+  features.has_ends = trial.percent(20);
+  if (features.levels == Blocks::kCandidates || trial.percent(60)) return features;
+  features.keep_first = trial.size(0, shape.topk);
+  features.keep_last = trial.size(0, shape.topk - features.keep_first);
+  return features;
 }
 
 template <class Case, class Query, class Measure>
@@ -46,13 +49,17 @@ void try_kernels(Trial& trial, Case& host, mla_operator serves, Query query, Mea
 
 void try_select(Trial& trial) {
   if (trial.kernels(MLA_OPERATOR_SELECT).empty()) return try_attention(trial);
-  harness::SelectCase host(draw_select_shape(trial));
+  const Shape shape = draw_select_shape(trial);
+  harness::SelectCase host(shape, draw_select_features(trial, shape));
   mla_select_args& args = host.args;
   trial.harm(
       {{numbers_of(host, args.q_offsets), args.q_tokens + 1, MLA_FAULT_Q_OFFSETS},
        {numbers_of(host, args.kv_lens), 1 << 24, MLA_FAULT_KV_LENGTH, MLA_FAULT_PAGE_ID},
        {numbers_of(host, args.page_table), host.cache.num_pages, MLA_FAULT_PAGE_ID},
-       {numbers_of(host, args.page_offsets), args.page_table_len + 1, MLA_FAULT_PAGE_OFFSETS}});
+       {numbers_of(host, args.page_offsets), args.page_table_len + 1, MLA_FAULT_PAGE_OFFSETS},
+       {numbers_of(host, args.starts), INT_MAX, MLA_FAULT_KV_START},
+       {numbers_of(host, args.ends), INT_MAX, MLA_FAULT_KV_START},
+       {numbers_of(host, args.candidates), 1 << 10, 0}});
   try_kernels(trial, host, MLA_OPERATOR_SELECT, mla_select_query,
               [&] { return host.measure(args.kernel, 6); });
 }

@@ -51,7 +51,8 @@ class ShapeDrawer {
 
     if (has_cache && dice_.percent(40)) draw_lists();
     if (s_.topk == 0 || s_.positions) draw_mask();
-    if (s_.topk == 0) draw_dense_extras();
+    if (has_cache && s_.topk == 0 && dice_.percent(8)) draw_window();
+    if (s_.topk == 0 && s_.second.format == 0) draw_dense_extras();
     return s_;
   }
 
@@ -63,6 +64,7 @@ class ShapeDrawer {
             : MLA_FORMAT_BF16;
     if (!is_tuned_ && s_.format != MLA_FORMAT_BF16 && dice_.percent(50))
       s_.encoding = MLA_ENCODING_FNUZ;
+    if (s_.encoding == MLA_ENCODING_OCP && dice_.percent(15)) s_.format = MLA_FORMAT_FP4_68;
     s_.e4m3_q = is_tuned_ || dice_.percent(50);
     s_.fp8_products = dice_.percent(50);
     s_.heads = dice_.pick({32, 64, dice_.size(1, 128)});
@@ -149,12 +151,27 @@ class ShapeDrawer {
     s_.positions = dice_.percent(30);
     s_.holes = dice_.pick({0.0, 0.0, 0.1, 0.9});
     s_.list_lengths = dice_.percent(40);
+    if (dice_.percent(35)) draw_second();
+  }
+
+  // A window, beside a second cache that may have no selection either.
+  void draw_window() {
+    s_.mask = dice_.pick({MLA_MASK_WINDOW, MLA_MASK_WINDOW, MLA_MASK_WINDOW_TOP_LEFT});
+    s_.window_left = dice_.size(0, 300);
+    s_.window_right = dice_.pick({0, dice_.size(0, 20)});
+    draw_second();
+    if (dice_.percent(40)) return;
+    s_.second.topk = 0;
+    s_.second.ratio = s_.ranks == 0 ? dice_.size(0, 128) : 0;
+  }
+
+  void draw_second() {
     Storage second = dice_.percent(50) ? Storage{s_.format, s_.encoding} : draw_storage();
     const bool fits = reference::token_bytes(second.format) == 0 ||
                       (reference::token_values(second.format) == s_.d_qk &&
                        (s_.kv_heads == 1 || reference::trailing_bytes(second.format) == 0));
     if (second.format == MLA_FORMAT_Q8_0 && s_.d_qk % reference::kQ8Values != 0) return;
-    if (fits && dice_.percent(35))
+    if (fits)
       s_.second = {second.format, second.encoding, dice_.size(1, 64), dice_.size(1, 200),
                    dice_.percent(30)};
   }

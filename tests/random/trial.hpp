@@ -85,6 +85,7 @@ void try_attention(Trial& trial);
 void try_append(Trial& trial);
 void try_gather(Trial& trial);
 void try_merge(Trial& trial);
+void try_prepare(Trial& trial);
 void try_select(Trial& trial);
 void try_vsa(Trial& trial);
 void try_scan(Trial& trial);

@@ -24,8 +24,16 @@ MLA_INLINE float read_plain(const char* row, int index, Code code) {
   return code == Code::kBf16 ? Bf16::decode(bits) : Fp16::decode(bits);
 }
 
-// How a row's values are quantized. Scales apply only to the parts that have fewer than 16 bits a
-// value.
+MLA_INLINE void write_plain(char* row, int index, Code code, float value) {
+  if (code == Code::kFloat) {
+    reinterpret_cast<float*>(row)[index] = value;
+  } else {
+    reinterpret_cast<uint16_t*>(row)[index] =
+        code == Code::kBf16 ? Bf16::encode(value) : Fp16::encode(value);
+  }
+}
+
+// How a row's values are quantized. Scales never apply to a part that has 16 bits a value.
 struct QuantScheme {
   Code latent = Code::kBf16;
   Code rope = Code::kBf16;
@@ -33,6 +41,9 @@ struct QuantScheme {
   int group_log2 = 0;  // log2 of the number of values that share a scale
   bool fnuz = false;
   bool is_shuffled = false;  // see kShuffledTokens
+  // Whether the RoPE part has no scales, and the 32 scales of the latent part are stored as the
+  // transpose of an 8 x 4 matrix.
+  bool has_352_layout = false;
 
   MLA_INLINE constexpr Minifloat minifloat(Code code) const {
     if (code == Code::kE4m3) return Minifloat::e4m3(fnuz);
@@ -101,6 +112,10 @@ MLA_INLINE constexpr Packing packing_of(Format format) {
       return {{kE4m3, kE4m3, Code::kFloat, 7, false, true}, 128, 128, 132, 0, 0, 4};
     case Format::kFp8Of132Mx:
       return {{kE4m3, kE4m3, Code::kE8m0, 7}, 128, 128, 132, 0, 0, 4};
+    case Format::kFp4Of68:
+      return {{Code::kE2m1, Code::kE2m1, Code::kE8m0, 5}, 128, 128, 68, 0, 0, 4};
+    case Format::kFp4Of352:
+      return {{Code::kE2m1, kE4m3, kE4m3, 4, false, false, true}, 576, 512, 352, 256, 320};
     // Only code that asks for these two by name supports them, so other kernels carry nothing for
     // them.
     case Format::kQ8:

@@ -22,9 +22,11 @@ enum class Format : int32_t {
   kFp8Of132Shuffled,
   kFp8Of132Mx,
   kQ8,
+  kFp4Of68,
+  kFp4Of352,
   kFloat  // of queries alone
 };
-inline constexpr int kFormats = static_cast<int>(Format::kQ8) + 1;  // those of a cache
+inline constexpr int kFormats = static_cast<int>(Format::kFloat);  // those of a cache
 
 inline constexpr int kValueBytes = 2;
 

@@ -38,8 +38,15 @@ MLA_INLINE float divide(float value, float divisor, float reciprocal) {
   return fabsf(estimate) < kInfinity ? exact : estimate;
 }
 
-// Returns the code of a block format's scale for a group whose largest_magnitude() is `largest`.
-MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest) {
+// Returns log2 of a format's smallest power-of-two scale. For FP8 it is the one that a ratio of
+// 1e-4 gives, and for FP4 the smallest normal float.
+MLA_INLINE constexpr int min_scale_log2(const QuantScheme& scheme) {
+  return scheme.latent == Code::kE2m1 ? -126 : -13;
+}
+
+// Returns the code of a block format's scale for a group whose largest_magnitude() is `largest`. A
+// scale that is a power of two is at least 2^min_log2.
+MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest, int min_log2) {
   const float top_code = scheme.minifloat(scheme.latent).largest;
   if (scheme.scale == Code::kE4m3) {
     const float ratio = divide(bit_cast<float>(largest), top_code, 1 / top_code);
@@ -47,14 +54,12 @@ MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest) {
         with_code(Code::kE4m3, scheme.fnuz, [&](auto e4m3) { return e4m3.encode_pair(ratio, 0); }),
         1U);
   }
-  // The scale is 2^ceil(log2(largest / top_code)), computed exactly. The smallest scale is the one
-  // that a ratio of 1e-4 gives.
-  constexpr int kMinLog2 = -13;
+  // The scale is 2^ceil(log2(largest / top_code)), computed exactly.
   constexpr int kFraction = (1 << 23) - 1;
   constexpr uint32_t kInfinityBits = 0x7f800000U;
   const int exponent =
       (static_cast<int>(min(largest, kInfinityBits)) - bit_cast<int>(top_code) + kFraction) >> 23;
-  const float scale = largest > kInfinityBits ? kNan : power_of_two(max(exponent, kMinLog2));
+  const float scale = largest > kInfinityBits ? kNan : power_of_two(max(exponent, min_log2));
   return scheme.scale == Code::kFloat ? bit_cast<uint32_t>(scale) : E8m0::encode(scale);
 }
 
@@ -85,11 +90,13 @@ MLA_INLINE uint32_t quantize_e2m1(const Values& values, float scale) {
 // Returns the codes of values / scale. In a block format, `scale` must come from choose_scale().
 MLA_INLINE Chunk quantize(const Packing& packing, Values values, float scale) {
   const Code code = packing.scheme.latent;
-  if (code == Code::kE2m1) return {quantize_e2m1(values, scale)};
+  if (packing.scheme.scale == Code::kE4m3) return {quantize_e2m1(values, scale)};
   if (packing.is_block()) {
     const auto reciprocal =
         bit_cast<float>(2 * bit_cast<uint32_t>(1.0F) - bit_cast<uint32_t>(scale));
-    return encode(scaled(values, scale != scale ? scale : reciprocal), code, packing.scheme);
+    values = scaled(values, scale != scale ? scale : reciprocal);
+    if (code == Code::kE2m1) return {quantize_e2m1(values, 1)};
+    return encode(values, code, packing.scheme);
   }
   const float reciprocal = 1.0F / scale;
   MLA_UNROLL

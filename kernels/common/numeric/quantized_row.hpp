@@ -107,7 +107,9 @@ class QuantizedRow {
   MLA_INLINE Code code(int col) const {
     return col < parts_.rope_col ? scheme_.latent : scheme_.rope;
   }
-  MLA_INLINE bool is_scaled(int col) const { return bits_of(code(col)) < 16; }
+  MLA_INLINE bool is_scaled(int col) const {
+    return bits_of(code(col)) < 16 && (!scheme_.has_352_layout || col < parts_.rope_col);
+  }
   MLA_INLINE char* start() const { return parts_.latent; }
   MLA_INLINE char* column(int col) const {
     if (scheme_.is_shuffled)
@@ -161,7 +163,7 @@ class QuantizedRow {
 
   // A scale is loaded and decoded in separate calls, so that a kernel can hide the load's latency.
   MLA_INLINE uint32_t load_scale(int col) const {
-    const int group = col >> scheme_.group_log2;
+    const int group = scale_index(col);
     if (scheme_.scale != Code::kFloat) return reinterpret_cast<const uint8_t*>(scales_)[group];
     return bit_cast<uint32_t>(scales_ != nullptr ? reinterpret_cast<const float*>(scales_)[group]
                                                  : 1.0F);
@@ -176,7 +178,7 @@ class QuantizedRow {
   MLA_INLINE float scale(int col) const { return decode_scale(load_scale(col)); }
 
   MLA_INLINE void store_scale(int col, uint32_t code, bool repeats = false) const {
-    const int group = col >> scheme_.group_log2;
+    const int group = scale_index(col);
     if (scheme_.scale == Code::kFloat) {
       reinterpret_cast<float*>(scales_)[group] = bit_cast<float>(code);
     } else if (repeats) {
@@ -187,6 +189,11 @@ class QuantizedRow {
   }
 
  private:
+  MLA_INLINE int scale_index(int col) const {
+    const int group = col >> scheme_.group_log2;
+    return scheme_.has_352_layout ? (group & 3) * 8 + (group >> 2) : group;
+  }
+
   RowParts parts_;
   char* scales_ = nullptr;
   QuantScheme scheme_;

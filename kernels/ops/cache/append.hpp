@@ -2,20 +2,9 @@
 // threads, and finds the largest magnitude in each scale group.
 #pragma once
 
-#include "kernels/common/attention/paged_keys.hpp"
-#include "kernels/common/numeric/q8.hpp"
-#include "kernels/common/numeric/quantize.hpp"
+#include "kernels/ops/cache/cache_row.hpp"
 
 namespace mla {
-
-// An array of 32-bit or of 64-bit integers.
-struct Integers {
-  const int32_t* narrow = nullptr;
-  const int64_t* wide = nullptr;
-
-  MLA_INLINE bool exists() const { return narrow != nullptr || wide != nullptr; }
-  MLA_INLINE int64_t operator[](int i) const { return narrow != nullptr ? narrow[i] : wide[i]; }
-};
 
 struct Rotation {
   Integers positions;  // absent if the call applies no RoPE
@@ -57,9 +46,7 @@ class AppendedRow {
   // Finds the row's cache slot, and returns whether it has one. The row's loads need not wait for
   // this.
   MLA_INLINE bool locate_slot() {
-    const KeySlot slot =
-        a_.pages.at_slot(slot_ >= 0 && slot_ <= INT32_MAX ? static_cast<int>(slot_) : -1);
-    if (slot_ >= 0 && !slot.present()) a_.faults.raise(Fault::kSlot);
+    const KeySlot slot = slot_to_write(a_.pages, slot_, a_.faults);
     wanted_ = slot.present();
     target_ = QuantizedRow(a_.cache, {max(slot.page, 0), slot.token, head_}, packing_);
     if (!a_.rotation.positions.exists() || !wanted_) return wanted_;
@@ -73,11 +60,7 @@ class AppendedRow {
     return wanted_;
   }
 
-  // The number of chunks in a scale group, or 1 in a format without groups.
-  MLA_INLINE int group_chunks() const {
-    if (packing_.is_q8) return Q8Block::kValues / kChunkValues;
-    return packing_.is_block() ? (1 << packing_.scheme.group_log2) / kChunkValues : 1;
-  }
+  MLA_INLINE int group_chunks() const { return mla::group_chunks(packing_); }
 
   MLA_INLINE Chunk load(int col) const {
     return col < width_ ? source_.load(col, width_, aligned_) : Chunk{};
@@ -97,22 +80,8 @@ class AppendedRow {
   // Quantizes and stores a chunk. `largest` is largest_magnitude() over the chunk's scale group.
   MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
     if (!wanted_ || col >= width_) return;
-    if (packing_.is_q8) return write_q8(target_.start(), col, values, bit_cast<float>(largest));
-    const QuantScheme& scheme = packing_.scheme;
-    if (!target_.is_scaled(col)) {
-      if (packing_.trailing_bytes != 0 && col == packing_.rope_col)
-        target_.store_scale(col, 0);  // the unused byte
-      target_.store(col, width_, aligned_, encode(values, scheme.rope, scheme));
-      return;
-    }
-    float scale = whole_scale_;
-    if (packing_.is_block()) {
-      const uint32_t code = choose_scale(scheme, largest);
-      if (col % (1 << scheme.group_log2) == 0)
-        target_.store_scale(col, code, packing_.repeats_scale());
-      scale = target_.decode_scale(code);
-    }
-    target_.store(col, width_, aligned_, quantize(packing_, values, scale));
+    CacheRow{target_, packing_, width_, aligned_, min_scale_log2(packing_.scheme), whole_scale_}
+        .store(col, values, largest);
   }
 
  private:

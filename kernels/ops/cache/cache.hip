@@ -65,15 +65,6 @@ struct Variant {
 MLA_DEVICE int first_row() { return spread_index() * kBlockRows; }
 MLA_DEVICE int row_in_block() { return thread_index() / kRowLanes; }
 
-// Returns the largest value in each group of `lanes` adjacent lanes, which is a power of two.
-MLA_DEVICE uint32_t max_among(int lanes, uint32_t value) {
-  MLA_UNROLL
-  for (int mask = 1; mask < kRowLanes; mask *= 2) {
-    if (mask < lanes) value = max(value, shuffle_xor(value, mask));
-  }
-  return value;
-}
-
 template <int kVariant>
 __global__ __launch_bounds__(kThreads,
                              Variant<kVariant>::kBlocks) void append_kernel(const Append a) {
@@ -91,7 +82,7 @@ __global__ __launch_bounds__(kThreads,
       [&] { row.locate_slot(); },
       [&](int col, const Chunk& codes) {
         const Values values = row.values(col, codes);
-        row.store(col, values, max_among(row.group_chunks(), largest_magnitude(values)));
+        row.store(col, values, max_among<kRowLanes>(row.group_chunks(), largest_magnitude(values)));
       });
 }
 
@@ -120,7 +111,7 @@ MLA_DEVICE Owner ask_every_request(const Gather& g, int token) {
     const QueryRange range = owners.at[request].range;
     if (token >= range.first_token && token - range.first_token < range.count) found = request + 1;
   }
-  found = max_among(kRowLanes, found);
+  found = max_among<kRowLanes>(kRowLanes, found);
   return found > 0 ? owners.at[found - 1] : Owner{-1, {}, 0};
 }
 

@@ -7,15 +7,6 @@
 namespace mla::cpu {
 namespace {
 
-void write_plain(char* row, int index, Code code, float value) {
-  if (code == Code::kFloat) {
-    reinterpret_cast<float*>(row)[index] = value;
-  } else {
-    reinterpret_cast<uint16_t*>(row)[index] =
-        code == Code::kBf16 ? Bf16::encode(value) : Fp16::encode(value);
-  }
-}
-
 // Each state takes a span of steps at a time, since b and c are contiguous along the steps.
 void scan_channel(const Scan& s, int request, int channel) {
   constexpr int kSpanSteps = 256;

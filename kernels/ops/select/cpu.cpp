@@ -5,19 +5,21 @@
 #include <atomic>
 #include <cmath>
 
-#include "kernels/ops/select/select.hpp"
-#include "src/runtime/cpu_device.hpp"
+#include "kernels/ops/for_each_row.hpp"
+#include "kernels/ops/select/stages.hpp"
 
 namespace mla::cpu {
 namespace {
 
 using SelectRow = std::array<float, kSelectDepth>;
 
+// The result lacks the one scale of an FP8 row, and has the group scales of an FP4 one.
 SelectRow dequantize_row(const QuantizedTensor& tensor, RowIndex at) {
   const QuantizedRow row(tensor, at);
   SelectRow values;
   for (int col = 0; col < kSelectDepth; col += kChunkValues) {
-    const Values chunk = decode(row.load(col, kSelectDepth, false), row.code(col), row.scheme());
+    Values chunk = decode(row.load(col, kSelectDepth, false), row.code(col), row.scheme());
+    if (tensor.format == Format::kFp4Of68) chunk = scaled(chunk, row.scale(col));
     std::copy_n(chunk.at, kChunkValues, &values[col]);
   }
   return values;
@@ -36,9 +38,9 @@ class RowScorer {
   }
 
   void score(int key) const {
-    const KeySlot slot = s_.pages.locate(run_.pages, key, true, s_.faults);
+    const KeySlot slot = s_.slot_of(run_, key);
     const SelectRow values = dequantize_row(s_.keys, Select::place_of(slot));
-    const float scale = s_.scale_of(slot);
+    const float scale = s_.keys.format == Format::kFp4Of68 ? 1 : s_.scale_of(slot);
     float sum = 0;
     for (int first = 0; first < s_.heads; first += kHeadsAtOnce) {
       Heads products{};
@@ -85,11 +87,16 @@ void score_rows(const Select& s, Device& device, void* /*stream*/) {
   });
 }
 
+void run_stage(const Select& s, Device& device, void* /*stream*/) {
+  const SelectStage stage{s};
+  for_each_row(device, s.rows, stage.items(), stage);
+}
+
 }  // namespace
 
 Kernel select_kernel() {
   return {"cpu_select", "token selection: threads and 128-bit vectors", Platform::kCpu,
-          needs_no_loading, Steps<Select>{kPortableSelect, score_rows}};
+          needs_no_loading, Steps<Select>{kPortableSelect, score_rows, run_stage}};
 }
 
 }  // namespace mla::cpu

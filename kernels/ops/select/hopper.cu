@@ -255,9 +255,10 @@ void run(const Select& s, Device& device, void* stream) {
 }  // namespace
 
 Kernel select_kernel() {
-  return {"hopper_select", "token selection: wgmma on sm_90; e4m3 queries and keys; up to 64 heads",
-          Platform::kCuda, load,
-          Steps<Select>{.supports = kBasicSelect, .run = run, .limits = limits}};
+  return {
+      "hopper_select", "token selection: wgmma on sm_90; e4m3 queries and keys; up to 64 heads",
+      Platform::kCuda, load,
+      Steps<Select>{.supports = kBasicSelect, .run = run, .finish = run_stage, .limits = limits}};
 }
 
 }  // namespace mla::gpu::hopper

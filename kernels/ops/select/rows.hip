@@ -1,8 +1,7 @@
-// What the GPU kernels of token selection share: describing the rows, and assigning them to blocks.
-#include "kernels/gpu/dependent_launch.hpp"
-#include "kernels/gpu/wave.hpp"
-#include "kernels/ops/select/select.hpp"
-#include "src/runtime/gpu_launch.hpp"
+// What the GPU kernels of token selection share: describing the rows, assigning them to blocks, and
+// the stages after the scoring.
+#include "kernels/gpu/row_steps.hpp"
+#include "kernels/ops/select/stages.hpp"
 
 namespace mla::gpu {
 namespace {
@@ -19,7 +18,15 @@ __global__ __launch_bounds__(kThreads) void select_rows_kernel(const Select s, c
 
 }  // namespace
 
-std::string load_select_rows(Device& device) { return gpu::load(device, select_rows_kernel); }
+std::string load_select_rows(Device& device) {
+  const std::string reason = gpu::load(device, select_rows_kernel);
+  return reason.empty() ? load_row_step<SelectStage>(device) : reason;
+}
+
+void run_stage(const Select& s, Device& device, void* stream) {
+  const SelectStage stage{s};
+  for_each_row(device, stream, s.rows, stage.items(), stage);
+}
 
 void describe_rows(const Select& s, Device& device, void* stream) {
   // Every request's offsets are checked here, since no row belongs to a request whose offsets are
@@ -33,7 +40,7 @@ void describe_rows(const Select& s, Device& device, void* stream) {
 // as are resident, the GPU's block scheduler does.
 SelectGrid SelectGrid::of(const Select& s, int max_rows, int span_keys, int resident_blocks) {
   constexpr int kRounds = 4;
-  const int rows = min(ceil_div(s.queries.tokens, s.batch), max_rows);
+  const int rows = s.has_token_keys() ? 1 : min(ceil_div(s.queries.tokens, s.batch), max_rows);
   const int groups = ceil_div(s.rows, rows);
   const int shares =
       min(ceil_div(kRounds * resident_blocks, groups), ceil_div(s.max_keys, span_keys));

@@ -36,6 +36,11 @@ MLA_DEVICE void dequantize_e4m3(Chunk (&chunks)[kCount], bool fnuz) {
   fnuz ? dequantize_all(Minifloat::e4m3(true)) : dequantize_all(Minifloat::e4m3(false));
 }
 
+// `scale` is an e8m0 code.
+MLA_DEVICE Chunk dequantize_e2m1(const Chunk& codes, uint32_t scale) {
+  return dequantize<Bf16>(Minifloat::e2m1(), codes, E8m0::decode(scale));
+}
+
 MLA_DEVICE void load_heads(const Select& s, const RowRun& run, Heads& heads) {
   const int padded = padded_heads(s);
   MLA_NO_UNROLL
@@ -43,8 +48,12 @@ MLA_DEVICE void load_heads(const Select& s, const RowRun& run, Heads& heads) {
     const int line = i / kRowChunks;
     const RowIndex at = s.locate(run, line / padded, line % padded);
     Chunk chunk[1] = {};
-    if (at.head < s.heads)
-      chunk[0] = QuantizedRow(s.q, at).load(i % kRowChunks * kChunkValues, kSelectDepth, s.aligned);
+    if (at.head < s.heads) {
+      const QuantizedRow row(s.q, at);
+      const int col = i % kRowChunks * kChunkValues;
+      chunk[0] = row.load(col, kSelectDepth, s.aligned);
+      if (s.q.format == Format::kFp4Of68) chunk[0] = dequantize_e2m1(chunk[0], row.load_scale(col));
+    }
     if (s.q.format == Format::kE4m3) dequantize_e4m3(chunk, s.q.scheme.fnuz);
     heads.q[line / kTileRows].at[line % kTileRows][i % kRowChunks] = chunk[0];
     if (i % kRowChunks == 0) heads.weights[line] = s.weight(at);
@@ -56,11 +65,10 @@ class WaveKeys {
  public:
   MLA_DEVICE WaveKeys(const Select& s, const RowRun& run, int first) : s_(s), first_(first) {
     MLA_UNROLL
-    for (int i = 0; i < kLaneGroups; ++i)
-      slots_[i] = s.pages.locate(run.pages, key(i), key(i) < run.keys, s.faults);
+    for (int i = 0; i < kLaneGroups; ++i) slots_[i] = s.slot_of(run, key(i));
     Chunk chunks[kLaneGroups * kLineChunks];
     s.aligned ? load(chunks, true) : load(chunks, false);
-    if constexpr (kFormat != Format::kBf16) dequantize_e4m3(chunks, s.keys.scheme.fnuz);
+    if constexpr (kBits == 8) dequantize_e4m3(chunks, s.keys.scheme.fnuz);
     MLA_UNROLL
     for (int i = 0; i < kLaneGroups * kLineChunks; ++i) {
       const int line = i / kLineChunks;
@@ -111,18 +119,20 @@ class WaveKeys {
       QuantScheme scheme = packing_of(kFormat).scheme;
       scheme.is_shuffled = kBits == 8 && s_.keys.scheme.is_shuffled;
       const QuantizedRow row(s_.keys, Select::place_of(slots_[line]), scheme);
-      scales_[line] = s_.scale_of(slots_[line]);
+      scales_[line] = kBits == 4 ? 1 : s_.scale_of(slots_[line]);
       MLA_UNROLL
       for (int i = 0; i < kLineChunks; ++i) {
         const int chunk = Mma::chunk(i / kLaneChunks, i % kLaneChunks);
         const char* codes =
             scheme.is_shuffled ? row.column(chunk * kChunkValues) : row.column(0) + chunk * kBits;
-        chunks[line * kLineChunks + i] = aligned ? load_codes(codes, kBits) : load_units(codes);
+        Chunk& own = chunks[line * kLineChunks + i];
+        own = aligned ? load_codes(codes, kBits) : load_units(codes);
+        if constexpr (kBits == 4) own = dequantize_e2m1(own, row.load_scale(chunk * kChunkValues));
       }
     }
   }
 
-  // Loads a chunk that is not 16-byte aligned. Rows of 8-bit codes are aligned to 4 bytes, like
+  // Loads a chunk that is not 16-byte aligned. Quantized rows are aligned to 4 bytes, like
   // their scales.
   MLA_DEVICE static Chunk load_units(const char* codes) {
     using Unit = std::conditional_t<kBits == 16, uint16_t, uint32_t>;
@@ -167,12 +177,13 @@ __global__ __launch_bounds__(kThreads) void score_kernel(const MLA_GRID_CONSTANT
 }
 
 auto kernel_for(Format format) {
+  if (format == Format::kFp4Of68) return score_kernel<Format::kFp4Of68>;
   return format == Format::kBf16 ? score_kernel<Format::kBf16> : score_kernel<Format::kFp8Of132>;
 }
 
 std::string load(Device& device) {
   std::string reason = load_select_rows(device);
-  for (const Format format : {Format::kBf16, Format::kFp8Of132}) {
+  for (const Format format : {Format::kBf16, Format::kFp8Of132, Format::kFp4Of68}) {
     if (reason.empty()) reason = gpu::load(device, kernel_for(format), sizeof(Heads));
   }
   return reason;
@@ -190,7 +201,7 @@ void run(const Select& s, Device& device, void* stream) {
 
 Kernel select_kernel() {
   return {"hip_select", "token selection: bf16 matrix instructions; any heads, layout and format",
-          gpu::kPlatform, load, Steps<Select>{kPortableSelect, run}};
+          gpu::kPlatform, load, Steps<Select>{kPortableSelect, run, run_stage}};
 }
 
 }  // namespace mla::gpu

@@ -19,6 +19,9 @@ struct RowRun {
   const int32_t* pages;
 };
 
+// The steps around the scoring: see stages.hpp.
+enum class Stage : int32_t { kKeep, kScoreBlocks, kList };
+
 struct Select {
   int batch = 0;
   int heads = 0;
@@ -41,20 +44,87 @@ struct Select {
   // What describe_row() writes for each row.
   const int32_t** tables = nullptr;
   int32_t* requests = nullptr;
-  int32_t* lengths = nullptr;
+  int32_t* lengths = nullptr;  // the scores in the row
+  int32_t* starts = nullptr;   // the row sees the positions from its start up to its end
+  int32_t* ends = nullptr;
+  int32_t* seen_tokens = nullptr;  // the tokens that its mask lets it see
+
+  Divisor ratio;
+  const int32_t* given_starts = nullptr;  // these three are indexed by token, and may be null
+  const int32_t* given_ends = nullptr;
+  const int32_t* candidates = nullptr;
+  int blocks = 0;  // in a list of candidates
+  Divisor block_size;
+
+  // What the stages need. Their arrays are indexed by row.
+  Stage stage = Stage::kKeep;
+  int keep_first = 0;
+  int keep_last = 0;
+  float* block_scores = nullptr;  // max_blocks() for each row
+  int32_t* block_counts = nullptr;
+  int topk = 0;
+  int32_t* chosen = nullptr;  // for each row, topk indices into its scores
+  int32_t* chosen_counts = nullptr;
+  bool gives_slots = false;
+  bool expands = false;
+  int list_size = 0;  // with room for the tail, if that is wanted
+  int32_t* lists = nullptr;
+  int64_t lists_stride = 0;
+  int32_t* counts = nullptr;  // may be null
+
+  // Whether each token has its own keys. A RowRun must then be a single row, whose scores are not
+  // indexed by position: see position_of().
+  MLA_INLINE bool has_token_keys() const {
+    return given_starts != nullptr || given_ends != nullptr || candidates != nullptr;
+  }
+
+  MLA_INLINE int max_blocks() const { return ceil_div(max_keys, block_size.value()); }
 
   MLA_INLINE void describe_row(int row) const {
     const int request = queries.owner_of(first_token + row, batch);
     requests[row] = request;
-    lengths[row] = 0;
+    lengths[row] = seen_tokens[row] = 0;
     if (request < 0) return;
     const QueryRange range = queries.of(request, faults);
-    const KeyRange own = pages.of(request, faults);
+    const int tokens = pages.lengths[request];
+    const KeyRange own = pages.of(request, tokens < 0 ? tokens : ratio.quotient(tokens), faults);
     const int later = causal ? range.first_token + range.count - 1 - token(row, request) : 0;
-    const int seen = clamp(own.length - later, 0, own.end);
-    if (seen > max_keys) faults.raise(Fault::kKvLength);
-    lengths[row] = min(seen, max_keys);
+    seen_tokens[row] = max(tokens, later) - later;
+
+    int start = given_starts != nullptr ? given_starts[first_token + row] : 0;
+    int end = given_ends != nullptr ? given_ends[first_token + row] : kMaxKeys;
+    if (start < 0 || end < 0) {
+      faults.raise(Fault::kKvStart);
+      start = end = 0;
+    }
+    end = min(end, min(ratio.quotient(seen_tokens[row]), own.end));
+    int length = max(end - start, 0);
+    // A list of candidates has no more blocks than the token sees before its padding.
+    if (candidates != nullptr)
+      length = min(ceil_div(end, block_size.value()), blocks) * block_size.value();
+    if (length > max_keys) faults.raise(Fault::kKvLength);
+    lengths[row] = min(length, max_keys);
+    starts[row] = start;
+    ends[row] = end;
     tables[row] = own.pages;
+  }
+
+  // Returns the position of the key that has score `index` of a row, or -1 if there is none.
+  MLA_INLINE int position_of(int row, int index) const {
+    if (index >= lengths[row]) return -1;
+    if (candidates == nullptr) return starts[row] + index;
+    const int64_t block =
+        candidates[int64_t{first_token + row} * blocks + block_size.quotient(index)];
+    const int64_t position = block * block_size.value() + block_size.remainder(index);
+    return position >= starts[row] && position < ends[row] ? static_cast<int>(position) : -1;
+  }
+
+  // Returns the slot of the key that has score `index` of a run.
+  MLA_INLINE KeySlot slot_of(const RowRun& run, int index) const {
+    const int position = has_token_keys()   ? position_of(run.first, index)
+                         : index < run.keys ? index
+                                            : -1;
+    return pages.locate(run.pages, position, position >= 0, faults);
   }
 
   // Calls `body` for each RowRun among rows `first` to `end` that sees any key from position
@@ -81,6 +151,7 @@ struct Select {
   // Returns the cache row to read for a slot. An absent key reads the cache's first row.
   MLA_INLINE static RowIndex place_of(KeySlot slot) { return {max(slot.page, 0), slot.token, 0}; }
 
+  // Returns the one scale of a key in an FP8 format, or 1 for a bf16 key.
   MLA_INLINE float scale_of(KeySlot slot) const {
     if (keys.scales.data == nullptr) return 1.0F;
     const uint32_t word = *reinterpret_cast<const uint32_t*>(keys.scales.row(place_of(slot)));
@@ -112,8 +183,9 @@ inline constexpr Features kBasicSelect =
                                    Feature::kPagedCache, Feature::kCsrOffsets,
                                    Feature::kCausalMask};
 inline constexpr Features kPortableSelect =
-    kBasicSelect |
-    Features{Feature::kBf16Queries, Feature::kBf16Keys, Feature::kFnuz, Feature::kUnalignedRows};
+    kBasicSelect | Features{Feature::kBf16Queries,   Feature::kBf16Keys,    Feature::kFnuz,
+                            Feature::kUnalignedRows, Feature::kE2m1Queries, Feature::kFp4Of68Keys,
+                            Feature::kTokenKeys};
 
 namespace cpu {
 Kernel select_kernel();
@@ -126,6 +198,9 @@ Kernel select_kernel();
 // each row.
 std::string load_select_rows(Device& device);
 void describe_rows(const Select& s, Device& device, void* stream);
+
+// The `finish` step of every GPU selection kernel, which runs Select::stage.
+void run_stage(const Select& s, Device& device, void* stream);
 
 // The grid of a scoring kernel. A block takes `rows` rows, and one in every `shares` spans of their
 // keys.

@@ -44,6 +44,7 @@ const (
 	FaultKvStart     Fault = 128
 	FaultExtent      Fault = 256
 	FaultPrefix      Fault = 512
+	FaultState       Fault = 1024
 )
 
 // Format has the constants MLA_FORMAT_*.
@@ -65,7 +66,11 @@ const (
 	FormatFp8_132Shuffled Format = 13
 	FormatFp8_132Mx       Format = 14
 	FormatQ8_0            Format = 15
+	FormatFp4_68          Format = 16
+	FormatFp4_352         Format = 17
 	FormatFp32            Format = 32
+	FormatE2m1            Format = 33
+	FormatE8m0            Format = 34
 )
 
 // Encoding has the constants MLA_ENCODING_*.
@@ -138,6 +143,33 @@ const (
 	OperatorTopk      Operator = 2
 	OperatorVsa       Operator = 3
 	OperatorScan      Operator = 4
+)
+
+// Norm has the constants MLA_NORM_*.
+type Norm int32
+
+const (
+	NormNone  Norm = 0
+	NormRms   Norm = 1
+	NormLayer Norm = 2
+)
+
+// Turn has the constants MLA_TURN_*.
+type Turn int32
+
+const (
+	TurnNone  Turn = 0
+	TurnLast  Turn = 1
+	TurnFirst Turn = 2
+)
+
+// Expansion has the constants MLA_EXPAND_*.
+type Expansion int32
+
+const (
+	ExpandNone     Expansion = 0
+	ExpandTokens   Expansion = 1
+	ExpandWithTail Expansion = 2
 )
 
 // ContextArgs is mla_context_args.
@@ -410,6 +442,7 @@ type SecondCache struct {
 	PageTableLen    int64
 	PageTableStride int64
 	PageOffsets     Address
+	Ratio           int64
 }
 
 func (given *SecondCache) pinned(pins *runtime.Pinner) *SecondCache {
@@ -547,6 +580,117 @@ func (given *MergeArgs) pinned(pins *runtime.Pinner) *MergeArgs {
 	return &own
 }
 
+// Pool is mla_pool.
+type Pool struct {
+	structSize   uint32
+	Overlap      int32
+	Gates        Address
+	GatesStride  int64
+	Bias         Address
+	State        Address
+	StateStride  int64
+	States       int32
+	Ring         int32
+	Batch        int32
+	reserved     int32
+	QOffsets     Address
+	StateIndices Address
+}
+
+func (given *Pool) pinned(pins *runtime.Pinner) *Pool {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	pins.Pin(&own)
+	return &own
+}
+
+// ScaleStrides is mla_scale_strides.
+type ScaleStrides struct {
+	Token int64
+	Head  int64
+	Word  int64
+}
+
+// Transform is mla_transform.
+type Transform struct {
+	structSize        uint32
+	Heads             int32
+	Width             int32
+	Format            Format
+	Values            Address
+	Strides           Strides
+	Ratio             int64
+	Pool              *Pool
+	Norm              Norm
+	NormWidth         int32
+	Epsilon           float32
+	WeightFormat      Format
+	NormWeight        Address
+	NormBias          Address
+	Turn              Turn
+	Pairing           RopePairing
+	Inverse           int32
+	Hadamard          int32
+	Cache             *Cache
+	Slots             Address
+	Slots64           Address
+	Out               Address
+	OutStrides        Strides
+	OutFormat         Format
+	OutEncoding       Encoding
+	AmaxFloor         float32
+	GroupSize         int32
+	ScaleFormat       Format
+	reserved          int32
+	Scales            Address
+	ScaleStrides      ScaleStrides
+	HeadWeights       Address
+	HeadWeightsStride int64
+	Folded            Address
+	HeadFactor        float32
+	HeadWeightFormat  Format
+}
+
+func (given *Transform) pinned(pins *runtime.Pinner) *Transform {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	own.Pool = own.Pool.pinned(pins)
+	own.Cache = own.Cache.pinned(pins)
+	pins.Pin(&own)
+	return &own
+}
+
+// PrepareArgs is mla_prepare_args.
+type PrepareArgs struct {
+	structSize   uint32
+	count        int32
+	transforms   **Transform
+	Tokens       int64
+	Positions    Address
+	Positions64  Address
+	CosSin       Address
+	CosSinFormat Format
+	MaxPositions int32
+	DRope        int32
+	reserved     int32
+}
+
+func (given *PrepareArgs) pinned(pins *runtime.Pinner) *PrepareArgs {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	pins.Pin(&own)
+	return &own
+}
+
 // ScanStrides is mla_scan_strides.
 type ScanStrides struct {
 	Request int64
@@ -651,6 +795,18 @@ type SelectArgs struct {
 	Kernel          KernelName
 	Products        Products
 	reserved        int32
+	QScales         Address
+	QScalesStrides  Strides
+	Ratio           int32
+	Expand          Expansion
+	Starts          Address
+	Ends            Address
+	KeepFirst       int32
+	KeepLast        int32
+	BlockSize       int32
+	Blocks          int32
+	BestBlocks      Address
+	Candidates      Address
 }
 
 func (given *SelectArgs) pinned(pins *runtime.Pinner) *SelectArgs {

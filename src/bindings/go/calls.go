@@ -79,17 +79,25 @@ func (c *Context) CacheGather(args *GatherArgs, stream Stream) error {
 	})
 }
 
+// pinnedList returns the length and the start of an array of pointers that C can follow.
+func pinnedList[T any](given []*T, pin func(*T, *runtime.Pinner) *T, pins *runtime.Pinner) (int32, **T) {
+	if len(given) == 0 {
+		return 0, nil
+	}
+	list := make([]*T, len(given))
+	for index, each := range given {
+		list[index] = pin(each, pins)
+	}
+	pins.Pin(&list[0])
+	return int32(len(list)), &list[0]
+}
+
 // Merge queues mla_merge of the inputs.
 func (c *Context) Merge(args *MergeArgs, inputs []*States, stream Stream) error {
 	return c.call(func(pins *runtime.Pinner) C.mla_status {
 		own := args.pinned(pins)
-		if own != nil && len(inputs) > 0 {
-			states := make([]*States, len(inputs))
-			for index, input := range inputs {
-				states[index] = input.pinned(pins)
-			}
-			pins.Pin(&states[0])
-			own.inputs, own.states = int32(len(states)), &states[0]
+		if own != nil {
+			own.inputs, own.states = pinnedList(inputs, (*States).pinned, pins)
 		}
 		return C.mla_merge(c.handle, (*C.mla_merge_args)(unsafe.Pointer(own)), unsafe.Pointer(stream))
 	})

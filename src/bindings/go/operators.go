@@ -1,5 +1,6 @@
 package mla
 
+// #include <mla/prepare.h>
 // #include <mla/scan.h>
 // #include <mla/select.h>
 // #include <mla/vsa.h>
@@ -9,6 +10,17 @@ import (
 	"runtime"
 	"unsafe"
 )
+
+// Prepare queues mla_prepare of the transforms.
+func (c *Context) Prepare(args *PrepareArgs, transforms []*Transform, stream Stream) error {
+	return c.call(func(pins *runtime.Pinner) C.mla_status {
+		own := args.pinned(pins)
+		if own != nil {
+			own.count, own.transforms = pinnedList(transforms, (*Transform).pinned, pins)
+		}
+		return C.mla_prepare(c.handle, (*C.mla_prepare_args)(unsafe.Pointer(own)), unsafe.Pointer(stream))
+	})
+}
 
 // Topk queues mla_topk.
 func (c *Context) Topk(args *TopkArgs, stream Stream) error {

@@ -53,3 +53,15 @@ func TestScan(t *testing.T) {
 	expect(t, context.Scan(args, nil), nil)
 	expectAt[float32](t, context, args.Out, 3, 7)
 }
+
+func TestPrepare(t *testing.T) {
+	context := open(t, nil)
+	values := onDevice[float32](t, context, 3, -3, 3, 3, 3, 3, 3, -3)
+	normalized := &Transform{Width: 8, Format: FormatFp32, Values: values, Norm: NormRms, Epsilon: 7,
+		Out: onDevice(t, context, make([]float32, 8)...)}
+	rounded := &Transform{Width: 8, Format: FormatFp32, Values: values, OutFormat: FormatBf16,
+		Out: onDevice(t, context, make([]uint16, 8)...)}
+	expect(t, context.Prepare(&PrepareArgs{Tokens: 1}, []*Transform{normalized, rounded}, nil), nil)
+	expectAt[float32](t, context, normalized.Out, 0.75, -0.75)
+	expectAt(t, context, rounded.Out, bf16Three)
+}

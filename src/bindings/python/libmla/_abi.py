@@ -22,6 +22,7 @@ __all__ = [
     "DeviceInfo",
     "EmptyLse",
     "Encoding",
+    "Expansion",
     "Fault",
     "Format",
     "GatherArgs",
@@ -30,11 +31,15 @@ __all__ = [
     "Keys",
     "Mask",
     "MergeArgs",
+    "Norm",
     "Operator",
     "Partition",
+    "Pool",
+    "PrepareArgs",
     "Products",
     "RopePairing",
     "Rounding",
+    "ScaleStrides",
     "ScanArgs",
     "ScanStrides",
     "SecondCache",
@@ -45,6 +50,8 @@ __all__ = [
     "Status",
     "Strides",
     "TopkArgs",
+    "Transform",
+    "Turn",
     "VsaArgs",
 ]
 
@@ -77,6 +84,7 @@ class Fault(enum.IntFlag):
     KV_START = 128
     EXTENT = 256
     PREFIX = 512
+    STATE = 1024
 
 
 class Format(enum.IntEnum):
@@ -95,7 +103,11 @@ class Format(enum.IntEnum):
     FP8_132_SHUFFLED = 13
     FP8_132_MX = 14
     Q8_0 = 15
+    FP4_68 = 16
+    FP4_352 = 17
     FP32 = 32
+    E2M1 = 33
+    E8M0 = 34
 
 
 class Encoding(enum.IntEnum):
@@ -144,6 +156,24 @@ class Operator(enum.IntEnum):
     TOPK = 2
     VSA = 3
     SCAN = 4
+
+
+class Norm(enum.IntEnum):
+    NONE = 0
+    RMS = 1
+    LAYER = 2
+
+
+class Turn(enum.IntEnum):
+    NONE = 0
+    LAST = 1
+    FIRST = 2
+
+
+class Expansion(enum.IntEnum):
+    NONE = 0
+    TOKENS = 1
+    WITH_TAIL = 2
 
 
 @struct
@@ -380,6 +410,7 @@ class SecondCache(Struct):
     page_table_len: int = field(default=ct.c_int64)
     page_table_stride: int = field(default=ct.c_int64)
     page_offsets: int | None = field(default=ct.c_void_p)
+    ratio: int = field(default=ct.c_int64)
 
 
 @struct
@@ -504,6 +535,97 @@ class KernelInfo(Struct):
 
 
 @struct
+class Pool(Struct):
+    """mla_pool"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    overlap: int = field(default=ct.c_int32)
+    gates: int | None = field(default=ct.c_void_p)
+    gates_stride: int = field(default=ct.c_int64)
+    bias: int | None = field(default=ct.c_void_p)
+    state: int | None = field(default=ct.c_void_p)
+    state_stride: int = field(default=ct.c_int64)
+    states: int = field(default=ct.c_int32)
+    ring: int = field(default=ct.c_int32)
+    batch: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
+    q_offsets: int | None = field(default=ct.c_void_p)
+    state_indices: int | None = field(default=ct.c_void_p)
+
+
+@struct
+class ScaleStrides(Struct):
+    """mla_scale_strides"""
+
+    __slots__ = ()
+    token: int = field(default=ct.c_int64)
+    head: int = field(default=ct.c_int64)
+    word: int = field(default=ct.c_int64)
+
+
+@struct
+class Transform(Struct):
+    """mla_transform"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    heads: int = field(default=ct.c_int32)
+    width: int = field(default=ct.c_int32)
+    format: int = field(default=ct.c_int32)
+    values: int | None = field(default=ct.c_void_p)
+    strides: Strides = field(default=Strides)
+    ratio: int = field(default=ct.c_int64)
+    pool: Pointer[Pool] | None = field(default=ct.POINTER(Pool))
+    norm: int = field(default=ct.c_int32)
+    norm_width: int = field(default=ct.c_int32)
+    epsilon: float = field(default=ct.c_float)
+    weight_format: int = field(default=ct.c_int32)
+    norm_weight: int | None = field(default=ct.c_void_p)
+    norm_bias: int | None = field(default=ct.c_void_p)
+    turn: int = field(default=ct.c_int32)
+    pairing: int = field(default=ct.c_int32)
+    inverse: int = field(default=ct.c_int32)
+    hadamard: int = field(default=ct.c_int32)
+    cache: Pointer[Cache] | None = field(default=ct.POINTER(Cache))
+    slots: int | None = field(default=ct.c_void_p)
+    slots_64: int | None = field(default=ct.c_void_p)
+    out: int | None = field(default=ct.c_void_p)
+    out_strides: Strides = field(default=Strides)
+    out_format: int = field(default=ct.c_int32)
+    out_encoding: int = field(default=ct.c_int32)
+    amax_floor: float = field(default=ct.c_float)
+    group_size: int = field(default=ct.c_int32)
+    scale_format: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
+    scales: int | None = field(default=ct.c_void_p)
+    scale_strides: ScaleStrides = field(default=ScaleStrides)
+    head_weights: int | None = field(default=ct.c_void_p)
+    head_weights_stride: int = field(default=ct.c_int64)
+    folded: int | None = field(default=ct.c_void_p)
+    head_factor: float = field(default=ct.c_float)
+    head_weight_format: int = field(default=ct.c_int32)
+
+
+@struct
+class PrepareArgs(Struct):
+    """mla_prepare_args"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    count: int = field(default=ct.c_int32)
+    transforms: Pointer[Pointer[Transform]] | None = field(default=ct.POINTER(ct.POINTER(Transform)))
+    tokens: int = field(default=ct.c_int64)
+    positions: int | None = field(default=ct.c_void_p)
+    positions_64: int | None = field(default=ct.c_void_p)
+    cos_sin: int | None = field(default=ct.c_void_p)
+    cos_sin_format: int = field(default=ct.c_int32)
+    max_positions: int = field(default=ct.c_int32)
+    d_rope: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
+
+
+@struct
 class ScanStrides(Struct):
     """mla_scan_strides"""
 
@@ -599,6 +721,18 @@ class SelectArgs(Struct):
     kernel: bytes | None = field(default=ct.c_char_p)
     products: int = field(default=ct.c_int32)
     reserved: int = field(default=ct.c_int32)
+    q_scales: int | None = field(default=ct.c_void_p)
+    q_scales_strides: Strides = field(default=Strides)
+    ratio: int = field(default=ct.c_int32)
+    expand: int = field(default=ct.c_int32)
+    starts: int | None = field(default=ct.c_void_p)
+    ends: int | None = field(default=ct.c_void_p)
+    keep_first: int = field(default=ct.c_int32)
+    keep_last: int = field(default=ct.c_int32)
+    block_size: int = field(default=ct.c_int32)
+    blocks: int = field(default=ct.c_int32)
+    best_blocks: int | None = field(default=ct.c_void_p)
+    candidates: int | None = field(default=ct.c_void_p)
 
 
 @struct
@@ -663,6 +797,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mla_merge": (ct.c_int32, ct.c_void_p, ct.POINTER(MergeArgs), ct.c_void_p,),
     "mla_kernel_count": (ct.c_int32,),
     "mla_get_kernel_info": (ct.c_int32, ct.c_void_p, ct.c_int32, ct.POINTER(KernelInfo),),
+    "mla_prepare": (ct.c_int32, ct.c_void_p, ct.POINTER(PrepareArgs), ct.c_void_p,),
     "mla_scan": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanArgs), ct.c_void_p,),
     "mla_topk": (ct.c_int32, ct.c_void_p, ct.POINTER(TopkArgs), ct.c_void_p,),
     "mla_select_query": (ct.c_int32, ct.c_void_p, ct.POINTER(SelectArgs), ct.POINTER(CallInfo),),

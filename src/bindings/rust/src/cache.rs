@@ -22,6 +22,8 @@ pub enum Format {
     Fp8Of528,
     /// DeepSeek V4.1's in four bits, for keys of 512 values.
     Fp4Of288,
+    /// NVFP4, for keys of 576 values.
+    Fp4Of352,
     /// ggml's, for keys of any multiple of 32 values.
     Q8_0,
 }
@@ -37,6 +39,7 @@ impl Format {
             Self::Fp8Of584 => (sys::MLA_FORMAT_FP8_584, 584),
             Self::Fp8Of528 => (sys::MLA_FORMAT_FP8_528, 528),
             Self::Fp4Of288 => (sys::MLA_FORMAT_FP4_288, 288),
+            Self::Fp4Of352 => (sys::MLA_FORMAT_FP4_352, 352),
             Self::Q8_0 => (sys::MLA_FORMAT_Q8_0, d_qk.div_ceil(32) * 34),
         }
     }

@@ -70,6 +70,7 @@ impl Stream<'_> {
         prefill = mla_prefill(mla_attention_args);
         cache_append = mla_cache_append(mla_append_args);
         cache_gather = mla_cache_gather(mla_gather_args);
+        prepare = mla_prepare(mla_prepare_args);
         merge = mla_merge(mla_merge_args);
         topk = mla_topk(mla_topk_args);
         select = mla_select(mla_select_args);

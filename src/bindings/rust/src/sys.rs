@@ -30,6 +30,7 @@ pub const MLA_FAULT_POSITION: mla_fault = 64;
 pub const MLA_FAULT_KV_START: mla_fault = 128;
 pub const MLA_FAULT_EXTENT: mla_fault = 256;
 pub const MLA_FAULT_PREFIX: mla_fault = 512;
+pub const MLA_FAULT_STATE: mla_fault = 1024;
 
 pub type mla_format = i32;
 pub const MLA_FORMAT_BF16: mla_format = 1;
@@ -47,7 +48,11 @@ pub const MLA_FORMAT_FP8_528_F32: mla_format = 12;
 pub const MLA_FORMAT_FP8_132_SHUFFLED: mla_format = 13;
 pub const MLA_FORMAT_FP8_132_MX: mla_format = 14;
 pub const MLA_FORMAT_Q8_0: mla_format = 15;
+pub const MLA_FORMAT_FP4_68: mla_format = 16;
+pub const MLA_FORMAT_FP4_352: mla_format = 17;
 pub const MLA_FORMAT_FP32: mla_format = 32;
+pub const MLA_FORMAT_E2M1: mla_format = 33;
+pub const MLA_FORMAT_E8M0: mla_format = 34;
 
 pub type mla_encoding = i32;
 pub const MLA_ENCODING_OCP: mla_encoding = 0;
@@ -88,6 +93,21 @@ pub const MLA_OPERATOR_SELECT: mla_operator = 1;
 pub const MLA_OPERATOR_TOPK: mla_operator = 2;
 pub const MLA_OPERATOR_VSA: mla_operator = 3;
 pub const MLA_OPERATOR_SCAN: mla_operator = 4;
+
+pub type mla_norm = i32;
+pub const MLA_NORM_NONE: mla_norm = 0;
+pub const MLA_NORM_RMS: mla_norm = 1;
+pub const MLA_NORM_LAYER: mla_norm = 2;
+
+pub type mla_turn = i32;
+pub const MLA_TURN_NONE: mla_turn = 0;
+pub const MLA_TURN_LAST: mla_turn = 1;
+pub const MLA_TURN_FIRST: mla_turn = 2;
+
+pub type mla_expansion = i32;
+pub const MLA_EXPAND_NONE: mla_expansion = 0;
+pub const MLA_EXPAND_TOKENS: mla_expansion = 1;
+pub const MLA_EXPAND_WITH_TAIL: mla_expansion = 2;
 
 pub type mla_task = Option<unsafe extern "C" fn(job: *mut c_void, index: i32)>;
 
@@ -259,6 +279,7 @@ structs! {
         page_table_len: i64,
         page_table_stride: i64,
         page_offsets: *const i32,
+        ratio: i64,
     }
     mla_attention_args {
         struct_size: u32,
@@ -356,6 +377,77 @@ structs! {
         serves: mla_operator,
         reserved: i32,
     }
+    mla_pool {
+        struct_size: u32,
+        overlap: i32,
+        gates: *const c_void,
+        gates_stride: i64,
+        bias: *const f32,
+        state: *mut f32,
+        state_stride: i64,
+        states: i32,
+        ring: i32,
+        batch: i32,
+        reserved: i32,
+        q_offsets: *const i32,
+        state_indices: *const i32,
+    }
+    mla_scale_strides {
+        token: i64,
+        head: i64,
+        word: i64,
+    }
+    mla_transform {
+        struct_size: u32,
+        heads: i32,
+        width: i32,
+        format: mla_format,
+        values: *const c_void,
+        strides: mla_strides,
+        ratio: i64,
+        pool: *const mla_pool,
+        norm: mla_norm,
+        norm_width: i32,
+        epsilon: f32,
+        weight_format: mla_format,
+        norm_weight: *const c_void,
+        norm_bias: *const c_void,
+        turn: mla_turn,
+        pairing: mla_rope_pairing,
+        inverse: i32,
+        hadamard: i32,
+        cache: *const mla_cache,
+        slots: *const i32,
+        slots_64: *const i64,
+        out: *mut c_void,
+        out_strides: mla_strides,
+        out_format: mla_format,
+        out_encoding: mla_encoding,
+        amax_floor: f32,
+        group_size: i32,
+        scale_format: mla_format,
+        reserved: i32,
+        scales: *mut c_void,
+        scale_strides: mla_scale_strides,
+        head_weights: *const c_void,
+        head_weights_stride: i64,
+        folded: *mut f32,
+        head_factor: f32,
+        head_weight_format: mla_format,
+    }
+    mla_prepare_args {
+        struct_size: u32,
+        count: i32,
+        transforms: *const *const mla_transform,
+        tokens: i64,
+        positions: *const i32,
+        positions_64: *const i64,
+        cos_sin: *const c_void,
+        cos_sin_format: mla_format,
+        max_positions: i32,
+        d_rope: i32,
+        reserved: i32,
+    }
     mla_scan_strides {
         request: i64,
         group: i64,
@@ -433,6 +525,18 @@ structs! {
         kernel: *const c_char,
         products: mla_products,
         reserved: i32,
+        q_scales: *const c_void,
+        q_scales_strides: mla_strides,
+        ratio: i32,
+        expand: mla_expansion,
+        starts: *const i32,
+        ends: *const i32,
+        keep_first: i32,
+        keep_last: i32,
+        block_size: i32,
+        blocks: i32,
+        best_blocks: *mut i32,
+        candidates: *const i32,
     }
     mla_vsa_args {
         struct_size: u32,
@@ -492,6 +596,7 @@ extern "C" {
     pub fn mla_merge(context: *mut mla_context, args: *const mla_merge_args, stream: *mut c_void) -> mla_status;
     pub fn mla_kernel_count() -> i32;
     pub fn mla_get_kernel_info(context: *mut mla_context, index: i32, info: *mut mla_kernel_info) -> mla_status;
+    pub fn mla_prepare(context: *mut mla_context, args: *const mla_prepare_args, stream: *mut c_void) -> mla_status;
     pub fn mla_scan(context: *mut mla_context, args: *const mla_scan_args, stream: *mut c_void) -> mla_status;
     pub fn mla_topk(context: *mut mla_context, args: *const mla_topk_args, stream: *mut c_void) -> mla_status;
     pub fn mla_select_query(context: *mut mla_context, args: *const mla_select_args, info: *mut mla_call_info) -> mla_status;

@@ -73,3 +73,29 @@ fn select_and_vsa_say_what_they_need() {
         }
     }
 }
+
+#[test]
+fn normalizes_a_row_in_place() {
+    let context = Context::new().unwrap();
+    let mut row = context.upload(&[3f32; 8]).unwrap();
+    let values = row.as_mut_ptr().cast();
+    let transform = sys::mla_transform {
+        width: 8,
+        format: sys::MLA_FORMAT_FP32,
+        values,
+        norm: sys::MLA_NORM_RMS,
+        epsilon: 7.,
+        out: values,
+        ..Default::default()
+    };
+    let transforms = [std::ptr::from_ref(&transform)];
+    let args = sys::mla_prepare_args {
+        count: 1,
+        transforms: transforms.as_ptr(),
+        tokens: 1,
+        ..Default::default()
+    };
+    // SAFETY: the buffer has that shape, and to_vec() waits.
+    unsafe { context.default_stream().prepare(&args).unwrap() };
+    assert_eq!(row.to_vec().unwrap(), [0.75; 8]);
+}

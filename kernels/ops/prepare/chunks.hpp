@@ -1,0 +1,33 @@
+// Reading and writing eight values of a row that is float, bf16 or fp16.
+#pragma once
+
+#include "kernels/common/numeric/quantized_row.hpp"
+
+namespace mla {
+
+// `col` is a multiple of 8. An `aligned` row starts on a multiple of 16 bytes.
+MLA_INLINE Values read_chunk(const char* row, int col, Code code, bool aligned) {
+  Values values;
+  if (code == Code::kFloat) {
+    const float* first = reinterpret_cast<const float*>(row) + col;
+    if (aligned) values = *reinterpret_cast<const Values*>(first);
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      if (!aligned) values.at[i] = first[i];
+    }
+    return values;
+  }
+  const Chunk codes =
+      QuantizedRow(const_cast<char*>(row) + col * kValueBytes).load(0, kChunkValues, aligned);
+  return code == Code::kBf16 ? decode(codes, Code::kBf16, {}) : decode(codes, Code::kFp16, {});
+}
+
+MLA_INLINE void write_floats(float* row, int col, const Values& values, bool aligned) {
+  if (aligned) *reinterpret_cast<Values*>(row + col) = values;
+  MLA_UNROLL
+  for (int i = 0; i < kChunkValues; ++i) {
+    if (!aligned) row[col + i] = values.at[i];
+  }
+}
+
+}  // namespace mla

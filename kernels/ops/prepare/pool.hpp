@@ -1,0 +1,156 @@
+// The gated pool of mla_prepare: a softmax over tokens for each column, and the state that carries
+// a request's last tokens from one call to the next.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/common/attention/queries.hpp"
+#include "kernels/ops/cache/cache_row.hpp"
+#include "kernels/ops/prepare/chunks.hpp"
+
+namespace mla {
+
+inline constexpr int kMaxPoolWidth = 1024;
+
+// An online softmax for each of eight columns.
+struct PoolSums {
+  // Starting from a finite maximum gives a gate of -infinity a weight of zero.
+  Values max{{-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}};
+  Values weights{};
+  Values sums{};
+
+  MLA_INLINE void add(const PoolSums& other) {
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      // The side with the larger maximum has the factor 1, so one exponential serves both.
+      const float lead = other.max.at[i] - max.at[i];
+      const float decay = fast_exp2(-fabsf(lead) * kLog2e);
+      const float mine = lead > 0 ? decay : 1;
+      const float theirs = lead > 0 ? 1 : decay;
+      max.at[i] = lead > 0 ? other.max.at[i] : max.at[i];
+      weights.at[i] = fmaf(weights.at[i], mine, other.weights.at[i] * theirs);
+      sums.at[i] = fmaf(sums.at[i], mine, other.sums.at[i] * theirs);
+    }
+  }
+
+  MLA_INLINE Values mean() const {
+    Values values;
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) values.at[i] = sums.at[i] / weights.at[i];
+    return values;
+  }
+};
+
+// Where a token stands in its request.
+struct PoolToken {
+  float* state = nullptr;  // the request's; null if the token is left out
+  int token = 0;
+  int position = 0;
+  int earlier = 0;  // the request's tokens before it in this call
+  int later = 0;    // and after it
+};
+
+struct Pool {
+  int ratio = 0;  // 0 if the transform has no pool
+  int span = 0;   // the tokens in one softmax
+  int width = 0;  // of a pooled row
+  int row = 0;    // of a row of values or gates
+  Code code = Code::kBf16;
+  bool aligned = false;
+  // Whether a token can be saved while others are pooled, since no request has enough tokens to
+  // overwrite a row of its ring that is still needed.
+  bool saves_at_once = false;
+  int batch = 0;
+  int states = 0;
+  Divisor ring;
+  Queries requests;
+  Tensor values;
+  Tensor gates;
+  const float* bias = nullptr;
+  float* state = nullptr;
+  int64_t state_stride = 0;
+  const int32_t* state_indices = nullptr;
+
+  MLA_INLINE bool exists() const { return ratio > 0; }
+
+  MLA_INLINE PoolToken find(int token, Integers positions, FaultFlags faults) const {
+    const int request = requests.owner_of(token, batch);
+    if (request < 0) return {};
+    const QueryRange range = requests.of(request, faults);
+    const int earlier = token - range.first_token - request * requests.q_len;
+    const int index = state_indices[request];
+    if (index >= states) faults.raise(Fault::kState);
+    if (index < 0 || index >= states) return {};
+    const int64_t first = positions[token - earlier];
+    if (first < 0 || first >= kMaxKeys - earlier || positions[token] != first + earlier) {
+      faults.raise(Fault::kPosition);
+      return {};
+    }
+    return {state + index * state_stride, token, static_cast<int>(first) + earlier, earlier,
+            range.count - 1 - earlier};
+  }
+
+  // Sums eight columns over every `step`th token, from the `first`, of the span that ends at
+  // `last`.
+  MLA_INLINE PoolSums sum(const PoolToken& last, int col, int first, int step) const {
+    PoolSums total;
+    MLA_UNROLL_TWICE
+    for (int index = first; index < span; index += step) {
+      const int back = span - 1 - index;
+      if (back > last.position) continue;
+      const bool is_second = index >= ratio;
+      const int own_col = col + (is_second ? width : 0);
+      const bool is_new = back <= last.earlier;
+      const auto read = [&](const Tensor& fresh, int part) MLA_INLINE_LAMBDA {
+        const char* from = is_new ? fresh.row({0, last.token - back, 0})
+                                  : reinterpret_cast<const char*>(saved(last, back, part));
+        return read_chunk(from, own_col, is_new ? code : Code::kFloat, aligned);
+      };
+      PoolSums one{read(gates, 1), {{1, 1, 1, 1, 1, 1, 1, 1}}, read(values, 0)};
+      if (bias != nullptr) {
+        const float* own_bias = bias + (index - (is_second ? ratio : 0)) * row;
+        const Values added =
+            read_chunk(reinterpret_cast<const char*>(own_bias), own_col, Code::kFloat, aligned);
+        MLA_UNROLL
+        for (int i = 0; i < kChunkValues; ++i) one.max.at[i] += added.at[i];
+      }
+      total.add(one);
+    }
+    return total;
+  }
+
+  // Copies every `step`th chunk of a token, from the `first`, into its request's ring.
+  MLA_INLINE void save(const PoolToken& own, int first, int step) const {
+    if (own.state == nullptr || own.later >= ring.value()) return;
+    MLA_NO_UNROLL
+    for (int col = first * kChunkValues; col < row; col += step * kChunkValues) {
+      const Values value = read_chunk(values.row({0, own.token, 0}), col, code, aligned);
+      const Values gate = read_chunk(gates.row({0, own.token, 0}), col, code, aligned);
+      write_floats(saved(own, 0, 0), col, value, aligned);
+      write_floats(saved(own, 0, 1), col, gate, aligned);
+    }
+  }
+
+ private:
+  // Returns the saved values (part 0) or gates (part 1) of the token `back` positions before `own`.
+  MLA_INLINE float* saved(const PoolToken& own, int back, int part) const {
+    return own.state + (int64_t{2} * ring.remainder(own.position - back) + part) * row;
+  }
+};
+
+// The step that follows the pooling, for for_each_row(). It saves the tokens of a pool that cannot
+// save at once. It also checks every request's offsets, since no token belongs to a request with
+// invalid ones.
+struct SaveTokens {
+  Pool pool;
+  Integers positions;
+  FaultFlags faults;
+
+  MLA_INLINE void operator()(int token, int first, int step) const {
+    pool.save(pool.find(token, positions, faults), first, step);
+    for (int request = first; token == 0 && request < pool.batch; request += step)
+      pool.requests.of(request, faults);
+  }
+};
+
+}  // namespace mla

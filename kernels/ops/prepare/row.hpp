@@ -1,0 +1,218 @@
+// Taking one row of a transform through its norm, RoPE, Hadamard rotation and store.
+//
+// A back end supplies `Lanes`, which are kStepLanes lanes that each hold a chunk of the present
+// step. On a GPU they are threads, and on the CPU an array. In these, `col` is a lane's first
+// column within the step:
+//
+//   each(f)             calls f(col, own)
+//   exchange(mask, f)   calls f(col, own, other), where `other` is what lane ^ mask held before
+//   sum(f)              returns the total of f(col)
+//   with_largest(n, f)  calls f(col, own, largest_magnitude() over the lane's group of n lanes)
+#pragma once
+
+#include "kernels/ops/prepare/prepare.hpp"
+
+namespace mla {
+
+class TransformedRow {
+ public:
+  // Rows from t.rows on are skipped, and those that are not `given` are left out.
+  MLA_DEVICE TransformedRow(const Prepare& p, const Transform& t, int row, bool given = true)
+      : p_(p), t_(t), row_(row), at_{0, t.heads.quotient(row), t.heads.remainder(row)} {
+    if (row >= t.rows) return;
+    is_wanted_ = given;
+    const bool has_position = t.turn.width > 0 || t.ratio.value() > 1;
+    const int64_t position = has_position ? p.positions[at_.token] : 0;
+    const bool is_in_range = position >= 0 && position < kMaxKeys;
+    const int within = is_in_range ? t.ratio.remainder(static_cast<int>(position)) : 0;
+    if (is_in_range && within != t.ratio.value() - 1) is_wanted_ = false;
+    if (t.slots.exists() && is_wanted_) {
+      slot_ = slot_to_write(t.pages, t.slots[at_.token], p.faults);
+      is_wanted_ = slot_.present();
+    }
+    if (is_wanted_ &&
+        (!is_in_range || (t.turn.width > 0 && position - within >= p.max_positions))) {
+      p.faults.raise(Fault::kPosition);
+      is_wanted_ = false;
+    }
+    is_written_ = is_wanted_ || !t.slots.exists();
+    if (is_wanted_ && t.turn.width > 0)
+      angles_ = p.cos_sin + (position - within) * t.turn.width * (bits_of(p.cos_sin_code) / 8);
+  }
+
+  // Whether the row's values are needed. One that is left out may still be written, as zeros.
+  MLA_DEVICE bool is_wanted() const { return is_wanted_; }
+  MLA_DEVICE bool is_written() const { return is_written_; }
+
+  MLA_DEVICE const char* values() const { return t_.values.row(at_); }
+
+  // `source` is values(), or a pooled row. Every lane of a wave must call this for the same
+  // transform, since lanes exchange values.
+  template <class Lanes>
+  MLA_DEVICE void run(Lanes& lanes, const char* source, Code code) const {
+    const auto read = [&](int col) MLA_INLINE_LAMBDA {
+      return is_wanted_ && col < t_.width ? read_chunk(source, col, code, t_.aligned) : Values{};
+    };
+    const Moments moments = measure(lanes, read);
+    MLA_NO_UNROLL
+    for (int first = 0; first < t_.width; first += kStepWidth) {
+      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
+        own = read(first + col);
+        if (is_wanted_ && first + col < t_.norm.width) normalize(first + col, moments, own);
+      });
+      if (first < t_.turn.first_col + t_.turn.width && first + kStepWidth > t_.turn.first_col)
+        apply_rope(lanes, first);
+      if (t_.hadamard > 0) apply_hadamard(lanes);
+      lanes.with_largest(group_chunks(t_.packing),
+                         [&](int col, const Values& own, uint32_t largest) MLA_INLINE_LAMBDA {
+                           if (is_written_ && first + col < t_.width)
+                             store(first + col, own, largest);
+                         });
+    }
+  }
+
+ private:
+  struct Moments {
+    float mean = 0;
+    float factor = 1;  // the reciprocal of the deviation
+  };
+
+  // The variance is taken around the mean in a pass of its own, so that a large mean cannot swamp
+  // it.
+  template <class Lanes, class Read>
+  MLA_DEVICE Moments measure(Lanes& lanes, Read read) const {
+    Moments moments;
+    if (t_.norm.width == 0) return moments;
+    MLA_NO_UNROLL
+    for (int power = t_.norm.subtracts_mean ? 1 : 2; power <= 2; ++power) {
+      const float total = lanes.sum([&](int first) MLA_INLINE_LAMBDA {
+        float sum = 0;
+        MLA_UNROLL_TWICE
+        for (int col = first; col < t_.norm.width; col += kStepWidth) {
+          const Values values = read(col);
+          MLA_UNROLL
+          for (const float value : values.at)
+            sum = fmaf(value - moments.mean, power == 2 ? value - moments.mean : 1, sum);
+        }
+        return sum;
+      });
+      const float mean = total / static_cast<float>(t_.norm.width);
+      if (power == 1) moments.mean = mean;
+      if (power == 2) moments.factor = 1 / sqrtf(mean + t_.norm.epsilon);
+    }
+    return moments;
+  }
+
+  MLA_DEVICE void normalize(int col, Moments moments, Values& own) const {
+    const Norm& norm = t_.norm;
+    MLA_UNROLL
+    for (float& value : own.at) value = (value - moments.mean) * moments.factor;
+    if (norm.weight != nullptr) {
+      const Values weights = read_chunk(norm.weight, col, norm.code, t_.aligned);
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) own.at[i] *= weights.at[i];
+    }
+    if (norm.bias != nullptr) {
+      const Values biases = read_chunk(norm.bias, col, norm.code, t_.aligned);
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) own.at[i] += biases.at[i];
+    }
+  }
+
+  template <class Lanes>
+  MLA_DEVICE void apply_rope(Lanes& lanes, int first) const {
+    const Turn& turn = t_.turn;
+    const int pairs = turn.width / 2;
+    // With interleaved pairs, a lane's partners are among its own values.
+    const int apart = turn.pairs_halves ? pairs / kChunkValues : 0;
+    lanes.exchange(apart, [&](int col, Values& own, const Values& other) MLA_INLINE_LAMBDA {
+      const int start = first + col - turn.first_col;
+      if (angles_ == nullptr || start < 0 || start >= turn.width) return;
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) {
+        const int index = start + i;
+        const bool is_second = turn.pairs_halves ? start >= pairs : i % 2 != 0;
+        const int angle = turn.pairs_halves ? index - (is_second ? pairs : 0) : index / 2;
+        const float across = other.at[i];
+        const float beside = other.at[i ^ 1];
+        const float partner = turn.pairs_halves ? across : beside;
+        const float sine = read_plain(angles_, pairs + angle, p_.cos_sin_code) * turn.sine_sign;
+        own.at[i] = fmaf(own.at[i], read_plain(angles_, angle, p_.cos_sin_code),
+                         (is_second ? partner : -partner) * sine);
+      }
+    });
+  }
+
+  // The fast Walsh-Hadamard transform: three stages within each chunk, and the rest between lanes.
+  template <class Lanes>
+  MLA_DEVICE void apply_hadamard(Lanes& lanes) const {
+    lanes.each([&](int /*col*/, Values& own) MLA_INLINE_LAMBDA {
+      own = scaled(own, t_.hadamard_factor);
+      MLA_UNROLL
+      for (int mask = 1; mask < kChunkValues; mask *= 2) {
+        const Values before = own;
+        MLA_UNROLL
+        for (int i = 0; i < kChunkValues; ++i)
+          own.at[i] = before.at[i ^ mask] + ((i & mask) != 0 ? -before.at[i] : before.at[i]);
+      }
+    });
+    MLA_NO_UNROLL
+    for (int mask = 1; mask * kChunkValues < t_.hadamard; mask *= 2) {
+      lanes.exchange(mask, [&](int col, Values& own, const Values& other) MLA_INLINE_LAMBDA {
+        const float sign = (col & mask * kChunkValues) != 0 ? -1.0F : 1.0F;
+        MLA_UNROLL
+        for (int i = 0; i < kChunkValues; ++i) own.at[i] = fmaf(own.at[i], sign, other.at[i]);
+      });
+    }
+  }
+
+  MLA_DEVICE void store(int col, const Values& values, uint32_t largest) const {
+    const Packing& packing = t_.packing;
+    const bool has_cache = t_.slots.exists();
+    const QuantizedRow row(t_.target,
+                           has_cache ? RowIndex{slot_.page, slot_.token, at_.head} : at_);
+    float unstored_scale = 1;
+    if (packing.scheme.latent == Code::kFloat) {
+      write_floats(reinterpret_cast<float*>(row.start()), col, values, t_.aligned);
+    } else if (has_cache || !packing.is_block()) {
+      const float whole_scale = packing.is_block() ? 1 : t_.target.whole_scale();
+      CacheRow{row, packing, t_.width, t_.aligned, t_.min_scale_log2, whole_scale}.store(
+          col, values, largest);
+    } else {
+      const uint32_t code = choose_scale(packing.scheme, largest, t_.min_scale_log2);
+      const float scale = row.decode_scale(code);
+      row.store(col, t_.width, t_.aligned, quantize(packing, values, scale));
+      if (t_.target.scales.data == nullptr) {
+        unstored_scale = scale;
+      } else if (col % (1 << packing.scheme.group_log2) == 0) {
+        store_scale(col >> packing.scheme.group_log2, code);
+      }
+    }
+    const HeadWeights& weights = t_.head_weights;
+    if (col == 0 && weights.folded != nullptr) {
+      const float weight = is_wanted_ ? read_plain(weights.given.row(at_), 0, weights.code) : 0;
+      weights.folded[row_] = weight * weights.factor * unstored_scale;
+    }
+  }
+
+  // Stores a scale of `out`. Unlike those of a cache, a row's words need not be contiguous.
+  MLA_DEVICE void store_scale(int group, uint32_t code) const {
+    char* first = t_.target.scales.row(at_);
+    if (t_.packing.scheme.scale == Code::kFloat) {
+      *reinterpret_cast<float*>(first + group * t_.scale_word_stride) = bit_cast<float>(code);
+    } else {
+      first[group / 4 * t_.scale_word_stride + group % 4] = static_cast<char>(code);
+    }
+  }
+
+  const Prepare& p_;
+  const Transform& t_;
+  int row_;
+  RowIndex at_;
+  KeySlot slot_{0, 0};
+  bool is_wanted_ = false;
+  bool is_written_ = false;
+  const char* angles_ = nullptr;
+};
+
+}  // namespace mla
