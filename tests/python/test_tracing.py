@@ -23,6 +23,21 @@ def append_and_gather(x):
     return tensors.cache_gather(cache, pages(x)["page_table"], offsets, x.shape[0]), cache
 
 
+def prepare(x):
+    rope = {"positions": pages(x)["kv_lens"] % 2, "cos_sin": x[0, :, :64]}
+    options = {"norm": "rms", "out_dtype": torch.uint8, "head_weights": x[..., 0]}
+    return tuple(tensors.prepare(x, **rope, **options))
+
+
+def pool(x):
+    state, requests = (
+        x.new_zeros(x.shape[0], 1, 2, 128, dtype=torch.float32),
+        pages(x)["kv_lens"] - 2,
+    )
+    options = {"gates": x[:, 1], "state": state, "state_indices": requests, "positions": requests}
+    return tensors.prepare(x[:, 0], **options).out, state
+
+
 def scan(x):
     u = x.float()
     return (tensors.scan(u, u, -u[0, :, :8].abs(), u, u, softplus=True),)
@@ -50,6 +65,8 @@ CALLS = {
     "prefill": lambda x: tensors.prefill(x[None], k=x[None], v=x[None], causal=True),
     "merge": lambda x: tensors.merge([x, -2 * x], [x[..., 0].float(), x[..., 1].float()]),
     "cache": append_and_gather,
+    "prepare": prepare,
+    "pool": pool,
     "select": lambda x: tensors.select(x, x[..., 0].float(), x, 3, **pages(x)),
     "topk": lambda x: tensors.topk(x.float(), 5),
     "vsa": lambda x: (tensors.vsa(x[None], x[None], x[None], 1),),

@@ -110,6 +110,9 @@ class Context:
     def cache_gather(self, args: abi.GatherArgs, stream: int = 0) -> None:
         check(lib.mla_cache_gather(self._handle, args, stream))
 
+    def prepare(self, args: abi.PrepareArgs, stream: int = 0) -> None:
+        check(lib.mla_prepare(self._handle, args, stream))
+
     def decode_query(self, args: abi.AttentionArgs) -> Needs:
         return self._query(lib.mla_decode_query, args)
 

@@ -70,7 +70,7 @@ def flash_mla_with_kvcache_fp8(
         kv_lens=cache_seqlens,
         q_scale=descale_q,
         cache_scale=descale_k,
-        fp8_products=fp8_products,
+        products="fp8" if fp8_products else None,
     )
     return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
 
@@ -100,7 +100,7 @@ def flash_mla_with_kvcache_fp8_with_cat(
         q_rope=q_pe,
         q_scale=descale_q,
         cache_scale=descale_k,
-        fp8_products=fp8_products,
+        products="fp8" if fp8_products else None,
     )
     return decode(inputs, head_dim_v, tile_scheduler_metadata, softmax_scale, causal)
 

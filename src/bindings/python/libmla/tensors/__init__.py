@@ -9,6 +9,7 @@ from ._attention import AttentionOptions, decode, empty_plan, prefill
 from ._cache import AppendOptions, CacheOptions, GatherOptions, cache_append, cache_gather
 from ._call import FORMATS, HALVES, Call, context_for, current_stream, strides_of
 from ._merge import MergeOptions, merge
+from ._prepare import Prepared, PrepareOptions, prepare
 from ._scan import ScanOptions, scan
 from ._select import SelectOptions, TopkOptions, select, topk
 from ._vsa import VsaOptions, vsa
@@ -22,6 +23,8 @@ __all__ = [
     "Call",
     "GatherOptions",
     "MergeOptions",
+    "PrepareOptions",
+    "Prepared",
     "ScanOptions",
     "SelectOptions",
     "TopkOptions",
@@ -34,6 +37,7 @@ __all__ = [
     "empty_plan",
     "merge",
     "prefill",
+    "prepare",
     "scan",
     "select",
     "strides_of",

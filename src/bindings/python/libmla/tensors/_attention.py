@@ -59,7 +59,8 @@ class AttentionOptions(CacheOptions, total=False):
     topk_lengths: Tensor | None  # [tokens], the entries of each list that count
     request_topk_lengths: Tensor | None  # [batch], the same for all of a request's lists in decode
 
-    # More keys for the same softmax of a sparse call. Each is as the option without the prefix.
+    # More keys for the same softmax, in a call with `indices` or a window. Each is as the option
+    # without the prefix. With a window and no second_indices, a query sees all of these keys.
     second_cache: Tensor | None
     second_cache_format: str | None
     second_cache_fnuz: bool | None
@@ -72,6 +73,7 @@ class AttentionOptions(CacheOptions, total=False):
     second_by_position: bool | None
     second_topk_lengths: Tensor | None
     second_request_topk_lengths: Tensor | None
+    second_ratio: int | None  # or at position p, only the first (p + 1) // second_ratio
 
     # Block-sparse attention, in blocks of 64.
     block_indices: Tensor | None  # [batch, heads, q_blocks, list_size]
@@ -90,8 +92,7 @@ class AttentionOptions(CacheOptions, total=False):
     plan: Tensor | None
 
     batch_invariant: bool | None
-    fp8_products: bool | None
-    int16_products: bool | None
+    products: str | None  # "exact", "fp8" or "int16"
     kernel: str | None
 
     # Results.

@@ -20,6 +20,7 @@ from .._abi import (
     Mask,
     Partition,
     Products,
+    Rounding,
     SecondCache,
     Selection,
     SharedPrefix,
@@ -40,12 +41,13 @@ from ._description import (
 _NEEDS = {
     **dict.fromkeys(["k_rope", "v", "kv_offsets"], "k"),
     **dict.fromkeys(["page_table", "page_offsets", "indices", "cache_rope"], "cache"),
-    **dict.fromkeys(["topk_lengths", "request_topk_lengths", "second_cache"], "indices"),
+    **dict.fromkeys(["topk_lengths", "request_topk_lengths"], "indices"),
     **dict.fromkeys(["second_topk_lengths", "second_request_topk_lengths"], "second_indices"),
     **dict.fromkeys(["block_counts", "block_sizes"], "block_indices"),
     **dict.fromkeys(["partition_rank", "partition_run", "total_lens"], "partition_ranks"),
     "second_indices": "second_cache",
     "second_cache_rope": "second_cache",
+    "second_ratio": "second_cache",
     "partition_ranks": "partition_rank",
     "prefix_lens": "prefix_offsets",
     "prefix_offsets": "prefix_lens",
@@ -91,10 +93,13 @@ def _cached_keys(
             args.selection, args.mask = pointer(Selection()), Mask.NONE
     if "second_cache" in inputs:
         cache = call.paged_cache("second_cache", d_qk, d_v, cache.d_rope)
-        second = SecondCache(cache=pointer(cache))
-        second.selection = pointer(
-            _selection(call, second, cache, args.batch, "second_", is_decode)
-        )
+        second = SecondCache(cache=pointer(cache), ratio=call.positive("second_ratio"))
+        if "indices" in inputs or "second_indices" in inputs:
+            selection = _selection(call, second, cache, args.batch, "second_", is_decode)
+            second.selection = pointer(selection)
+        else:
+            call.pages(second, args.batch, "second_")
+            call.lengths(second, args.batch, "second_")
         args.second = pointer(second)
     return d_v
 
@@ -163,7 +168,7 @@ def _masks(call: Description, args: AttentionArgs) -> None:
 def _results(call: Description, args: AttentionArgs, d_v: int) -> Tensor:
     inputs = call.inputs
     out = call.tensor("out", call.for_tokens(args.heads, d_v), (*HALVES, *FLOAT32))
-    args.out_format, args.out_rounding = format_of(out), call.rounding()
+    args.out_format, args.out_rounding = format_of(out), call.choice("rounding", Rounding)
     call.strided(args, "out", "out_strides", "out", call.by_request(out))
     for name in ("lse", "max_logits"):
         if name in inputs:
@@ -208,11 +213,7 @@ def _describe(call: Description, is_decode: bool) -> Launch:
     args.softmax_scale, args.kernel = call.positive("softmax_scale"), call.kernel()
     args.batch_invariant = bool(inputs.get("batch_invariant"))
     args.softcap = call.positive("softcap")
-    if inputs.get("fp8_products") and inputs.get("int16_products"):
-        raise ValueError("fp8_products and int16_products are both set; a call has one kind")
-    args.products = Products.FP8 if inputs.get("fp8_products") else Products.EXACT
-    if inputs.get("int16_products"):
-        args.products = Products.INT16
+    args.products = call.choice("products", Products)
 
     if _results(call, args, d_v).numel() == 0:
         return do_nothing

@@ -78,9 +78,7 @@ def _describe_append(call: Description) -> Launch:
     keys, cache = _keys_and_cache(call, args, "keys", ("strides", "rope_strides"), d_rope)
     args.format, args.cache, args.tokens = format_of(keys), pointer(cache), len(keys)
     for name in ("slots", "positions") if d_rope else ("slots",):
-        array = call.check(name, inputs.get(name), (len(keys),), (torch.int32, torch.int64))
-        field = f"{name}_64" if array.dtype == torch.int64 else name
-        call.packed(args, field, name, array.shape, (array.dtype,))
+        call.integers(args, name, len(keys))
     context = call.context
     return (lambda _, stream: context.cache_append(args, stream)) if len(keys) else do_nothing
 

@@ -36,6 +36,8 @@ _BLOCK_FORMATS = [
     (Format.FP8_132, 132, 128),
     (Format.FP8_132_SHUFFLED, 132, 128),
     (Format.FP8_132_MX, 132, 128),
+    (Format.FP4_68, 68, 128),
+    (Format.FP4_352, 352, 576),
 ]
 _Q8_BYTES, _Q8_VALUES = 34, 32  # in a block of q8_0
 _FORMAT_NAMES = {each.value: name.lower() for name, each in Format.__members__.items()}

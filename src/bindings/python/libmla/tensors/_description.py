@@ -7,12 +7,13 @@ notes which field holds the address of which input, so a later call sets only th
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._abi import Cache, CacheStrides, Encoding, Format, Rounding, Strides
+from .._abi import Cache, CacheStrides, Encoding, Format, Strides
 from .._context import Needs
 from .._struct import Struct
 from ._call import FORMATS, Call, Shape, has_plain_strides, strides_of
@@ -69,6 +70,12 @@ class Description(Call):
         if name in self.inputs:
             tensor = self.check(name, self.inputs[name], shape, types)
             self.point(struct, field, name, tensor if tensor.is_contiguous() else self._copy(name))
+
+    def integers(self, struct: Struct, name: str, size: int) -> None:
+        """Points a field, or its 64-bit form, at the input of the same name."""
+        array = self.check(name, self.inputs.get(name), (size,), (torch.int32, torch.int64))
+        field = f"{name}_64" if array.dtype == torch.int64 else name
+        self.packed(struct, field, name, array.shape, (array.dtype,))
 
     def factor(self, struct: Struct, field: str, name: str) -> None:
         """Points a field at an optional single float, with any number of axes."""
@@ -171,11 +178,12 @@ class Description(Call):
             raise ValueError(f"{name} is {self.inputs[name]}; it must be positive, or None")
         return self.inputs.get(name, 0)
 
-    def rounding(self) -> Rounding:
-        name, names = self.inputs.get("rounding", "nearest_even"), Rounding.__members__
-        if name.upper() not in names:
-            raise ValueError(f"rounding is {name!r}; it must be in {[n.lower() for n in names]}")
-        return names[name.upper()]
+    def choice(self, option: str, kind: type[IntEnum]) -> int:
+        """An optional name of one of an enum's values. The default is 0."""
+        name, names = self.inputs.get(option), kind.__members__
+        if name is not None and name.upper() not in names:
+            raise ValueError(f"{option} is {name!r}; it must be in {[n.lower() for n in names]}")
+        return 0 if name is None else names[name.upper()]
 
     def kernel(self) -> bytes | None:
         return self.inputs["kernel"].encode() if "kernel" in self.inputs else None

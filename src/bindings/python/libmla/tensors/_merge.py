@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import Tensor
 
-from .._abi import MergeArgs, States
+from .._abi import MergeArgs, Rounding, States
 from ._call import HALVES
 from ._description import FLOAT32, Description, Inputs, Launch, do_nothing, format_of
 from ._operator import Operator, given, require_tensor
@@ -42,7 +42,7 @@ def _describe(call: Description) -> Launch:
     out = call.tensor("out", (None,) * (4 if call.ndim("out") == 4 else 3), _TYPES)
     args = MergeArgs(batch=len(out), q_len=out.shape[1] if out.ndim == 4 else 1, inputs=count)
     args.heads, args.d_v = out.shape[-2:]
-    args.out_format, args.out_rounding = format_of(out), call.rounding()
+    args.out_format, args.out_rounding = format_of(out), call.choice("rounding", Rounding)
     _place(call, args, "out", "out", out)
     if "lse" in inputs:
         lse = call.check("lse", inputs["lse"], out.shape[:-1], FLOAT32)

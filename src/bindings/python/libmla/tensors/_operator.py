@@ -89,6 +89,7 @@ class Operator:
             key: _KINDS[kind] for key, kind in {**parameters, **hints}.items() if kind in _KINDS
         }
         self._allocation_options = [key for key in hints if key not in self._kinds]
+        # PyTorch allows a schema 64 arguments, all of which attention has.
         schema = ", ".join(map(self._declare, self._kinds))
         _library.define(f"{name}({schema}) -> ()")
         _library.impl(name, self._run_dispatched, "CompositeExplicitAutograd")

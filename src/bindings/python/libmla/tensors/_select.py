@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import Tensor
 
-from .._abi import IndexKind, Mask, Products, SelectArgs, TopkArgs
-from ._description import E4M3, FLOAT32, Description, Inputs, Launch, do_nothing
+from .._abi import Expansion, Format, IndexKind, Mask, Products, SelectArgs, TopkArgs
+from ._description import E4M3, FLOAT32, INT32, Description, Inputs, Launch, do_nothing
 from ._operator import Operator, given, require_tensor
 
 if TYPE_CHECKING:
@@ -37,16 +37,51 @@ class SelectOptions(_ListOptions, total=False):
     cache_fnuz: bool | None
     causal: bool | None
     by_position: bool | None
-    fp8_products: bool | None
+    products: str | None
     kernel: str | None
     max_kv_len: int | None  # the longest request; default: what the page table has room for
     scores: Tensor | None  # [tokens, max_kv_len] of float32; written only if it is given
 
+    q_scales: Tensor | None  # [tokens, heads, 1] of int32: four e8m0 codes, for q of e2m1 in uint8
+    ratio: int | None  # the tokens that a key stands for; kv_lens still counts tokens
+    expand: str | None  # "tokens" or "with_tail": the lists name those tokens, by position
+    starts: Tensor | None  # [tokens], the first key that each sees
+    ends: Tensor | None  # [tokens], the first later key that it does not
+    keep_first: int | None  # a token's first keys that are always chosen
+    keep_last: int | None
+    block_size: int | None
+    best_blocks: Tensor | None  # [tokens, blocks]; written only if it is given
+    candidates: Tensor | None  # [tokens, blocks], the blocks to choose from
+
+
+def _list_size(inputs: Inputs) -> int:
+    ratio: int = inputs.get("ratio", 1)
+    expand = inputs.get("expand", "none").lower()
+    keys: int = inputs["topk"]
+    return keys if expand == "none" else keys * ratio + (ratio - 1 if expand == "with_tail" else 0)
+
 
 def _lists(call: Description, args: Any, rows: Sequence[int]) -> None:
     args.topk = call.positive("topk")
-    args.indices_stride = call.table(args, "indices", "out", (*rows, args.topk))
+    args.indices_stride = call.table(args, "indices", "out", (*rows, _list_size(call.inputs)))
     call.packed(args, "counts", "counts", rows)
+
+
+def _choice(call: Description, args: SelectArgs) -> None:
+    """Describes which keys each token may choose, and which it must."""
+    inputs = call.inputs
+    args.ratio, args.expand = (
+        call.positive("ratio"),
+        call.choice("expand", Expansion),
+    )
+    args.keep_first, args.keep_last = inputs.get("keep_first", 0), inputs.get("keep_last", 0)
+    args.block_size = call.positive("block_size")
+    for name in ("starts", "ends"):
+        call.packed(args, name, name, call.for_tokens())
+    for name in ("best_blocks", "candidates"):
+        if name in inputs:
+            call.packed(args, name, name, call.for_tokens(None))
+            args.blocks = inputs[name].shape[-1]
 
 
 def _describe_topk(call: Description) -> Launch:
@@ -62,21 +97,28 @@ def _describe_topk(call: Description) -> Launch:
 
 def _describe_select(call: Description) -> Launch:
     inputs, args, context = call.inputs, SelectArgs(), call.context
-    q = call.queries(args, (torch.bfloat16, *E4M3))
+    is_e2m1 = "q_scales" in inputs
+    q = call.queries(args, (torch.uint8,) if is_e2m1 else (torch.bfloat16, *E4M3))
+    if is_e2m1:
+        scales = call.tensor("q_scales", (*q.shape[:-1], 1), INT32)
+        scales = scales.as_strided(scales.shape, (*scales.stride()[:-1], 1)).view(torch.uint8)
+        call.strided(args, "q_scales", "q_scales_strides", "q_scales", call.by_request(scales))
+        args.q_format = Format.E2M1
     weights = call.check("weights", inputs.get("weights"), q.shape[:-1], FLOAT32)
     call.per_head(args, "weights", "weights", weights)
-    args.cache = pointer(call.paged_cache("cache", q.shape[-1]))
+    args.cache = pointer(call.paged_cache("cache", q.shape[-1] * (2 if is_e2m1 else 1)))
     call.pages(args, args.batch)
     call.lengths(args, args.batch)
     _lists(call, args, q.shape[:-2])
+    _choice(call, args)
     args.max_kv_len, args.kernel = call.positive("max_kv_len"), call.kernel()
     if "scores" in inputs:
         shape = call.for_tokens(args.max_kv_len or None)
         args.scores_stride = call.table(args, "scores", "scores", shape, FLOAT32)
         args.max_kv_len = inputs["scores"].shape[-1]
     args.mask = Mask.CAUSAL if inputs.get("causal") else Mask.NONE
-    args.kind = IndexKind.POSITION if inputs.get("by_position") else IndexKind.SLOT
-    args.products = Products.FP8 if inputs.get("fp8_products") else Products.EXACT
+    args.kind = IndexKind.POSITION if inputs.get("by_position") or args.expand else IndexKind.SLOT
+    args.products = call.choice("products", Products)
     if q.shape[:-2].numel() == 0:
         return do_nothing
     return call.with_workspace(args, context.select_query, context.select)
@@ -88,7 +130,7 @@ def _allocate(name: str, row_axes: int, inputs: Inputs) -> None:
     first = inputs[name]
     rows = first.shape[:-row_axes]
     if "out" not in inputs:
-        inputs["out"] = first.new_empty((*rows, max(inputs["topk"], 0)), dtype=torch.int32)
+        inputs["out"] = first.new_empty((*rows, max(_list_size(inputs), 0)), dtype=torch.int32)
     if "counts" not in inputs:
         inputs["counts"] = first.new_empty(rows, dtype=torch.int32)
 
@@ -105,7 +147,7 @@ _select = Operator(
     "select",
     {"q": Tensor, "weights": Tensor, "cache": Tensor, "topk": int},
     SelectOptions,
-    ["out", "counts", "scores"],
+    ["out", "counts", "scores", "best_blocks"],
     _describe_select,
     lambda inputs: _allocate("q", 2, inputs),
 )
