@@ -35,15 +35,18 @@ def test_the_gpu_gives_what_the_cpu_gave(file):
     operator(**on_cpu)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         operator(**on_gpu)
-    if name != "cache_append":
-        on_gpu["out"].zero_()
+    result = "out" if "out" in inputs else "cache"
+    if result == "out":
+        on_gpu["out"].view(torch.uint8).zero_()
     graph.replay()
 
-    result = "cache" if name == "cache_append" else "out"
     found, wanted = on_gpu[result].cpu(), on_cpu[result]
     if name == "select":
         for ours, theirs in zip(found.flatten(0, -2), wanted.flatten(0, -2), strict=True):
             assert torch.isin(ours, theirs).float().mean() >= 0.99
+    elif name == "prepare":
+        # The back ends sum a norm in different orders, which can move a value across a tie.
+        assert (found.view(torch.uint8) == wanted.view(torch.uint8)).float().mean() >= 0.999
     elif name.startswith("cache_"):
         assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))
     else:

@@ -8,14 +8,8 @@ from libmla_integrations.vllm import sharded_select
 from triton.runtime.interpreter import InterpreterBuilder
 from vllm import _custom_ops
 from vllm.distributed import get_dcp_group
-from vllm.model_executor.models import deepseek_v2
 from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.cpu_worker import CPUWorker
-
-
-def quantize_groups(x, size, **_):
-    scales = (x.float().abs().amax(-1, keepdim=True).clamp(1e-10) / 448).log2().ceil().exp2()
-    return (x / scales).to(torch.float8_e4m3fn), scales
 
 
 def gather_rows(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts):
@@ -57,7 +51,6 @@ def recording_ranks(select):
 class Worker(CPUWorker):
     def __init__(self, *args, **options):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
-        deepseek_v2.per_token_group_quant_fp8 = quantize_groups
         _custom_ops.cp_gather_cache = gather_rows
         InterpreterBuilder.create_masked_load = taking_integer_masks(
             InterpreterBuilder.create_masked_load
