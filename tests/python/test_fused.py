@@ -5,9 +5,9 @@ import pytest
 torch = pytest.importorskip("torch")
 from libmla import tensors
 from libmla.flash_mla import fused_norm_rope_attn_rope_cast as fused
+from v41_reference import rope
 
 from reference import assert_statistic, attend, ints, normal
-from v41_reference import rope
 
 TOKENS, HEADS, GROUP, KEYS, RANK = 5, 16, 8, 64, 128
 
