@@ -135,7 +135,7 @@ def prefill(
     norm = enable_q_norm, rms_norm_eps
     rope = token_positions, is_rope_neox_style, rope_dim, cos_sin_cache
     cast = n_wv_group, num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
-    return _Steps(*norm, *rope, *cast).around(
+    return _Steps(*(norm + rope + cast)).around(
         q, lambda x: flash_mla_sparse_fwd(x, kv, indices, sm_scale, d_v, attn_sink, topk_length)
     )
 
@@ -194,7 +194,7 @@ def decode(
     norm = enable_q_norm, rms_norm_eps
     rope = token_positions, is_rope_neox_style, rope_dim, cos_sin_cache
     cast = n_wv_group, num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
-    return _Steps(*norm, *rope, *cast).around(q, attend)
+    return _Steps(*(norm + rope + cast)).around(q, attend)
 
 
 def permute_q_b_proj(
