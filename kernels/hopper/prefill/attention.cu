@@ -122,6 +122,27 @@ const char* limits(const Problem& p) {
   return rope_limits(p);
 }
 
+// Lengths are on the device, so this is the mean of the rows that the requests have room for.
+int typical_keys(const Problem& p) {
+  const PagedKeys& rows = p.sources[0].pages;
+  const bool is_shared_out = rows.offsets != nullptr || rows.starts != nullptr;
+  return ceil_div(rows.table_len, is_shared_out ? max(p.batch, 1) : 1);
+}
+
+// A work item is one block's to its end, so a few long ones would leave most SMs idle. hip_mma
+// takes about twice as long for a tile, but splits the keys over all of them.
+const char* defers(const Problem& p, const Device& device) {
+  constexpr int kIdleFactor = 6;
+  constexpr int kLongKeys = 16384;
+  const int64_t work_items =
+      int64_t{max(ceil_div(p.queries.tokens, kConsumers * kMmaRows), p.batch)} * p.heads();
+  const bool is_long = typical_keys(p) >= kLongKeys && p.mask.before == kMaxKeys &&
+                       !p.mask.top_left && p.queries.listing == Listing::kNone;
+  return !p.invariant && is_long && work_items * kIdleFactor <= device.properties().compute_units
+             ? "the call has few queries and many keys, which it does not split"
+             : nullptr;
+}
+
 // The scratch holds the tile scheduler's ticket counter.
 Tiling tiling(const Problem& /*problem*/, const Device& device) {
   return {kMmaRows, device.properties().compute_units, 1, 1, 0, 64};
@@ -148,10 +169,7 @@ WorkOrder order_work(const Problem& p, int* tickets) {
   // The K and V of a section of heads should stay in L2. Each half of the GPU keeps its own copy of
   // what it reads, so this is under half of L2.
   constexpr int64_t kSectionBytes = int64_t{22} << 20;
-  const PagedKeys& rows = p.sources[0].pages;
-  const bool is_shared_out = rows.offsets != nullptr || rows.starts != nullptr;
-  const int64_t head_bytes = int64_t{ceil_div(rows.table_len, is_shared_out ? p.batch : 1)} *
-                             (p.d_qk + p.d_v) * kValueBytes;
+  const int64_t head_bytes = int64_t{typical_keys(p)} * (p.d_qk + p.d_v) * kValueBytes;
   const int heads_per_kv = p.queries.heads_per_kv.value() * p.kv_repeats.value();
   const int64_t section = max<int64_t>(kSectionBytes / head_bytes, 1) * heads_per_kv;
   return {tickets, Divisor(p.heads()), Divisor(heads_per_kv),
@@ -190,7 +208,8 @@ Kernel prefill_kernel() {
                                   .plan = prefill::plan,
                                   .attend = prefill::attend,
                                   .combine = nullptr,
-                                  .splits_kv = false}};
+                                  .splits_kv = false,
+                                  .defers = prefill::defers}};
 }
 
 }  // namespace mla::gpu::hopper
