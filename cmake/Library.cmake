@@ -67,7 +67,8 @@ function(mla_add_host_objects name platform)
   endif()
 
   target_compile_definitions(${name} PRIVATE MLA_HOPPER=$<BOOL:${MLA_HOPPER}>
-    MLA_SELECT=$<BOOL:${MLA_SELECT}> MLA_VSA=$<BOOL:${MLA_VSA}> MLA_SCAN=$<BOOL:${MLA_SCAN}>)
+    MLA_SELECT=$<BOOL:${MLA_SELECT}> MLA_VSA=$<BOOL:${MLA_VSA}> MLA_SCAN=$<BOOL:${MLA_SCAN}>
+    MLA_BACKWARD=$<BOOL:${MLA_BACKWARD}>)
   configure_file(${mla_SOURCE_DIR}/src/api/build_info.hpp.in ${name}_generated/build_info.hpp @ONLY)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}_generated)
   set(${name}_OBJECTS ${objects} PARENT_SCOPE)

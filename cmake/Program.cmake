@@ -3,10 +3,10 @@
 
 add_library(mla_harness_objects OBJECT
   src/harness/accuracy.cpp src/harness/case.cpp src/harness/client.cpp src/harness/generate.cpp
-  src/harness/generate_keys.cpp src/harness/generate_masks.cpp src/harness/operator_case.cpp
+  src/harness/generate_keys.cpp src/harness/generate_masks.cpp src/harness/gradient_case.cpp src/harness/operator_case.cpp
   src/harness/prepare_case.cpp src/harness/scan_case.cpp src/harness/select_case.cpp src/harness/transfer.cpp
   src/harness/values.cpp src/harness/vsa_case.cpp
-  src/reference/attention.cpp src/reference/cache.cpp src/reference/numbers.cpp
+  src/reference/attention.cpp src/reference/cache.cpp src/reference/gradient.cpp src/reference/numbers.cpp
   src/reference/prepare.cpp src/reference/scan.cpp src/reference/select.cpp src/reference/source.cpp
   src/reference/visibility.cpp src/reference/vsa.cpp)
 mla_configure(mla_harness_objects)
@@ -16,7 +16,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/cli/workloads
 file(READ src/cli/workloads.csv workloads_csv)
 configure_file(src/cli/standard_workloads.cpp.in standard_workloads.cpp @ONLY)
 add_library(mla_program_objects OBJECT
-  src/cli/attention_timing.cpp src/cli/bench.cpp src/cli/case_folder.cpp src/cli/check.cpp
+  src/cli/attention_timing.cpp src/cli/backward_timing.cpp src/cli/bench.cpp src/cli/case_folder.cpp src/cli/check.cpp
   src/cli/csv.cpp src/cli/demo.cpp src/cli/info.cpp src/cli/layer_timing.cpp src/cli/main.cpp src/cli/operator_timing.cpp
   src/cli/options.cpp src/cli/sweep.cpp src/cli/text.cpp src/cli/timing.cpp src/cli/workloads.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp)

@@ -16,7 +16,7 @@ enum { RATIO = 4, RING = 2 * RATIO, WINDOW = 128, TOPK = 32, GROUP = 128 };
 enum { PAGE_SIZE = 64, PAGES = 4, TOKENS = 200, DECODE_STEPS = 10 };
 
 /* One token's share of every projection, in bf16. */
-typedef struct projected {
+typedef struct {
   uint16_t latent[RANK], key[D];
   uint16_t values[2 * D], gates[2 * D], index_values[2 * INDEX_D], index_gates[2 * INDEX_D];
   uint16_t head_weights[INDEX_HEADS];

@@ -30,6 +30,13 @@ TEST(Cpp, ReachesTheOtherOperators) {
   expect_failure_of("mla_select", [&] { context.select({}); });
   expect_failure_of("mla_vsa_query", [&] { context.vsa_query({}); });
   expect_failure_of("mla_vsa", [&] { context.vsa({}); });
+  expect_failure_of("mla_scan_query", [&] { context.scan_query({}); });
+  expect_failure_of("mla_prefill_backward_query", [&] { context.prefill_backward_query({}); });
+  expect_failure_of("mla_prefill_backward", [&] { context.prefill_backward({}); });
+  expect_failure_of("mla_vsa_backward_query", [&] { context.vsa_backward_query({}); });
+  expect_failure_of("mla_vsa_backward", [&] { context.vsa_backward({}); });
+  expect_failure_of("mla_scan_backward_query", [&] { context.scan_backward_query({}); });
+  expect_failure_of("mla_scan_backward", [&] { context.scan_backward({}); });
   expect_failure_of("mla_scan", [&] { context.scan({}); });
 }
 

@@ -229,6 +229,25 @@ TEST_F(Program, BenchNamesAColumnThatItIgnores) {
   expect_run("bench --list --workloads " + workloads, 0, {"ignoring the column 'pagesize'"});
 }
 
+TEST_F(Program, BenchTimesWhatServersSend) {
+  const std::string batch = "bench --device cpu --batch 2 --heads 2 --kv-len 40 ";
+  expect_run(batch + "--prompt 5 --token-room 20 --plan stale", 0, {"custom"});
+  expect_run(batch + "--op sparse_decode --q-len 3 --topk 9 --overlap 40", 0, {"custom"});
+  expect_run(batch + "--op dense_prefill --prompt 5", 2, {"prompt and token_room need a decode"});
+}
+
+TEST_F(Program, BenchTimesBackwardPasses) {
+  const std::string shape =
+      "bench --device cpu --pass backward --batch 1 --heads 1 --q-len 9 --kv-len 9 ";
+  expect_run(shape + "--op decode", 2, {"pass is backward; only"});
+  for (const auto& [op, serves] : {std::pair{"dense_prefill", MLA_OPERATOR_PREFILL_BACKWARD},
+                                   {"vsa --topk 64", MLA_OPERATOR_VSA_BACKWARD},
+                                   {"scan --channels 3", MLA_OPERATOR_SCAN_BACKWARD}}) {
+    if (kernels_of(serves).empty()) GTEST_SKIP() << "this build lacks the backward pass of " << op;
+    expect_run(shape + "--op " + op, 0, {"times its forward call"});
+  }
+}
+
 TEST_F(Program, BenchListsTheStandardWorkloads) {
   expect_run("bench --list 'dense-s*' --page-size 16", 0,
              {"dense-skewed,decode,64,1,16,512,skewed,bf16,576,0,0,16,none,0,default,default,0,0,"

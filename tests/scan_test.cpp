@@ -1,4 +1,6 @@
 // mla_scan.
+#include "src/reference/scan.hpp"
+
 #include <cmath>
 
 #include "src/harness/scan_case.hpp"
@@ -12,8 +14,8 @@ using harness::ScanShape;
 
 class ScanTest : public OperatorTest<harness::ScanCall> {
  protected:
-  void check_case(ScanCase& host, int max_channels = INT_MAX) const {
-    run(host);
+  void check_case(ScanCase& host, int max_channels = INT_MAX, uint32_t expected_faults = 0) const {
+    run(host, expected_faults);
     const harness::Accuracy accuracy = host.measure(max_channels);
     EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
     const mla_scan_args& a = host.args;
@@ -21,10 +23,13 @@ class ScanTest : public OperatorTest<harness::ScanCall> {
       return std::ranges::count_if(
           words, [](auto word) { return word != static_cast<decltype(word)>(-1); });
     };
+    int64_t steps = 0;
+    for (int request = 0; request < a.batch; ++request)
+      steps += reference::ScanChannel(a, request, 0).steps;
     const bool is_wide = a.format == MLA_FORMAT_FP32 || a.out_format == MLA_FORMAT_FP32;
     EXPECT_EQ(is_wide ? written(host.view<uint32_t>(host.args.out))
                       : written(host.view<uint16_t>(host.args.out)),
-              int64_t{a.batch} * a.channels * a.steps);
+              steps * a.channels);
   }
 
   void check_shape(const ScanShape& shape, int max_channels = INT_MAX) const {
@@ -76,6 +81,70 @@ TEST_P(ScanTest, SharedGroupsAndDeltas) {
 
 TEST_P(ScanTest, WithNoOptionalPart) {
   check_shape({.batch = 2, .channels = 5, .steps = 70, .bare = true});
+}
+
+TEST_P(ScanTest, AGateAndChannelsLast) {
+  for (const int steps : {1, 45}) {
+    check_shape({.batch = 2, .channels = 6, .steps = steps, .gate = true});
+    for (const Layout layout : {Layout::kPacked, Layout::kHeadMajor, Layout::kMisaligned})
+      check_shape({.batch = 2,
+                   .channels = 6,
+                   .steps = steps,
+                   .groups = 2,
+                   .format = MLA_FORMAT_BF16,
+                   .layout = layout,
+                   .gate = true,
+                   .channels_last = true});
+  }
+}
+
+TEST_P(ScanTest, RaggedRequests) {
+  for (const bool channels_last : {false, true})
+    check_shape({.channels = 5, .channels_last = channels_last, .lengths = {40, 0, 1, 67, 32, 5}});
+}
+
+TEST_P(ScanTest, APoolOfStatesInEveryFormat) {
+  for (const mla_format format : {0, int{MLA_FORMAT_BF16}, int{MLA_FORMAT_FP16}}) {
+    for (const int steps : {1, 9}) {
+      ScanCase host({.batch = 5,
+                     .channels = 7,
+                     .steps = steps,
+                     .layout = Layout::kPadded,
+                     .pool = true,
+                     .state_format = format});
+      check_case(host);
+      // Of the seven slots, only those of the four requests that are not padding are written.
+      const auto bytes = format != 0 ? host.view<std::byte>(host.args.final_state_16)
+                                     : host.view<std::byte>(host.args.final_state);
+      const size_t size = bytes.size() / 7;
+      for (size_t slot = 0; slot < 7; ++slot)
+        EXPECT_EQ(harness::is_poison(bytes.subspan(slot * size, size)), slot < 2 || slot == 3)
+            << slot;
+    }
+  }
+}
+
+TEST_P(ScanTest, BadOffsetsAndIndicesLeaveOutTheirRequests) {
+  ScanCase host({.channels = 3, .lengths = {9, 8, 7, 6, 5, 4}, .pool = true});
+  host.view<int32_t>(host.args.offsets)[2] = 99;
+  host.view<int32_t>(host.args.state_indices)[4] = host.args.state_slots;
+  check_case(host, INT_MAX, MLA_FAULT_Q_OFFSETS | MLA_FAULT_STATE);
+}
+
+TEST_P(ScanTest, Segments) {
+  check_shape({.batch = 2, .channels = 3, .steps = 1000, .segments = 7});
+  check_shape(
+      {.channels = 3, .gate = true, .lengths = {300, 0, 20, 9, 129}, .pool = true, .segments = 64});
+}
+
+TEST_P(ScanTest, SegmentsUpdateAStateInPlace) {
+  ScanCase host({.channels = 3, .steps = 200, .segments = 4});
+  const std::span initial = host.view<float>(host.args.initial_state);
+  std::ranges::copy(initial, host.args.final_state);
+  Device device(client(), host);
+  device.args.initial_state = device.args.final_state;
+  finish(device, host);
+  EXPECT_TRUE(host.measure().passed());
 }
 
 TEST_P(ScanTest, LongSequences) {
@@ -155,6 +224,15 @@ TEST_P(ScanTest, BadArguments) {
   EXPECT_REFUSED(host, "u_strides.group is 5", call.args.u_strides.group = 5);
   EXPECT_REFUSED(host, "out_strides.row is 4; it must be at least 5",
                  call.args.out_strides.row = 4);
+  EXPECT_REFUSED(host, "step_strides.u is 5; it must be at least 6", call.args.step_strides.u = 5);
+  EXPECT_REFUSED(host, "state_slots is 3", call.args.state_slots = 3);
+  EXPECT_REFUSED(host, "state_stride is 95", call.args.state_stride = 95);
+  EXPECT_REFUSED(host, "state_format is 1", call.args.state_format = MLA_FORMAT_BF16);
+  EXPECT_REFUSED(host, "when its 16-bit form is set", call.args.final_state_16 = call.args.out);
+
+  ScanCase segmented({.steps = 99, .segments = 2});
+  EXPECT_REFUSED(segmented, "(see mla_scan_query)",
+                 call.resize_workspace(call.workspace.size() - 1));
 }
 
 }  // namespace

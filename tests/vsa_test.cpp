@@ -60,6 +60,16 @@ TEST_P(VsaTest, BlocksThatAreShortOrEmpty) {
       {.batch = 3, .d = 64, .q_len = 130, .kv_len = 250, .topk = 5, .sizes = VsaShape::kByRequest});
 }
 
+TEST_P(VsaTest, LargeBlocks) {
+  check_shape({.heads = 2, .d = 64, .q_len = 200, .kv_len = 400, .topk = 2, .block_tokens = 128});
+  check_shape({.batch = 2,
+               .d = 64,
+               .q_len = 270,
+               .kv_len = 900,
+               .sizes = VsaShape::kByRequest,
+               .block_tokens = 256});
+}
+
 TEST_P(VsaTest, NoKeysAtAllGiveZeros) {
   VsaCase host({.d = 64, .q_len = 128, .sizes = VsaShape::kShared});
   std::fill_n(writable(host.args.kv_sizes), 2, 0);
@@ -118,6 +128,8 @@ TEST_P(VsaTest, BadSizesAreCutAndFlagged) {
 TEST_P(VsaTest, BadArguments) {
   VsaCase host({.batch = 2, .d = 64, .q_len = 128, .sizes = VsaShape::kShared});
   EXPECT_REFUSED(host, "mla_vsa: d is 129; it must be 1 to 128", call.args.d = 129);
+  EXPECT_REFUSED(host, "block_tokens is 32; it must be 64, 128 or 256",
+                 call.args.block_tokens = 32);
   EXPECT_REFUSED(host, "topk is 0", call.args.topk = 0);
   EXPECT_REFUSED(host, "q_len is 0", call.args.q_len = 0);
   EXPECT_REFUSED(host, "format is 3", call.args.format = MLA_FORMAT_E4M3);

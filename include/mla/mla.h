@@ -9,7 +9,8 @@
  *   mla_cache_append(ctx, &new_keys, stream);            once a layer
  *   mla_decode(ctx, &args, stream);                      once a layer
  *
- * prepare.h, select.h, vsa.h and scan.h have the operators that models run beside attention.
+ * prepare.h, select.h, vsa.h and scan.h have the operators that models run beside attention, and
+ * backward.h has the gradients.
  *
  * Rules that hold for every function:
  *
@@ -111,8 +112,8 @@ MLA_API mla_status mla_get_device_count(mla_backend backend, int32_t* count);
 typedef struct mla_context mla_context;
 
 /* Lends a CPU context the caller's threads. It calls run(job, i) once for each i below `tasks`, in
- * any order and on any threads, and returns when all have returned. Tasks never wait for each
- * other. Threads that share the context may call it at the same time. */
+ * any order and on any threads, and returns when all have returned. No task waits for
+ * another to start. Threads that share the context may call it at the same time. */
 typedef void (*mla_task)(void* job, int32_t index);
 typedef void (*mla_parallel_for)(void* user_data, int32_t tasks, mla_task run, void* job);
 
@@ -703,7 +704,10 @@ enum {
   MLA_OPERATOR_SELECT = 1,
   MLA_OPERATOR_TOPK = 2,
   MLA_OPERATOR_VSA = 3,
-  MLA_OPERATOR_SCAN = 4
+  MLA_OPERATOR_SCAN = 4,
+  MLA_OPERATOR_PREFILL_BACKWARD = 5,
+  MLA_OPERATOR_VSA_BACKWARD = 6,
+  MLA_OPERATOR_SCAN_BACKWARD = 7
 };
 
 typedef struct mla_kernel_info {

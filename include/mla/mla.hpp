@@ -3,6 +3,7 @@
 #ifndef MLA_MLA_HPP
 #define MLA_MLA_HPP
 
+#include <mla/backward.h>
 #include <mla/mla.h>
 #include <mla/prepare.h>
 #include <mla/scan.h>
@@ -156,8 +157,34 @@ class Context {
     check(mla_vsa(get(), &args, stream));
   }
 
+  mla_call_info scan_query(const mla_scan_args& args) const { return query(mla_scan_query, args); }
+
   void scan(const mla_scan_args& args, void* stream = nullptr) const {
     check(mla_scan(get(), &args, stream));
+  }
+
+  mla_call_info prefill_backward_query(const mla_prefill_backward_args& args) const {
+    return query(mla_prefill_backward_query, args);
+  }
+
+  void prefill_backward(const mla_prefill_backward_args& args, void* stream = nullptr) const {
+    check(mla_prefill_backward(get(), &args, stream));
+  }
+
+  mla_call_info vsa_backward_query(const mla_vsa_backward_args& args) const {
+    return query(mla_vsa_backward_query, args);
+  }
+
+  void vsa_backward(const mla_vsa_backward_args& args, void* stream = nullptr) const {
+    check(mla_vsa_backward(get(), &args, stream));
+  }
+
+  mla_call_info scan_backward_query(const mla_scan_backward_args& args) const {
+    return query(mla_scan_backward_query, args);
+  }
+
+  void scan_backward(const mla_scan_backward_args& args, void* stream = nullptr) const {
+    check(mla_scan_backward(get(), &args, stream));
   }
 
  private:

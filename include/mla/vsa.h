@@ -1,4 +1,4 @@
-/* libmla: Video Sparse Attention, forward. The rules of mla.h hold here too.
+/* libmla: Video Sparse Attention. The rules of mla.h hold here too.
  * SPDX-License-Identifier: MIT
  *
  * In a build with -DMLA_VSA=OFF, these functions give MLA_ERROR_UNSUPPORTED.
@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-/* Tokens come in blocks of 64, of which the first `size` are valid. For each request and head:
+/* Tokens come in blocks, of which the first `size` are valid. For each request and head:
  *
  * 1. Q, K and V are averaged over each block's valid tokens.
  * 2. `coarse` is attention over those averages.
@@ -46,8 +46,8 @@ typedef struct mla_vsa_args {
   void* out; /* device: as q */
   mla_strides out_strides;
 
-  /* Optional, device: the size of each block, for one request; default 64. One that is not 0 to 64
-   * is cut to that, and raises MLA_FAULT_KV_LENGTH. */
+  /* Optional, device: the size of each block, for one request; default block_tokens. One that is
+   * not 0 to that is cut to it, and raises MLA_FAULT_KV_LENGTH. */
   const int32_t* q_sizes;
   int64_t q_sizes_stride; /* entries from one request's sizes to the next; 0 if all share them */
   const int32_t* kv_sizes;
@@ -61,6 +61,8 @@ typedef struct mla_vsa_args {
   uint64_t workspace_bytes;
 
   const char* kernel; /* optional, host: the name of an attention kernel to force on step 4 */
+
+  int64_t block_tokens; /* 64, the default, 128 or 256 */
 } mla_vsa_args;
 #define MLA_VSA_ARGS_INIT MLA_STRUCT_INIT(mla_vsa_args)
 

@@ -73,11 +73,18 @@ namespace mla {
   X(kRowLengths, "the rows have lengths")                                      \
   X(kSlotOutput, "the lists must hold slots")                                  \
   X(kBlockSizes, "the blocks have sizes")                                      \
+  X(kLargeBlocks, "a block has more than 64 tokens")                           \
   X(kGate, "the call has a gate")                                              \
   X(kSoftplus, "the call has a softplus")                                      \
   X(kSkipConnection, "the call has a skip connection")                         \
   X(kDeltaBias, "delta has a bias")                                            \
-  X(kCarriedState, "the call has an initial or a final state")
+  X(kCarriedState, "the call has an initial or a final state")                 \
+  X(kRaggedSteps, "the sequences are ragged")                                  \
+  X(kStatePool, "the call has state indices")                                  \
+  X(kStateFlags, "the call has has_initial_state")                             \
+  X(k16BitStates, "a state is 16-bit")                                         \
+  X(kChannelsLast, "an array is channels-last")                                \
+  X(kSegments, "the steps are cut into segments")
 
 #define MLA_FEATURE_NAME(name, reason) name,
 enum class Feature : int { MLA_FEATURES(MLA_FEATURE_NAME) kCount };
@@ -97,24 +104,29 @@ class Features {
   }
 
   constexpr void add(Feature feature, bool is_used = true) {
-    bits_ |= uint64_t{is_used} << static_cast<int>(feature);
+    const int index = static_cast<int>(feature);
+    words_[index / kWordBits] |= uint64_t{is_used} << index % kWordBits;
   }
 
   constexpr Features operator|(Features other) const {
-    other.bits_ |= bits_;
+    for (int word = 0; word < kWords; ++word) other.words_[word] |= words_[word];
     return other;
   }
 
   // Returns the first feature of this set that `supported` lacks, or Feature::kCount.
   constexpr Feature first_outside(Features supported) const {
-    const uint64_t missing = bits_ & ~supported.bits_;
-    return missing == 0 ? Feature::kCount : static_cast<Feature>(__builtin_ctzll(missing));
+    for (int word = 0; word < kWords; ++word) {
+      if (const uint64_t missing = words_[word] & ~supported.words_[word]; missing != 0)
+        return static_cast<Feature>(word * kWordBits + __builtin_ctzll(missing));
+    }
+    return Feature::kCount;
   }
 
  private:
-  static_assert(static_cast<int>(Feature::kCount) <= 64, "a feature is one bit");
+  static constexpr int kWordBits = 64;
+  static constexpr int kWords = static_cast<int>(Feature::kCount) / kWordBits + 1;
 
-  uint64_t bits_ = 0;
+  uint64_t words_[kWords] = {};
 };
 
 // Groups that several kernels support. A feature joins a group once all of those implement it.

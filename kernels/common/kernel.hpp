@@ -64,6 +64,29 @@ struct Select;
 struct Topk;
 struct Vsa;
 struct Scan;
+struct AttentionBackward;
+struct VsaBackward;
+struct ScanBackward;
+
+// Video Sparse Attention's own steps, between which it calls a top-k and attention.
+template <>
+struct Steps<Vsa> {
+  using Step = void (*)(const Vsa&, Device&, void* stream);
+
+  Features supports;
+  Step attend_coarsely;  // of a chunk of matrices
+  Step expand_lists;     // turns lists of large blocks into lists of 64-token ones
+  Step combine;          // adds the gated coarse result to the sparse one
+  const char* (*limits)(const Vsa&) = nullptr;
+};
+
+template <>
+struct Steps<AttentionBackward> {
+  Features supports;
+  void (*run)(const AttentionBackward&, Device&, void* stream);
+  size_t scratch_bytes = 0;  // of the workspace, for each of the device's compute units
+  const char* (*limits)(const AttentionBackward&) = nullptr;
+};
 
 struct Kernel {
   const char* name;
@@ -74,7 +97,9 @@ struct Kernel {
   std::string (*load)(Device&);
 
   // In the order of mla_operator.
-  std::variant<Steps<Problem>, Steps<Select>, Steps<Topk>, Steps<Vsa>, Steps<Scan>> steps;
+  std::variant<Steps<Problem>, Steps<Select>, Steps<Topk>, Steps<Vsa>, Steps<Scan>,
+               Steps<AttentionBackward>, Steps<VsaBackward>, Steps<ScanBackward>>
+      steps;
 
   template <class Call>
   bool serves() const {

@@ -202,6 +202,36 @@ void softmax(QueryTile& q_tile, float scale, Extent extent) {
   }
 }
 
+// Computes the columns from `col` on, kWidth vectors at a time and the remainder in fewer.
+template <int kWidth>
+void matmul_columns(const Matmul& m, int col) {
+  constexpr int kRows = Matmul::kRowStep;
+  for (; col + kWidth * kLanes <= m.cols; col += kWidth * kLanes) {
+    for (int row = 0; row < m.rows; row += kRows) {
+      Floats sums[kRows * kWidth] = {};
+      const float* a = m.a + row * m.a_row_stride;
+      const float* b = m.b + col;
+      for (int k = 0; k < m.depth; ++k, a += m.a_depth_stride, b += m.b_stride) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kRows * kWidth; ++i)
+          sums[i] += a[i / kWidth * m.a_row_stride] * load<Floats>(b + i % kWidth * kLanes);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows * kWidth; ++i) {
+        float* c = m.c + (row + i / kWidth) * m.c_stride + col + i % kWidth * kLanes;
+        store(c, m.adds ? load<Floats>(c) + sums[i] : sums[i]);
+      }
+    }
+  }
+  if constexpr (kWidth > 1) matmul_columns<kWidth / 2>(m, col);
+}
+
+void matmul(const Matmul& m) { matmul_columns<kLanes == 16 ? 4 : 2>(m, 0); }
+
+void exponentiate(float* values, int count) {
+  for (int i = 0; i < count; i += kLanes) store(values + i, exp2(load<Floats>(values + i)));
+}
+
 }  // namespace
 
 constinit const Simd MLA_SIMD{
@@ -214,6 +244,8 @@ constinit const Simd MLA_SIMD{
     to_logits,
     hide,
     softmax,
+    matmul,
+    exponentiate,
     {kMaxQueryTiles, 1, 1, write_query<KeyWord>, nullptr, score, accumulate, read_output_row}};
 
 }  // namespace mla::cpu

@@ -163,6 +163,25 @@ struct BiasSummary {
   bool adds;         // whether any of those has a bias other than 0
 };
 
+// c = a b, or with `adds` c += a b, for row-major floats. Only `a` may be transposed, by its
+// strides.
+struct Matmul {
+  static constexpr int kRowStep = 4;
+  static constexpr int kColStep = 16;
+
+  float* c;
+  int c_stride;
+  const float* a;
+  int a_row_stride;
+  int a_depth_stride;
+  const float* b;
+  int b_stride;
+  int rows;  // a multiple of kRowStep
+  int cols;  // a multiple of kColStep
+  int depth;
+  bool adds = false;
+};
+
 struct Simd {
   // These convert `count` values to floats.
   using ToFloats = void (*)(const char* from, float* to, int count);
@@ -187,6 +206,11 @@ struct Simd {
 
   // Turns scores into weights and advances the running max and sum, as Softmax does.
   void (*softmax)(QueryTile& q_tile, float scale, Extent extent);
+
+  // For the backward pass. `exponentiate` replaces `count` values, none positive, by their powers
+  // of two.
+  void (*matmul)(const Matmul& m);
+  void (*exponentiate)(float* values, int count);
 
   Products<FloatTile> products;
 };

@@ -10,6 +10,7 @@
 #include "kernels/gpu/split_boundaries.hpp"
 #include "kernels/hip/float_form.hpp"
 #include "kernels/hip/scheduler.hpp"
+#include "kernels/hip/team_sums.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
 namespace mla::gpu::hip::floats {
@@ -143,20 +144,7 @@ class FloatAttention {
       }
       keep_order();
     }
-    // In each round a thread keeps half of its keys, and gives the other half's sums to its
-    // partner.
-    MLA_UNROLL
-    for (int half = kSide / 2; half > 0; half /= 2) {
-      const bool keeps_upper = (part_ & half) != 0;
-      MLA_UNROLL
-      for (int key = 0; key < kSide / 2; ++key) {
-        if (key >= half) continue;
-        const float lower = sums[key];
-        const float upper = sums[key + half];
-        sums[key] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, half);
-      }
-    }
-    return sums[0];
+    return sum_transposed(sums);
   }
 
   // Advances the row's online softmax by a tile, and returns the weight of this thread's key.

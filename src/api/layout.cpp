@@ -65,7 +65,7 @@ Tensor make_tensor(const Layout& layout) {
           bytes(axes[2])};
 }
 
-int64_t read_stride(Field stride_field, int64_t stride, int rows, int width) {
+int64_t read_stride(Field stride_field, int64_t stride, int rows, int64_t width) {
   if (stride == 0 || rows <= 1) return width;
   if (stride < width || stride > kMaxSpan / rows) {
     reject("{} is {}; it must be at least {}, and {} steps of it must fit the address space",

@@ -32,7 +32,7 @@ bool is_aligned(const TensorParts& tensor);
 Tensor make_tensor(const Layout& layout);
 
 // Checks the stride between rows of `width` elements, and returns it with its default filled in.
-int64_t read_stride(Field stride_field, int64_t stride, int rows, int width);
+int64_t read_stride(Field stride_field, int64_t stride, int rows, int64_t width);
 
 // The same for rows of 32-bit numbers, whose pointer it checks too.
 int64_t read_row_stride(Field field, Field stride_field, const void* data, int64_t stride, int rows,

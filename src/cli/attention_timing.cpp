@@ -18,6 +18,16 @@ constexpr size_t kComparedKeys = 4096;
 
 using Copies = std::deque<harness::DeviceCase>;
 
+void plan_for_reversed_lengths(harness::RandomCase& host, const harness::DeviceCase& device) {
+  const auto reverse_lengths = [&] {
+    std::ranges::reverse(host.view<int32_t>(harness::Array::kKvLens));
+    device.upload(host, harness::Array::kKvLens);
+  };
+  reverse_lengths();
+  device.plan();
+  reverse_lengths();
+}
+
 Timing time_attention(const harness::Client& client, const Workload& workload,
                       harness::RandomCase& host, const Copies& copies) {
   const harness::Shape& shape = workload.shape;
@@ -27,6 +37,7 @@ Timing time_attention(const harness::Client& client, const Workload& workload,
   timing.workspace_bytes = copies.front().args.workspace_bytes;
   if (!shape.prefill && !workload.is_brief)
     timing.plan_seconds = time_calls(client, 1, [&](int) { copies.front().plan(); });
+  if (workload.has_stale_plan) plan_for_reversed_lengths(host, copies.front());
   timing.seconds = time_calls(
       client, count, [&](int index) { copies[index % count].attend(); }, workload.is_brief);
 

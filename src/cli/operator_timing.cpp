@@ -10,13 +10,6 @@
 namespace mla::cli {
 namespace {
 
-const char* first_kernel(const harness::Client& client, mla_operator serves) {
-  for (const mla_kernel_info& kernel : client.kernels()) {
-    if (kernel.serves == serves && kernel.unavailable == nullptr) return kernel.name;
-  }
-  return "";
-}
-
 Timing time_select(const harness::Client& client, const harness::Shape& shape, const char* kernel) {
   constexpr int kCheckedTokens = 8;
   const double keys = std::accumulate(shape.kv_lens.begin(), shape.kv_lens.end(), 0.0);
@@ -45,13 +38,7 @@ Timing time_vsa(const harness::Client& client, const harness::Shape& shape, cons
   Timing timing;
   timing.work = Work(shape, shape.kv_lens);
   const int count = count_copies(client, 1.5 * timing.work.bytes, timing.work.bytes);
-  harness::VsaCase host({.batch = static_cast<int>(shape.kv_lens.size()),
-                         .heads = shape.heads,
-                         .d = shape.d_qk,
-                         .q_len = shape.q_len,
-                         .kv_len = shape.kv_lens[0],
-                         .topk = shape.block_list,
-                         .format = shape.format});
+  harness::VsaCase host(video_shape_of(shape));
   host.args.kernel = kernel;
   timing.kernel = host.needs(client).kernel;
   timing.workspace_bytes = host.needs(client).workspace_bytes;
@@ -76,7 +63,8 @@ Timing time_scan(const harness::Client& client, const harness::ScanShape& shape)
       (2.0 * shape.batch + 1) * shape.channels * shape.states * sizeof(float);
   const int count = count_copies(client, timing.work.bytes, timing.work.bytes);
   harness::ScanCase host(shape);
-  timing.kernel = first_kernel(client, MLA_OPERATOR_SCAN);
+  timing.kernel = host.needs(client).kernel;
+  timing.workspace_bytes = host.needs(client).workspace_bytes;
   timing.seconds = Rotation(client, host, count).time_whole(host);
   timing.accuracy = host.measure(kCheckedSteps / shape.steps + 1);
   if (const auto peaks = harness::peaks_of(client)) {
@@ -90,6 +78,16 @@ Timing time_scan(const harness::Client& client, const harness::ScanShape& shape)
 }
 
 }  // namespace
+
+harness::VsaShape video_shape_of(const harness::Shape& shape) {
+  return {.batch = static_cast<int>(shape.kv_lens.size()),
+          .heads = shape.heads,
+          .d = shape.d_qk,
+          .q_len = shape.q_len,
+          .kv_len = shape.kv_lens[0],
+          .topk = shape.block_list,
+          .format = shape.format};
+}
 
 Timing time_operator(const harness::Client& client, const Workload& workload, const char* kernel) {
   if (workload.operation == Operation::kPrepare) return time_prepare(client, workload.prepare);

@@ -78,6 +78,7 @@ Timing time_workload(const harness::Client& client, const Workload& workload, co
   const bool is_other = workload.operation >= Operation::kSelect;
   Timing timing = (is_other ? time_operator : time_on_cache)(client, workload, kernel);
   if (!is_other) timing.work = {workload.shape, workload.shape.kv_lens, workload.operation};
+  if (workload.is_backward) timing = time_backward(client, workload, timing);
   if (const uint32_t faults = client.take_faults(); faults != 0)
     fail("the call raised fault flags {:#x}", faults);
   return timing;

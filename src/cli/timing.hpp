@@ -2,7 +2,7 @@
 #pragma once
 
 #include "src/cli/workloads.hpp"
-#include "src/harness/accuracy.hpp"
+#include "src/harness/vsa_case.hpp"
 
 namespace mla::cli {
 
@@ -31,6 +31,11 @@ Timing time_operator(const harness::Client& client, const Workload& workload, co
 // Two of the rest.
 Timing time_prepare(const harness::Client& client, const harness::PrepareShape& shape);
 Timing time_layer(const harness::Client& client, const harness::Shape& given, const char* kernel);
+
+// Times the backward pass of a workload, whose forward call has been timed.
+Timing time_backward(const harness::Client& client, const Workload& workload, Timing forward);
+
+harness::VsaShape video_shape_of(const harness::Shape& shape);
 
 // The time of a copy that reads and writes `bytes` in all, over `count` pairs of buffers.
 double time_copy(const harness::Client& client, double bytes, int count);

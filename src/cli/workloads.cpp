@@ -50,7 +50,13 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"second_topk", "second-topk", "128", false},
                               Column{"sinks", "sinks", "no", false},
                               Column{"softcap", "softcap", "0", false},
-                              Column{"rows", "rows", "key", false}};
+                              Column{"rows", "rows", "key", false},
+                              Column{"overlap", "overlap", "0", false},
+                              Column{"prompt", "prompt", "0", false},
+                              Column{"token_room", "token-room", "0", false},
+                              Column{"plan", "plan", "fresh", false},
+                              Column{"segments", "segments", "0", false},
+                              Column{"pass", "pass", "forward", false}};
 
 enum Op : size_t {
   kDecode,
@@ -214,6 +220,23 @@ void read_features(const Fields& fields, harness::Shape& shape) {
   shape.second = {format, encoding, shape.page_size, fields.number("second_topk")};
 }
 
+// What a server's batches have, and uniform ones lack.
+void read_batching(const Fields& fields, size_t op, harness::Shape& shape) {
+  const int overlap = fields.number("overlap", 0);
+  if (overlap > 100) fail("{}overlap is {}; it must be 0 to 100", fields.where(), overlap);
+  shape.list_overlap = overlap / 100.0;
+  shape.token_room = fields.number("token_room", 0);
+  const int prompt = fields.number("prompt", 0);
+  if (shape.token_room == 0 && prompt == 0) return;
+  if (op != kDecode || !shape.groups.empty())
+    fail("{}prompt and token_room need a decode with no shared keys", fields.where());
+  shape.q_lens.assign(shape.kv_lens.size(), shape.q_len);
+  if (prompt == 0) return;
+  shape.kv_lens.push_back(prompt);
+  shape.q_lens.push_back(prompt);
+  shape.causal = shape.mask == MLA_MASK_NONE;
+}
+
 harness::Shape make_shape(const Fields& fields, size_t op) {
   enum Lengths : size_t { kEqual, kSpread, kSkewed };
   harness::Shape shape{.kv_lens = std::vector(fields.number("batch"), fields.number("kv_len"))};
@@ -237,6 +260,7 @@ harness::Shape make_shape(const Fields& fields, size_t op) {
   read_widths(fields, op, shape);
   read_visibility(fields, op, shape);
   read_features(fields, shape);
+  read_batching(fields, op, shape);
   return shape;
 }
 
@@ -246,7 +270,8 @@ harness::ScanShape make_scan(const Fields& fields) {
           .channels = fields.number("channels"),
           .steps = fields.number("q_len"),
           .states = fields.number("states"),
-          .format = std::array{MLA_FORMAT_BF16, MLA_FORMAT_FP16, MLA_FORMAT_FP32}[format]};
+          .format = std::array{MLA_FORMAT_BF16, MLA_FORMAT_FP16, MLA_FORMAT_FP32}[format],
+          .segments = fields.number("segments", 0)};
 }
 
 harness::PrepareShape make_prepare(const Fields& fields) {
@@ -270,9 +295,20 @@ Workload make_workload(const std::string& name, const Fields& fields) {
   const Operation operation =
       op < kAppend ? Operation::kAttend : static_cast<Operation>(op - kBlockSparse);
   const std::string definition = quote_csv(name) + fields.definition();
-  if (op == kScan) return {name, operation, {}, make_scan(fields), definition};
-  if (op == kPrepare) return {name, operation, {}, {}, definition, {}, false, make_prepare(fields)};
-  return {name, operation, make_shape(fields, op), {}, definition};
+  Workload workload{name, operation, {}, {}, definition};
+  if (op == kScan) {
+    workload.scan = make_scan(fields);
+  } else if (op == kPrepare) {
+    workload.prepare = make_prepare(fields);
+  } else {
+    workload.shape = make_shape(fields, op);
+  }
+  workload.has_stale_plan = fields.choice("plan", {"fresh", "stale"}) == 1;
+  workload.is_backward = fields.choice("pass", {"forward", "backward"}) == 1;
+  if (workload.is_backward && !workload.shape.prefill && op != kVsa && op != kScan)
+    fail("{}pass is backward; only the prefills, block_sparse, vsa and scan have one",
+         fields.where());
+  return workload;
 }
 
 }  // namespace

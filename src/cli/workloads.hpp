@@ -17,6 +17,8 @@ struct Workload {
   std::vector<std::string> unknown_columns{};  // of its file: remarks, or misspelt names
   bool is_brief = false;            // a rough time of attention is enough: see time_calls
   harness::PrepareShape prepare{};  // in place of `shape`
+  bool is_backward = false;
+  bool has_stale_plan = false;  // a decode is planned for its lengths in reverse order
 };
 
 // The text of workloads.csv.

@@ -1,13 +1,13 @@
 #include "src/core/features.hpp"
 
-#include <mla/scan.h>
+#include <mla/backward.h>
 #include <mla/select.h>
-#include <mla/vsa.h>
 
-#include "kernels/ops/scan/scan.hpp"
+#include "kernels/ops/backward/attention.hpp"
+#include "kernels/ops/backward/scan.hpp"
+#include "kernels/ops/backward/vsa.hpp"
 #include "kernels/ops/select/select.hpp"
 #include "kernels/ops/topk/topk.hpp"
-#include "kernels/ops/vsa/vsa.hpp"
 
 namespace mla {
 namespace {
@@ -18,8 +18,9 @@ static_assert(sizeof(mla_attention_args) == 416 && sizeof(mla_cache) == 112 &&
                   sizeof(mla_second_cache) == 72 && sizeof(mla_partition) == 24 &&
                   sizeof(mla_bias) == 56 && sizeof(mla_block_lists) == 48 &&
                   sizeof(mla_shared_prefix) == 24 && sizeof(mla_select_args) == 328 &&
-                  sizeof(mla_topk_args) == 64 && sizeof(mla_vsa_args) == 264 &&
-                  sizeof(mla_scan_args) == 240,
+                  sizeof(mla_topk_args) == 64 && sizeof(mla_vsa_args) == 272 &&
+                  sizeof(mla_scan_args) == 400 && sizeof(mla_prefill_backward_args) == 200 &&
+                  sizeof(mla_vsa_backward_args) == 192 && sizeof(mla_scan_backward_args) == 152,
               "a field that kernels must honour needs a Feature, which features_of() below must "
               "report; then update these sizes");
 
@@ -122,6 +123,7 @@ Features features_of(const Vsa& call) {
   used.add(Feature::kUnalignedRows, !call.aligned);
   used.add(Feature::kBlockSizes, call.queries.sizes != nullptr || call.keys.sizes != nullptr);
   used.add(Feature::kGate, call.gate.data != nullptr);
+  used.add(Feature::kLargeBlocks, call.keys.block_parts() > 1);
   return used;
 }
 
@@ -131,8 +133,20 @@ Features features_of(const Scan& call) {
   used.add(Feature::kSoftplus, call.has_softplus);
   used.add(Feature::kSkipConnection, call.d != nullptr);
   used.add(Feature::kDeltaBias, call.delta_bias != nullptr);
-  used.add(Feature::kCarriedState, call.initial_state != nullptr || call.final_state != nullptr);
+  used.add(Feature::kCarriedState,
+           call.initial_states.data != nullptr || call.final_states.data != nullptr);
+  used.add(Feature::kGate, call.z.data != nullptr);
+  used.add(Feature::kRaggedSteps, call.offsets != nullptr);
+  used.add(Feature::kStatePool, call.state_indices != nullptr);
+  used.add(Feature::kStateFlags, call.has_initial_state != nullptr);
+  used.add(Feature::k16BitStates, call.has_16_bit_states());
+  used.add(Feature::kChannelsLast, call.has_step_strides());
+  used.add(Feature::kSegments, call.segments.value() > 1);
   return used;
 }
+
+Features features_of(const AttentionBackward& call) { return features_of(call.p); }
+Features features_of(const VsaBackward& call) { return features_of(call.v); }
+Features features_of(const ScanBackward& call) { return features_of(call.s); }
 
 }  // namespace mla

@@ -10,5 +10,8 @@ Features features_of(const Select& call);
 Features features_of(const Topk& call);
 Features features_of(const Vsa& call);
 Features features_of(const Scan& call);
+Features features_of(const AttentionBackward& call);
+Features features_of(const VsaBackward& call);
+Features features_of(const ScanBackward& call);
 
 }  // namespace mla

@@ -6,10 +6,11 @@
 #include "kernels/cpu/processor.hpp"
 #include "kernels/hip/kernels.hpp"
 #include "kernels/hopper/kernels.hpp"
-#include "kernels/ops/scan/scan.hpp"
+#include "kernels/ops/backward/attention.hpp"
+#include "kernels/ops/backward/scan.hpp"
+#include "kernels/ops/backward/vsa.hpp"
 #include "kernels/ops/select/select.hpp"
 #include "kernels/ops/topk/topk.hpp"
-#include "kernels/ops/vsa/vsa.hpp"
 
 #if MLA_GPU_CUDA || MLA_GPU_HIP
 #define MLA_ON_EACH_PLATFORM(kernel) gpu::kernel(), cpu::kernel()
@@ -54,6 +55,19 @@ std::span<const Kernel> kernel_table() {
 #endif
 #if MLA_SCAN
       MLA_ON_EACH_PLATFORM(scan_kernel),
+#endif
+
+#if MLA_BACKWARD
+#if MLA_GPU_CUDA || MLA_GPU_HIP
+      gpu::hip::backward_kernel(),
+#endif
+      cpu::backward_kernel(),
+#if MLA_VSA
+      MLA_ON_EACH_PLATFORM(vsa_backward_kernel),
+#endif
+#if MLA_SCAN
+      MLA_ON_EACH_PLATFORM(scan_backward_kernel),
+#endif
 #endif
   };
   return table;

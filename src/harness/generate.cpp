@@ -120,7 +120,7 @@ void RandomCase::place_queries() {
     const std::span offsets = allocate<int32_t>(Array::kQOffsets, args.batch + 1);
     offsets[0] = 0;
     std::partial_sum(shape_.q_lens.begin(), shape_.q_lens.end(), offsets.begin() + 1);
-    args.q_tokens = offsets.back() + 1;  // one that no request owns
+    args.q_tokens = std::max(offsets.back() + 1, shape_.token_room);  // no request owns the last
   }
   const bool is_fp16 =
       std::ranges::count(std::array{shape_.format, shape_.second.format, shape_.out_format},
@@ -304,14 +304,17 @@ void RandomCase::draw_lists(size_t source) {
   for (int request = 0; request < args.batch; ++request) {
     std::vector<int> deck(shape_.kv_lens[request]);
     std::iota(deck.begin(), deck.end(), 0);
+    size_t listed = 0;  // by the query before, whose keys are at the front of the deck
     for (int token = 0; token < q_len(request); ++token) {
       const std::span indices = list(request, token, source);
+      const auto shared = static_cast<size_t>(shape_.list_overlap * static_cast<double>(listed));
       const int later = shape_.causal_lists ? q_len(request) - 1 - token : 0;
       const size_t seen = std::max(shape_.kv_lens[request] - later, 0);
       for (size_t i = 0; i < std::min(indices.size(), seen); ++i) {
-        std::swap(deck[i], deck[i + random_() % (seen - i)]);
+        std::swap(deck[i], deck[i + random_() % ((i < shared ? listed : seen) - i)]);
         indices[i] = own.kind == MLA_INDEX_POSITION ? deck[i] : slot_of(request, deck[i], source);
       }
+      listed = std::min(indices.size(), seen);
       if (shape_.holes > 0) spoil(source, request, token);
     }
   }

@@ -11,10 +11,8 @@ namespace mla::harness {
 struct ScanCall {
   mla_scan_args args = MLA_SCAN_ARGS_INIT;
 
-  static mla_call_info needs(const Client& /*client*/) { return {}; }
-  mla_status call(const Client& client, const Buffer& /*workspace*/) const {
-    return mla_scan(client.context(), &args, client.stream());
-  }
+  mla_call_info needs(const Client& client) const;
+  mla_status call(const Client& client, const Buffer& workspace);
 };
 
 struct ScanShape {
@@ -28,6 +26,29 @@ struct ScanShape {
   mla_format out_format = 0;
   bool bare = false;  // no softplus, bias, d or states
   Layout layout = Layout::kPacked;
+  bool gate = false;
+  bool channels_last = false;
+  std::vector<int> lengths =
+      {};  // if given, these ragged requests take the place of batch and steps
+  // The states are a pool with spare slots, in which every fourth request is padding and every
+  // third starts from 0.
+  bool pool = false;
+  mla_format state_format = 0;  // for 16-bit states
+  int segments = 0;
+};
+
+// An array of a scan's steps, and its strides.
+struct StepArray {
+  // With no groups it has no such axis.
+  StepArray(const mla_scan_args& args, mla_format format, Layout layout, bool channels_last,
+            int groups, int rows);
+
+  void draw(std::mt19937_64& random, float factor = 1, float centre = 0);
+
+  std::array<int, 3> sizes;
+  int width;
+  Strided values;
+  int64_t step_stride = 0;
 };
 
 // As in a new Mamba layer, dt is about 0.001 to 0.1 and -a is 1 to 16, so states last for up to a
@@ -36,8 +57,16 @@ class ScanCase : public OnHost<ScanCall> {
  public:
   explicit ScanCase(const ScanShape& shape);
 
-  // Of each request, at most `max_channels` are compared. The final state has the limit of FP32.
+  // Of each request, at most `max_channels` are compared. The final state has the limit of its own
+  // format.
   Accuracy measure(int max_channels = INT_MAX) const;
+
+ private:
+  void draw_steps(const ScanShape& shape);
+  void draw_states(const ScanShape& shape);
+  void fill(const float*& field, size_t count, float low, float high);
+
+  std::mt19937_64 random_;
 };
 
 }  // namespace mla::harness

@@ -11,10 +11,6 @@
 namespace mla::harness {
 namespace {
 
-constexpr int kVideoBlock = reference::VideoHead::kBlock;
-
-int blocks_of(int tokens) { return (tokens + kVideoBlock - 1) / kVideoBlock; }
-
 // Whether the list is what a top-k gives once its blocks' logits are raised by a rounding error.
 bool are_best(std::span<const int32_t> list, std::vector<double> logits) {
   constexpr double kSlack = 1e-4;
@@ -70,6 +66,7 @@ VsaCase::VsaCase(const VsaShape& shape) {
   args.kv_len = shape.kv_len != 0 ? shape.kv_len : shape.q_len;
   args.topk = shape.topk;
   args.format = shape.format;
+  args.block_tokens = shape.block_tokens;
   draw_sizes(shape, args.q_len, args.q_sizes, args.q_sizes_stride);
   draw_sizes(shape, args.kv_len, args.kv_sizes, args.kv_sizes_stride);
   const auto like_q = [&] {
@@ -95,7 +92,8 @@ void VsaCase::draw_sizes(const VsaShape& shape, int tokens, const int32_t*& size
   if (shape.sizes == VsaShape::kFull) return;
   stride = shape.sizes == VsaShape::kByRequest ? blocks_of(tokens) + 1 : 0;
   for (int32_t& size : allocate(sizes, (args.batch - 1) * stride + blocks_of(tokens)))
-    size = std::clamp(static_cast<int>(random_() % 110) - 22, 0, kVideoBlock);
+    size = std::clamp((static_cast<int>(random_() % 110) - 22) * block_tokens() / 64, 0,
+                      block_tokens());
 }
 
 Strided VsaCase::draw_blocks(const VsaShape& shape, int tokens, const int32_t* sizes,
@@ -107,9 +105,9 @@ Strided VsaCase::draw_blocks(const VsaShape& shape, int tokens, const int32_t* s
     const int request = matrix / args.heads;
     for (int block = 0; block < blocks_of(tokens); ++block) {
       std::ranges::generate(centre, [&] { return normal(random_); });
-      const int first = block * kVideoBlock;
+      const int first = block * block_tokens();
       const int end = std::min(
-          first + (sizes != nullptr ? sizes[request * stride + block] : kVideoBlock), tokens);
+          first + (sizes != nullptr ? sizes[request * stride + block] : block_tokens()), tokens);
       for (int token = first; token < end; ++token)
         array.draw({request, token, matrix % args.heads}, random_, 1, centre);
     }
@@ -125,19 +123,16 @@ Accuracy VsaCase::measure(int max_rows) const {
     std::vector<double> expected;
     for (int head = 0; head < args.heads; ++head) {
       const reference::VideoHead video(args, request, head);
-      const int64_t first_list = (int64_t{request} * args.heads + head) * blocks_of(args.q_len);
       for (int token = head * 37 % step; token < args.q_len; token += step) {
-        const std::span list(args.blocks + (first_list + token / kVideoBlock) * args.topk,
-                             args.topk);
-        if (token % kVideoBlock < step &&
-            !are_best(list, video.coarse_logits(token / kVideoBlock))) {
+        const int block = token / block_tokens();
+        if (token % block_tokens() < step &&
+            !are_best(video.chosen(block), video.coarse_logits(block))) {
           accuracy.mistake = fmt::format("token {} of head {} of request {} has the wrong blocks",
                                          token, head, request);
           return accuracy;
         }
         std::ranges::copy(video.stored(token), std::back_inserter(got));
-        std::ranges::copy(video.compute(token, {list.begin(), std::ranges::find(list, -1)}),
-                          std::back_inserter(expected));
+        std::ranges::copy(video.compute(token), std::back_inserter(expected));
       }
     }
     accuracy.take(relative_error(got, expected, expected), request);

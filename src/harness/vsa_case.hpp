@@ -15,7 +15,11 @@ struct VsaCall {
   mla_status call(const Client& client, const Buffer& workspace);
 
   // Queues the block-sparse attention alone, over the blocks that a call has chosen.
+  // They must have 64 tokens.
   void attend_sparsely(const Client& client, const Buffer& workspace) const;
+
+  int block_tokens() const { return static_cast<int>(args.block_tokens); }
+  int blocks_of(int tokens) const { return (tokens + block_tokens() - 1) / block_tokens(); }
 };
 
 struct VsaShape {
@@ -29,6 +33,7 @@ struct VsaShape {
   bool gate = true;
   enum Sizes { kFull, kShared, kByRequest } sizes = kFull;  // the last two are random, and often 0
   Layout layout = Layout::kPacked;
+  int block_tokens = 64;
 };
 
 // The tokens of a block lie around a centre of its own, so that the coarse softmax is not flat.

@@ -29,12 +29,22 @@ int Attention::q_len(int request) const {
   return 0 <= begin && begin <= end && end <= args_.q_tokens ? end - begin : 0;
 }
 
+std::array<int, 3> Attention::query_sizes() const {
+  if (args_.q_offsets != nullptr) return {1, static_cast<int>(args_.q_tokens), args_.heads};
+  return {args_.batch, args_.q_len, args_.heads};
+}
+
+std::array<int, 3> Attention::index_of(Query query) const {
+  if (args_.q_offsets != nullptr)
+    return {0, args_.q_offsets[query.request] + query.token, query.head};
+  return {query.request, query.token, query.head};
+}
+
 int64_t Attention::query_offset(const mla_strides& strides, int heads, int width,
                                 Query query) const {
-  const bool ragged = args_.q_offsets != nullptr;
-  return offset_of({strides.request, strides.token, strides.head}, args_.q_len, heads, width,
-                   ragged ? 0 : query.request,
-                   query.token + (ragged ? args_.q_offsets[query.request] : 0), query.head % heads);
+  const auto [outer, token, head] = index_of(query);
+  return offset_of({strides.request, strides.token, strides.head}, args_.q_len, heads, width, outer,
+                   token, head % heads);
 }
 
 std::vector<double> Attention::read_query(Query query) const {
@@ -98,36 +108,43 @@ void Attention::list_keys(const Source& source, Query query, std::vector<Key>& k
   }
 }
 
-Result Attention::compute(Query query) const {
+Attention::Softmax Attention::softmax(Query query) const {
   const Source& shape = sources_[0];
-  const std::vector<double> q = read_query(query);
-  std::vector<Key> keys;
-  for (const Source& source : sources_) list_keys(source, query, keys);
+  Softmax row;
+  row.q = read_query(query);
+  row.kv_head = query.head / (args_.heads / shape.kv_heads);
+  for (const Source& source : sources_) list_keys(source, query, row.keys);
+  if (row.keys.empty()) return row;
 
-  const int head = query.head / (args_.heads / shape.kv_heads);
   std::vector<double> key(std::max(shape.d_qk, shape.d_v));
   const double scale = args_.softmax_scale != 0 ? args_.softmax_scale : 1 / std::sqrt(shape.d_qk);
+  const double cap = args_.softcap;
   std::vector<double> logits;
-  for (const Key& at : keys) {
-    at.source->read_key(at.place, head, key);
-    const double logit = scale * std::transform_reduce(q.begin(), q.end(), key.begin(), 0.0);
-    const double cap = args_.softcap;
+  for (const Key& at : row.keys) {
+    at.source->read_key(at.place, row.kv_head, key);
+    const double logit =
+        scale * std::transform_reduce(row.q.begin(), row.q.end(), key.begin(), 0.0);
     logits.push_back((cap != 0 ? cap * std::tanh(logit / cap) : logit) + at.bias);
+    row.slopes.push_back(cap != 0 ? scale / std::pow(std::cosh(logit / cap), 2) : scale);
   }
 
-  Result result{std::vector<double>(shape.d_v), -kInfinity, -kInfinity};
-  if (logits.empty()) return result;
-  result.max_logit = *std::ranges::max_element(logits);
+  row.max_logit = *std::ranges::max_element(logits);
   double sum = 0;
-  for (const double logit : logits) sum += std::exp(logit - result.max_logit);
-  result.lse = result.max_logit + std::log(sum);
+  for (const double logit : logits) sum += std::exp(logit - row.max_logit);
+  row.lse = row.max_logit + std::log(sum);
+  for (const double logit : logits) row.weights.push_back(std::exp(logit - row.max_logit) / sum);
+  if (args_.sinks != nullptr) row.kept = 1 / (1 + std::exp(args_.sinks[query.head] - row.lse));
+  return row;
+}
 
-  const double kept =
-      args_.sinks != nullptr ? 1 / (1 + std::exp(args_.sinks[query.head] - result.lse)) : 1;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    keys[i].source->read_value(keys[i].place, head, key);
-    const double weight = std::exp(logits[i] - result.lse) * kept;
-    for (int col = 0; col < shape.d_v; ++col) result.out[col] += weight * key[col];
+Result Attention::compute(Query query) const {
+  const Softmax row = softmax(query);
+  Result result{std::vector<double>(d_v()), row.lse, row.max_logit};
+  std::vector<double> key(std::max(sources_[0].d_qk, d_v()));
+  for (size_t i = 0; i < row.keys.size(); ++i) {
+    row.keys[i].source->read_value(row.keys[i].place, row.kv_head, key);
+    const double weight = row.weights[i] * row.kept;
+    for (size_t col = 0; col < result.out.size(); ++col) result.out[col] += weight * key[col];
   }
   return result;
 }

@@ -32,13 +32,32 @@ class Attention {
   // What the outputs hold for a query. One that the call lacks is NaN.
   Result stored(Query query) const;
 
- private:
   struct Key {
     const Source* source;
     Place place;
     double bias;
   };
 
+  // The keys that a query sees, and its softmax over them.
+  struct Softmax {
+    std::vector<double> q;
+    int kv_head = 0;
+    std::vector<Key> keys;
+    std::vector<double> weights;
+    std::vector<double> slopes;  // the derivative of each logit by q . key
+    double lse = -kInfinity;
+    double max_logit = -kInfinity;
+    double kept = 1;  // the share of the output that the sink leaves
+  };
+  Softmax softmax(Query query) const;
+
+  const Source& source() const { return sources_[0]; }
+
+  // The sizes of an array with a row for each query and head, and a query's place in it.
+  std::array<int, 3> query_sizes() const;
+  std::array<int, 3> index_of(Query query) const;
+
+ private:
   int64_t query_offset(const mla_strides& strides, int heads, int width, Query query) const;
   std::vector<double> read_query(Query query) const;
   std::vector<int64_t> list_of(const mla_selection& selection, Query query) const;

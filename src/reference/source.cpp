@@ -53,7 +53,11 @@ Source::Source(const mla_attention_args& args)
   d_qk = keys_ != nullptr ? keys_->d_qk : first_.args().d_qk;
   d_v = keys_ != nullptr ? value_width(*keys_) : first_.args().d_v;
   d_rope = keys_ != nullptr ? rope_width(*keys_) : first_.args().d_rope;
+  pages_ = static_cast<int>(first_.args().num_pages);
+  page_size_ = first_.args().page_size;
   if (keys_ == nullptr) return;
+  pages_ = keys_->kv_len != 0 ? args.batch : 1;
+  page_size_ = static_cast<int>(keys_->kv_len + keys_->tokens);
   values_ = as_cache(*keys_, keys_->v, keys_->v_strides, kv_heads, d_v);
   if (keys_->k_rope != nullptr)
     ropes_ = as_cache(*keys_, keys_->k_rope, keys_->k_rope_strides,

@@ -27,6 +27,10 @@ class Source {
   int d_rope = 0;
   int kv_heads = 0;
 
+  // The range of a Place.
+  int pages() const { return pages_; }
+  int page_size() const { return page_size_; }
+
   struct Extent {
     int64_t length;    // as the caller gave it
     int64_t readable;  // the part of it that is there
@@ -43,6 +47,8 @@ class Source {
   void read_value(Place place, int head, std::span<double> key) const;
 
  private:
+  int pages_ = 0;
+  int page_size_ = 0;
   mla_second_cache table_;
   const int32_t* starts_ = nullptr;
   const mla_keys* keys_ = nullptr;

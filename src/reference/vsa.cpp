@@ -12,9 +12,10 @@ VideoHead::VideoHead(const mla_vsa_args& args, int request, int head)
     : args_(args), request_(request), head_(head) {
   if (args.kv_len == 0) args_.kv_len = args.q_len;
   if (args.format == 0) args_.format = MLA_FORMAT_BF16;
-  for (int block = 0; block * kBlock < args_.kv_len; ++block) {
-    key_means_.push_back(mean(args.k, args.k_strides, args_.kv_len, block, kv_size(block)));
-    value_means_.push_back(mean(args.v, args.v_strides, args_.kv_len, block, kv_size(block)));
+  if (args.block_tokens == 0) args_.block_tokens = 64;
+  for (int block = 0; block < kv_blocks(); ++block) {
+    key_means_.push_back(key(kv_block(block)));
+    value_means_.push_back(value(kv_block(block)));
   }
 }
 
@@ -28,21 +29,45 @@ VideoHead::Row VideoHead::read(const void* data, const mla_strides& strides, int
   return row;
 }
 
-int VideoHead::size(const int32_t* sizes, int64_t stride, int tokens, int block) const {
-  return std::clamp(sizes != nullptr ? sizes[request_ * stride + block] : kBlock, 0,
-                    std::min(kBlock, tokens - block * kBlock));
+VideoHead::Group VideoHead::valid(const int32_t* sizes, int64_t stride, int tokens,
+                                  int block) const {
+  const int first = block * block_tokens();
+  return {first, std::clamp(sizes != nullptr ? sizes[request_ * stride + block] : block_tokens(), 0,
+                            std::min(block_tokens(), tokens - first))};
 }
 
-VideoHead::Row VideoHead::mean(const void* data, const mla_strides& strides, int tokens, int block,
-                               int count) const {
-  std::vector<Row> rows(count);
-  for (int i = 0; i < count; ++i) rows[i] = read(data, strides, tokens, block * kBlock + i);
-  return average(Row(count), rows);
+std::span<const int32_t> VideoHead::chosen(int block) const {
+  const int64_t list = (int64_t{request_} * args_.heads + head_) * q_blocks() + block;
+  return {args_.blocks + list * args_.topk, static_cast<size_t>(args_.topk)};
+}
+
+std::vector<VideoHead::Group> VideoHead::tokens_of(std::span<const int32_t> blocks) const {
+  std::vector<Group> tokens;
+  for (const int block : blocks) {
+    const Group keys = block >= 0 ? kv_block(block) : Group{};
+    for (int i = 0; i < keys.size; ++i) tokens.push_back({keys.first + i, 1});
+  }
+  return tokens;
+}
+
+VideoHead::Row VideoHead::mean(const void* data, const mla_strides& strides, int tokens,
+                               Group group) const {
+  std::vector<Row> rows(group.size);
+  for (int i = 0; i < group.size; ++i) rows[i] = read(data, strides, tokens, group.first + i);
+  return group.size == 1 ? rows[0] : average(Row(group.size), rows);
+}
+
+VideoHead::Row VideoHead::gate(int token) const {
+  return args_.gate != nullptr ? read(args_.gate, args_.gate_strides, args_.q_len, token)
+                               : Row(args_.d, 1);
+}
+
+double VideoHead::scale() const {
+  return args_.softmax_scale != 0 ? args_.softmax_scale : 1 / std::sqrt(args_.d);
 }
 
 double VideoHead::logit(const Row& q, const Row& key) const {
-  return std::inner_product(q.begin(), q.end(), key.begin(), 0.0) *
-         (args_.softmax_scale != 0 ? args_.softmax_scale : 1 / std::sqrt(args_.d));
+  return std::inner_product(q.begin(), q.end(), key.begin(), 0.0) * scale();
 }
 
 // Weighted by the softmax of the logits. It is 0 if they hide everything.
@@ -61,30 +86,28 @@ VideoHead::Row VideoHead::average(const Row& logits, const std::vector<Row>& val
 }
 
 VideoHead::Row VideoHead::coarse_logits(int block) const {
-  const Row q = mean(args_.q, args_.q_strides, args_.q_len, block, q_size(block));
+  const Row q = query(q_block(block));
   Row logits(key_means_.size(), -kInfinity);
-  for (int key = 0; key < std::ssize(logits) && q_size(block) > 0; ++key) {
-    if (kv_size(key) > 0) logits[key] = logit(q, key_means_[key]);
+  for (int other = 0; other < kv_blocks() && q_block(block).size > 0; ++other) {
+    if (kv_block(other).size > 0) logits[other] = logit(q, key_means_[other]);
   }
   return logits;
 }
 
-VideoHead::Row VideoHead::compute(int token, std::span<const int32_t> blocks) const {
-  if (token % kBlock >= q_size(token / kBlock)) return Row(args_.d);
-  const Row q = read(args_.q, args_.q_strides, args_.q_len, token);
+VideoHead::Row VideoHead::compute(int token) const {
+  const int block = token / block_tokens();
+  if (token % block_tokens() >= q_block(block).size) return Row(args_.d);
+  const Row q = query({token, 1});
   Row logits;
   std::vector<Row> values;
-  for (const int block : blocks) {
-    for (int key = block * kBlock; key < block * kBlock + kv_size(block); ++key) {
-      logits.push_back(logit(q, read(args_.k, args_.k_strides, args_.kv_len, key)));
-      values.push_back(read(args_.v, args_.v_strides, args_.kv_len, key));
-    }
+  for (const Group one : tokens_of(chosen(block))) {
+    logits.push_back(logit(q, key(one)));
+    values.push_back(value(one));
   }
   Row out = average(logits, values);
-  const Row coarse = average(coarse_logits(token / kBlock), value_means_);
-  const Row gate = args_.gate != nullptr ? read(args_.gate, args_.gate_strides, args_.q_len, token)
-                                         : Row(args_.d, 1);
-  for (int col = 0; col < args_.d; ++col) out[col] += coarse[col] * gate[col];
+  const Row added = coarse(block);
+  const Row factors = gate(token);
+  for (int col = 0; col < args_.d; ++col) out[col] += added[col] * factors[col];
   return out;
 }
 

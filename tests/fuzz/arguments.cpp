@@ -1,10 +1,9 @@
 // Argument validation. An input picks a valid call, and then overwrites words of its structs. The
 // kernels are dry, so device pointers may be anything, and a struct has just the bytes it claims.
 #include <fuzzer/FuzzedDataProvider.h>
+#include <mla/backward.h>
 #include <mla/prepare.h>
-#include <mla/scan.h>
 #include <mla/select.h>
-#include <mla/vsa.h>
 
 #include <array>
 #include <cstring>
@@ -218,6 +217,18 @@ class Call {
                                      {offsetof(Args, bias), structs_.add(bias)},
                                      {offsetof(Args, blocks), structs_.add(blocks)},
                                      {offsetof(Args, prefix), structs_.add(prefix)}});
+    if ((features & 28) == 20) {
+      const mla_prefill_backward_args back{
+          .struct_size = sizeof back,
+          .forward = any_,
+          .d_out = any_,
+          .d_q = any_,
+          .d_k = any_,
+          .d_v = args.keys != nullptr ? static_cast<void*>(any_) : nullptr,
+          .workspace = any_,
+          .workspace_bytes = kAmple};
+      return run(mla_prefill_backward, around(back, root), mla_prefill_backward_query);
+    }
     if ((features & 4) != 0) return run(mla_prefill, root, mla_prefill_query);
     run(mla_get_sched_meta, root);
     run(mla_decode, root, mla_decode_query);
@@ -339,21 +350,51 @@ class Call {
                             .out = any_,
                             .workspace = any_,
                             .workspace_bytes = kAmple};
-    run(mla_vsa, structs_.add(args, {{offsetof(mla_vsa_args, kernel), nullptr}}), mla_vsa_query);
+    Node* root = structs_.add(args, {{offsetof(mla_vsa_args, kernel), nullptr}});
+    if (input_.ConsumeBool()) return run(mla_vsa, root, mla_vsa_query);
+    const mla_vsa_backward_args back{.struct_size = sizeof back,
+                                     .forward = any_,
+                                     .d_out = any_,
+                                     .d_q = any_,
+                                     .d_k = any_,
+                                     .d_v = any_,
+                                     .workspace = any_,
+                                     .workspace_bytes = kAmple};
+    run(mla_vsa_backward, around(back, root), mla_vsa_backward_query);
   }
 
   void scan() {
-    run(mla_scan, structs_.add(mla_scan_args{.struct_size = sizeof(mla_scan_args),
-                                             .batch = 2,
-                                             .channels = 12,
-                                             .steps = 9,
-                                             .states = 16,
-                                             .u = any_,
-                                             .delta = any_,
-                                             .b = any_,
-                                             .c = any_,
-                                             .out = any_,
-                                             .a = any_}));
+    Node* root = structs_.add(mla_scan_args{.struct_size = sizeof(mla_scan_args),
+                                            .batch = 2,
+                                            .channels = 12,
+                                            .steps = 9,
+                                            .states = 16,
+                                            .u = any_,
+                                            .delta = any_,
+                                            .b = any_,
+                                            .c = any_,
+                                            .out = any_,
+                                            .a = any_,
+                                            .workspace = any_,
+                                            .workspace_bytes = kAmple});
+    if (input_.ConsumeBool()) return run(mla_scan, root);
+    const mla_scan_backward_args back{.struct_size = sizeof back,
+                                      .forward = any_,
+                                      .d_out = any_,
+                                      .d_u = any_,
+                                      .d_delta = any_,
+                                      .d_b = any_,
+                                      .d_c = any_,
+                                      .d_a = any_,
+                                      .workspace = any_,
+                                      .workspace_bytes = kAmple};
+    run(mla_scan_backward, around(back, root), mla_scan_backward_query);
+  }
+
+  // The arguments of a backward call.
+  template <class Args>
+  Node* around(const Args& args, Node* forward) {
+    return structs_.add(args, {{offsetof(Args, forward), forward}});
   }
 
   FuzzedDataProvider& input_;

@@ -2,13 +2,14 @@
 // out the furthest addresses, so that UBSan sees any overflow.
 #include <array>
 
+#include "kernels/ops/backward/attention.hpp"
+#include "kernels/ops/backward/scan.hpp"
+#include "kernels/ops/backward/vsa.hpp"
 #include "kernels/ops/cache/cache.hpp"
 #include "kernels/ops/merge/merge.hpp"
 #include "kernels/ops/prepare/prepare.hpp"
-#include "kernels/ops/scan/scan.hpp"
 #include "kernels/ops/select/select.hpp"
 #include "kernels/ops/topk/topk.hpp"
-#include "kernels/ops/vsa/vsa.hpp"
 #include "kernels/ops/window/window.hpp"
 #include "src/api/checks.hpp"
 #include "src/core/kernel_table.hpp"
@@ -127,6 +128,37 @@ void run_dry(const Scan& s, Device& /*device*/, void* /*stream*/) {
   const int alignment = (s.aligned ? 4 : 1) * bits_of(s.code) / 8;
   require_rows(s.u, {s.batch, 1, s.channels}, alignment);
   require_rows(s.c, {s.batch, s.group_channels.quotient(s.channels), s.states}, alignment);
+  require(s.u.step_stride * s.steps > 0 && s.state_stride * s.state_slots > 0,
+          "steps and slots follow each other");
+  if (s.segments.value() > 1)
+    require_in_workspace(s.carries,
+                         int64_t{s.batch * s.segments.value() * s.channels} * s.states * 4);
+}
+
+void run_dry(const AttentionBackward& b, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  const Problem& p = b.p;
+  require(b.tasks(1) >= 0, "tasks fit an int");
+  require_in_workspace(b.sums.words, b.sums.rows() * (b.sums.width + 1) * 8);
+  if (b.sums.slots > 0)
+    require_rows(b.d_keys[KeySums::kKey],
+                 {p.sources[0].pages.num_pages, b.sums.page_size, b.kv_heads()}, kValueBytes);
+  if (p.queries.tokens == 0) return;
+  require_in_workspace(b.rows, int64_t{sizeof(RowGradient)} * p.queries.tokens * p.heads());
+  require_rows(b.d_q, sizes_of(p.queries, p.batch, p.heads()), kValueBytes);
+}
+
+void run_dry(const VsaBackward& b, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_rows(b.d_inputs[Vsa::kK], {b.v.batch, b.v.keys.tokens, b.v.heads.value()}, kValueBytes);
+  require_in_workspace(b.d_scores, b.query_blocks() * b.v.keys.count * 4);
+}
+
+void run_dry(const ScanBackward& b, Device& /*device*/, void* /*stream*/) {
+  count_launch();
+  require_numbers({b.d_a});
+  require_in_workspace(b.checkpoints,
+                       b.slots() * b.s.channels * b.s.states * int64_t{sizeof(Checkpoint)});
 }
 
 void run_dry(const Append& a, Device& /*device*/, void* /*stream*/) {
@@ -192,8 +224,15 @@ std::span<const Kernel> kernel_table() {
   static const std::array table{
       Kernel{"dry", "", Platform::kCpu, needs_no_loading,
              Steps<Problem>{kPortableAttention, nullptr, tiling, plan_dry, attend_dry, nullptr}},
-      dry_kernel<Select>(kPortableSelect), dry_kernel<Topk>(kPortableTopk),
-      dry_kernel<Vsa>(kPortableVsa), dry_kernel<Scan>(kPortableScan)};
+      dry_kernel<Select>(kPortableSelect),
+      dry_kernel<Topk>(kPortableTopk),
+      Kernel{"dry", "", Platform::kCpu, needs_no_loading,
+             Steps<Vsa>{kPortableVsa, run_dry, run_dry, run_dry}},
+      dry_kernel<Scan>(kPortableScan),
+      Kernel{"dry", "", Platform::kCpu, needs_no_loading,
+             Steps<AttentionBackward>{kPortableBackward, run_dry}},
+      dry_kernel<VsaBackward>(kPortableVsa),
+      dry_kernel<ScanBackward>(kPortableScan)};
   return table;
 }
 

@@ -2,7 +2,9 @@
 #include <cstring>
 #include <map>
 #include <numeric>
+#include <ranges>
 
+#include "tests/backward_tester.hpp"
 #include "tests/random/shapes.hpp"
 #include "tests/values.hpp"
 
@@ -24,8 +26,14 @@ void shorten(Structs&... structs) {
 
 class AttentionTrial {
  public:
-  explicit AttentionTrial(Trial& trial)
-      : trial_(trial), shape_(draw_attention_shape(trial)), host_(shape_) {
+  AttentionTrial(Trial& trial, bool is_backward)
+      : trial_(trial),
+        shape_(is_backward ? draw_backward_shape(trial) : draw_attention_shape(trial)),
+        host_(shape_) {
+    if (is_backward) {
+      trial.harm(targets());
+      return;
+    }
     if (trial.percent(10)) host_.bytes(Array::kLse).clear();
     if (!trial.is_hostile && shape_.keys == Keys::kPaged && !shape_.csr && host_.args.batch <= 8 &&
         trial.percent(30))
@@ -65,6 +73,23 @@ class AttentionTrial {
       const auto array = static_cast<Array>(index);
       EXPECT_TRUE(device.buffer(array).holds(host_.bytes(array))) << "array " << index;
     }
+  }
+
+  void differentiate() {
+    const DeviceCase forward(trial_.client, host_);
+    forward.attend();
+    trial_.client.take_faults();
+    // About 50 rows keep the reference quick.
+    const int rows = host_.args.batch * shape_.q_len * shape_.heads;
+    harness::PrefillGradients gradients(host_, shape_.layout, trial_.percent(50),
+                                        1 + rows / 100 * 2);
+    run_backward(trial_.client, gradients, forward.args);
+    trial_.checked.push_back("backward");
+    trial_.judge([&](bool is_harmed) {
+      const auto requests = std::views::iota(0, host_.args.batch);
+      if (!is_harmed || std::ranges::none_of(requests, [&](int each) { return sees_poison(each); }))
+        expect_right_gradients(gradients, host_.bind_host());
+    });
   }
 
  private:
@@ -171,6 +196,11 @@ class AttentionTrial {
 
 }  // namespace
 
-void try_attention(Trial& trial) { AttentionTrial(trial).run(); }
+void try_attention(Trial& trial) { AttentionTrial(trial, false).run(); }
+
+void try_backward(Trial& trial) {
+  if (trial.kernels(MLA_OPERATOR_PREFILL_BACKWARD).empty()) return try_attention(trial);
+  AttentionTrial(trial, true).differentiate();
+}
 
 }  // namespace mla::test

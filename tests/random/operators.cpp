@@ -1,9 +1,8 @@
 // Random calls of the operators beside attention. A build that lacks one tries attention instead.
 #include "tests/random/operators.hpp"
 
-#include "src/harness/scan_case.hpp"
 #include "src/harness/select_case.hpp"
-#include "src/harness/vsa_case.hpp"
+#include "tests/backward_tester.hpp"
 #include "tests/random/shapes.hpp"
 
 namespace mla::test {
@@ -45,6 +44,17 @@ void try_kernels(Trial& trial, Case& host, mla_operator serves, Query query, Mea
   }
 }
 
+// Sometimes takes the backward pass of a case that has run, if the build has it.
+template <class Gradients, class Case>
+void try_gradients(Trial& trial, Case& host, mla_operator serves, int sampling) {
+  if (!trial.percent(40) || trial.kernels(serves).empty()) return;
+  const harness::OnDevice forward(trial.client, host);
+  Gradients gradients(host, trial.layout(false), sampling);
+  run_backward(trial.client, gradients, forward.args);
+  trial.checked.push_back(trial.kernels(serves)[0]);
+  trial.judge([&](bool /*is_harmed*/) { expect_right_gradients(gradients, host.args); });
+}
+
 }  // namespace
 
 void try_select(Trial& trial) {
@@ -77,7 +87,8 @@ void try_vsa(Trial& trial) {
                          .format = trial.wide_format(),
                          .gate = trial.percent(50),
                          .sizes = static_cast<harness::VsaShape::Sizes>(trial.between(0, 2)),
-                         .layout = trial.layout(is_tuned)});
+                         .layout = trial.layout(is_tuned),
+                         .block_tokens = trial.pick({64, 64, 128, 256})});
   // A size that grows would show the poison in a block's other tokens.
   trial.harm({{numbers_of(host, host.args.q_sizes), INT_MAX, MLA_FAULT_KV_LENGTH},
               {numbers_of(host, host.args.kv_sizes), INT_MAX, MLA_FAULT_KV_LENGTH}});
@@ -85,14 +96,19 @@ void try_vsa(Trial& trial) {
     const harness::Accuracy sample = host.measure(12);
     return sample.passed() ? sample : host.measure();
   });
+  try_gradients<harness::VsaGradients>(trial, host, MLA_OPERATOR_VSA_BACKWARD,
+                                       1 + host.args.q_len / 20 * 2);
 }
 
 void try_scan(Trial& trial) {
-  if (trial.is_hostile || trial.kernels(MLA_OPERATOR_SCAN).empty()) return try_attention(trial);
+  if (trial.kernels(MLA_OPERATOR_SCAN).empty()) return try_attention(trial);
   const int groups = trial.size(1, 4);
   const int sharers = trial.size(1, 4);
   const int channels = groups * sharers * trial.size(1, 8 + trial.scale);
   const mla_format format = trial.pick({MLA_FORMAT_FP32, MLA_FORMAT_BF16, MLA_FORMAT_FP16});
+  const bool is_plain = !trial.is_hostile && trial.percent(40);
+  std::vector<int> lengths(!is_plain && trial.percent(50) ? trial.size(1, 6) : 0);
+  for (int& length : lengths) length = trial.size(0, 40 + trial.scale);
   harness::ScanCase host({.batch = trial.size(1, 4),
                           .channels = channels,
                           .steps = trial.size(1, 40 + 6 * trial.scale),
@@ -102,13 +118,24 @@ void try_scan(Trial& trial) {
                           .format = format,
                           .out_format = trial.percent(50) ? format : MLA_FORMAT_FP32,
                           .bare = trial.percent(25),
-                          .layout = trial.layout(false)});
+                          .layout = trial.layout(false),
+                          .gate = !is_plain && trial.percent(50),
+                          .channels_last = !is_plain && trial.percent(40),
+                          .lengths = lengths,
+                          .pool = !is_plain && trial.percent(50),
+                          .state_format = !is_plain && trial.percent(30) ? MLA_FORMAT_BF16 : 0,
+                          .segments = !is_plain && trial.percent(30) ? trial.size(1, 9) : 0});
+  trial.harm(
+      {{numbers_of(host, host.args.offsets), host.args.steps + 1, MLA_FAULT_Q_OFFSETS},
+       {numbers_of(host, host.args.state_indices), host.args.state_slots, 0, MLA_FAULT_STATE}});
   run_on_device(trial, host, MLA_OK);
   trial.checked.push_back("scan");
   trial.judge([&](bool /*is_harmed*/) {
     const harness::Accuracy accuracy = host.measure(64);
     EXPECT_TRUE(accuracy.passed()) << accuracy.describe();
   });
+  if (channels * host.args.states <= 2048)
+    try_gradients<harness::ScanGradients>(trial, host, MLA_OPERATOR_SCAN_BACKWARD, 1);
 }
 
 }  // namespace mla::test

@@ -31,15 +31,15 @@ extern "C" void report_crash(int number) {
 }
 
 void try_any(Trial& trial) {
-  const auto choice =
-      trial.pick<void (*)(Trial&)>({try_append, try_gather, try_merge, try_prepare, try_prepare,
-                                    try_select, try_select, try_vsa, try_scan});
-  (trial.percent(74) ? try_attention : choice)(trial);
+  const auto choice = trial.pick<void (*)(Trial&)>(
+      {try_append, try_gather, try_merge, try_prepare, try_prepare, try_select, try_select, try_vsa,
+       try_scan, try_scan, try_backward, try_backward});
+  (trial.percent(68) ? try_attention : choice)(trial);
 }
 
 void try_each_operator(const harness::Client& client, uint64_t seed) {
   for (const auto attempt : {try_attention, try_append, try_gather, try_merge, try_prepare,
-                             try_select, try_vsa, try_scan}) {
+                             try_select, try_vsa, try_scan, try_backward}) {
     Trial trial(client, seed, false);
     attempt(trial);
   }

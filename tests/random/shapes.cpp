@@ -231,6 +231,16 @@ class ShapeDrawer {
 
 Shape draw_cache_shape(Trial& trial) { return ShapeDrawer(trial).cache(); }
 Shape draw_attention_shape(Trial& trial) { return ShapeDrawer(trial).attention(); }
+
+Shape draw_backward_shape(Trial& trial) {
+  for (;;) {
+    const Shape s = draw_attention_shape(trial);
+    if (s.prefill && reference::is_16_bit(s.format) && !s.e4m3_q && !s.float_q && !s.float_out &&
+        s.second.format == 0)
+      return s;
+  }
+}
+
 Shape draw_select_shape(Trial& trial) { return ShapeDrawer(trial).select(); }
 
 }  // namespace mla::test

@@ -12,6 +12,7 @@ inline constexpr int kLeastValues = 256;
 Shape draw_cache_shape(Trial& trial);
 
 Shape draw_attention_shape(Trial& trial);
+Shape draw_backward_shape(Trial& trial);
 Shape draw_select_shape(Trial& trial);
 
 }  // namespace mla::test

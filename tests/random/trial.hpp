@@ -82,6 +82,7 @@ class Trial : public Dice {
 };
 
 void try_attention(Trial& trial);
+void try_backward(Trial& trial);
 void try_append(Trial& trial);
 void try_gather(Trial& trial);
 void try_merge(Trial& trial);

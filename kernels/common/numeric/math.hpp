@@ -51,6 +51,15 @@ MLA_INLINE float power_of_two(int exponent) {
   return bit_cast<float>(static_cast<uint32_t>(exponent + 127) << 23);
 }
 
+// An index into an array of rows, as its row and its column.
+struct Cell {
+  MLA_INLINE Cell(int64_t index, int cols)
+      : row(index / cols), col(static_cast<int>(index - row * cols)) {}
+
+  int64_t row;
+  int col;
+};
+
 // A short array that is aligned so that one instruction loads or stores it.
 template <class T, int kCount>
 struct alignas(min<size_t>(sizeof(T) * kCount, 16)) Vector {

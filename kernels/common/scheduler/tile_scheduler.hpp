@@ -60,6 +60,18 @@ class TileScheduler {
     return RowBlock::of_work_item(p, s, at_.request, at_.group, queries).share(s, member);
   }
 
+  // Returns the split that has all the keys of some rows, for a kernel that follows no plan. The
+  // call must not be batch-invariant.
+  MLA_INLINE static Split whole(const Problem& p, QueryRange queries, RowBlock block) {
+    Split split{{block, -1, 0}, {}, {}, {}};
+    if (p.queries.sparse()) {
+      take_lists(p, queries, {0, kMaxKeys}, split);
+    } else {
+      take_positions(p, queries, {0, INT32_MAX}, split);
+    }
+    return split;
+  }
+
  private:
   // A range of a work item's keys, counting from its first tile.
   using Share = Span;

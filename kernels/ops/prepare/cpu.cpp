@@ -72,7 +72,7 @@ void prepare(const Prepare& p, Device& device, void* /*stream*/) {
   int64_t token_values = 0;
   for (const Transform& t : transforms) token_values += int64_t{t.heads.value()} * t.width;
   share_out(
-      device, p.tokens, static_cast<int>(ceil_div(kMinValues, token_values)),
+      device, p.tokens, static_cast<int>(ceil_div(kMinValues, max<int64_t>(token_values, 1))),
       [&](int begin, int end) {
         ArrayLanes lanes;
         for (const Transform& t : transforms) {

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/item_steps.hpp"
+#include "kernels/ops/scan/segments.hpp"
 #include "kernels/ops/scan/tiled.hpp"
-#include "src/runtime/gpu_launch.hpp"
 
 namespace mla::gpu {
 namespace {
@@ -25,8 +25,8 @@ class SingleStep {
   MLA_DEVICE void run() const {
     States states(s_, share_);
     const int channel = share_.channel(States::row());
-    const auto load = [&](const Tensor& tensor, int group, int row) {
-      return tensor.row({share_.request, group, row});
+    const auto load = [&](const ScanArray& array, int group, int row) {
+      return share_.sequence.at(array, s_.code, group, row);
     };
     const char* rows[2 + 2 * States::kOwn] = {
         load(s_.u, 0, channel), load(s_.delta, 0, s_.delta_channels.quotient(channel))};
@@ -36,9 +36,10 @@ class SingleStep {
           load(i % 2 == 0 ? s_.b : s_.c, share_.group, min(States::state(i / 2), s_.states - 1));
     const float bias = s_.bias(channel);
     const float skip = s_.skip(channel);
+    const float gate = s_.gate(share_.sequence, channel, 0);
     Chunk codes[2 + 2 * States::kOwn];
     Quad values[2 + 2 * States::kOwn];
-    load_quads(codes, rows, 0, 1, s_.code, false);
+    load_quads(codes, rows, 0, 1, s_.code, false, [](int /*row*/) { return 1; });
     decode_quads(values, codes, s_.code);
 
     const One u{values[0].at[0]};
@@ -57,7 +58,8 @@ class SingleStep {
     if (States::state(0) != 0 || States::row() >= share_.channels) return;
     const One out = States::output(
         u, skip, [&](int lane) { return parts[States::thread_of(States::row(), lane)]; });
-    store_quad(s_.out.row({share_.request, 0, channel}), 0, 1, s_.out_code, false, {out.at[0]});
+    store_quad(share_.sequence.at(s_.out, s_.out_code, 0, channel), 0, 1, 1, s_.out_code, false,
+               {out.at[0] * gate});
   }
 
  private:
@@ -65,7 +67,7 @@ class SingleStep {
   ScanShare share_;
 };
 
-// How block indices map to a request, a group and its channels.
+// How block indices map to a sequence, a group and its channels.
 struct BlockMap {
   Divisor group_blocks;
   Divisor groups;
@@ -75,17 +77,19 @@ struct BlockMap {
 template <class States>
 constexpr int kResidentBlocks = MLA_GPU_CUDA && States::kOwn <= 4 ? 4 : 1;
 
-template <class States, template <class> class Way>
+template <class States, template <class> class Way, bool kIsPlain>
 __global__ __launch_bounds__(kScanThreads, kResidentBlocks<States>) void steps_kernel(
-    const MLA_GRID_CONSTANT Scan s, const BlockMap map) {
+    const MLA_GRID_CONSTANT Scan call, const BlockMap map) {
+  const Scan s = kIsPlain ? call.as_plain() : call;
   const int of_all = map.group_blocks.quotient(spread_index());
   const int group = map.groups.remainder(of_all);
   const int skipped = map.group_blocks.remainder(spread_index()) * States::kChannels;
-  const ScanShare share{map.groups.quotient(of_all), group,
-                        group * s.group_channels.value() + skipped,
-                        min(s.group_channels.value() - skipped, int{States::kChannels})};
+  const int sequence = map.groups.quotient(of_all);
+  if (sequence >= s.sequences()) return;
   wait_for_prior_kernel();
-  if (share.request < s.batch) Way<States>(s, share).run();
+  const ScanShare share{s.sequence(sequence), group, group * s.group_channels.value() + skipped,
+                        min(s.group_channels.value() - skipped, int{States::kChannels})};
+  if (share.sequence.exists) Way<States>(s, share).run();
 }
 
 struct Form {
@@ -95,35 +99,51 @@ struct Form {
   int channels;
 };
 
-template <template <class> class Way, int kOwn, int kLanes>
+template <template <class> class Way, bool kIsPlain, int kOwn, int kLanes>
 Form form_of() {
   using States = ScanStates<kOwn, kLanes>;
-  return {steps_kernel<States, Way>, sizeof(typename Way<States>::SharedStorage), States::kStates,
-          States::kChannels};
+  return {steps_kernel<States, Way, kIsPlain>, sizeof(typename Way<States>::SharedStorage),
+          States::kStates, States::kChannels};
 }
 
 // The kernel variants. They round differently, so the choice between them depends only on the
 // number of states.
-template <template <class> class Way>
-std::array<Form, 6> forms() {
-  return {form_of<Way, 1, 4>(), form_of<Way, 4, 4>(),  form_of<Way, 8, 4>(),
-          form_of<Way, 8, 8>(), form_of<Way, 16, 8>(), form_of<Way, 16, 16>()};
+using Forms = std::array<Form, 6>;
+
+template <template <class> class Way, bool kIsPlain>
+Forms forms_of() {
+  return {form_of<Way, kIsPlain, 1, 4>(),  form_of<Way, kIsPlain, 4, 4>(),
+          form_of<Way, kIsPlain, 8, 4>(),  form_of<Way, kIsPlain, 8, 8>(),
+          form_of<Way, kIsPlain, 16, 8>(), form_of<Way, kIsPlain, 16, 16>()};
+}
+
+Forms forms_for(bool is_single_step, bool is_plain) {
+  if (is_single_step)
+    return is_plain ? forms_of<SingleStep, true>() : forms_of<SingleStep, false>();
+  return is_plain ? forms_of<TiledScan, true>() : forms_of<TiledScan, false>();
 }
 
 std::string load(Device& device) {
-  const std::string reason = gpu::load_all(device, forms<TiledScan>());
-  return reason.empty() ? gpu::load_all(device, forms<SingleStep>()) : reason;
+  std::string reason = load_item_steps<SumTimeSteps, CarryStates>(device);
+  for (int kind = 0; kind < 4 && reason.empty(); ++kind)
+    reason = gpu::load_all(device, forms_for(kind / 2 == 1, kind % 2 == 1));
+  return reason;
 }
 
-void run(const Scan& s, Device& device, void* stream) {
-  const std::array all = s.steps == 1 ? forms<SingleStep>() : forms<TiledScan>();
+void scan_sequences(const Scan& s, Device& device, void* stream) {
+  const Forms all = forms_for(s.steps == 1 && s.offsets == nullptr, s.needs_only_plain());
   const Form form =
       *std::ranges::find_if(all, [&](const Form& each) { return each.states >= s.states; });
   const BlockMap map{Divisor(ceil_div(s.group_channels.value(), form.channels)),
-                     Divisor(s.group_channels.quotient(s.channels))};
-  const int blocks = s.batch * map.groups.value() * map.group_blocks.value();
+                     Divisor(s.groups())};
+  const int blocks = s.sequences() * map.groups.value() * map.group_blocks.value();
   gpu::launch(device, stream, {gpu::spread(blocks), kScanThreads, form.smem_bytes}, form.kernel, s,
               map);
+}
+
+void run(const Scan& call, Device& device, void* stream) {
+  scan_in_passes(
+      call, [&](const Scan& s) { scan_sequences(s, device, stream); }, ForEachItem{device, stream});
 }
 
 }  // namespace

@@ -8,9 +8,9 @@ namespace mla::gpu {
 
 inline constexpr int kScanThreads = 128;
 
-// A block's channels, which are all in one group.
+// A block's channels, which are all in one group and one sequence.
 struct ScanShare {
-  int request;
+  ScanSequence sequence;
   int group;
   int first_channel;
   int channels;
@@ -41,7 +41,9 @@ class ScanStates {
     for (int i = 0; i < kOwn; ++i) {
       const bool exists = state(i) < s.states;
       rates_[i] = exists ? s.rate_log2(share.channel(row()), state(i)) : 0.0F;
-      states_[i] = exists ? s.first_state(share.request, share.channel(row()), state(i)) : 0.0F;
+      states_[i] = exists
+                       ? share.sequence.initial.read(s.state_index(share.channel(row()), state(i)))
+                       : 0.0F;
     }
   }
 
@@ -65,12 +67,11 @@ class ScanStates {
   }
 
   MLA_DEVICE void store() const {
-    if (s_.final_state == nullptr || row() >= share_.channels) return;
+    if (share_.sequence.final.data == nullptr || row() >= share_.channels) return;
     MLA_UNROLL
     for (int i = 0; i < kOwn; ++i) {
       if (state(i) < s_.states)
-        s_.final_state[s_.state_index(share_.request, share_.channel(row()), state(i))] =
-            states_[i];
+        share_.sequence.final.write(s_.state_index(share_.channel(row()), state(i)), states_[i]);
     }
   }
 

@@ -35,14 +35,14 @@ class TiledScan {
       const int channel = share.channel(moved_row(i));
       biases_[i] = s.bias(channel);
       skips_[i] = s.skip(channel);
-      rows_[kU + i] = s.u.row({share.request, 0, channel});
-      rows_[kDelta + i] = s.delta.row({share.request, 0, s.delta_channels.quotient(channel)});
+      rows_[kU + i] = own().at(s.u, s.code, 0, channel);
+      rows_[kDelta + i] = own().at(s.delta, s.code, 0, s.delta_channels.quotient(channel));
     }
     MLA_UNROLL
     for (int i = 0; i < kStateMoves; ++i) {
-      const RowIndex at{share.request, share.group, min(moved_row(i), s.states - 1)};
-      rows_[kB + i] = s.b.row(at);
-      rows_[kC + i] = s.c.row(at);
+      const int state = min(moved_row(i), s.states - 1);
+      rows_[kB + i] = own().at(s.b, s.code, share.group, state);
+      rows_[kC + i] = own().at(s.c, s.code, share.group, state);
       if (moved_row(i) < States::kStates)
         smem().b[moved_row(i)][moved_quad()] = smem().c[moved_row(i)][moved_quad()] = Quad{};
     }
@@ -51,12 +51,12 @@ class TiledScan {
   MLA_DEVICE void run() {
     fetch(0);
     MLA_NO_UNROLL
-    for (int first = 0; first < s_.steps; first += kTileSteps) {
+    for (int first = 0; first < own().steps; first += kTileSteps) {
       Quad u[kChannelMoves];
       stage(u);
       __syncthreads();
-      const int count = min(s_.steps - first, int{kTileSteps});
-      if (count < s_.steps - first) fetch(first + kTileSteps);
+      const int count = min(own().steps - first, int{kTileSteps});
+      if (count < own().steps - first) fetch(first + kTileSteps);
       if (count == kTileSteps) {
         MLA_UNROLL_TWICE
         for (int quad = 0; quad < kQuads; ++quad) advance(quad, kQuadValues);
@@ -66,7 +66,7 @@ class TiledScan {
           advance(step / kQuadValues, count - step);
       }
       __syncthreads();
-      store(first, u);
+      if (s_.writes_out()) store(first, u);
     }
     states_.store();
   }
@@ -89,9 +89,16 @@ class TiledScan {
   }
   MLA_DEVICE static int moved_quad() { return thread_index() % kQuads; }
 
+  MLA_DEVICE const ScanSequence& own() const { return share_.sequence; }
+  MLA_DEVICE bool is_aligned() const { return s_.aligned && own().first % kQuadValues == 0; }
+
   MLA_DEVICE void fetch(int first) {
     const int step = first + moved_quad() * kQuadValues;
-    load_quads(codes_, rows_, step, s_.steps - step, s_.code, s_.aligned);
+    load_quads(codes_, rows_, step, own().steps - step, s_.code, is_aligned(),
+               [&](int row) MLA_INLINE_LAMBDA {
+                 if (row < kB) return row < kDelta ? s_.u.step_stride : s_.delta.step_stride;
+                 return row < kC ? s_.b.step_stride : s_.c.step_stride;
+               });
   }
 
   MLA_DEVICE void stage(Quad (&u)[kChannelMoves]) const {
@@ -137,11 +144,17 @@ class TiledScan {
     MLA_UNROLL
     for (int i = 0; i < kChannelMoves; ++i) {
       if (moved_row(i) >= share_.channels) continue;
-      const Quad out = States::output(u[i], skips_[i], [&](int lane) {
+      Quad out = States::output(u[i], skips_[i], [&](int lane) {
         return smem().parts[States::thread_of(moved_row(i), lane)][moved_quad()];
       });
-      store_quad(s_.out.row({share_.request, 0, share_.channel(moved_row(i))}), step,
-                 s_.steps - step, s_.out_code, s_.aligned, out);
+      const int channel = share_.channel(moved_row(i));
+      MLA_UNROLL
+      for (int j = 0; j < kQuadValues; ++j) {
+        if (s_.z.data != nullptr && step + j < own().steps)
+          out.at[j] *= s_.gate(own(), channel, step + j);
+      }
+      store_quad(own().at(s_.out, s_.out_code, 0, channel), step, s_.out.step_stride,
+                 own().steps - step, s_.out_code, is_aligned(), out);
     }
   }
 

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "kernels/common/attention/softmax.hpp"
+#include "kernels/ops/for_each_item.hpp"
 #include "kernels/ops/vsa/vsa.hpp"
-#include "src/runtime/cpu_device.hpp"
 
 namespace mla::cpu {
 namespace {
@@ -21,8 +21,8 @@ void pool_block(const Vsa& v, int input, int matrix, int block) {
   for (int col = 0; col < v.width(); col += kChunkValues) {
     Values sums{};
     for (int row = 0; row < size; ++row) {
-      const Values values =
-          v.to_floats(v.load(v.inputs[input], matrix, block * kBlockTokens + row, col, true));
+      const Values values = v.to_floats(
+          v.load(v.inputs[input], matrix, block * v.keys.block_tokens + row, col, true));
       for (int i = 0; i < kChunkValues; ++i) sums.at[i] += values.at[i];
     }
     for (int i = 0; i < kChunkValues; ++i)
@@ -60,12 +60,16 @@ void attend_coarsely(const Vsa& v, Device& device, void* /*stream*/) {
   });
 }
 
+void expand_lists(const Vsa& v, Device& device, void* /*stream*/) {
+  ForEachItem{device}(ExpandLists{v});
+}
+
 void combine(const Vsa& v, Device& device, void* /*stream*/) {
   for_each_block(v, device, v.queries.count, [&](int matrix, int block) {
     const int size = v.size(v.queries, matrix, block);
     const auto* coarse = reinterpret_cast<const Values*>(v.coarse_row(matrix, block));
     for (int row = 0; row < v.queries.room(block); ++row) {
-      const int token = block * kBlockTokens + row;
+      const int token = block * v.keys.block_tokens + row;
       for (int col = 0; col < v.d; col += kChunkValues) {
         v.store(matrix, token, col, row < size, v.load(v.out, matrix, token, col, true),
                 v.load(v.gate, matrix, token, col, v.gate.data != nullptr),
@@ -79,7 +83,8 @@ void combine(const Vsa& v, Device& device, void* /*stream*/) {
 
 Kernel vsa_kernel() {
   return {"cpu_vsa", "video sparse attention: pooling, coarse attention and the gate, on threads",
-          Platform::kCpu, needs_no_loading, Steps<Vsa>{kPortableVsa, attend_coarsely, combine}};
+          Platform::kCpu, needs_no_loading,
+          Steps<Vsa>{kPortableVsa, attend_coarsely, expand_lists, combine}};
 }
 
 }  // namespace mla::cpu

@@ -1,12 +1,12 @@
 // Video Sparse Attention's own steps on a GPU.
 //
-// In pooling and combining, a block has one block of one matrix's tokens, and a thread has eight
-// columns of every eighth row. In the two products of the coarse attention, a block has one tile;
-// see product.hpp. Each kernel's last barrier follows the writing of what its threads exchange.
+// In pooling, a block has one block of one matrix's tokens, and in combining 64 of those. A thread
+// has eight columns of every eighth row. In the two products of the coarse attention, a block has
+// one tile; see product.hpp. Each kernel's last barrier follows the writing of what its threads
+// exchange.
 #include "kernels/common/attention/softmax.hpp"
-#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/item_steps.hpp"
 #include "kernels/ops/vsa/product.hpp"
-#include "src/runtime/gpu_launch.hpp"
 
 namespace mla::gpu {
 namespace {
@@ -32,12 +32,12 @@ struct Place {
   int index;
 };
 
-MLA_DEVICE void load_rows(const Vsa& v, const Tensor& tensor, int matrix, int block, int size,
+MLA_DEVICE void load_rows(const Vsa& v, const Tensor& tensor, int matrix, int part, int size,
                           Chunk (&chunks)[kLaneRows]) {
   MLA_UNROLL
   for (int i = 0; i < kLaneRows; ++i) {
     chunks[i] =
-        v.load(tensor, matrix, block * kBlockTokens + lane_row(i), lane_col(), lane_row(i) < size);
+        v.load(tensor, matrix, part * kBlockTokens + lane_row(i), lane_col(), lane_row(i) < size);
   }
 }
 
@@ -46,14 +46,18 @@ struct GroupSums {
 };
 
 MLA_DEVICE void pool(const Vsa& v, int input, int matrix, int block, int size) {
-  Chunk chunks[kLaneRows];
-  load_rows(v, v.inputs[input], matrix, block, size, chunks);
   Values sums{};
-  MLA_UNROLL
-  for (const Chunk& chunk : chunks) {
-    const Values values = v.to_floats(chunk);
+  MLA_NO_UNROLL
+  for (int part = 0; part * kBlockTokens < size; ++part) {
+    Chunk chunks[kLaneRows];
+    load_rows(v, v.inputs[input], matrix, block * v.keys.block_parts() + part,
+              size - part * kBlockTokens, chunks);
     MLA_UNROLL
-    for (int i = 0; i < kChunkValues; ++i) sums.at[i] += values.at[i];
+    for (const Chunk& chunk : chunks) {
+      const Values values = v.to_floats(chunk);
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) sums.at[i] += values.at[i];
+    }
   }
   auto& groups = smem_as<GroupSums>();
   groups.at[lane_row(0)][thread_index() % kRowLanes] = sums;
@@ -158,25 +162,25 @@ __global__ __launch_bounds__(Product::kThreads) void coarse_kernel(const MLA_GRI
 }
 
 __global__ __launch_bounds__(kThreads) void combine_kernel(const MLA_GRID_CONSTANT Vsa v) {
-  const auto [matrix, block] = Place(v);
-  if (block >= v.queries.count || lane_col() >= v.d) return;
-  const int size = v.size(v.queries, matrix, block);
+  const auto [matrix, part] = Place(v);
+  if (part >= v.queries.parts() || lane_col() >= v.d) return;
+  const int block = part / v.queries.block_parts();
+  const int size = v.queries.part_size(v.heads.quotient(matrix), part, v.faults);
   Chunk sparse[kLaneRows];
   Chunk gates[kLaneRows];
-  load_rows(v, v.out, matrix, block, size, sparse);
-  load_rows(v, v.gate, matrix, block, v.gate.data != nullptr ? size : 0, gates);
+  load_rows(v, v.out, matrix, part, size, sparse);
+  load_rows(v, v.gate, matrix, part, v.gate.data != nullptr ? size : 0, gates);
   const Values coarse = *reinterpret_cast<const Values*>(v.coarse_row(matrix, block) + lane_col());
   MLA_UNROLL
   for (int i = 0; i < kLaneRows; ++i) {
-    if (lane_row(i) < v.queries.room(block)) {
-      v.store(matrix, block * kBlockTokens + lane_row(i), lane_col(), lane_row(i) < size, sparse[i],
-              gates[i], coarse);
-    }
+    const int token = part * kBlockTokens + lane_row(i);
+    if (token < v.queries.tokens)
+      v.store(matrix, token, lane_col(), lane_row(i) < size, sparse[i], gates[i], coarse);
   }
 }
 
 std::string load(Device& device) {
-  std::string reason;
+  std::string reason = load_item_steps<ExpandLists>(device);
   for (const auto kernel : {pool_kernel, logits_kernel, coarse_kernel, combine_kernel}) {
     if (reason.empty()) reason = gpu::load(device, kernel, sizeof(CoarseStorage));
   }
@@ -194,16 +198,20 @@ void attend_coarsely(const Vsa& v, Device& device, void* stream) {
   launch(coarse_kernel, row_tiles * tiles(v.width()), Product::kThreads, sizeof(CoarseStorage));
 }
 
+void expand_lists(const Vsa& v, Device& device, void* stream) {
+  ForEachItem{device, stream}(ExpandLists{v});
+}
+
 void combine(const Vsa& v, Device& device, void* stream) {
-  gpu::launch(device, stream, {gpu::spread(v.matrices * v.queries.count), kThreads}, combine_kernel,
-              v);
+  gpu::launch(device, stream, {gpu::spread(v.matrices * v.queries.parts()), kThreads},
+              combine_kernel, v);
 }
 
 }  // namespace
 
 Kernel vsa_kernel() {
   return {"hip_vsa", "video sparse attention: pooling, coarse attention in float32, and the gate",
-          gpu::kPlatform, load, Steps<Vsa>{kPortableVsa, attend_coarsely, combine}};
+          gpu::kPlatform, load, Steps<Vsa>{kPortableVsa, attend_coarsely, expand_lists, combine}};
 }
 
 }  // namespace mla::gpu

@@ -16,19 +16,29 @@ inline constexpr int kVsaDepthStep = 16;
 struct VsaBlocks {
   int tokens = 0;
   int count = 0;
+  int block_tokens = kBlockTokens;
   const int32_t* sizes = nullptr;  // null if every block is full
   int64_t sizes_stride = 0;
 
   // room() is the tokens that a block can hold, and size() is how many of them are valid.
   MLA_INLINE int room(int block) const {
-    return clamp(tokens - block * kBlockTokens, 0, kBlockTokens);
+    return clamp(tokens - block * block_tokens, 0, block_tokens);
   }
 
   MLA_INLINE int size(int request, int block, FaultFlags faults) const {
     if (sizes == nullptr || block >= count) return room(block);
     const int given = sizes[request * sizes_stride + block];
-    if (given < 0 || given > kBlockTokens) faults.raise(Fault::kKvLength);
+    if (given < 0 || given > block_tokens) faults.raise(Fault::kKvLength);
     return clamp(given, 0, room(block));
+  }
+
+  // A part is 64 tokens of a block, as attention's block lists name them.
+  MLA_INLINE int block_parts() const { return block_tokens / kBlockTokens; }
+  MLA_INLINE int parts() const { return ceil_div(tokens, int{kBlockTokens}); }
+
+  MLA_INLINE int part_size(int request, int part, FaultFlags faults) const {
+    const int skipped = part % block_parts() * kBlockTokens;
+    return clamp(size(request, part / block_parts(), faults) - skipped, 0, int{kBlockTokens});
   }
 };
 
@@ -54,6 +64,12 @@ struct Vsa {
   int matrices = 0;
   float* means[kInputs] = {};  // [matrices, blocks, width()], but V's are transposed
   float* logits = nullptr;     // [matrices, blocks of queries, padded_keys()], in base 2
+
+  // Large blocks are expanded into their parts, for attention. `topk` counts blocks.
+  int topk = 0;
+  const int32_t* lists = nullptr;  // [all matrices, blocks of queries, topk]
+  int32_t* part_lists = nullptr;   // [all matrices, parts of queries, topk * block_parts()]
+  int32_t* part_sizes = nullptr;   // [batch, parts of keys]
 
   MLA_INLINE int width() const { return round_up(d, kVsaDepthStep); }
   MLA_INLINE int padded_keys() const { return round_up(keys.count, kVsaDepthStep); }
@@ -97,7 +113,6 @@ struct Vsa {
     row(out, matrix, token).store(col, d, aligned, encode(values, code(), {}));
   }
 
- private:
   MLA_INLINE Code code() const { return format == Format::kFp16 ? Code::kFp16 : Code::kBf16; }
 
   MLA_INLINE QuantizedRow row(const Tensor& tensor, int matrix, int token) const {
@@ -106,11 +121,34 @@ struct Vsa {
   }
 };
 
-inline constexpr Features kPortableVsa =
-    k16BitKeys | Features{Feature::kUnalignedRows, Feature::kBlockSizes, Feature::kGate};
+// Writes part_lists and then part_sizes: a step for ForEachItem.
+struct ExpandLists {
+  Vsa v;
 
-// In these kernels, `run` is the coarse attention of a chunk, and `finish` adds its gated result to
-// the sparse one.
+  MLA_INLINE int list_size() const { return v.topk * v.keys.block_parts(); }
+  MLA_INLINE int64_t entries() const {
+    return int64_t{v.batch} * v.heads.value() * v.queries.parts() * list_size();
+  }
+  int64_t count() const { return entries() + int64_t{v.batch} * v.keys.parts(); }
+
+  MLA_INLINE void operator()(int64_t index) const {
+    const int each = v.keys.block_parts();
+    if (index >= entries()) {
+      const auto [request, part] = Cell(index - entries(), v.keys.parts());
+      v.part_sizes[index - entries()] = v.keys.part_size(static_cast<int>(request), part, v.faults);
+      return;
+    }
+    const auto [list, entry] = Cell(index, list_size());
+    const auto [matrix, part] = Cell(list, v.queries.parts());
+    const int block = v.lists[(matrix * v.queries.count + part / each) * v.topk + entry / each];
+    v.part_lists[index] = block < 0 ? -1 : block * each + entry % each;
+  }
+};
+
+inline constexpr Features kPortableVsa =
+    k16BitKeys |
+    Features{Feature::kUnalignedRows, Feature::kBlockSizes, Feature::kGate, Feature::kLargeBlocks};
+
 namespace cpu {
 Kernel vsa_kernel();
 }

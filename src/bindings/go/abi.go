@@ -138,11 +138,14 @@ const (
 type Operator int32
 
 const (
-	OperatorAttention Operator = 0
-	OperatorSelect    Operator = 1
-	OperatorTopk      Operator = 2
-	OperatorVsa       Operator = 3
-	OperatorScan      Operator = 4
+	OperatorAttention       Operator = 0
+	OperatorSelect          Operator = 1
+	OperatorTopk            Operator = 2
+	OperatorVsa             Operator = 3
+	OperatorScan            Operator = 4
+	OperatorPrefillBackward Operator = 5
+	OperatorVsaBackward     Operator = 6
+	OperatorScanBackward    Operator = 7
 )
 
 // Norm has the constants MLA_NORM_*.
@@ -580,6 +583,214 @@ func (given *MergeArgs) pinned(pins *runtime.Pinner) *MergeArgs {
 	return &own
 }
 
+// ScanStrides is mla_scan_strides.
+type ScanStrides struct {
+	Request int64
+	Group   int64
+	Row     int64
+}
+
+// StepStrides is mla_step_strides.
+type StepStrides struct {
+	U     int64
+	Delta int64
+	B     int64
+	C     int64
+	Z     int64
+	Out   int64
+}
+
+// ScanArgs is mla_scan_args.
+type ScanArgs struct {
+	structSize      uint32
+	Batch           int32
+	Channels        int32
+	Steps           int32
+	States          int32
+	Groups          int32
+	DeltaChannels   int32
+	Softplus        int32
+	Format          Format
+	OutFormat       Format
+	U               Address
+	UStrides        ScanStrides
+	Delta           Address
+	DeltaStrides    ScanStrides
+	B               Address
+	BStrides        ScanStrides
+	C               Address
+	CStrides        ScanStrides
+	Out             Address
+	OutStrides      ScanStrides
+	A               Address
+	D               Address
+	DeltaBias       Address
+	InitialState    Address
+	FinalState      Address
+	Z               Address
+	ZStrides        ScanStrides
+	StepStrides     StepStrides
+	Offsets         Address
+	StateIndices    Address
+	HasInitialState Address
+	StateStride     int64
+	StateSlots      int32
+	StateFormat     Format
+	InitialState16  Address
+	FinalState16    Address
+	Segments        int32
+	reserved        int32
+	Workspace       Address
+	WorkspaceBytes  uint64
+}
+
+func (given *ScanArgs) pinned(pins *runtime.Pinner) *ScanArgs {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	pins.Pin(&own)
+	return &own
+}
+
+// VsaArgs is mla_vsa_args.
+type VsaArgs struct {
+	structSize     uint32
+	Batch          int32
+	Heads          int32
+	D              int32
+	QLen           int32
+	KvLen          int32
+	Topk           int32
+	Format         Format
+	SoftmaxScale   float32
+	reserved       int32
+	Q              Address
+	QStrides       Strides
+	K              Address
+	KStrides       Strides
+	V              Address
+	VStrides       Strides
+	Gate           Address
+	GateStrides    Strides
+	Out            Address
+	OutStrides     Strides
+	QSizes         Address
+	QSizesStride   int64
+	KvSizes        Address
+	KvSizesStride  int64
+	Blocks         Address
+	Workspace      Address
+	WorkspaceBytes uint64
+	Kernel         KernelName
+	BlockTokens    int64
+}
+
+func (given *VsaArgs) pinned(pins *runtime.Pinner) *VsaArgs {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	pins.Pin(&own)
+	return &own
+}
+
+// PrefillBackwardArgs is mla_prefill_backward_args.
+type PrefillBackwardArgs struct {
+	structSize     uint32
+	reserved       int32
+	Forward        *AttentionArgs
+	DOut           Address
+	DOutStrides    Strides
+	DLse           Address
+	DLseStrides    Strides
+	DQ             Address
+	DQStrides      Strides
+	DK             Address
+	DKStrides      Strides
+	DV             Address
+	DVStrides      Strides
+	DSinks         Address
+	Workspace      Address
+	WorkspaceBytes uint64
+}
+
+func (given *PrefillBackwardArgs) pinned(pins *runtime.Pinner) *PrefillBackwardArgs {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	own.Forward = own.Forward.pinned(pins)
+	pins.Pin(&own)
+	return &own
+}
+
+// VsaBackwardArgs is mla_vsa_backward_args.
+type VsaBackwardArgs struct {
+	structSize     uint32
+	reserved       int32
+	Forward        *VsaArgs
+	DOut           Address
+	DOutStrides    Strides
+	DQ             Address
+	DQStrides      Strides
+	DK             Address
+	DKStrides      Strides
+	DV             Address
+	DVStrides      Strides
+	DGate          Address
+	DGateStrides   Strides
+	Workspace      Address
+	WorkspaceBytes uint64
+}
+
+func (given *VsaBackwardArgs) pinned(pins *runtime.Pinner) *VsaBackwardArgs {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	own.Forward = own.Forward.pinned(pins)
+	pins.Pin(&own)
+	return &own
+}
+
+// ScanBackwardArgs is mla_scan_backward_args.
+type ScanBackwardArgs struct {
+	structSize     uint32
+	reserved       int32
+	Forward        *ScanArgs
+	DOut           Address
+	DOutStrides    ScanStrides
+	DOutStepStride int64
+	DU             Address
+	DDelta         Address
+	DB             Address
+	DC             Address
+	DA             Address
+	DZ             Address
+	DD             Address
+	DDeltaBias     Address
+	DFinalState    Address
+	DInitialState  Address
+	Workspace      Address
+	WorkspaceBytes uint64
+}
+
+func (given *ScanBackwardArgs) pinned(pins *runtime.Pinner) *ScanBackwardArgs {
+	if given == nil {
+		return nil
+	}
+	own := *given
+	own.structSize = uint32(unsafe.Sizeof(own))
+	own.Forward = own.Forward.pinned(pins)
+	pins.Pin(&own)
+	return &own
+}
+
 // Pool is mla_pool.
 type Pool struct {
 	structSize   uint32
@@ -691,52 +902,6 @@ func (given *PrepareArgs) pinned(pins *runtime.Pinner) *PrepareArgs {
 	return &own
 }
 
-// ScanStrides is mla_scan_strides.
-type ScanStrides struct {
-	Request int64
-	Group   int64
-	Row     int64
-}
-
-// ScanArgs is mla_scan_args.
-type ScanArgs struct {
-	structSize    uint32
-	Batch         int32
-	Channels      int32
-	Steps         int32
-	States        int32
-	Groups        int32
-	DeltaChannels int32
-	Softplus      int32
-	Format        Format
-	OutFormat     Format
-	U             Address
-	UStrides      ScanStrides
-	Delta         Address
-	DeltaStrides  ScanStrides
-	B             Address
-	BStrides      ScanStrides
-	C             Address
-	CStrides      ScanStrides
-	Out           Address
-	OutStrides    ScanStrides
-	A             Address
-	D             Address
-	DeltaBias     Address
-	InitialState  Address
-	FinalState    Address
-}
-
-func (given *ScanArgs) pinned(pins *runtime.Pinner) *ScanArgs {
-	if given == nil {
-		return nil
-	}
-	own := *given
-	own.structSize = uint32(unsafe.Sizeof(own))
-	pins.Pin(&own)
-	return &own
-}
-
 // TopkArgs is mla_topk_args.
 type TopkArgs struct {
 	structSize    uint32
@@ -816,48 +981,6 @@ func (given *SelectArgs) pinned(pins *runtime.Pinner) *SelectArgs {
 	own := *given
 	own.structSize = uint32(unsafe.Sizeof(own))
 	own.Cache = own.Cache.pinned(pins)
-	pins.Pin(&own)
-	return &own
-}
-
-// VsaArgs is mla_vsa_args.
-type VsaArgs struct {
-	structSize     uint32
-	Batch          int32
-	Heads          int32
-	D              int32
-	QLen           int32
-	KvLen          int32
-	Topk           int32
-	Format         Format
-	SoftmaxScale   float32
-	reserved       int32
-	Q              Address
-	QStrides       Strides
-	K              Address
-	KStrides       Strides
-	V              Address
-	VStrides       Strides
-	Gate           Address
-	GateStrides    Strides
-	Out            Address
-	OutStrides     Strides
-	QSizes         Address
-	QSizesStride   int64
-	KvSizes        Address
-	KvSizesStride  int64
-	Blocks         Address
-	Workspace      Address
-	WorkspaceBytes uint64
-	Kernel         KernelName
-}
-
-func (given *VsaArgs) pinned(pins *runtime.Pinner) *VsaArgs {
-	if given == nil {
-		return nil
-	}
-	own := *given
-	own.structSize = uint32(unsafe.Sizeof(own))
 	pins.Pin(&own)
 	return &own
 }

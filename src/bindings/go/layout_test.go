@@ -34,9 +34,10 @@ func claims(kind reflect.Type) (all []string) {
 
 // The C compiler checks each struct's layout against the header.
 func TestStructsMatchTheHeader(t *testing.T) {
-	source := "#include <mla/scan.h>\n#include <mla/select.h>\n#include <mla/vsa.h>\n#include <stddef.h>\n"
+	source := "#include <mla/backward.h>\n#include <mla/prepare.h>\n#include <mla/select.h>\n#include <stddef.h>\n"
 	for _, args := range []any{ContextArgs{}, AttentionArgs{}, AppendArgs{}, GatherArgs{}, MergeArgs{},
-		TopkArgs{}, SelectArgs{}, VsaArgs{}, ScanArgs{}} {
+		TopkArgs{}, SelectArgs{}, VsaArgs{}, ScanArgs{}, StepStrides{},
+		PrefillBackwardArgs{}, VsaBackwardArgs{}, ScanBackwardArgs{}} {
 		for _, claim := range claims(reflect.TypeOf(args)) {
 			source += fmt.Sprintf("_Static_assert(%s, %q);\n", claim, claim)
 		}

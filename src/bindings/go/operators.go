@@ -57,6 +57,13 @@ func (c *Context) Vsa(args *VsaArgs, stream Stream) error {
 	})
 }
 
+// ScanQuery is mla_scan_query.
+func (c *Context) ScanQuery(args *ScanArgs) (Needs, error) {
+	return c.query(func(pins *runtime.Pinner, info *C.mla_call_info) C.mla_status {
+		return C.mla_scan_query(c.handle, (*C.mla_scan_args)(unsafe.Pointer(args.pinned(pins))), info)
+	})
+}
+
 // Scan queues mla_scan.
 func (c *Context) Scan(args *ScanArgs, stream Stream) error {
 	return c.call(func(pins *runtime.Pinner) C.mla_status {

@@ -34,6 +34,11 @@ inline void __syncthreads() { mla::sim::barrier(false); }
 inline int __syncthreads_count(bool condition) { return mla::sim::barrier(condition); }
 inline int atomicAdd(int* word, int amount) { return mla::sim::add_in_lds(word, amount); }
 
+// On global memory. A grid's threads take turns on one host thread, so plain accesses are atomic.
+// NOLINTNEXTLINE(google-runtime-int): HIP's type
+inline void atomicAdd(unsigned long long* word, unsigned long long amount) { *word += amount; }
+inline void atomicMax(unsigned* word, unsigned value) { *word = *word < value ? value : *word; }
+
 #define __builtin_amdgcn_readfirstlane mla::sim::read_first_lane
 #define __builtin_amdgcn_ds_bpermute mla::sim::backward_permute
 #define __builtin_amdgcn_ballot_w64 mla::sim::ballot

@@ -35,12 +35,14 @@ __all__ = [
     "Operator",
     "Partition",
     "Pool",
+    "PrefillBackwardArgs",
     "PrepareArgs",
     "Products",
     "RopePairing",
     "Rounding",
     "ScaleStrides",
     "ScanArgs",
+    "ScanBackwardArgs",
     "ScanStrides",
     "SecondCache",
     "SelectArgs",
@@ -48,11 +50,13 @@ __all__ = [
     "SharedPrefix",
     "States",
     "Status",
+    "StepStrides",
     "Strides",
     "TopkArgs",
     "Transform",
     "Turn",
     "VsaArgs",
+    "VsaBackwardArgs",
 ]
 
 
@@ -156,6 +160,9 @@ class Operator(enum.IntEnum):
     TOPK = 2
     VSA = 3
     SCAN = 4
+    PREFILL_BACKWARD = 5
+    VSA_BACKWARD = 6
+    SCAN_BACKWARD = 7
 
 
 class Norm(enum.IntEnum):
@@ -535,6 +542,182 @@ class KernelInfo(Struct):
 
 
 @struct
+class ScanStrides(Struct):
+    """mla_scan_strides"""
+
+    __slots__ = ()
+    request: int = field(default=ct.c_int64)
+    group: int = field(default=ct.c_int64)
+    row: int = field(default=ct.c_int64)
+
+
+@struct
+class StepStrides(Struct):
+    """mla_step_strides"""
+
+    __slots__ = ()
+    u: int = field(default=ct.c_int64)
+    delta: int = field(default=ct.c_int64)
+    b: int = field(default=ct.c_int64)
+    c: int = field(default=ct.c_int64)
+    z: int = field(default=ct.c_int64)
+    out: int = field(default=ct.c_int64)
+
+
+@struct
+class ScanArgs(Struct):
+    """mla_scan_args"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    batch: int = field(default=ct.c_int32)
+    channels: int = field(default=ct.c_int32)
+    steps: int = field(default=ct.c_int32)
+    states: int = field(default=ct.c_int32)
+    groups: int = field(default=ct.c_int32)
+    delta_channels: int = field(default=ct.c_int32)
+    softplus: int = field(default=ct.c_int32)
+    format: int = field(default=ct.c_int32)
+    out_format: int = field(default=ct.c_int32)
+    u: int | None = field(default=ct.c_void_p)
+    u_strides: ScanStrides = field(default=ScanStrides)
+    delta: int | None = field(default=ct.c_void_p)
+    delta_strides: ScanStrides = field(default=ScanStrides)
+    b: int | None = field(default=ct.c_void_p)
+    b_strides: ScanStrides = field(default=ScanStrides)
+    c: int | None = field(default=ct.c_void_p)
+    c_strides: ScanStrides = field(default=ScanStrides)
+    out: int | None = field(default=ct.c_void_p)
+    out_strides: ScanStrides = field(default=ScanStrides)
+    a: int | None = field(default=ct.c_void_p)
+    d: int | None = field(default=ct.c_void_p)
+    delta_bias: int | None = field(default=ct.c_void_p)
+    initial_state: int | None = field(default=ct.c_void_p)
+    final_state: int | None = field(default=ct.c_void_p)
+    z: int | None = field(default=ct.c_void_p)
+    z_strides: ScanStrides = field(default=ScanStrides)
+    step_strides: StepStrides = field(default=StepStrides)
+    offsets: int | None = field(default=ct.c_void_p)
+    state_indices: int | None = field(default=ct.c_void_p)
+    has_initial_state: int | None = field(default=ct.c_void_p)
+    state_stride: int = field(default=ct.c_int64)
+    state_slots: int = field(default=ct.c_int32)
+    state_format: int = field(default=ct.c_int32)
+    initial_state_16: int | None = field(default=ct.c_void_p)
+    final_state_16: int | None = field(default=ct.c_void_p)
+    segments: int = field(default=ct.c_int32)
+    reserved: int = field(default=ct.c_int32)
+    workspace: int | None = field(default=ct.c_void_p)
+    workspace_bytes: int = field(default=ct.c_uint64)
+
+
+@struct
+class VsaArgs(Struct):
+    """mla_vsa_args"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    batch: int = field(default=ct.c_int32)
+    heads: int = field(default=ct.c_int32)
+    d: int = field(default=ct.c_int32)
+    q_len: int = field(default=ct.c_int32)
+    kv_len: int = field(default=ct.c_int32)
+    topk: int = field(default=ct.c_int32)
+    format: int = field(default=ct.c_int32)
+    softmax_scale: float = field(default=ct.c_float)
+    reserved: int = field(default=ct.c_int32)
+    q: int | None = field(default=ct.c_void_p)
+    q_strides: Strides = field(default=Strides)
+    k: int | None = field(default=ct.c_void_p)
+    k_strides: Strides = field(default=Strides)
+    v: int | None = field(default=ct.c_void_p)
+    v_strides: Strides = field(default=Strides)
+    gate: int | None = field(default=ct.c_void_p)
+    gate_strides: Strides = field(default=Strides)
+    out: int | None = field(default=ct.c_void_p)
+    out_strides: Strides = field(default=Strides)
+    q_sizes: int | None = field(default=ct.c_void_p)
+    q_sizes_stride: int = field(default=ct.c_int64)
+    kv_sizes: int | None = field(default=ct.c_void_p)
+    kv_sizes_stride: int = field(default=ct.c_int64)
+    blocks: int | None = field(default=ct.c_void_p)
+    workspace: int | None = field(default=ct.c_void_p)
+    workspace_bytes: int = field(default=ct.c_uint64)
+    kernel: bytes | None = field(default=ct.c_char_p)
+    block_tokens: int = field(default=ct.c_int64)
+
+
+@struct
+class PrefillBackwardArgs(Struct):
+    """mla_prefill_backward_args"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    reserved: int = field(default=ct.c_int32)
+    forward: Pointer[AttentionArgs] | None = field(default=ct.POINTER(AttentionArgs))
+    d_out: int | None = field(default=ct.c_void_p)
+    d_out_strides: Strides = field(default=Strides)
+    d_lse: int | None = field(default=ct.c_void_p)
+    d_lse_strides: Strides = field(default=Strides)
+    d_q: int | None = field(default=ct.c_void_p)
+    d_q_strides: Strides = field(default=Strides)
+    d_k: int | None = field(default=ct.c_void_p)
+    d_k_strides: Strides = field(default=Strides)
+    d_v: int | None = field(default=ct.c_void_p)
+    d_v_strides: Strides = field(default=Strides)
+    d_sinks: int | None = field(default=ct.c_void_p)
+    workspace: int | None = field(default=ct.c_void_p)
+    workspace_bytes: int = field(default=ct.c_uint64)
+
+
+@struct
+class VsaBackwardArgs(Struct):
+    """mla_vsa_backward_args"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    reserved: int = field(default=ct.c_int32)
+    forward: Pointer[VsaArgs] | None = field(default=ct.POINTER(VsaArgs))
+    d_out: int | None = field(default=ct.c_void_p)
+    d_out_strides: Strides = field(default=Strides)
+    d_q: int | None = field(default=ct.c_void_p)
+    d_q_strides: Strides = field(default=Strides)
+    d_k: int | None = field(default=ct.c_void_p)
+    d_k_strides: Strides = field(default=Strides)
+    d_v: int | None = field(default=ct.c_void_p)
+    d_v_strides: Strides = field(default=Strides)
+    d_gate: int | None = field(default=ct.c_void_p)
+    d_gate_strides: Strides = field(default=Strides)
+    workspace: int | None = field(default=ct.c_void_p)
+    workspace_bytes: int = field(default=ct.c_uint64)
+
+
+@struct
+class ScanBackwardArgs(Struct):
+    """mla_scan_backward_args"""
+
+    __slots__ = ()
+    struct_size: int = field(default=ct.c_uint32)
+    reserved: int = field(default=ct.c_int32)
+    forward: Pointer[ScanArgs] | None = field(default=ct.POINTER(ScanArgs))
+    d_out: int | None = field(default=ct.c_void_p)
+    d_out_strides: ScanStrides = field(default=ScanStrides)
+    d_out_step_stride: int = field(default=ct.c_int64)
+    d_u: int | None = field(default=ct.c_void_p)
+    d_delta: int | None = field(default=ct.c_void_p)
+    d_b: int | None = field(default=ct.c_void_p)
+    d_c: int | None = field(default=ct.c_void_p)
+    d_a: int | None = field(default=ct.c_void_p)
+    d_z: int | None = field(default=ct.c_void_p)
+    d_d: int | None = field(default=ct.c_void_p)
+    d_delta_bias: int | None = field(default=ct.c_void_p)
+    d_final_state: int | None = field(default=ct.c_void_p)
+    d_initial_state: int | None = field(default=ct.c_void_p)
+    workspace: int | None = field(default=ct.c_void_p)
+    workspace_bytes: int = field(default=ct.c_uint64)
+
+
+@struct
 class Pool(Struct):
     """mla_pool"""
 
@@ -626,48 +809,6 @@ class PrepareArgs(Struct):
 
 
 @struct
-class ScanStrides(Struct):
-    """mla_scan_strides"""
-
-    __slots__ = ()
-    request: int = field(default=ct.c_int64)
-    group: int = field(default=ct.c_int64)
-    row: int = field(default=ct.c_int64)
-
-
-@struct
-class ScanArgs(Struct):
-    """mla_scan_args"""
-
-    __slots__ = ()
-    struct_size: int = field(default=ct.c_uint32)
-    batch: int = field(default=ct.c_int32)
-    channels: int = field(default=ct.c_int32)
-    steps: int = field(default=ct.c_int32)
-    states: int = field(default=ct.c_int32)
-    groups: int = field(default=ct.c_int32)
-    delta_channels: int = field(default=ct.c_int32)
-    softplus: int = field(default=ct.c_int32)
-    format: int = field(default=ct.c_int32)
-    out_format: int = field(default=ct.c_int32)
-    u: int | None = field(default=ct.c_void_p)
-    u_strides: ScanStrides = field(default=ScanStrides)
-    delta: int | None = field(default=ct.c_void_p)
-    delta_strides: ScanStrides = field(default=ScanStrides)
-    b: int | None = field(default=ct.c_void_p)
-    b_strides: ScanStrides = field(default=ScanStrides)
-    c: int | None = field(default=ct.c_void_p)
-    c_strides: ScanStrides = field(default=ScanStrides)
-    out: int | None = field(default=ct.c_void_p)
-    out_strides: ScanStrides = field(default=ScanStrides)
-    a: int | None = field(default=ct.c_void_p)
-    d: int | None = field(default=ct.c_void_p)
-    delta_bias: int | None = field(default=ct.c_void_p)
-    initial_state: int | None = field(default=ct.c_void_p)
-    final_state: int | None = field(default=ct.c_void_p)
-
-
-@struct
 class TopkArgs(Struct):
     """mla_topk_args"""
 
@@ -735,41 +876,6 @@ class SelectArgs(Struct):
     candidates: int | None = field(default=ct.c_void_p)
 
 
-@struct
-class VsaArgs(Struct):
-    """mla_vsa_args"""
-
-    __slots__ = ()
-    struct_size: int = field(default=ct.c_uint32)
-    batch: int = field(default=ct.c_int32)
-    heads: int = field(default=ct.c_int32)
-    d: int = field(default=ct.c_int32)
-    q_len: int = field(default=ct.c_int32)
-    kv_len: int = field(default=ct.c_int32)
-    topk: int = field(default=ct.c_int32)
-    format: int = field(default=ct.c_int32)
-    softmax_scale: float = field(default=ct.c_float)
-    reserved: int = field(default=ct.c_int32)
-    q: int | None = field(default=ct.c_void_p)
-    q_strides: Strides = field(default=Strides)
-    k: int | None = field(default=ct.c_void_p)
-    k_strides: Strides = field(default=Strides)
-    v: int | None = field(default=ct.c_void_p)
-    v_strides: Strides = field(default=Strides)
-    gate: int | None = field(default=ct.c_void_p)
-    gate_strides: Strides = field(default=Strides)
-    out: int | None = field(default=ct.c_void_p)
-    out_strides: Strides = field(default=Strides)
-    q_sizes: int | None = field(default=ct.c_void_p)
-    q_sizes_stride: int = field(default=ct.c_int64)
-    kv_sizes: int | None = field(default=ct.c_void_p)
-    kv_sizes_stride: int = field(default=ct.c_int64)
-    blocks: int | None = field(default=ct.c_void_p)
-    workspace: int | None = field(default=ct.c_void_p)
-    workspace_bytes: int = field(default=ct.c_uint64)
-    kernel: bytes | None = field(default=ct.c_char_p)
-
-
 # The result and the parameters of each.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mla_status_name": (ct.c_char_p, ct.c_int32,),
@@ -797,11 +903,18 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mla_merge": (ct.c_int32, ct.c_void_p, ct.POINTER(MergeArgs), ct.c_void_p,),
     "mla_kernel_count": (ct.c_int32,),
     "mla_get_kernel_info": (ct.c_int32, ct.c_void_p, ct.c_int32, ct.POINTER(KernelInfo),),
-    "mla_prepare": (ct.c_int32, ct.c_void_p, ct.POINTER(PrepareArgs), ct.c_void_p,),
+    "mla_scan_query": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanArgs), ct.POINTER(CallInfo),),
     "mla_scan": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanArgs), ct.c_void_p,),
+    "mla_vsa_query": (ct.c_int32, ct.c_void_p, ct.POINTER(VsaArgs), ct.POINTER(CallInfo),),
+    "mla_vsa": (ct.c_int32, ct.c_void_p, ct.POINTER(VsaArgs), ct.c_void_p,),
+    "mla_prefill_backward_query": (ct.c_int32, ct.c_void_p, ct.POINTER(PrefillBackwardArgs), ct.POINTER(CallInfo),),
+    "mla_prefill_backward": (ct.c_int32, ct.c_void_p, ct.POINTER(PrefillBackwardArgs), ct.c_void_p,),
+    "mla_vsa_backward_query": (ct.c_int32, ct.c_void_p, ct.POINTER(VsaBackwardArgs), ct.POINTER(CallInfo),),
+    "mla_vsa_backward": (ct.c_int32, ct.c_void_p, ct.POINTER(VsaBackwardArgs), ct.c_void_p,),
+    "mla_scan_backward_query": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanBackwardArgs), ct.POINTER(CallInfo),),
+    "mla_scan_backward": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanBackwardArgs), ct.c_void_p,),
+    "mla_prepare": (ct.c_int32, ct.c_void_p, ct.POINTER(PrepareArgs), ct.c_void_p,),
     "mla_topk": (ct.c_int32, ct.c_void_p, ct.POINTER(TopkArgs), ct.c_void_p,),
     "mla_select_query": (ct.c_int32, ct.c_void_p, ct.POINTER(SelectArgs), ct.POINTER(CallInfo),),
     "mla_select": (ct.c_int32, ct.c_void_p, ct.POINTER(SelectArgs), ct.c_void_p,),
-    "mla_vsa_query": (ct.c_int32, ct.c_void_p, ct.POINTER(VsaArgs), ct.POINTER(CallInfo),),
-    "mla_vsa": (ct.c_int32, ct.c_void_p, ct.POINTER(VsaArgs), ct.c_void_p,),
 }

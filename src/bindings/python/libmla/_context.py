@@ -146,8 +146,29 @@ class Context:
     def vsa(self, args: abi.VsaArgs, stream: int = 0) -> None:
         check(lib.mla_vsa(self._handle, args, stream))
 
+    def scan_query(self, args: abi.ScanArgs) -> Needs:
+        return self._query(lib.mla_scan_query, args)
+
     def scan(self, args: abi.ScanArgs, stream: int = 0) -> None:
         check(lib.mla_scan(self._handle, args, stream))
+
+    def prefill_backward_query(self, args: abi.PrefillBackwardArgs) -> Needs:
+        return self._query(lib.mla_prefill_backward_query, args)
+
+    def prefill_backward(self, args: abi.PrefillBackwardArgs, stream: int = 0) -> None:
+        check(lib.mla_prefill_backward(self._handle, args, stream))
+
+    def vsa_backward_query(self, args: abi.VsaBackwardArgs) -> Needs:
+        return self._query(lib.mla_vsa_backward_query, args)
+
+    def vsa_backward(self, args: abi.VsaBackwardArgs, stream: int = 0) -> None:
+        check(lib.mla_vsa_backward(self._handle, args, stream))
+
+    def scan_backward_query(self, args: abi.ScanBackwardArgs) -> Needs:
+        return self._query(lib.mla_scan_backward_query, args)
+
+    def scan_backward(self, args: abi.ScanBackwardArgs, stream: int = 0) -> None:
+        check(lib.mla_scan_backward(self._handle, args, stream))
 
     def _create(self, function: Any, *args: int) -> int:
         made = ctypes.c_void_p()

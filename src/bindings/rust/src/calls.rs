@@ -44,6 +44,10 @@ impl Context {
         prefill_query = mla_prefill_query(mla_attention_args);
         select_query = mla_select_query(mla_select_args);
         vsa_query = mla_vsa_query(mla_vsa_args);
+        scan_query = mla_scan_query(mla_scan_args);
+        prefill_backward_query = mla_prefill_backward_query(mla_prefill_backward_args);
+        vsa_backward_query = mla_vsa_backward_query(mla_vsa_backward_args);
+        scan_backward_query = mla_scan_backward_query(mla_scan_backward_args);
     }
 }
 
@@ -76,5 +80,8 @@ impl Stream<'_> {
         select = mla_select(mla_select_args);
         vsa = mla_vsa(mla_vsa_args);
         scan = mla_scan(mla_scan_args);
+        prefill_backward = mla_prefill_backward(mla_prefill_backward_args);
+        vsa_backward = mla_vsa_backward(mla_vsa_backward_args);
+        scan_backward = mla_scan_backward(mla_scan_backward_args);
     }
 }

@@ -93,6 +93,9 @@ pub const MLA_OPERATOR_SELECT: mla_operator = 1;
 pub const MLA_OPERATOR_TOPK: mla_operator = 2;
 pub const MLA_OPERATOR_VSA: mla_operator = 3;
 pub const MLA_OPERATOR_SCAN: mla_operator = 4;
+pub const MLA_OPERATOR_PREFILL_BACKWARD: mla_operator = 5;
+pub const MLA_OPERATOR_VSA_BACKWARD: mla_operator = 6;
+pub const MLA_OPERATOR_SCAN_BACKWARD: mla_operator = 7;
 
 pub type mla_norm = i32;
 pub const MLA_NORM_NONE: mla_norm = 0;
@@ -377,6 +380,147 @@ structs! {
         serves: mla_operator,
         reserved: i32,
     }
+    mla_scan_strides {
+        request: i64,
+        group: i64,
+        row: i64,
+    }
+    mla_step_strides {
+        u: i64,
+        delta: i64,
+        b: i64,
+        c: i64,
+        z: i64,
+        out: i64,
+    }
+    mla_scan_args {
+        struct_size: u32,
+        batch: i32,
+        channels: i32,
+        steps: i32,
+        states: i32,
+        groups: i32,
+        delta_channels: i32,
+        softplus: i32,
+        format: mla_format,
+        out_format: mla_format,
+        u: *const c_void,
+        u_strides: mla_scan_strides,
+        delta: *const c_void,
+        delta_strides: mla_scan_strides,
+        b: *const c_void,
+        b_strides: mla_scan_strides,
+        c: *const c_void,
+        c_strides: mla_scan_strides,
+        out: *mut c_void,
+        out_strides: mla_scan_strides,
+        a: *const f32,
+        d: *const f32,
+        delta_bias: *const f32,
+        initial_state: *const f32,
+        final_state: *mut f32,
+        z: *const c_void,
+        z_strides: mla_scan_strides,
+        step_strides: mla_step_strides,
+        offsets: *const i32,
+        state_indices: *const i32,
+        has_initial_state: *const u8,
+        state_stride: i64,
+        state_slots: i32,
+        state_format: mla_format,
+        initial_state_16: *const c_void,
+        final_state_16: *mut c_void,
+        segments: i32,
+        reserved: i32,
+        workspace: *mut c_void,
+        workspace_bytes: u64,
+    }
+    mla_vsa_args {
+        struct_size: u32,
+        batch: i32,
+        heads: i32,
+        d: i32,
+        q_len: i32,
+        kv_len: i32,
+        topk: i32,
+        format: mla_format,
+        softmax_scale: f32,
+        reserved: i32,
+        q: *const c_void,
+        q_strides: mla_strides,
+        k: *const c_void,
+        k_strides: mla_strides,
+        v: *const c_void,
+        v_strides: mla_strides,
+        gate: *const c_void,
+        gate_strides: mla_strides,
+        out: *mut c_void,
+        out_strides: mla_strides,
+        q_sizes: *const i32,
+        q_sizes_stride: i64,
+        kv_sizes: *const i32,
+        kv_sizes_stride: i64,
+        blocks: *mut i32,
+        workspace: *mut c_void,
+        workspace_bytes: u64,
+        kernel: *const c_char,
+        block_tokens: i64,
+    }
+    mla_prefill_backward_args {
+        struct_size: u32,
+        reserved: i32,
+        forward: *const mla_attention_args,
+        d_out: *const c_void,
+        d_out_strides: mla_strides,
+        d_lse: *const f32,
+        d_lse_strides: mla_strides,
+        d_q: *mut c_void,
+        d_q_strides: mla_strides,
+        d_k: *mut c_void,
+        d_k_strides: mla_strides,
+        d_v: *mut c_void,
+        d_v_strides: mla_strides,
+        d_sinks: *mut f32,
+        workspace: *mut c_void,
+        workspace_bytes: u64,
+    }
+    mla_vsa_backward_args {
+        struct_size: u32,
+        reserved: i32,
+        forward: *const mla_vsa_args,
+        d_out: *const c_void,
+        d_out_strides: mla_strides,
+        d_q: *mut c_void,
+        d_q_strides: mla_strides,
+        d_k: *mut c_void,
+        d_k_strides: mla_strides,
+        d_v: *mut c_void,
+        d_v_strides: mla_strides,
+        d_gate: *mut c_void,
+        d_gate_strides: mla_strides,
+        workspace: *mut c_void,
+        workspace_bytes: u64,
+    }
+    mla_scan_backward_args {
+        struct_size: u32,
+        reserved: i32,
+        forward: *const mla_scan_args,
+        d_out: *const c_void,
+        d_out_strides: mla_scan_strides,
+        d_out_step_stride: i64,
+        d_u: *mut c_void,
+        d_delta: *mut c_void,
+        d_b: *mut c_void,
+        d_c: *mut c_void,
+        d_a: *mut f32,
+        d_z: *mut c_void,
+        d_d: *mut f32,
+        d_delta_bias: *mut f32,
+        d_final_state: *const f32,
+        d_initial_state: *mut f32,
+        workspace: *mut c_void,
+        workspace_bytes: u64,
+    }
     mla_pool {
         struct_size: u32,
         overlap: i32,
@@ -448,38 +592,6 @@ structs! {
         d_rope: i32,
         reserved: i32,
     }
-    mla_scan_strides {
-        request: i64,
-        group: i64,
-        row: i64,
-    }
-    mla_scan_args {
-        struct_size: u32,
-        batch: i32,
-        channels: i32,
-        steps: i32,
-        states: i32,
-        groups: i32,
-        delta_channels: i32,
-        softplus: i32,
-        format: mla_format,
-        out_format: mla_format,
-        u: *const c_void,
-        u_strides: mla_scan_strides,
-        delta: *const c_void,
-        delta_strides: mla_scan_strides,
-        b: *const c_void,
-        b_strides: mla_scan_strides,
-        c: *const c_void,
-        c_strides: mla_scan_strides,
-        out: *mut c_void,
-        out_strides: mla_scan_strides,
-        a: *const f32,
-        d: *const f32,
-        delta_bias: *const f32,
-        initial_state: *const f32,
-        final_state: *mut f32,
-    }
     mla_topk_args {
         struct_size: u32,
         rows: i32,
@@ -538,36 +650,6 @@ structs! {
         best_blocks: *mut i32,
         candidates: *const i32,
     }
-    mla_vsa_args {
-        struct_size: u32,
-        batch: i32,
-        heads: i32,
-        d: i32,
-        q_len: i32,
-        kv_len: i32,
-        topk: i32,
-        format: mla_format,
-        softmax_scale: f32,
-        reserved: i32,
-        q: *const c_void,
-        q_strides: mla_strides,
-        k: *const c_void,
-        k_strides: mla_strides,
-        v: *const c_void,
-        v_strides: mla_strides,
-        gate: *const c_void,
-        gate_strides: mla_strides,
-        out: *mut c_void,
-        out_strides: mla_strides,
-        q_sizes: *const i32,
-        q_sizes_stride: i64,
-        kv_sizes: *const i32,
-        kv_sizes_stride: i64,
-        blocks: *mut i32,
-        workspace: *mut c_void,
-        workspace_bytes: u64,
-        kernel: *const c_char,
-    }
 }
 
 extern "C" {
@@ -596,11 +678,18 @@ extern "C" {
     pub fn mla_merge(context: *mut mla_context, args: *const mla_merge_args, stream: *mut c_void) -> mla_status;
     pub fn mla_kernel_count() -> i32;
     pub fn mla_get_kernel_info(context: *mut mla_context, index: i32, info: *mut mla_kernel_info) -> mla_status;
-    pub fn mla_prepare(context: *mut mla_context, args: *const mla_prepare_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_scan_query(context: *mut mla_context, args: *const mla_scan_args, info: *mut mla_call_info) -> mla_status;
     pub fn mla_scan(context: *mut mla_context, args: *const mla_scan_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_vsa_query(context: *mut mla_context, args: *const mla_vsa_args, info: *mut mla_call_info) -> mla_status;
+    pub fn mla_vsa(context: *mut mla_context, args: *const mla_vsa_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_prefill_backward_query(context: *mut mla_context, args: *const mla_prefill_backward_args, info: *mut mla_call_info) -> mla_status;
+    pub fn mla_prefill_backward(context: *mut mla_context, args: *const mla_prefill_backward_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_vsa_backward_query(context: *mut mla_context, args: *const mla_vsa_backward_args, info: *mut mla_call_info) -> mla_status;
+    pub fn mla_vsa_backward(context: *mut mla_context, args: *const mla_vsa_backward_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_scan_backward_query(context: *mut mla_context, args: *const mla_scan_backward_args, info: *mut mla_call_info) -> mla_status;
+    pub fn mla_scan_backward(context: *mut mla_context, args: *const mla_scan_backward_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_prepare(context: *mut mla_context, args: *const mla_prepare_args, stream: *mut c_void) -> mla_status;
     pub fn mla_topk(context: *mut mla_context, args: *const mla_topk_args, stream: *mut c_void) -> mla_status;
     pub fn mla_select_query(context: *mut mla_context, args: *const mla_select_args, info: *mut mla_call_info) -> mla_status;
     pub fn mla_select(context: *mut mla_context, args: *const mla_select_args, stream: *mut c_void) -> mla_status;
-    pub fn mla_vsa_query(context: *mut mla_context, args: *const mla_vsa_args, info: *mut mla_call_info) -> mla_status;
-    pub fn mla_vsa(context: *mut mla_context, args: *const mla_vsa_args, stream: *mut c_void) -> mla_status;
 }

@@ -4,7 +4,12 @@ use std::process::{Command, Stdio};
 
 #[test]
 fn structs_match_the_header() {
-    let headers = ["mla/scan.h", "mla/select.h", "mla/vsa.h", "stddef.h"];
+    let headers = [
+        "mla/backward.h",
+        "mla/prepare.h",
+        "mla/select.h",
+        "stddef.h",
+    ];
     let mut source = headers.map(|name| format!("#include <{name}>\n")).concat();
     let mut require = |claim: String| source += &format!("_Static_assert({claim}, \"{claim}\");\n");
     for (name, size, fields) in mla::sys::LAYOUTS {

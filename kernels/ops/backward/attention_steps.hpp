@@ -1,0 +1,81 @@
+// The steps of attention's backward pass around its sweeps, for ForEachItem, and their order.
+#pragma once
+
+#include "kernels/ops/backward/attention.hpp"
+
+namespace mla {
+
+// Clears every row, so that those of no request add nothing to d_sinks. It also checks each
+// request's offsets, since no row belongs to a request whose offsets are invalid.
+struct ClearRows {
+  AttentionBackward b;
+
+  MLA_INLINE int rows() const { return b.p.queries.tokens * b.p.heads(); }
+  int64_t count() const { return max(rows(), b.p.batch); }
+
+  MLA_INLINE void operator()(int64_t index) const {
+    if (index < rows()) b.rows[index] = {};
+    if (index < b.p.batch) b.p.queries.of(static_cast<int>(index), b.p.faults);
+  }
+};
+
+struct ClearSums {
+  KeySums sums;
+
+  int64_t count() const { return sums.rows() * (sums.width + 1); }
+  MLA_INLINE void operator()(int64_t index) const { sums.words[index] = 0; }
+};
+
+// Rounds the sums into d_k and d_v. An item is up to eight columns of one key.
+struct StoreKeyGradients {
+  AttentionBackward b;
+
+  MLA_INLINE int key_chunks() const { return ceil_div(b.p.d_qk, int{kChunkValues}); }
+  MLA_INLINE int chunks() const {
+    return key_chunks() + (b.p.has_cache() ? 0 : ceil_div(b.p.d_v, int{kChunkValues}));
+  }
+  int64_t count() const { return b.sums.rows() * chunks(); }
+
+  MLA_INLINE void operator()(int64_t index) const {
+    const auto [row, chunk] = Cell(index, chunks());
+    const auto [slot, head] = Cell(row, b.sums.heads);
+    const auto [page, token] = Cell(slot, b.sums.page_size);
+    const bool is_key = chunk < key_chunks();
+    const KeySums::Part part = is_key ? KeySums::kKey : KeySums::kValue;
+    const FixedPoint fixed(*b.sums.bound(row, part));
+    char* to = b.d_keys[part].row({static_cast<int>(page), token, b.sums.first_head + head});
+    const int first = (is_key ? chunk : chunk - key_chunks()) * kChunkValues;
+    const int end = min(first + kChunkValues, is_key ? b.p.d_qk : b.p.d_v);
+    for (int col = first; col < end; ++col)
+      write_plain(to, col, b.code(), fixed.decode(b.sums.sums(row, part)[col]));
+  }
+};
+
+struct SumSinkGradients {
+  AttentionBackward b;
+
+  int64_t count() const { return b.d_sinks != nullptr ? b.p.heads() : 0; }
+
+  MLA_INLINE void operator()(int64_t head) const {
+    double sum = 0;
+    for (int64_t token = 0; token < b.p.queries.tokens; ++token)
+      sum += b.rows[token * b.p.heads() + head].d_sink;
+    b.d_sinks[head] = static_cast<float>(sum);
+  }
+};
+
+// Runs a whole call, for as many KV heads at a time as its sums have room for. `sweep` makes all
+// three sweeps for those heads.
+template <class Sweep, class ForEachItem>
+void differentiate_attention(AttentionBackward b, Sweep sweep, ForEachItem for_each_item) {
+  for_each_item(ClearRows{b});
+  for (; b.sums.first_head < b.kv_heads(); b.sums.first_head += b.sums.heads) {
+    b.sums.heads = min(b.sums.heads, b.kv_heads() - b.sums.first_head);
+    for_each_item(ClearSums{b.sums});
+    if (b.p.queries.tokens > 0) sweep(b);
+    for_each_item(StoreKeyGradients{b});
+  }
+  for_each_item(SumSinkGradients{b});
+}
+
+}  // namespace mla

@@ -1,0 +1,234 @@
+// mla_prefill_backward.
+#include <cmath>
+
+#include "src/harness/replay.hpp"
+#include "tests/backward_tester.hpp"
+#include "tests/values.hpp"
+
+namespace mla::test {
+namespace {
+
+using harness::PrefillGradients;
+
+class BackwardTest : public OperatorTest<harness::PrefillBackwardCall> {
+ protected:
+  void check_gradients(RandomCase& host, PrefillGradients& gradients,
+                       uint32_t expected_faults = 0) const {
+    const DeviceCase forward(client(), host);
+    forward.attend();
+    EXPECT_EQ(client().take_faults(), expected_faults);
+    run_backward(client(), gradients, forward.args);
+    EXPECT_EQ(client().take_faults(), expected_faults);
+    expect_right_gradients(gradients, host.bind_host());
+  }
+
+  void check_gradients(Shape shape, int sampling = 1) const {
+    shape.prefill = true;
+    RandomCase host(shape);
+    PrefillGradients gradients(host, shape.layout, true, sampling);
+    check_gradients(host, gradients);
+  }
+};
+
+Shape prompts(Shape shape, int d_qk = 64, int d_v = 64) {
+  shape = expanded(shape);
+  shape.d_qk = d_qk;
+  shape.d_v = d_v;
+  return shape;
+}
+
+INSTANTIATE_TEST_SUITE_P(Table, BackwardTest,
+                         testing::ValuesIn(kernels_of(MLA_OPERATOR_PREFILL_BACKWARD)), name_of);
+
+TEST_P(BackwardTest, EveryWidth) {
+  for (const auto& [d_qk, d_v] : {std::pair{192, 128}, {128, 128}, {64, 64}, {256, 256}, {13, 77}})
+    check_gradients(
+        prompts({.kv_lens = {70, 5}, .q_lens = {20, 5}, .heads = 2, .kv_heads = 2, .causal = true},
+                d_qk, d_v));
+}
+
+TEST_P(BackwardTest, Fp16) {
+  RandomCase probe(prompts({.kv_lens = {1}, .format = MLA_FORMAT_FP16}));
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  if (probe.query(client(), probe.bind_host(), info) != MLA_OK) GTEST_SKIP() << mla_last_error();
+  check_gradients(prompts({.kv_lens = {90}, .q_len = 30, .heads = 2, .format = MLA_FORMAT_FP16}));
+}
+
+TEST_P(BackwardTest, RaggedGroupedHeadsWithSinks) {
+  for (const Keys keys : {Keys::kByRequest, Keys::kByOffsets, Keys::kByStarts})
+    check_gradients(prompts({.kv_lens = {40, 0, 9, 3},
+                             .q_lens = {23, 2, 0, 7},
+                             .heads = 6,
+                             .kv_heads = 2,
+                             .causal = true,
+                             .sinks = true,
+                             .keys = keys}));
+}
+
+TEST_P(BackwardTest, EveryMask) {
+  const Shape base = prompts({.kv_lens = {100}, .q_len = 40, .heads = 1});
+  for (const mla_mask mask :
+       {MLA_MASK_CAUSAL_TOP_LEFT, MLA_MASK_WINDOW, MLA_MASK_WINDOW_TOP_LEFT}) {
+    Shape shape = base;
+    shape.mask = mask;
+    if (mask >= MLA_MASK_WINDOW) std::tie(shape.window_left, shape.window_right) = std::pair{17, 2};
+    check_gradients(shape);
+  }
+  check_gradients(prompts({.kv_lens = {100}, .q_len = 40, .heads = 1, .tree = true}));
+  check_gradients(prompts({.kv_lens = {100},
+                           .q_len = 40,
+                           .heads = 1,
+                           .causal = true,
+                           .ranks = 3,
+                           .rank = 1,
+                           .run = 4}));
+  check_gradients(prompts(
+      {.kv_lens = {100}, .q_len = 40, .heads = 1, .bias = {MLA_FORMAT_FP32}, .softcap = 3}));
+}
+
+TEST_P(BackwardTest, LayoutsAndRopeApart) {
+  for (const Layout layout : {Layout::kPadded, Layout::kHeadMajor, Layout::kMisaligned})
+    check_gradients(prompts({.kv_lens = {20, 33},
+                             .q_len = 9,
+                             .heads = 2,
+                             .kv_heads = 2,
+                             .split_q = true,
+                             .split_cache = true,
+                             .layout = layout,
+                             .shared_rope = true},
+                            96, 64));
+}
+
+TEST_P(BackwardTest, BlockLists) {
+  check_gradients(prompts({.kv_lens = {200, 70},
+                           .q_lens = {70, 3},
+                           .heads = 2,
+                           .causal = true,
+                           .holes = 0.2,
+                           .list_lengths = true,
+                           .block_list = 2,
+                           .block_sizes = true}));
+}
+
+TEST_P(BackwardTest, SparseWithHolesAndRepeats) {
+  for (const int d_qk : {576, 512}) {
+    RandomCase host({.kv_lens = {90},
+                     .q_len = 3,
+                     .heads = 20,
+                     .d_qk = d_qk,
+                     .prefill = true,
+                     .topk = 40,
+                     .holes = 0.2,
+                     .sinks = true});
+    std::ranges::fill(host.list(0, 1).first(9), host.slot_of(0, 5));
+    PrefillGradients gradients(host, Layout::kPacked, false);
+    check_gradients(host, gradients);
+  }
+}
+
+TEST_P(BackwardTest, DenseOverACache) {
+  check_gradients({.kv_lens = {30, 21},
+                   .q_len = 2,
+                   .heads = 8,
+                   .page_size = 7,
+                   .causal = true,
+                   .groups = {{2, 14}}});
+}
+
+// Here a sum of P * dP that came from the rounded output would leave no digit of d_q.
+TEST_P(BackwardTest, ALeadingKeyAndValuesThatShareAMean) {
+  for (const double lead : {8.0, 14.0}) {
+    RandomCase host(prompts({.kv_lens = {200}, .q_len = 16, .heads = 1}));
+    edit_queries(host, 0, [](std::span<double> q, int) { q[0] = 8; });
+    edit_keys(host, 0, [&](std::span<double> row, int position) {
+      row[0] = position == 0 ? lead : 0;
+      row[1] = 100;
+      for (double& value : row.subspan(64)) value += 20;
+    });
+    PrefillGradients gradients(host, Layout::kPacked, false);
+    check_gradients(host, gradients);
+  }
+}
+
+TEST_P(BackwardTest, RequestsDoNotAffectEachOther) {
+  RandomCase host(prompts({.kv_lens = {40, 50}, .q_lens = {19, 30}, .heads = 1}));
+  PrefillGradients gradients(host, Layout::kPacked, false);
+  check_gradients(host, gradients);
+  const auto second_request = [&] {
+    const std::span d_k = gradients.view<uint16_t>(gradients.args.d_k).subspan(size_t{40} * 64);
+    return std::vector(d_k.begin(), d_k.end());
+  };
+  const std::vector before = second_request();
+  const DeviceCase forward(client(), host);
+  forward.attend();
+  for (const double value : {1e30, double{INFINITY}, double{NAN}}) {
+    gradients.view<uint16_t>(gradients.args.d_out)[0] = reference::bits_of(MLA_FORMAT_BF16, value);
+    run_backward(client(), gradients, forward.args);
+    EXPECT_EQ(second_request(), before) << value;
+    const uint16_t first = gradients.view<uint16_t>(gradients.args.d_k)[0];
+    EXPECT_EQ(std::isfinite(reference::value_of(MLA_FORMAT_BF16, first)), std::isfinite(value));
+  }
+}
+
+TEST_P(BackwardTest, TheSameBitsOnAnyThreadsAndInAGraph) {
+  RandomCase host(prompts({.kv_lens = {60}, .q_len = is_simulated() ? 40 : 900, .heads = 2}));
+  PrefillGradients gradients(host, Layout::kPacked, true);
+  check_gradients(host, gradients);
+  const harness::Client other(client().device().backend, 0, 5);
+  const DeviceCase forward(other, host);
+  forward.attend();
+  gradients.args.forward = &forward.args;
+  Device device(other, gradients);
+  const auto replay = harness::record(other, [&] { device.run(); });
+  replay();
+  replay();
+  EXPECT_TRUE(device.holds(gradients));
+}
+
+// Their sums take two chunks of heads.
+TEST_P(BackwardTest, ManyKeys) {
+  if (is_simulated()) GTEST_SKIP() << "too slow in the simulator";
+  check_gradients(prompts({.kv_lens = {33000},
+                           .q_len = 1,
+                           .heads = 2,
+                           .kv_heads = 2,
+                           .mask = MLA_MASK_WINDOW,
+                           .window_left = 300},
+                          256, 256));
+}
+
+TEST_P(BackwardTest, BadOffsetsLeaveOutTheirRequests) {
+  RandomCase host(
+      prompts({.kv_lens = {20, 30, 9, 25}, .q_lens = {5, 6, 7, 8}, .heads = 2, .sinks = true}));
+  host.view<int32_t>(Array::kQOffsets)[2] = -4;
+  PrefillGradients gradients(host, Layout::kPacked, true);
+  check_gradients(host, gradients, MLA_FAULT_Q_OFFSETS);
+}
+
+TEST_P(BackwardTest, BadArguments) {
+  RandomCase host(prompts({.kv_lens = {20}, .q_len = 4, .heads = 2}));
+  DeviceCase forward(client(), host);
+  PrefillGradients gradients(host, Layout::kPacked, false);
+  gradients.args.forward = &forward.args;
+  EXPECT_REFUSED(gradients, "mla_prefill_backward: forward is NULL", call.args.forward = nullptr);
+  EXPECT_REFUSED(gradients, "d_out is NULL", call.args.d_out = nullptr);
+  EXPECT_REFUSED(gradients, "d_v is NULL", call.args.d_v = nullptr);
+  EXPECT_REFUSED(gradients, "the same as d_k", call.args.d_v = call.args.d_k);
+  EXPECT_REFUSED(gradients, "d_k_strides.token is 8", call.args.d_k_strides.token = 8);
+  EXPECT_REFUSED(gradients, "when forward->sinks is",
+                 call.args.d_sinks = static_cast<float*>(call.args.d_q));
+  EXPECT_REFUSED(gradients, "(see mla_prefill_backward_query)",
+                 call.resize_workspace(call.workspace.size() - 1));
+  forward.args.lse = nullptr;
+  EXPECT_REFUSED(gradients, "forward->lse is NULL", call.args.reserved = 0);
+
+  RandomCase quantized({.kv_lens = {9}, .format = MLA_FORMAT_FP8_656, .prefill = true});
+  const mla_attention_args args = quantized.bind_host();
+  gradients.args.forward = &args;
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  EXPECT_EQ(gradients.query(client(), info), MLA_ERROR_UNSUPPORTED);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "a cache is FP8_656", mla_last_error());
+}
+
+}  // namespace
+}  // namespace mla::test
