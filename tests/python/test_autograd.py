@@ -1,4 +1,4 @@
-"""Gradients, which libmla does not support, must never be silently ignored."""
+"""A gradient that libmla cannot give must never be silently ignored."""
 
 import os
 
@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from libmla import flash_mla
-from libmla.tensors import cache_append
+from libmla.tensors import cache_append, prefill
 from torch.autograd import forward_ad
 
 from reference import ints, normal
@@ -18,8 +18,14 @@ def decode(x):
     return flash_mla.flash_mla_with_kvcache(x.view(1, 1, 4, 576), *keys, 512, meta)[0]
 
 
-def sparse_prefill(x):
-    return flash_mla.flash_mla_sparse_fwd(x[None], x[:, None], ints([[[0, 3]]]), 0.1)[0]
+def prefill_with_a_bias(x):
+    rows = x.detach()[None, :, None, :64]
+    return prefill(rows, k=rows, v=rows, bias=x[None, :, None, :4])[0]
+
+
+def prefill_to_float32(x):
+    rows = x[None, :, None, :64]
+    return prefill(rows, k=rows, v=rows, out_dtype=torch.float32)[0]
 
 
 def append(x):
@@ -28,7 +34,7 @@ def append(x):
     return cache
 
 
-@pytest.mark.parametrize("call", [decode, sparse_prefill, append])
+@pytest.mark.parametrize("call", [decode, prefill_with_a_bias, prefill_to_float32, append])
 def test_an_input_that_requires_a_gradient_raises(device, call):
     x = normal(4, 576)
     expected = call(x)

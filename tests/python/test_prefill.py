@@ -60,11 +60,9 @@ def test_varlen(device, d_qk, d_v, dtype, kv_lens, causal):
         check(result, q, k, v, q_lens, kv_lens, scale=0.1, causal=causal)
 
 
-def test_all_three_packed_and_no_backward_pass(device):
-    lengths, qkv = [66, 9], normal(75, 3, 512).requires_grad_()
+def test_all_three_packed(device):
+    lengths, qkv = [66, 9], normal(75, 3, 512)
     result = flash_mla.flash_attn_varlen_qkvpacked_func(qkv, offsets(lengths), 66, 192, causal=True)
     check(result, *qkv.split(192, -1), lengths, lengths, causal=True)
-    with pytest.raises(NotImplementedError, match="no backward"):
-        result[0].sum().backward()
     with pytest.raises(ValueError, match="dropout_p is 0"):
         flash_mla.flash_attn_varlen_qkvpacked_func(qkv, offsets(lengths), 66, 192, 0.1)

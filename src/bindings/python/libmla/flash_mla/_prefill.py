@@ -84,7 +84,7 @@ def flash_mla_sparse_fwd(
     if return_log2_lse is None:
         return out, max_logits, lse
     if return_log2_lse:
-        return out, max_logits.div_(math.log(2)), lse.div_(math.log(2))
+        return out, max_logits / math.log(2), lse / math.log(2)
     return out, None, None
 
 
@@ -131,18 +131,6 @@ def _varlen(
     return out, lse.T
 
 
-class _NoBackward(torch.autograd.Function):
-    """So that a backward pass fails, rather than leave gradients out."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        return _varlen(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError("libmla has no backward pass")
-
-
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -167,12 +155,7 @@ def flash_attn_varlen_func(
     """
     if dropout_p != 0:
         raise ValueError(f"dropout_p is {dropout_p}; it must be 0")
-    has_gradient = torch.is_grad_enabled() and any(
-        getattr(x, "requires_grad", False) for x in (q, k, v)
-    )
-    apply: Any = _NoBackward.apply if has_gradient else _varlen
-    out, lse = apply(q, k, v, cu_seqlens_qo, cu_seqlens_kv, softmax_scale, causal)
-    return out, lse
+    return _varlen(q, k, v, cu_seqlens_qo, cu_seqlens_kv, softmax_scale, causal)
 
 
 def flash_attn_varlen_qkvpacked_func(

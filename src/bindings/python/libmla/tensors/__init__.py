@@ -10,9 +10,9 @@ from ._cache import AppendOptions, CacheOptions, GatherOptions, cache_append, ca
 from ._call import FORMATS, HALVES, Call, context_for, current_stream, strides_of
 from ._merge import MergeOptions, merge
 from ._prepare import Prepared, PrepareOptions, prepare
-from ._scan import ScanOptions, scan
+from ._scan import ScanOptions, scan, selective_scan_fn
 from ._select import SelectOptions, TopkOptions, select, topk
-from ._vsa import VsaOptions, vsa
+from ._vsa import VsaOptions, video_sparse_attn, vsa
 
 __all__ = [
     "FORMATS",
@@ -40,7 +40,9 @@ __all__ = [
     "prepare",
     "scan",
     "select",
+    "selective_scan_fn",
     "strides_of",
     "topk",
+    "video_sparse_attn",
     "vsa",
 ]

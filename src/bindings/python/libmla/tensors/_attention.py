@@ -15,6 +15,7 @@ from ._cache import CacheOptions
 from ._call import context_for
 from ._description import E4M3, Inputs
 from ._operator import Operator, given, require_tensor
+from ._prefill_backward import with_backward
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -130,7 +131,9 @@ _SIGNATURE = (
     ["out", "lse", "max_logits", "new_plan"],
 )
 decode_operator = Operator("decode", *_SIGNATURE, describe_decode, _allocate)
-_prefill = Operator("prefill", *_SIGNATURE, describe_prefill, _allocate)
+_prefill = with_backward(
+    Operator("prefill", *_SIGNATURE, describe_prefill, _allocate), AttentionOptions
+)
 
 
 def decode(
@@ -149,7 +152,10 @@ def decode(
 def prefill(
     q: Tensor, cache: Tensor | None = None, **options: Unpack[AttentionOptions]
 ) -> tuple[Tensor, Tensor]:
-    """As decode, for the many queries of a prompt. The keys are in a cache, or are `k` and `v`."""
+    """As decode, for the many queries of a prompt. The keys are in a cache, or are `k` and `v`.
+
+    The output and the LSE have gradients for 16-bit queries, keys and values, and for the sinks.
+    """
     results = _prefill(q, given(options, q=q, cache=cache))
     return results["out"], results["lse"]
 

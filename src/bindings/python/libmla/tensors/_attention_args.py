@@ -7,7 +7,6 @@ from ctypes import pointer
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._abi import (
     AttentionArgs,
@@ -165,7 +164,7 @@ def _masks(call: Description, args: AttentionArgs) -> None:
         args.blocks = pointer(blocks)
 
 
-def _results(call: Description, args: AttentionArgs, d_v: int) -> Tensor:
+def _results(call: Description, args: AttentionArgs, d_v: int) -> None:
     inputs = call.inputs
     out = call.tensor("out", call.for_tokens(args.heads, d_v), (*HALVES, *FLOAT32))
     args.out_format, args.out_rounding = format_of(out), call.choice("rounding", Rounding)
@@ -176,7 +175,6 @@ def _results(call: Description, args: AttentionArgs, d_v: int) -> Tensor:
             values = inputs[name].mT if is_swapped else inputs[name]
             call.per_head(args, name, name, call.check(name, values, out.shape[:-1], FLOAT32))
     args.empty_lse = EmptyLse.POSITIVE if inputs.get("positive_empty_lse") else EmptyLse.NEGATIVE
-    return out
 
 
 def _see_no_keys(inputs: Inputs, stream: int) -> None:
@@ -187,8 +185,8 @@ def _see_no_keys(inputs: Inputs, stream: int) -> None:
             inputs[name].fill_(value)
 
 
-def _describe(call: Description, is_decode: bool) -> Launch:
-    inputs, args, context = call.inputs, AttentionArgs(), call.context
+def attention_args(call: Description, is_decode: bool) -> AttentionArgs:
+    inputs, args = call.inputs, AttentionArgs()
     for name, needed in _NEEDS.items():
         if name in inputs and needed not in inputs:
             raise ValueError(f"{needed} is None; it is required with {name}")
@@ -214,8 +212,13 @@ def _describe(call: Description, is_decode: bool) -> Launch:
     args.batch_invariant = bool(inputs.get("batch_invariant"))
     args.softcap = call.positive("softcap")
     args.products = call.choice("products", Products)
+    _results(call, args, d_v)
+    return args
 
-    if _results(call, args, d_v).numel() == 0:
+
+def _describe(call: Description, is_decode: bool) -> Launch:
+    inputs, context, args = call.inputs, call.context, attention_args(call, is_decode)
+    if inputs["out"].numel() == 0:
         return do_nothing
     if "k" in inputs and inputs["k"].numel() == 0:
         return _see_no_keys

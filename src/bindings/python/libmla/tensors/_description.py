@@ -55,7 +55,7 @@ class Description(Call):
 
     def tensor(self, name: str, shape: Shape, types: Collection[object]) -> Tensor:
         """A required input or output whose last axis is contiguous."""
-        return self._plain(name, self.check(name, self.inputs.get(name), shape, types))
+        return self.plain(name, self.check(name, self.inputs.get(name), shape, types))
 
     def point(self, struct: Struct, field: str, name: str, tensor: Tensor) -> None:
         """Sets a field to the address of `tensor`, which is the named input or a view of it."""
@@ -69,7 +69,7 @@ class Description(Call):
         """Points a field at an optional tensor that has no strides of its own."""
         if name in self.inputs:
             tensor = self.check(name, self.inputs[name], shape, types)
-            self.point(struct, field, name, tensor if tensor.is_contiguous() else self._copy(name))
+            self.point(struct, field, name, tensor if tensor.is_contiguous() else self.copy(name))
 
     def integers(self, struct: Struct, name: str, size: int) -> None:
         """Points a field, or its 64-bit form, at the input of the same name."""
@@ -88,7 +88,7 @@ class Description(Call):
         tensor = self.tensor(name, shape, types)
         rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
         if rows.data_ptr() != tensor.data_ptr():
-            rows = self._copy(name).flatten(0, -2)
+            rows = self.copy(name).flatten(0, -2)
         self.point(struct, field, name, rows)
         return rows.stride(0) if len(rows) > 1 else 0
 
@@ -96,7 +96,7 @@ class Description(Call):
         self, struct: Struct, field: str, strides_field: str, name: str, rows: Tensor
     ) -> None:
         """Points a field at [batch, tokens, heads, width] or [tokens, heads, width]."""
-        rows = self._plain(name, rows)
+        rows = self.plain(name, rows)
         self.point(struct, field, name, rows)
         setattr(struct, strides_field, strides_of(rows))
 
@@ -203,13 +203,15 @@ class Description(Call):
 
         return launch
 
-    def _plain(self, name: str, tensor: Tensor) -> Tensor:
+    def plain(self, name: str, tensor: Tensor) -> Tensor:
+        """Returns a view of the named input, or a copy if the C API cannot take its strides."""
         if tensor.numel() == 0 or has_plain_strides(tensor):
             return tensor
         self._refuse_output(name)
         return self._hold(tensor.contiguous())
 
-    def _copy(self, name: str) -> Tensor:
+    def copy(self, name: str) -> Tensor:
+        """Returns a contiguous copy of an input."""
         self._refuse_output(name)
         return self._hold(self.inputs[name].contiguous())
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numbers
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 import torch
@@ -71,6 +71,7 @@ class Operator:
     """`parameters` are the function's positional ones, and `options` is a TypedDict of the rest.
 
     `allocate` adds the results that the caller did not give to a call's inputs. They are contiguous.
+    `without` names options that the operator lacks.
     """
 
     def __init__(
@@ -81,10 +82,15 @@ class Operator:
         outputs: Sequence[str],
         describe: Callable[[Description], Launch],
         allocate: Callable[[Inputs], None] = lambda _: None,
+        without: Collection[str] = (),
     ) -> None:
         self._allocate = allocate
-        self._name, self._outputs, self._describe = name, tuple(outputs), describe
-        hints = {key: get_args(hint)[0] for key, hint in get_type_hints(options).items()}
+        self._name, self.outputs, self._describe = name, tuple(outputs), describe
+        hints = {
+            key: get_args(hint)[0]
+            for key, hint in get_type_hints(options).items()
+            if key not in without
+        }
         self._kinds = {
             key: _KINDS[kind] for key, kind in {**parameters, **hints}.items() if kind in _KINDS
         }
@@ -111,8 +117,8 @@ class Operator:
 
     def _declare(self, name: str) -> str:
         kind = self._kinds[name][0]
-        if name in self._outputs:
-            kind = f"Tensor(a{self._outputs.index(name)}!)?"
+        if name in self.outputs:
+            kind = f"Tensor(a{self.outputs.index(name)}!)?"
         return f"{kind} {name}=None" if kind.endswith("?") else f"{kind} {name}"
 
     def _run_dispatched(self, *values: object) -> None:
@@ -148,7 +154,7 @@ class Operator:
                 setattr(struct, field, inputs[name].data_ptr())
         else:
             # The description holds any copies of the inputs until the call has been made.
-            description = Description(device, inputs, self._outputs)
+            description = Description(device, inputs, self.outputs)
             _, _, launch, overwritten = self._prepare(description, layout)
         launch(inputs, stream)
 
@@ -161,11 +167,11 @@ class Operator:
     def _prepare(self, description: Description, layout: object) -> _Prepared:
         inputs = description.inputs
         self._check_kinds(inputs)
-        overwritten = [name for name in self._outputs if name in inputs]
+        overwritten = [name for name in self.outputs if name in inputs]
         self._allocate(inputs)
         fresh = {
             name: inputs[name]
-            for name in self._outputs
+            for name in self.outputs
             if name in inputs and name not in overwritten
         }
         # PyTorch reads sizes faster as separate arguments.

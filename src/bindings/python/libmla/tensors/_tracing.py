@@ -54,6 +54,6 @@ def refuse_autograd(inputs: Mapping[str, object]) -> None:
             or (is_forward_mode() and _unpack_dual(x).tangent is not None)
         ):
             raise NotImplementedError(
-                f"{name} requires a gradient, and libmla has no backward pass; call it under "
+                f"{name} requires a gradient, which this call cannot give it; call it under "
                 f"torch.no_grad(), or detach {name}"
             )
