@@ -93,6 +93,52 @@ TEST_P(PrepareTest, ChunksGiveTheSameBitsAsOneCallDespiteRejectedDrafts) {
   EXPECT_EQ(results(), whole);
 }
 
+// The second request shares the first one's first two pages, and goes on from there.
+TEST_P(PrepareTest, PagedStatesGiveTheSameBitsAsOneCall) {
+  constexpr int kTokens = 20;
+  constexpr int kWidth = 16;
+  constexpr int kPageSize = 3;
+  PrepareCase host({.q_lens = {kTokens},
+                    .transforms = {{.width = kWidth,
+                                    .format = MLA_FORMAT_FP32,
+                                    .ratio = 4,
+                                    .pooling = Pooling::kOverlapping}}});
+  Device paged(client(), host);
+  check(host);
+  const std::span out = host.view<uint32_t>(host.transforms[0].out);
+  const std::vector whole(out.begin(), out.end());
+
+  const harness::Buffer pages(client(), sizeof(float) * 12 * kPageSize * 4 * kWidth);
+  const harness::Buffer table(client(), 7 * sizeof(int32_t));
+  pages.fill(harness::kPoison);
+  const auto run_chunk = [&](std::array<int32_t, 7> entries, int position, int count) {
+    table.write(std::as_bytes(std::span(entries)));
+    harness::PrepareCall call = paged;
+    mla_pool& pool = call.pools[0];
+    pool.state = reinterpret_cast<float*>(pages.data());
+    pool.state_indices = reinterpret_cast<int32_t*>(table.data());
+    std::tie(pool.states, pool.ring, pool.table_len) = std::tuple(12, kPageSize, 7);
+    mla_transform& t = call.transforms[0];
+    call.args.tokens = count;
+    call.args.positions += position;
+    t.values = static_cast<const float*>(t.values) + position * 2 * kWidth;
+    pool.gates = static_cast<const float*>(pool.gates) + position * 2 * kWidth;
+    t.out = static_cast<float*>(t.out) + position * kWidth;
+    harness::check(call.call(client(), {}));
+    return client().take_faults();
+  };
+  EXPECT_EQ(run_chunk({4, 9, 1, 0, -1, -1, -1}, 0, 14), 0U);
+  for (int position = 6; const int count : {1, 9, 1, 3}) {
+    EXPECT_EQ(run_chunk({4, 9, 11, 2, 7, 3, 5}, position, count), 0U);
+    position += count;
+  }
+  paged.download_results(host);
+  EXPECT_TRUE(std::ranges::equal(out, whole));
+
+  for (const int bad : {-1, 12, INT32_MAX})
+    EXPECT_EQ(run_chunk({4, bad, 11, 2, 7, 3, 5}, 7, 1), uint32_t{MLA_FAULT_STATE}) << bad;
+}
+
 TEST_P(PrepareTest, GatesOfAnySize) {
   PrepareCase host({.q_lens = {8},
                     .transforms = {{.width = 8,

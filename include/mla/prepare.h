@@ -41,7 +41,7 @@ typedef struct mla_pool {
   float* state;
   int64_t state_stride; /* from one state to the next; default: packed */
   int32_t states;
-  int32_t ring; /* at least the span */
+  int32_t ring; /* at least the span, unless there is a page table */
 
   int32_t batch;            /* requests. Without q_offsets, each has tokens / batch tokens */
   int32_t reserved;         /* must be 0 */
@@ -49,6 +49,14 @@ typedef struct mla_pool {
   /* Device: [batch], each request's state, and no two alike. A negative one is padding: that
    * request is left out. */
   const int32_t* state_indices;
+
+  /* Optional: makes the states pages of `ring` tokens, which may be fewer than the span, so that
+   * requests can share a prefix. state_indices is then a page table, [batch, table_len], and
+   * position p is at p % ring of the page that entry p / ring names. A token with a negative page
+   * is not saved. One that has no page otherwise, or that must be read from none, raises
+   * MLA_FAULT_STATE and is skipped. */
+  int64_t table_len;
+  int64_t table_stride; /* entries between rows; default table_len */
 } mla_pool;
 #define MLA_POOL_INIT MLA_STRUCT_INIT(mla_pool)
 

@@ -148,8 +148,14 @@ class TransformReader {
     if (given.bias != nullptr) pool.bias = require_values(own("bias"), given.bias, Code::kFloat);
 
     constexpr int kMaxRing = 1 << 16;
-    pool.ring = Divisor(require_range(own("ring"), given.ring, pool.span, kMaxRing));
-    pool.states = require_range(own("states"), given.states, 1, kMaxBatch);
+    pool.table_len = require_range(own("table_len"), given.table_len, 0, kMaxKeys);
+    const bool is_paged = pool.table_len > 0;
+    if (!is_paged) require_zero(own("table_stride"), given.table_stride, " when table_len is 0");
+    pool.table_stride =
+        require_range(own("table_stride"), or_default(given.table_stride, given.table_len),
+                      pool.table_len, INT_MAX);
+    pool.ring = Divisor(require_range(own("ring"), given.ring, is_paged ? 1 : pool.span, kMaxRing));
+    pool.states = require_range(own("states"), given.states, 1, kMaxRows);
     pool.state = require_values(own("state"), given.state, Code::kFloat);
     pool.state_stride = read_stride(own("state_stride"), given.state_stride, pool.states,
                                     given.ring * 2 * pool.row);
@@ -168,7 +174,7 @@ class TransformReader {
       reject("{} is {}; without q_offsets it must divide tokens, which is {}", own("batch"),
              pool.batch, tokens_);
     pool.requests.q_len = tokens_ / pool.batch;
-    pool.saves_at_once = pool.requests.q_len + pool.span - 1 <= given.ring;
+    pool.saves_at_once = is_paged || pool.requests.q_len + pool.span - 1 <= given.ring;
   }
 
   void read_norm() {
@@ -350,7 +356,8 @@ Prepare describe(const mla_prepare_args& args, FaultFlags faults) {
   bool turns = false;
   bool groups = false;
   for (int index = 0; index < p.count; ++index) {
-    const Transform& t = p.transforms[index] = TransformReader(args, index, p.tokens).read();
+    Transform& t = p.transforms[index] = TransformReader(args, index, p.tokens).read();
+    t.pool.faults = faults;
     turns = turns || t.turn.width > 0;
     groups = groups || t.ratio.value() > 1 || t.pool.exists();
   }

@@ -47,7 +47,7 @@ class ArrayLanes {
 };
 
 void pool_token(const Prepare& p, const Transform& t, int token, ArrayLanes& lanes) {
-  const PoolToken own = t.pool.find(token, p.positions, p.faults);
+  const PoolToken own = t.pool.find(token, p.positions);
   const TransformedRow row(p, t, token, own.state != nullptr);
   std::array<Values, kMaxPoolWidth / kChunkValues> pooled;
   for (int col = 0; col < t.width && row.is_wanted(); col += kChunkValues)
@@ -82,7 +82,7 @@ void prepare(const Prepare& p, Device& device, void* /*stream*/) {
       Subnormals::kKeep);
   for (const Transform& t : transforms) {
     if (t.pool.exists() && !t.pool.saves_at_once)
-      for_each_row(device, p.tokens, t.pool.row, SaveTokens{t.pool, p.positions, p.faults});
+      for_each_row(device, p.tokens, t.pool.row, SaveTokens{t.pool, p.positions});
   }
 }
 

@@ -43,7 +43,8 @@ struct PoolSums {
 
 // Where a token stands in its request.
 struct PoolToken {
-  float* state = nullptr;  // the request's; null if the token is left out
+  float* state = nullptr;  // the request's, or the first page; null if the token is left out
+  const int32_t* pages = nullptr;  // the request's row of a page table
   int token = 0;
   int position = 0;
   int earlier = 0;  // the request's tokens before it in this call
@@ -70,15 +71,18 @@ struct Pool {
   float* state = nullptr;
   int64_t state_stride = 0;
   const int32_t* state_indices = nullptr;
+  int table_len = 0;  // 0 unless the states are pages
+  int64_t table_stride = 0;
+  FaultFlags faults;
 
   MLA_INLINE bool exists() const { return ratio > 0; }
 
-  MLA_INLINE PoolToken find(int token, Integers positions, FaultFlags faults) const {
+  MLA_INLINE PoolToken find(int token, Integers positions) const {
     const int request = requests.owner_of(token, batch);
     if (request < 0) return {};
     const QueryRange range = requests.of(request, faults);
     const int earlier = token - range.first_token - request * requests.q_len;
-    const int index = state_indices[request];
+    const int index = table_len > 0 ? 0 : state_indices[request];
     if (index >= states) faults.raise(Fault::kState);
     if (index < 0 || index >= states) return {};
     const int64_t first = positions[token - earlier];
@@ -86,7 +90,11 @@ struct Pool {
       faults.raise(Fault::kPosition);
       return {};
     }
-    return {state + index * state_stride, token, static_cast<int>(first) + earlier, earlier,
+    return {state + index * state_stride,
+            state_indices + request * table_stride,
+            token,
+            static_cast<int>(first) + earlier,
+            earlier,
             range.count - 1 - earlier};
   }
 
@@ -101,9 +109,11 @@ struct Pool {
       const bool is_second = index >= ratio;
       const int own_col = col + (is_second ? width : 0);
       const bool is_new = back <= last.earlier;
+      const float* old = is_new ? nullptr : saved(last, back);
+      if (!is_new && old == nullptr) continue;
       const auto read = [&](const Tensor& fresh, int part) MLA_INLINE_LAMBDA {
         const char* from = is_new ? fresh.row({0, last.token - back, 0})
-                                  : reinterpret_cast<const char*>(saved(last, back, part));
+                                  : reinterpret_cast<const char*>(old + part * row);
         return read_chunk(from, own_col, is_new ? code : Code::kFloat, aligned);
       };
       PoolSums one{read(gates, 1), {{1, 1, 1, 1, 1, 1, 1, 1}}, read(values, 0)};
@@ -119,22 +129,32 @@ struct Pool {
     return total;
   }
 
-  // Copies every `step`th chunk of a token, from the `first`, into its request's ring.
+  // Copies every `step`th chunk of a token, from the `first`, into its request's ring or page.
   MLA_INLINE void save(const PoolToken& own, int first, int step) const {
-    if (own.state == nullptr || own.later >= ring.value()) return;
+    if (own.state == nullptr || (table_len == 0 && own.later >= ring.value())) return;
+    float* to = saved(own, 0);
+    if (to == nullptr) return;
     MLA_NO_UNROLL
     for (int col = first * kChunkValues; col < row; col += step * kChunkValues) {
       const Values value = read_chunk(values.row({0, own.token, 0}), col, code, aligned);
       const Values gate = read_chunk(gates.row({0, own.token, 0}), col, code, aligned);
-      write_floats(saved(own, 0, 0), col, value, aligned);
-      write_floats(saved(own, 0, 1), col, gate, aligned);
+      write_floats(to, col, value, aligned);
+      write_floats(to + row, col, gate, aligned);
     }
   }
 
  private:
-  // Returns the saved values (part 0) or gates (part 1) of the token `back` positions before `own`.
-  MLA_INLINE float* saved(const PoolToken& own, int back, int part) const {
-    return own.state + (int64_t{2} * ring.remainder(own.position - back) + part) * row;
+  // Returns where the values and then the gates of the token `back` positions before `own` are
+  // saved, or null if it has no page.
+  MLA_INLINE float* saved(const PoolToken& own, int back) const {
+    const int position = own.position - back;
+    int page = 0;
+    if (table_len > 0) {
+      page = ring.quotient(position) < table_len ? own.pages[ring.quotient(position)] : states;
+      if (page >= states || (page < 0 && back > 0)) faults.raise(Fault::kState);
+      if (page < 0 || page >= states) return nullptr;
+    }
+    return own.state + page * state_stride + int64_t{2} * ring.remainder(position) * row;
   }
 };
 
@@ -144,12 +164,11 @@ struct Pool {
 struct SaveTokens {
   Pool pool;
   Integers positions;
-  FaultFlags faults;
 
   MLA_INLINE void operator()(int token, int first, int step) const {
-    pool.save(pool.find(token, positions, faults), first, step);
+    pool.save(pool.find(token, positions), first, step);
     for (int request = first; token == 0 && request < pool.batch; request += step)
-      pool.requests.of(request, faults);
+      pool.requests.of(request, pool.faults);
   }
 };
 

@@ -100,7 +100,7 @@ __global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTA
   const bool pools = kHasPools && t.pool.exists();
   PoolToken token;
   if (pools) {
-    token = t.pool.find(block, p.positions, p.faults);
+    token = t.pool.find(block, p.positions);
     if (t.pool.saves_at_once) t.pool.save(token, thread_index(), kThreads);
     if (TransformedRow(p, t, block, token.state != nullptr).is_wanted())
       pool_into_smem(t.pool, token);
@@ -146,7 +146,7 @@ void prepare(const Prepare& p, Device& device, void* stream) {
   for (const Transform& t : transforms) {
     if (t.pool.exists() && !t.pool.saves_at_once)
       for_each_row(device, stream, p.tokens, t.pool.row / kChunkValues,
-                   SaveTokens{t.pool, p.positions, p.faults});
+                   SaveTokens{t.pool, p.positions});
   }
 }
 

@@ -806,6 +806,8 @@ type Pool struct {
 	reserved     int32
 	QOffsets     Address
 	StateIndices Address
+	TableLen     int64
+	TableStride  int64
 }
 
 func (given *Pool) pinned(pins *runtime.Pinner) *Pool {

@@ -735,6 +735,8 @@ class Pool(Struct):
     reserved: int = field(default=ct.c_int32)
     q_offsets: int | None = field(default=ct.c_void_p)
     state_indices: int | None = field(default=ct.c_void_p)
+    table_len: int = field(default=ct.c_int64)
+    table_stride: int = field(default=ct.c_int64)
 
 
 @struct

@@ -535,6 +535,8 @@ structs! {
         reserved: i32,
         q_offsets: *const i32,
         state_indices: *const i32,
+        table_len: i64,
+        table_stride: i64,
     }
     mla_scale_strides {
         token: i64,

@@ -42,7 +42,9 @@ class PrepareOptions(CacheOptions, total=False):
     gate_bias: Tensor | None  # [ratio, row] of float32
     overlap: bool | None
     state: Tensor | None  # [states, ring, 2, row] of float32
-    state_indices: Tensor | None  # [batch]; a negative one is padding
+    state_indices: (
+        Tensor | None
+    )  # [batch], where a negative one is padding; or a page table, [batch, pages]
     q_offsets: Tensor | None  # [batch + 1], if the requests differ in their tokens
 
     norm: str | None  # "rms" or "layer"
@@ -126,8 +128,12 @@ def _pool(call: Description, values: Tensor) -> Pool:
         )
     call.point(pool, "state", "state", state)
     pool.states, pool.ring, pool.state_stride = len(state), state.shape[1], state.stride(0)
-    pool.batch = len(call.check("state_indices", call.inputs.get("state_indices"), (None,), INT32))
-    call.packed(pool, "state_indices", "state_indices", (pool.batch,))
+    shape = (None,) * (2 if call.ndim("state_indices") == 2 else 1)
+    indices = call.check("state_indices", call.inputs.get("state_indices"), shape, INT32)
+    stride = call.table(pool, "state_indices", "state_indices", shape)
+    pool.batch = len(indices)
+    if indices.ndim == 2:
+        pool.table_len, pool.table_stride = indices.shape[1], stride
     call.packed(pool, "q_offsets", "q_offsets", (pool.batch + 1,))
     return pool
 
