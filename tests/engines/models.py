@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -38,9 +39,58 @@ SIZES = {
 }
 
 
+def make_v4():
+    """It has a layer of each kind. Their experts give zeros, since vLLM's need its compiled code."""
+    kinds = ["sliding", "compressed_sparse", "heavily_compressed"]
+    shared = [
+        "vocab_size",
+        "hidden_size",
+        "moe_intermediate_size",
+        "num_attention_heads",
+        "q_lora_rank",
+    ]
+    shared += [
+        "n_routed_experts",
+        "num_experts_per_tok",
+        "max_position_embeddings",
+        "initializer_range",
+    ]
+    config = transformers.DeepseekV4Config(
+        **{name: SIZES[name] for name in shared},
+        num_hidden_layers=3,
+        layer_types=[f"{kind}_attention" for kind in kinds],
+        mlp_layer_types=["moe"] * 3,
+        o_groups=2,
+        o_lora_rank=64,
+        index_topk=80,
+        index_n_heads=32,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, weight in model.requires_grad_(False).named_parameters():
+        if ".mlp." in name:
+            weight.zero_()
+        elif name.endswith(("sinks", "position_bias")):
+            weight.normal_(3 * name.endswith("sinks"))
+    return model
+
+
+def save_v4(model, folder):
+    """With the names of DeepSeek's checkpoint, and no experts."""
+    model.save_pretrained(folder)
+    file = folder / "model.safetensors"
+    weights = {
+        name.replace("attn.norm", "attn.kv_norm").replace("hc_head.hc", "hc_head"): x.clone()
+        for name, x in safetensors.torch.load_file(file).items()
+        if ".ffn." not in name
+    }
+    safetensors.torch.save_file(weights, file)
+
+
 def make_model(name):
-    """In bf16. `name` is "v3" or "v32"."""
+    """In bf16. `name` is "v3", "v32" or "v4"."""
     torch.manual_seed(0)
+    if name == "v4":
+        return make_v4()
     if name == "v3":
         config = transformers.DeepseekV3Config(**SIZES)
     else:
@@ -50,6 +100,8 @@ def make_model(name):
 
 def save_model(model, folder):
     """Adds a layer for multi-token prediction, made of the last layer's weights."""
+    if model.config.model_type == "deepseek_v4":
+        return save_v4(model, folder)
     weights, size = model.state_dict(), SIZES["hidden_size"]
     added = {
         name.removeprefix("model.layers.1."): x
@@ -67,12 +119,17 @@ def save_model(model, folder):
     model.save_pretrained(folder, state_dict=weights)
 
 
-def make_prompts():
-    """One is longer than a chunk of prefill and than the lists, and one starts as that one does."""
+def make_prompts(shared=130):
+    """One is longer than a chunk of prefill and than the lists, and one has its first `shared` tokens."""
     tokens = torch.randint(
         3, VOCABULARY, (800,), generator=torch.Generator().manual_seed(1)
     ).tolist()
-    return [tokens[:420], tokens[420:445] * 3, tokens[:130] + tokens[500:800], tokens[450:453]]
+    return [
+        tokens[:420],
+        tokens[420:445] * 3,
+        tokens[:shared] + tokens[500 : 930 - shared],
+        tokens[450:453],
+    ]
 
 
 def adopting(recorded):
@@ -86,7 +143,9 @@ def adopting(recorded):
         by_position[position].append(chosen)
 
     def hook(indexer, inputs, lists):
-        for position in range(indexer.index_topk, lists.shape[1]):
+        for position in range(
+            indexer.index_topk * getattr(indexer, "compress_rate", 1), lists.shape[1]
+        ):
             own = set(lists[0, position].tolist())
             nearest = max(by_position[position], key=lambda x: len(own.intersection(x)), default=[])
             if len(own.intersection(nearest)) >= 0.95 * len(own):
@@ -99,9 +158,9 @@ def adopting(recorded):
 def largest_error(model, answers, lists):
     """An answer has a prompt, its new tokens, and for each, pairs of a token and a log-probability."""
     model, errors = model.float(), []
-    for layer in model.model.layers:
-        if hasattr(layer.self_attn, "indexer"):
-            layer.self_attn.indexer.register_forward_hook(adopting(lists))
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            module.register_forward_hook(adopting(lists))
     for prompt, tokens, tops in answers:
         exact = (
             model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)

@@ -48,6 +48,42 @@ def recording_ranks(select):
     return run
 
 
+class NoExperts(torch.nn.Module):
+    is_fused_shared_expert_enabled = False
+
+    def __init__(self, *_, **__):
+        super().__init__()
+
+    def forward(self, x, input_ids):
+        return torch.zeros_like(x)
+
+
+def unrotate(out, positions, cos_sin, d_rope):
+    pairs = torch.view_as_complex(out[..., -d_rope:].float().unflatten(-1, (-1, 2)))
+    turned = pairs * torch.complex(*cos_sin[positions, None].float().chunk(2, -1)).conj()
+    return torch.cat([out[..., :-d_rope], torch.view_as_real(turned).flatten(-2)], -1)
+
+
+def join_streams(streams, weight, scale, base, norm_epsilon, epsilon):
+    flat = streams.flatten(1).float()
+    logits = torch.nn.functional.rms_norm(flat, flat.shape[1:], eps=norm_epsilon) @ weight.T
+    shares = torch.sigmoid(logits * scale + base) + epsilon
+    return (shares[..., None] * streams).sum(1).to(streams.dtype)
+
+
+def stand_in_for_v4():
+    from vllm import _cpu_ops
+    from vllm.models.deepseek_v4.cpu import model
+
+    model.DeepseekV4MoE = NoExperts
+    for mixer in (model.MHCPreOp, model.MHCPostOp, model.MHCFusedPostPreOp):
+        mixer.forward_cpu = mixer.forward_native
+    model.HCHeadOp.forward_cpu = staticmethod(join_streams)
+    torch.ops._C.convert_weight_packed = lambda weight: weight
+    _cpu_ops.bmm_cpu = lambda out, x, weight, *_: torch.bmm(x, weight.mT, out=out)
+    _cpu_ops.inverse_gptj_rope_o_proj_cpu = unrotate
+
+
 class Worker(CPUWorker):
     def __init__(self, *args, **options):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -59,3 +95,5 @@ class Worker(CPUWorker):
         sharded_select.select_across_ranks = recording_ranks(sharded_select.select_across_ranks)
         probes.install()
         super().__init__(*args, **options)
+        if self.model_config.hf_config.model_type == "deepseek_v4":
+            stand_in_for_v4()

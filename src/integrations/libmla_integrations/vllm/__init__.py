@@ -21,10 +21,26 @@ _SPARSE_MODELS = {
     "GlmMoeDsaForCausalLM": f"{__name__}.models:GlmMoeDsaForCausalLM",
     "DeepseekV32MTPModel": f"{__name__}.models:DeepSeekMTP",
 }
+_V4_MODELS = {
+    "DeepseekV4ForCausalLM": f"{__name__}.v4:DeepseekV4ForCausalLM",
+    "DeepSeekV4MTPModel": f"{__name__}.v4:DeepSeekV4MTP",
+}
 
 
 def is_chosen(backend: Any) -> bool:
     return getattr(backend, "name", None) in (DENSE, SPARSE)
+
+
+def _v4_settings(config: Any) -> dict[str, bool]:
+    from vllm.platforms import current_platform
+
+    speculation = config.speculative_config
+    return {
+        "V4 on this platform": not (current_platform.is_cuda() or current_platform.is_cpu()),
+        "V4 with decode context parallelism": config.parallel_config.decode_context_parallel_size
+        > 1,
+        "V4 with DSpark": speculation is not None and speculation.use_dspark(),
+    }
 
 
 def _configure(config: Any) -> None:
@@ -42,15 +58,16 @@ def _configure(config: Any) -> None:
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "FP8 prefill queries": config.attention_config.use_prefill_query_quantization,
     }
+    classes = _V4_MODELS if model.architecture in _V4_MODELS else _SPARSE_MODELS
     if is_sparse:
-        settings[f"the sparse model {model.architecture}"] = (
-            model.architecture not in _SPARSE_MODELS
-        )
+        settings[f"the sparse model {model.architecture}"] = model.architecture not in classes
+    if classes is _V4_MODELS:
+        settings |= _v4_settings(config)
     refuse("vLLM", settings)
     if is_sparse:
         for each in (model, getattr(config.speculative_config, "draft_model_config", None)):
             if each is not None:
-                each.model_class_overrides = {**_SPARSE_MODELS, **each.model_class_overrides}
+                each.model_class_overrides = {**classes, **each.model_class_overrides}
         # A piecewise graph must leave out the operators that read a step's metadata.
         operators = type(config.compilation_config)._attention_ops
         if f"vllm::{SELECT_OPERATOR}" not in operators:

@@ -31,6 +31,11 @@ class IndexBackend(AttentionBackend):
         return Builder
 
 
+def reserve_select_workspace(device: torch.device) -> None:
+    """For a step with no metadata, in which vLLM measures the most memory that a layer takes."""
+    torch.empty(256 << 20, dtype=torch.uint8, device=device)
+
+
 @eager_break_during_capture  # type: ignore[untyped-decorator]
 def _select(
     q: Tensor,
@@ -49,8 +54,7 @@ def _select(
     """q, k and weights are as their projections leave them."""
     context = get_forward_context()
     if not isinstance(context.attn_metadata, dict):
-        # vLLM is measuring its memory, and must count the largest workspace of a select call.
-        torch.empty(256 << 20, dtype=torch.uint8, device=q.device)
+        reserve_select_workspace(q.device)
         return
     metadata, cache = (
         context.attn_metadata[cache_name],

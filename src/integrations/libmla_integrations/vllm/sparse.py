@@ -14,7 +14,7 @@ from . import SPARSE
 from .common import CommonBackend, CommonImpl, DecodeMetadata
 
 # Decode splits a list over several blocks, which only a step of few tokens needs.
-_MOST_DECODE_TOKENS = 512
+MOST_DECODE_TOKENS = 512
 
 
 class Builder(AttentionMetadataBuilder):
@@ -80,7 +80,7 @@ class Impl(CommonImpl, SharedTopkIndicesBuffer):
             "indices": step.by_request(self.topk_indices_buffer[:tokens]),
             "by_position": True,
         }
-        if tokens > _MOST_DECODE_TOKENS:
+        if tokens > MOST_DECODE_TOKENS:
             return self.attend_to_cache(tensors.prefill, q, cache, step, layer._k_scale, **options)
         options.update(step.take_plan())
         return self.attend_to_cache(tensors.decode, q, cache, step, layer._k_scale, **options)
