@@ -12,6 +12,7 @@ void run_backward(const harness::Client& client, harness::OnHost<Call>& gradient
                   const Forward& on_device) {
   gradients.args.forward = &on_device;
   harness::OnDevice<Call> device(client, gradients);
+  gradients.args.forward = nullptr;
   device.run();
   device.download_results(gradients);
   EXPECT_TRUE(device.holds(gradients));

@@ -311,7 +311,8 @@ void RandomCase::draw_lists(size_t source) {
       const int later = shape_.causal_lists ? q_len(request) - 1 - token : 0;
       const size_t seen = std::max(shape_.kv_lens[request] - later, 0);
       for (size_t i = 0; i < std::min(indices.size(), seen); ++i) {
-        std::swap(deck[i], deck[i + random_() % ((i < shared ? listed : seen) - i)]);
+        std::swap(deck[i],
+                  deck[i + random_() % ((i < std::min(shared, listed) ? listed : seen) - i)]);
         indices[i] = own.kind == MLA_INDEX_POSITION ? deck[i] : slot_of(request, deck[i], source);
       }
       listed = std::min(indices.size(), seen);

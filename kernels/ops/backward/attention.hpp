@@ -142,7 +142,8 @@ struct AttentionBackward {
       }
       const QueryRange queries = all.of(request, p.faults);
       const int own = token - request * all.q_len - queries.first_token;
-      const int skipped = own - own % all.matrix_tokens(queries);
+      const int skipped =
+          all.listing == Listing::kNone ? 0 : own - own % (all.sparse() ? 1 : kBlockTokens);
       const int first_row = (own - skipped) * group + all.heads_per_kv.remainder(at);
       const int matrix_rows = min(all.matrix_tokens(queries), queries.count - skipped) * group;
       const int count = min(block_rows - first_row % block_rows, matrix_rows - first_row);
