@@ -328,11 +328,12 @@ void run_backward(const AttentionBackward& call, Device& device, void* /*stream*
       std::atomic<int> left = b.tasks(kPairRows);
       parallel_for(device, min(left.load(), device.properties().compute_units), [&](int worker) {
         auto& buffers = *new (b.scratch + worker * sizeof(BackwardBuffers)) BackwardBuffers;
-        for (int task = --left; task >= 0; task = --left) {
-          b.for_each_block(task, kPairRows, [&](const Split& split) {
-            BlockGradients block(b, widest_simd(), split, buffers, locks);
-            (block.*pass)();
-          });
+        for (int index = --left; index >= 0; index = --left) {
+          for (auto task = b.task(index, kPairRows); !task.rows.empty();) {
+            Split split;
+            if (b.take_block(task, kPairRows, split))
+              (BlockGradients(b, widest_simd(), split, buffers, locks).*pass)();
+          }
         }
       });
     }

@@ -53,7 +53,7 @@ def test_a_closed_context_fails_but_its_strings_last():
         device, kernels = context.device_info(), context.kernels()
     assert device.compute_units == 3
     assert device.name.decode().isprintable()
-    assert (kernels[-1].name, kernels[-1].unavailable) == (b"cpu_scan", None)
+    assert (kernels[-1].name, kernels[-1].unavailable) == (b"cpu_scan_backward", None)
     with pytest.raises(libmla.Error, match="context is NULL"):
         context.malloc(1)
 

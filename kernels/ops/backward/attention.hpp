@@ -123,36 +123,43 @@ struct AttentionBackward {
     return sums.heads * p.kv_repeats.value() * head_tasks(block_rows);
   }
 
+  // What is left of a task: a range of all the requests' rows.
+  struct Task {
+    int kv_head;
+    Span rows;
+  };
+
+  MLA_INLINE Task task(int index, int block_rows) const {
+    const int first = index % head_tasks(block_rows) * block_rows;
+    return {sums.first_head * p.kv_repeats.value() + index / head_tasks(block_rows),
+            {first, min(first + block_rows, p.queries.tokens * p.queries.heads_per_kv.value())}};
+  }
+
   // Each matrix of queries is cut into blocks from its own first row, so that no result depends on
-  // the rest of the batch. This calls `body` with the Split of each block that starts in a task.
-  template <class Body>
-  MLA_INLINE void for_each_block(int task, int block_rows, Body body) const {
+  // the rest of the batch. A task has the blocks that start in its rows. This moves it on by at
+  // least a row, and returns whether a block started there.
+  MLA_INLINE bool take_block(Task& left, int block_rows, Split& split) const {
     const Queries& all = p.queries;
     const int group = all.heads_per_kv.value();
-    const int kv_head = sums.first_head * p.kv_repeats.value() + task / head_tasks(block_rows);
-    int at = task % head_tasks(block_rows) * block_rows;
-    const int end = min(at + block_rows, all.tokens * group);
-    MLA_NO_UNROLL
-    while (at < end) {
-      const int token = all.heads_per_kv.quotient(at);
-      const int request = all.owner_of(token, p.batch);
-      if (request < 0) {
-        at = (token + 1) * group;
-        continue;
-      }
-      const QueryRange queries = all.of(request, p.faults);
-      const int own = token - request * all.q_len - queries.first_token;
-      const int skipped =
-          all.listing == Listing::kNone ? 0 : own - own % (all.sparse() ? 1 : kBlockTokens);
-      const int first_row = (own - skipped) * group + all.heads_per_kv.remainder(at);
-      const int matrix_rows = min(all.matrix_tokens(queries), queries.count - skipped) * group;
-      const int count = min(block_rows - first_row % block_rows, matrix_rows - first_row);
-      at += count;
-      const RowBlock block{request, queries.first_token + skipped, kv_head, first_row,
-                           min(count, queries_from(request, own))};
-      if (first_row % block_rows == 0 && block.rows > 0)
-        body(TileScheduler::whole(p, queries, block));
+    const int token = all.heads_per_kv.quotient(left.rows.begin);
+    const int request = all.owner_of(token, p.batch);
+    if (request < 0) {
+      left.rows.begin = (token + 1) * group;
+      return false;
     }
+    const QueryRange queries = all.of(request, p.faults);
+    const int own = token - request * all.q_len - queries.first_token;
+    const int skipped =
+        all.listing == Listing::kNone ? 0 : own - own % (all.sparse() ? 1 : kBlockTokens);
+    const int first_row = (own - skipped) * group + all.heads_per_kv.remainder(left.rows.begin);
+    const int matrix_rows = min(all.matrix_tokens(queries), queries.count - skipped) * group;
+    const int count = min(block_rows - first_row % block_rows, matrix_rows - first_row);
+    left.rows.begin += count;
+    const RowBlock block{request, queries.first_token + skipped, left.kv_head, first_row,
+                         min(count, queries_from(request, own))};
+    if (first_row % block_rows != 0 || block.rows <= 0) return false;
+    split = TileScheduler::whole(p, queries, block);
+    return true;
   }
 
  private:

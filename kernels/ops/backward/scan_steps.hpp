@@ -120,7 +120,40 @@ struct SumOverChannels {
   }
 };
 
-// d_u, d_z, and the parts of d_delta, d_a and d_d. An item is a chunk of one channel, and sums over
+// d_z, from the output before its gate. An item is a chunk of one channel.
+struct DifferentiateGate {
+  ScanBackward b;
+
+  int64_t count() const { return b.d_z.data != nullptr ? b.slots() * b.s.channels : 0; }
+
+  MLA_INLINE void operator()(int64_t index) const {
+    const Scan& s = b.s;
+    const auto [slot, channel] = Cell(index, s.channels);
+    const ScanChunk chunk = b.chunk_in(slot);
+    const int group = s.group_channels.quotient(channel);
+    const ChunkSteps u = chunk.read(s.u, s.code, 0, channel);
+    ChunkSteps y{};
+    MLA_NO_UNROLL
+    for (int state = 0; state < s.states && chunk.steps > 0; ++state) {
+      const ChunkSteps c = chunk.read(s.c, s.code, group, state);
+      const StateHistory history(b.channels[index], s.rate_log2(channel, state),
+                                 b.checkpoint(slot, channel, state), u,
+                                 chunk.read(s.b, s.code, group, state), c);
+      MLA_UNROLL
+      for (int i = 0; i < kScanChunkSteps; ++i) y.at[i] = fmaf(history.h.at[i], c.at[i], y.at[i]);
+    }
+    const ChunkSteps z = chunk.read(s.z, s.code, 0, channel);
+    const ChunkSteps d_out = chunk.read(b.d_out, s.out_code, 0, channel);
+    MLA_UNROLL
+    for (int i = 0; i < kScanChunkSteps; ++i) {
+      const float slope = sigmoid(z.at[i]) * fmaf(z.at[i], sigmoid(-z.at[i]), 1.0F);
+      y.at[i] = fmaf(s.skip(channel), u.at[i], y.at[i]) * d_out.at[i] * slope;
+    }
+    chunk.write(b.d_z, s.code, 0, channel, y);
+  }
+};
+
+// d_u, and the parts of d_delta, d_a and d_d. An item is a chunk of one channel, and sums over
 // its states.
 struct SumOverStates {
   ScanBackward b;
@@ -135,7 +168,6 @@ struct SumOverStates {
     const int group = s.group_channels.quotient(channel);
     ChannelChunk& own = b.channels[index];
     const ChunkSteps u = chunk.read(s.u, s.code, 0, channel);
-    ChunkSteps y{};
     ChunkSteps d_input{};  // the gradient of dt * u
     ChunkSteps d_dt{};     // through the decay alone
     MLA_NO_UNROLL
@@ -149,7 +181,6 @@ struct SumOverStates {
       MLA_UNROLL
       for (int i = 0; i < kScanChunkSteps; ++i) {
         const float d_exponent = history.g.at[i] * history.decayed.at[i];
-        y.at[i] = fmaf(history.h.at[i], own_c.at[i], y.at[i]);
         d_input.at[i] = fmaf(history.g.at[i], own_b.at[i], d_input.at[i]);
         d_dt.at[i] = fmaf(d_exponent, a, d_dt.at[i]);
         d_a = fmaf(d_exponent, own.dt.at[i], d_a);
@@ -163,22 +194,10 @@ struct SumOverStates {
     for (int i = 0; i < kScanChunkSteps; ++i) {
       d_u.at[i] = fmaf(d_input.at[i], own.dt.at[i], s.skip(channel) * own.dy.at[i]);
       d_skip = fmaf(own.dy.at[i], u.at[i], d_skip);
-      y.at[i] = fmaf(s.skip(channel), u.at[i], y.at[i]);
       own.dt.at[i] = i < chunk.steps ? fmaf(d_input.at[i], u.at[i], d_dt.at[i]) : 0.0F;
     }
     own.d_skip = d_skip;
     chunk.write(b.d_u, s.code, 0, channel, d_u);
-    if (b.d_z.data != nullptr) store_gate_gradient(chunk, channel, y);
-  }
-
- private:
-  MLA_INLINE void store_gate_gradient(const ScanChunk& chunk, int channel, ChunkSteps y) const {
-    const ChunkSteps z = chunk.read(b.s.z, b.s.code, 0, channel);
-    const ChunkSteps d_out = chunk.read(b.d_out, b.s.out_code, 0, channel);
-    MLA_UNROLL
-    for (int i = 0; i < kScanChunkSteps; ++i)
-      y.at[i] *= d_out.at[i] * sigmoid(z.at[i]) * fmaf(z.at[i], sigmoid(-z.at[i]), 1.0F);
-    chunk.write(b.d_z, b.s.code, 0, channel, y);
   }
 };
 
@@ -248,7 +267,8 @@ struct SumOverChunks {
 };
 
 template <template <class...> class List>
-using ScanBackwardSteps = List<ClearOwners, ClaimSlots, FindTimeSteps, SaveCheckpoints,
-                               SumOverChannels, SumOverStates, SumDeltas, SumOverChunks>;
+using ScanBackwardSteps =
+    List<ClearOwners, ClaimSlots, FindTimeSteps, SaveCheckpoints, SumOverChannels,
+         DifferentiateGate, SumOverStates, SumDeltas, SumOverChunks>;
 
 }  // namespace mla

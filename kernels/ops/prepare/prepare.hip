@@ -81,8 +81,10 @@ struct BlockEnds {
 };
 
 template <bool kHasPools>
-__global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTANT Prepare p,
+__global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTANT Prepare call,
                                                            const BlockEnds ends) {
+  // AMD's compiler would copy the parameter to scratch memory to index it.
+  const Prepare& p = unhoisted_first_parameter(call);
   int index = 0;
   int block = spread_index();
   MLA_UNROLL

@@ -135,6 +135,7 @@ class TiledScan {
       for (int j = 0; j < kQuadValues; ++j) {
         if (j < count) states_.advance(i, dt.at[j], input.at[j], b.at[j], c.at[j], part.at[j]);
       }
+      if (States::kOwn > 8 && i % 4 == 3) keep_order();
     }
     smem().parts[thread_index()][quad] = part;
   }

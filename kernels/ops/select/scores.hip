@@ -31,7 +31,10 @@ template <int kCount>
 MLA_DEVICE void dequantize_e4m3(Chunk (&chunks)[kCount], bool fnuz) {
   const auto dequantize_all = [&](Minifloat format) MLA_INLINE_LAMBDA {
     MLA_UNROLL
-    for (Chunk& chunk : chunks) chunk = dequantize<Bf16>(format, chunk, 1.0F);
+    for (Chunk& chunk : chunks) {
+      chunk = dequantize<Bf16>(format, chunk, 1.0F);
+      keep_order();
+    }
   };
   fnuz ? dequantize_all(Minifloat::e4m3(true)) : dequantize_all(Minifloat::e4m3(false));
 }

@@ -24,7 +24,7 @@ fn a_context_describes_itself() {
     let last = context.kernels().unwrap().pop().unwrap();
     assert_eq!(
         (last.name.as_str(), last.unavailable, last.serves),
-        ("cpu_scan", None, sys::MLA_OPERATOR_SCAN)
+        ("cpu_scan_backward", None, sys::MLA_OPERATOR_SCAN_BACKWARD)
     );
 }
 
