@@ -109,9 +109,12 @@ class Call {
     require(status == MLA_ERROR_INVALID_ARGUMENT || status == MLA_ERROR_UNSUPPORTED,
             mla_last_error());
     require(watch.launches == 0, "a refused call launches nothing");
-    require(std::strstr(mla_last_error(), " is ") != nullptr ||
-                std::strstr(mla_last_error(), " are ") != nullptr,
-            "a refusal says what a field is");
+    const auto says = [](const char* words) {
+      return std::strstr(mla_last_error(), words) != nullptr;
+    };
+    require(says(" is ") || says(" are ") ||
+                (status == MLA_ERROR_UNSUPPORTED && says(": the call has ")),
+            "a refusal says what a field is, or which feature no kernel has");
   }
 
   template <class Args>
