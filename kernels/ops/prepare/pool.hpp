@@ -131,7 +131,7 @@ struct Pool {
 
   // Copies every `step`th chunk of a token, from the `first`, into its request's ring or page.
   MLA_INLINE void save(const PoolToken& own, int first, int step) const {
-    if (own.state == nullptr || (table_len == 0 && own.later >= ring.value())) return;
+    if (table_len == 0 && own.later >= ring.value()) return;
     float* to = saved(own, 0);
     if (to == nullptr) return;
     MLA_NO_UNROLL
@@ -145,8 +145,9 @@ struct Pool {
 
  private:
   // Returns where the values and then the gates of the token `back` positions before `own` are
-  // saved, or null if it has no page.
+  // saved, or null if it has no state or no page.
   MLA_INLINE float* saved(const PoolToken& own, int back) const {
+    if (own.state == nullptr) return nullptr;
     const int position = own.position - back;
     int page = 0;
     if (table_len > 0) {
