@@ -149,12 +149,12 @@ def test_padded_keys_with_a_shared_rope_part_and_block_lists(device):
 
 
 def test_bytes_that_could_be_q8_0_are_e4m3_unless_named(device):
-    cache, table = torch.zeros(1, 4, 68, dtype=torch.uint8), ints([[0]])
+    cache, table = torch.zeros(1, 4, 136, dtype=torch.uint8), ints([[0]])
     widths = [
         tensors.cache_gather(cache, table, ints([0, 2]), 2, cache_format=name).shape[-1]
         for name in (None, "q8_0")
     ]
-    assert widths == [68, 64]
+    assert widths == [136, 128]
 
 
 def test_float32_queries_over_q8_0_with_a_softcap(device):
