@@ -61,15 +61,15 @@ class TopkTest : public OperatorTest<TopkCall> {
     return {host.args.indices, host.args.indices + k};
   }
 
-  // A GPU has kernels for short, middling and long rows.
+  // A GPU has kernels for short, middling, long and very long rows.
   void expect_list(const std::vector<float>& scores, const std::vector<int32_t>& expected) const {
-    for (const int len : {1, 2000, 5000})
+    for (const int len : {1, 2000, 5000, 70000})
       EXPECT_EQ(check_rows({scores}, static_cast<int>(expected.size()), len), expected);
   }
 
   template <class Draw>
   void check_drawn(Draw draw) const {
-    for (const int longest : {700, 4000, 9000}) {
+    for (const int longest : {700, 4000, 9000, 33001}) {
       ScoreRows rows{std::vector<float>(longest), std::vector<float>(longest / 3 + 1), {}};
       std::mt19937 random(longest);
       for (auto& row : rows) std::ranges::generate(row, [&] { return draw(random); });
@@ -113,6 +113,26 @@ TEST_P(TopkTest, RowsOfSeveralRounds) {
   std::ranges::generate(
       row, [random = std::mt19937()]() mutable { return static_cast<float>(random() % 40); });
   check_rows({row}, 9999);
+}
+
+// A GPU filters such rows by the maxima of groups of scores, with 1 to 8 blocks for each row. The
+// periodic ones put all of their best scores in a few groups.
+TEST_P(TopkTest, LongRowsOfEveryShape) {
+  std::mt19937 random(1);
+  const auto noise = [&] { return std::normal_distribution<float>()(random); };
+  const std::array<std::function<float(float)>, 5> shapes{
+      [&](float /*position*/) { return noise(); }, [](float position) { return position; },
+      [&](float position) { return noise() - position / 1000; },
+      [&](float position) { return noise() + (std::fmod(position, 4.0F) == 0 ? 9.0F : 0.0F); },
+      [&](float /*position*/) { return random() % 30 == 0 ? noise() : -INFINITY; }};
+  for (const int length : {14000, 17000, 40003, is_simulated() ? 0 : 300001}) {
+    ScoreRows rows;
+    for (const auto& shape : shapes) {
+      rows.emplace_back(length);
+      for (int i = 0; i < length; ++i) rows.back()[i] = shape(static_cast<float>(i));
+    }
+    for (const int k : {3, 2048, 2560}) check_rows(rows, k);
+  }
 }
 
 TEST_P(TopkTest, AnyBits) {

@@ -204,6 +204,7 @@ template <int kHeads, bool kIsFp8>
 __global__ __launch_bounds__(kGroupThreads, blocks_per_sm(kIsFp8)) void score_kernel(
     const __grid_constant__ Select s, const SelectGrid grid, const uint64_t policy) {
   wait_for_prior_kernel();
+  allow_next_kernel();
   const int first_row = static_cast<int>(blockIdx.x) / grid.shares * grid.rows;
   const int first_key = static_cast<int>(blockIdx.x) % grid.shares * kGroupThreads;
   s.for_each_run(first_row, min(first_row + grid.rows, s.rows), first_key,

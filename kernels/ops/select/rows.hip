@@ -36,14 +36,18 @@ void describe_rows(const Select& s, Device& device, void* stream) {
               select_rows_kernel, s, checked);
 }
 
-// The lengths are on the device, so the host cannot balance them. With several times as many blocks
-// as are resident, the GPU's block scheduler does.
+// The lengths are on the device, so the host cannot balance them. With several rounds of resident
+// blocks, the GPU's block scheduler does. A call with few keys takes fewer rounds, since each block
+// first waits for its queries and its pages.
 SelectGrid SelectGrid::of(const Select& s, int max_rows, int span_keys, int resident_blocks) {
-  constexpr int kRounds = 4;
+  constexpr int kMaxRounds = 4;
+  constexpr int kAmpleSpans = 8;  // for each block
   const int rows = s.has_token_keys() ? 1 : min(ceil_div(s.queries.tokens, s.batch), max_rows);
   const int groups = ceil_div(s.rows, rows);
-  const int shares =
-      min(ceil_div(kRounds * resident_blocks, groups), ceil_div(s.max_keys, span_keys));
+  const int spans = ceil_div(s.max_keys, span_keys);
+  const auto rounds = static_cast<int>(
+      clamp<int64_t>(int64_t{groups} * spans / (kAmpleSpans * resident_blocks), 1, kMaxRounds));
+  const int shares = min(max(rounds * resident_blocks / groups, 1), spans);
   return {rows, shares, groups * shares};
 }
 

@@ -163,6 +163,7 @@ __global__ __launch_bounds__(kThreads) void score_kernel(const MLA_GRID_CONSTANT
                                                          const SelectGrid grid) {
   auto& heads = smem_as<Heads>();
   wait_for_prior_kernel();
+  allow_next_kernel();
   const int first_row = spread_index() / grid.shares * grid.rows;
   const int first_key = spread_index() % grid.shares * kThreads;
   s.for_each_run(first_row, min(first_row + grid.rows, s.rows), first_key,

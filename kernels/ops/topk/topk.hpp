@@ -51,6 +51,10 @@ class Threshold {
   MLA_INLINE explicit Threshold(int k) : wanted_(k) {}
 
   MLA_INLINE int wanted() const { return wanted_; }
+  // The lowest score in the range.
+  MLA_INLINE float least() const {
+    return bit_cast<float>(low_ >= 0x80000000U ? low_ - 0x80000000U : ~low_);
+  }
   MLA_INLINE bool holds(uint32_t rank) const { return rank - low_ <= span_; }
   MLA_INLINE bool is_below(uint32_t rank) const {
     return rank - (low_ + span_ + 1) < kHighest - (low_ + span_);
