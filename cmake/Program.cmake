@@ -26,7 +26,8 @@ mla_compile_in_batches(mla_program_objects)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/standard_workloads.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 function(mla_add_harness name library platform)
-  add_library(${name} STATIC ${mla_SOURCE_DIR}/src/harness/replay.cpp $<TARGET_OBJECTS:mla_harness_objects>)
+  add_library(${name} STATIC ${mla_SOURCE_DIR}/src/harness/green_context.cpp
+    ${mla_SOURCE_DIR}/src/harness/replay.cpp $<TARGET_OBJECTS:mla_harness_objects>)
   mla_configure(${name})
   mla_use_platform(${name} ${platform})
   target_link_libraries(${name} PUBLIC ${library})

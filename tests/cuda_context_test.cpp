@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "src/harness/green_context.hpp"
 #include "tests/tester.hpp"
 
 // The driver is not linked, so that the tests also start on a machine with none. The macro's
@@ -27,7 +28,7 @@ void attend_with_each_kernel(const harness::Client& client) {
   for (const auto& [kernel, format] : {std::pair<const char*, mla_format>{nullptr, MLA_FORMAT_BF16},
                                        {nullptr, MLA_FORMAT_FP8_656},
                                        {"hip_mma", MLA_FORMAT_BF16}}) {
-    RandomCase host({.kv_lens = {3000, 70}, .heads = 128, .format = format});
+    RandomCase host({.kv_lens = {8000, 70}, .heads = 128, .format = format});
     const DeviceCase device(client, host, kernel);
     device.plan();
     device.attend();
@@ -97,22 +98,12 @@ TEST_F(CudaContext, OneFromTheDriverApiIsUsedAndStaysCurrent) {
 
 #if CUDA_VERSION >= 12040
 TEST_F(CudaContext, AGreenOneIsUsedAndStaysCurrent) {
-  CUdevResource all{};
-  ASSERT_EQ(MLA_DRIVER(cuDeviceGetDevResource)(0, &all, CU_DEV_RESOURCE_TYPE_SM), CUDA_SUCCESS);
-  CUdevResource half{};
-  unsigned groups = 1;
-  ASSERT_EQ(
-      MLA_DRIVER(cuDevSmResourceSplitByCount)(&half, &groups, &all, nullptr, 0, all.sm.smCount / 2),
-      CUDA_SUCCESS);
-  CUdevResourceDesc description = nullptr;
-  ASSERT_EQ(MLA_DRIVER(cuDevResourceGenerateDesc)(&description, &half, 1), CUDA_SUCCESS);
-  CUgreenCtx green = nullptr;
-  ASSERT_EQ(MLA_DRIVER(cuGreenCtxCreate)(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM),
-            CUDA_SUCCESS);
-  CUcontext own = nullptr;
-  ASSERT_EQ(MLA_DRIVER(cuCtxFromGreenCtx)(&own, green), CUDA_SUCCESS);
-  expect_calls_run_in(own);
-  EXPECT_EQ(MLA_DRIVER(cuGreenCtxDestroy)(green), CUDA_SUCCESS);
+  const int sms = harness::Client(MLA_BACKEND_CUDA).device().compute_units;
+  // With an eighth of the SMs missing, a fused combine finishes in time. With half, it times out.
+  for (const int share : {sms - sms / 8, sms / 2}) {
+    const auto green = harness::enter_green_context(0, share);
+    expect_calls_run_in(static_cast<CUcontext>(green.get()));
+  }
 }
 #endif
 

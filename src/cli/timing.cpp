@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "src/cli/text.hpp"
+#include "src/harness/green_context.hpp"
 #include "src/harness/replay.hpp"
 
 namespace mla::cli {
@@ -75,6 +76,13 @@ double time_copy(const harness::Client& client, double bytes, int count) {
 }
 
 Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {
+  if (workload.sms > 0) {
+    if (client.device().backend != MLA_BACKEND_CUDA) fail("sms needs a CUDA device");
+    const auto green = harness::enter_green_context(client.device().device, workload.sms);
+    Workload within = workload;
+    within.sms = 0;
+    return time_workload(harness::Client(MLA_BACKEND_CUDA, client.device().device), within, kernel);
+  }
   const bool is_other = workload.operation >= Operation::kSelect;
   Timing timing = (is_other ? time_operator : time_on_cache)(client, workload, kernel);
   if (!is_other) timing.work = {workload.shape, workload.shape.kv_lens, workload.operation};

@@ -55,6 +55,7 @@ constexpr std::array kColumns{Column{"op", "op", "decode", true},
                               Column{"prompt", "prompt", "0", false},
                               Column{"token_room", "token-room", "0", false},
                               Column{"plan", "plan", "fresh", false},
+                              Column{"sms", "sms", "0", false},
                               Column{"segments", "segments", "0", false},
                               Column{"pass", "pass", "forward", false}};
 
@@ -304,6 +305,7 @@ Workload make_workload(const std::string& name, const Fields& fields) {
     workload.shape = make_shape(fields, op);
   }
   workload.has_stale_plan = fields.choice("plan", {"fresh", "stale"}) == 1;
+  workload.sms = fields.number("sms", 0);
   workload.is_backward = fields.choice("pass", {"forward", "backward"}) == 1;
   if (workload.is_backward && !workload.shape.prefill && op != kVsa && op != kScan)
     fail("{}pass is backward; only the prefills, block_sparse, vsa and scan have one",

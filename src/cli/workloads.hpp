@@ -19,6 +19,7 @@ struct Workload {
   harness::PrepareShape prepare{};  // in place of `shape`
   bool is_backward = false;
   bool has_stale_plan = false;  // a decode is planned for its lengths in reverse order
+  int sms = 0;                  // if not 0, the call runs in a CUDA green context of this many SMs
 };
 
 // The text of workloads.csv.

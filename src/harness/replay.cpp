@@ -24,7 +24,11 @@ auto own(gpu::Result (*destroy)(Handle), const char* action, Create create) {
 // Capture is global, the strictest mode: it fails if a call allocates or synchronizes.
 Replay record_graph(const Client& client, const std::function<void()>& calls) {
   auto* const stream = static_cast<gpu::Stream>(client.stream());
-  gpu::check(MLA_GPU_API(SetDevice)(client.device().device), "selecting the device");
+  // Selecting the device again would replace a green context by the device's primary one.
+  int current = 0;
+  gpu::check(MLA_GPU_API(GetDevice)(&current), "reading the current device");
+  if (current != client.device().device)
+    gpu::check(MLA_GPU_API(SetDevice)(client.device().device), "selecting the device");
   gpu::check(MLA_GPU_API(StreamBeginCapture)(stream, MLA_GPU_API(StreamCaptureModeGlobal)),
              "starting a capture");
   const auto end_capture = [&] {

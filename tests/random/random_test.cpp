@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <csignal>
 #include <map>
+#include <set>
 #include <thread>
 
 #include "tests/flags.hpp"
@@ -58,7 +60,8 @@ class RandomTest : public BackEndTest {
     const uint64_t end = flags().seed + (flags().problems > 0 ? flags().problems : quick);
     const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
     std::atomic<uint64_t> next = flags().seed;
-    std::mutex mutex;  // guards the next two
+    std::mutex mutex;  // guards the next three
+    std::set<uint64_t> running;
     int done = 0;
     std::map<std::string, int> runs;
     const auto work = [&] {
@@ -69,18 +72,31 @@ class RandomTest : public BackEndTest {
         reproduction = fmt::format("to repeat: {} --gtest_filter={}.{} --seed={} --problems=1\n",
                                    flags().program, test.test_suite_name(), test.name(), seed);
         SCOPED_TRACE(reproduction);
+        {
+          const std::scoped_lock lock(mutex);
+          running.insert(seed);
+        }
         Trial trial(own, seed, hostile);
         EXPECT_NO_THROW(try_any(trial));
         EXPECT_EQ(own.broken_guards(), 0);
         EXPECT_FALSE(trial.checked.empty()) << mla_last_error();
         const std::scoped_lock lock(mutex);
         ++done;
+        running.erase(seed);
         for (const char* name : trial.checked) ++runs[name];
       }
     };
     // A GPU's problems are drawn and checked by all the host's cores.
     const bool is_shared = GetParam() && !is_simulated(client());
     {
+      // A problem that hangs stays in these reports.
+      const std::jthread reporter([&](const std::stop_token& stop) {
+        std::condition_variable_any stopped;
+        std::unique_lock lock(mutex);
+        while (!stopped.wait_for(lock, stop, std::chrono::seconds(10),
+                                 [&] { return stop.stop_requested(); }))
+          fmt::print(stderr, "{} done; running seeds {}\n", done, running);
+      });
       std::vector<std::jthread> others(is_shared ? std::thread::hardware_concurrency() : 0);
       for (std::jthread& other : others) other = std::jthread(work);
       if (others.empty()) work();
