@@ -2,8 +2,8 @@
 
 # The portable GPU kernels: those that depend only on the size of a wave, and the others.
 set(MLA_WAVE_KERNELS kernels/ops/cache/cache.hip kernels/gpu/combine.hip kernels/gpu/planner.hip
-  kernels/hip/float_form.hip kernels/ops/merge/merge.hip kernels/ops/prepare/prepare.hip
-  kernels/ops/window/window.hip ${MLA_OPERATOR_WAVE})
+  kernels/hip/float_form.hip kernels/hip/repair.hip kernels/ops/align/aligned_queries.hip
+  kernels/ops/merge/merge.hip kernels/ops/prepare/prepare.hip kernels/ops/window/window.hip ${MLA_OPERATOR_WAVE})
 set(MLA_MATRIX_KERNELS kernels/hip/attention.hip ${MLA_OPERATOR_MATRIX})
 
 # What the static library needs besides its GPU runtime, also where a C compiler links it.
@@ -38,7 +38,8 @@ function(mla_add_host_objects name platform)
   set(sources
     src/api/attention.cpp src/api/cache.cpp src/api/context.cpp src/api/describe.cpp
     src/api/describe_cache.cpp src/api/describe_keys.cpp src/api/describe_mask.cpp
-    src/api/layout.cpp src/api/memory.cpp src/api/merge.cpp src/api/prepare.cpp src/api/status.cpp
+    src/api/layout.cpp src/api/memory.cpp src/api/merge.cpp src/api/prepare.cpp
+    src/api/query_copy.cpp src/api/status.cpp
     src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/features.cpp
     src/core/kernel_table.cpp src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/cpu_quota.cpp src/runtime/thread_pool.cpp

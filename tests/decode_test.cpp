@@ -57,6 +57,27 @@ TEST_P(KernelTest, OtherWidths) {
   }
 }
 
+// Each takes whole tiles, gathered ones, lists and a split-KV combine.
+TEST_P(KernelTest, WidthsThatArePadded) {
+  const int keys = is_simulated() ? 200 : 3000;
+  std::vector<Shape> shapes;
+  for (const auto& [d_qk, d_v] :
+       {std::pair{320, 256}, {288, 256}, {160, 128}, {128, 128}, {448, 384}, {256, 104}}) {
+    for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_E4M3}) {
+      Shape shape{.kv_lens = {keys, 70},
+                  .heads = d_qk % 64 == 0 ? 12 : 70,
+                  .d_qk = d_qk,
+                  .d_v = d_v,
+                  .format = format};
+      shapes.push_back(shape);
+      shape.topk = keys / 2;
+      shape.split_q = shape.split_cache = d_qk > d_v && d_qk - d_v <= 64;
+      if (!is_simulated()) shapes.push_back(shape);
+    }
+  }
+  check_accepted(shapes, 8);
+}
+
 // Among this many requests, some have values that nearly cancel, which magnifies any rounding.
 TEST_P(KernelTest, NarrowRowsKeepExactWeights) {
   const Shape shape{

@@ -56,6 +56,44 @@ TEST_P(KernelTest, MisalignedBuffers) {
          .layout = Layout::kMisaligned});
 }
 
+// Every other page is then 8-byte aligned.
+TEST_P(KernelTest, PackedFp8Of584PagesOfOddSize) {
+  const Shape dense{
+      .kv_lens = {300, 20}, .d_qk = 512, .page_size = 1, .format = MLA_FORMAT_FP8_584};
+  Shape sparse = dense;
+  sparse.heads = 64;
+  sparse.page_size = 3;
+  sparse.topk = 200;
+  check_accepted({dense, sparse});
+}
+
+// A GPU copies such queries for its tuned kernels, if the workspace was sized with them in view.
+TEST_P(AnyKernelTest, OnlyTheQueriesAreMisaligned) {
+  for (RandomCase& host : forms({.kv_lens = {150, 20}, .q_lens = {3, 2}, .heads = 5})) {
+    DeviceCase device(client(), host, kernel());
+    const harness::Buffer shifted(client(), host.bytes(Array::kQ).size() + 2);
+    shifted.write(host.bytes(Array::kQ), 2);
+    device.args.q = shifted.data() + 2;
+    const auto attend_and_check = [&] {
+      device.poison_results();
+      device.plan();
+      device.attend();
+      device.download_results(host);
+      expect_accurate(host);
+    };
+    device.args.kernel = nullptr;
+    attend_and_check();
+
+    device.args.kernel = kernel();
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    ASSERT_EQ(device.query(client(), device.args, info), MLA_OK);
+    const harness::Buffer workspace(client(), info.workspace_bytes);
+    device.args.workspace = workspace.data();
+    device.args.workspace_bytes = workspace.size();
+    attend_and_check();
+  }
+}
+
 TEST_P(KernelTest, RequestsSharePages) {
   RandomCase host(fitted({.kv_lens = {200, 150}}));
   for (const int index : {0, 1}) host.page_entry(1, index) = host.page_entry(0, index);

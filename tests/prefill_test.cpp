@@ -20,7 +20,14 @@ TEST_P(AnyKernelTest, ExpandedWidthsAndFormats) {
                       .kv_heads = 2,
                       .format = format,
                       .causal = true};
-    for (const auto& [d_qk, d_v] : {std::pair{192, 128}, {128, 128}, {64, 64}})
+    for (const auto& [d_qk, d_v] : {std::pair{192, 128},
+                                    {128, 128},
+                                    {64, 64},
+                                    {256, 256},
+                                    {192, 192},
+                                    {96, 96},
+                                    {96, 64},
+                                    {200, 136}})
       shapes.push_back(with_widths(shape, d_qk, d_v));
   }
   check_accepted(shapes);
@@ -30,6 +37,39 @@ TEST_P(AnyKernelTest, ExpandedOddWidths) {
   const Shape shape{.kv_lens = {70, 9}, .q_len = 5, .heads = 2};
   check_accepted({with_widths(shape, 256, 256), with_widths(shape, 40, 72),
                   with_widths(shape, 1, 1), with_widths(shape, 97, 3)});
+}
+
+TEST_P(AnyKernelTest, ExpandedSeparateRopeOfAnyWidth) {
+  std::vector<Shape> shapes;
+  for (const auto& [d_qk, d_rope] : {std::pair{96, 32}, {256, 64}, {144, 16}}) {
+    for (const bool splits_q : {false, true}) {
+      shapes.push_back(with_widths({.kv_lens = {150},
+                                    .q_len = 70,
+                                    .heads = 2,
+                                    .d_rope = d_rope,
+                                    .causal = true,
+                                    .split_q = splits_q,
+                                    .split_cache = !splits_q},
+                                   d_qk, d_qk - d_rope));
+    }
+  }
+  check_accepted(shapes);
+}
+
+// These are too few to fill a GPU unless their keys are split.
+TEST_P(AnyKernelTest, ExpandedFewQueriesOverManyKeys) {
+  const int keys = is_simulated() ? 700 : 20000;
+  const Shape ragged = expanded({.kv_lens = {keys, 0, 100, keys / 2},
+                                 .q_lens = {5, 2, 0, 130},
+                                 .heads = 4,
+                                 .kv_heads = 2,
+                                 .causal = true,
+                                 .sinks = true,
+                                 .max_logits = true,
+                                 .token_room = 150});
+  const Shape uniform{
+      .kv_lens = {keys, keys / 3}, .q_len = 3, .heads = 1, .keys = Keys::kByRequest};
+  check_accepted({ragged, with_widths(uniform, 256, 256), with_widths(uniform, 72, 40)}, 20);
 }
 
 TEST_P(AnyKernelTest, ExpandedLayouts) {

@@ -4,9 +4,10 @@
 // computes every address before the parts are ready, loads all its parts at once, and has few
 // instructions left after that.
 //
-// The output is counted in 16-byte chunks. If there are few parts, a lane takes several chunks of a
-// row. If there are many, lanes form layers, which share out the parts and reduce by shuffles. The
-// bits of a result depend on that shape, but not on which lane or block computes it.
+// The output is counted in 16-byte chunks, as if its rows had kMaxDv columns. If there are few
+// parts, a lane takes several chunks of a row. If there are many, lanes form layers, which share
+// out the parts and reduce by shuffles. The bits of a result depend on that shape, but not on which
+// lane or block computes it.
 #pragma once
 
 #include "kernels/common/numeric/quantized_row.hpp"
@@ -26,14 +27,15 @@ inline constexpr int kGroupChunks = PartialRow::kGroupCols / kChunkValues;
 class CombinedRow {
  public:
   MLA_DEVICE CombinedRow(const Problem& p, RowIndex at, int chunk, bool stores)
-      : out_(stores ? reinterpret_cast<Chunk*>(p.out.row(at)) + chunk : nullptr),
+      : out_(reinterpret_cast<Chunk*>(p.out.row(at)) + chunk),
         lse_(stores && chunk == 0 && p.lse.data != nullptr ? reinterpret_cast<float*>(p.lse.row(at))
                                                            : nullptr),
+        chunks_(stores ? p.d_v / kChunkValues - chunk : 0),
         sink2_(sink_logit(p.sinks, at.head)),
         empty_lse_(reported_lse(-kInfinity, p.empty_lse_is_positive)),
         format_(static_cast<int>(p.format)),
         rounding_(static_cast<int>(p.rounding)) {
-    materialize(out_, lse_, sink2_, empty_lse_, format_, rounding_);
+    materialize(out_, lse_, chunks_, sink2_, empty_lse_, format_, rounding_);
   }
 
   // Normalizes and stores kCount chunks, which are kStep chunks apart.
@@ -50,10 +52,11 @@ class CombinedRow {
         value = round_to_bf16(value, static_cast<Rounding>(rounding_));
       }
     }
-    if (out_ == nullptr) return;
     const auto store_as = [&]<class T>(T) {
       MLA_UNROLL
-      for (int i = 0; i < kCount; ++i) store_global(out_ + i * kStep, rounded<T>(values[i]));
+      for (int i = 0; i < kCount; ++i) {
+        if (i * kStep < chunks_) store_global(out_ + i * kStep, rounded<T>(values[i]));
+      }
     };
     if (MLA_FP16 && format_ == static_cast<int>(Format::kFp16)) {
       store_as(Fp16());
@@ -65,6 +68,7 @@ class CombinedRow {
  private:
   Chunk* out_;
   float* lse_;
+  int chunks_;  // those that the output row has from out_ on, or 0 if the lane stores nothing
   float sink2_;
   float empty_lse_;
   int format_;

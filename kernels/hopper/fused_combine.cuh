@@ -3,10 +3,12 @@
 //
 // When a block has finished its splits, it arrives at a global counter for each work item that it
 // has a part of. If it has a share of that item's output, it waits for the other parts and then
-// combines its share. Nothing guarantees that the other blocks are running, so the wait has a
-// timeout. A block that times out marks the counter, and the last block to arrive then combines
-// everything, with the same bits. In batch-invariant mode a block also holds all the fixed-size
-// splits of the work items between its two boundaries, and combines those alone.
+// combines its share. The other blocks may not be running, if another kernel or a green context
+// leaves the launch too few SMs. So a work item that nearly all workers have a part of gives its
+// first workers no share, and those free their SMs at once. In case that is not enough, the wait
+// has a timeout. A block that times out marks the counter, and the last block to arrive then
+// combines everything, with the same bits. In batch-invariant mode a block also holds all the
+// fixed-size splits of the work items between its two boundaries, and combines those alone.
 //
 // The producer finishes first, so it finds the work items and arrives at the counters, and the
 // consumers combine. All warpgroups sync at kStoredBarrier once the partial results and the jobs
@@ -108,7 +110,8 @@ class FusedCombine {
     return __ffs(static_cast<int>(turns | 1U << 2 * kWorkItems)) - 1;
   }
 
-  // Returns the job of block `place` among the `helpers` blocks that share a work item's output.
+  // Returns the job of block `place` among the `helpers` blocks that share a work item's output. A
+  // block at a negative place has no share.
   MLA_DEVICE static CombineJob job_in(const Problem& p, const Schedule& s,
                                       const SplitBoundary& boundary, BoundaryRange boundaries,
                                       int place, int helpers) {
@@ -119,7 +122,7 @@ class FusedCombine {
     const Shape shape(work_item.parts(), even, p.invariant);
     const int share = round_up(even, shape.grain());
     const Span all{first_row * kRowChunks, (first_row + rows) * kRowChunks};
-    const int begin = all.begin + place * share;
+    const int begin = place < 0 ? all.end : all.begin + place * share;
     return {work_item, boundaries, all, {begin, min(begin + share, all.end)}, shape};
   }
 
@@ -133,9 +136,10 @@ class FusedCombine {
     // A block that starts and stops inside the same work item arrives only once.
     if (boundaries.count == 0 || (at_end == 0 && place < boundaries.count)) return {};
     // The item's last worker takes a share only if it has no share of the next item.
-    return job_in(
-        p, s, boundary, boundaries, place,
-        boundaries.count + (s.boundary(boundaries.first + boundaries.count).tile == 0 ? 1 : 0));
+    const int helpers =
+        boundaries.count + (s.boundary(boundaries.first + boundaries.count).tile == 0 ? 1 : 0);
+    const int leaving = 4 * helpers > 3 * s.workers ? helpers / 4 : 0;
+    return job_in(p, s, boundary, boundaries, place - leaving, helpers - leaving);
   }
 
   // Finds the block's jobs and arrives at their counters. Warps 0 and 1 take one work item each.

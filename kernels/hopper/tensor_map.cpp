@@ -40,15 +40,18 @@ bool encode(CUtensorMap& map, char* data, const int64_t (&sizes)[kRank],
 }
 
 bool encode_pages(CUtensorMap& map, int& head_cols, const Problem& p, const Tensor& tensor,
-                  cuuint32_t atoms, cuuint32_t box_atoms) {
-  const int64_t cols = tensor.head_stride / kValueBytes * (p.kv_heads.value() - 1) + kAtomCols;
-  if (cols > INT32_MAX) return false;
+                  int width, cuuint32_t box_atoms) {
+  const int64_t cols =
+      tensor.head_stride / kValueBytes * (p.kv_heads.value() - 1) + min(width, kAtomCols);
+  // TMA pads only the last KV head's part of an atom with zeros.
+  if (cols > INT32_MAX || (width < kAtomCols && p.kv_heads.value() > 1)) return false;
   head_cols = static_cast<int>(tensor.head_stride / kValueBytes);
 
   const PagedKeys& pages = p.sources[0].pages;
   return encode(
       map, tensor.data,
-      {cols, kBandRows, atoms, pages.page_size.value() / kBandRows, pages.num_pages},
+      {cols, kBandRows, ceil_div(width, kAtomCols), pages.page_size.value() / kBandRows,
+       pages.num_pages},
       {tensor.token_stride, kAtomRowBytes, tensor.token_stride * kBandRows, tensor.outer_stride},
       {kAtomCols, kBandRows, box_atoms, kWarpBands, 1}, CU_TENSOR_MAP_L2_PROMOTION_NONE);
 }
@@ -88,7 +91,7 @@ QuantizedMap map_quantized_cache(const Problem& p, int pitch) {
   const Tensor& rows = cache.latent;
   QuantizedMap codes{};
   codes.usable =
-      has_whole_boxes(p) && is_one_run &&
+      p.aligned && has_whole_boxes(p) && is_one_run &&
       encode(codes.map, rows.data,
              {bytes / kWordBytes, pages.page_size.value(), p.kv_heads.value(), pages.num_pages, 1},
              {rows.token_stride, rows.head_stride, rows.outer_stride, 0},
@@ -97,18 +100,22 @@ QuantizedMap map_quantized_cache(const Problem& p, int pitch) {
   return codes;
 }
 
-CacheMaps map_cache(const Problem& p) {
+CacheMaps map_cache(const Problem& p, int latent_cols, int half_atoms, bool has_rope_atom) {
   const QuantizedTensor& cache = p.sources[0].rows;
   CacheMaps maps{};
-  if (!has_whole_boxes(p) || cache.rope_col < kMaxDv) return maps;
+  maps.latent_cols = latent_cols;
+  if (!has_whole_boxes(p) || cache.rope_col < latent_cols) return maps;
+  // The map of a RoPE part that has no columns is only read out of bounds, for its zeros.
+  const int rope_cols = p.d_qk - latent_cols;
   Tensor rope = cache.rope;
   if (cache.rope_col == p.d_qk) {
     rope = cache.latent;
-    rope.data += ptrdiff_t{kMaxDv} * kValueBytes;
+    rope.data += ptrdiff_t{rope_cols > 0 ? latent_cols : 0} * kValueBytes;
   }
   maps.usable =
-      encode_pages(maps.halves, maps.head_cols, p, cache.latent, kSides * kHalfAtoms, kHalfAtoms) &&
-      (p.d_qk == kMaxDv || encode_pages(maps.rope, maps.rope_head_cols, p, rope, 1, 1));
+      encode_pages(maps.halves, maps.head_cols, p, cache.latent, latent_cols, half_atoms) &&
+      (!has_rope_atom || encode_pages(maps.rope, maps.rope_head_cols, p, rope,
+                                      rope_cols > 0 ? rope_cols : kAtomCols, 1));
   return maps;
 }
 

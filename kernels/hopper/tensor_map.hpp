@@ -18,6 +18,7 @@ struct CacheMaps {
   uint64_t policy;  // the L2 cache policy
   int head_cols;    // the columns from one KV head to the next
   int rope_head_cols;
+  int latent_cols;  // the columns of a key in the two halves of a tile; the rest are its RoPE part
   bool has_prologue_keys;  // the first tile is loaded in the prologue
   bool prefetches;         // a tile's right half is prefetched to L2 while it waits for smem
   bool usable;             // false if TMA cannot fetch from this cache
@@ -61,7 +62,8 @@ struct RowExtents {
 bool can_map_rows(const Tensor& tensor);
 RowMap map_rows(const Tensor& tensor, RowExtents extents);
 
-CacheMaps map_cache(const Problem& problem);
+// The last two arguments describe a tile, which may be wider than the keys.
+CacheMaps map_cache(const Problem& problem, int latent_cols, int half_atoms, bool has_rope_atom);
 QuantizedMap map_quantized_cache(const Problem& problem, int pitch);
 
 }  // namespace mla::gpu::hopper

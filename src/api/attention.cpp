@@ -1,6 +1,7 @@
 // Entry points for attention.
 #include "src/api/describe.hpp"
 #include "src/api/needs.hpp"
+#include "src/api/query_copy.hpp"
 #include "src/core/attend.hpp"
 
 using namespace mla;
@@ -16,17 +17,35 @@ void require_plan_outside_workspace(const mla_attention_args& a, size_t workspac
   }
 }
 
-void query(Call call, const Context& context, const mla_attention_args& a, mla_call_info* info) {
-  const auto [problem, window] = describe(a, call, Needs::kShapes, context.device().faults());
-  answer_query(context, problem, a.kernel, call == Call::kDecode ? kPlanBytes : 0,
-               window.bytes() + workspace_bytes(context, problem), info);
+// Returns the call as the kernels will get it, given a workspace of the size that its query asks
+// for.
+Problem as_served(const Context& context, const Problem& problem) {
+  return query_copy_bytes(context, problem) > 0 ? with_query_copy(problem, nullptr) : problem;
 }
 
+void query(Call call, const Context& context, const mla_attention_args& a, mla_call_info* info) {
+  const auto [problem, window] = describe(a, call, Needs::kShapes, context.device().faults());
+  answer_query(
+      context, as_served(context, problem), a.kernel, call == Call::kDecode ? kPlanBytes : 0,
+      window.bytes() + query_copy_bytes(context, problem) + workspace_bytes(context, problem),
+      info);
+}
+
+// The workspace holds a window's lists, then any copy of the queries, and then what the kernel
+// needs. A workspace that was sized for aligned queries has no room for a copy, and the call then
+// reads its queries where they are.
 void run(Call call, const Context& context, const mla_attention_args& a, void* stream) {
-  auto [problem, window] = describe(a, call, Needs::kTensors, context.device().faults());
+  auto [given, window] = describe(a, call, Needs::kTensors, context.device().faults());
+  const size_t least =
+      given.queries.tokens > 0 ? window.bytes() + workspace_bytes(context, given) : 0;
+  size_t copy_bytes = query_copy_bytes(context, given);
+  if (a.workspace_bytes < least + copy_bytes || a.workspace == nullptr) copy_bytes = 0;
+  char* const room =
+      a.workspace != nullptr ? static_cast<char*>(a.workspace) + window.bytes() : nullptr;
+  Problem problem = copy_bytes > 0 ? with_query_copy(given, room) : given;
   const Kernel& kernel = context.select(problem, a.kernel);
   if (problem.queries.tokens == 0) return;
-  const size_t workspace_used = window.bytes() + workspace_bytes(context, problem);
+  const size_t workspace_used = least + copy_bytes;
   const char* sizer = call == Call::kDecode ? "mla_decode_query" : "mla_prefill_query";
   require_buffer(sizer, "workspace", a.workspace, a.workspace_bytes, workspace_used);
   void* plan = call == Call::kDecode ? a.plan : nullptr;
@@ -39,7 +58,8 @@ void run(Call call, const Context& context, const mla_attention_args& a, void* s
     const DeviceScope scope(context.device(), stream);
     context.row_kernels().list_window(window, context.device(), stream);
   }
-  attend(context, kernel, problem, plan, static_cast<char*>(a.workspace) + window.bytes(), stream);
+  if (copy_bytes > 0) copy_queries(context, given, problem, stream);
+  attend(context, kernel, problem, plan, room + copy_bytes, stream);
 }
 
 }  // namespace
@@ -55,7 +75,7 @@ mla_status mla_get_sched_meta(mla_context* context, const mla_attention_args* ar
     const Context& ctx = open(context);
     const mla_attention_args a = read_struct("args", args);
     const Problem problem =
-        describe(a, Call::kDecode, Needs::kLengths, ctx.device().faults()).problem;
+        as_served(ctx, describe(a, Call::kDecode, Needs::kLengths, ctx.device().faults()).problem);
     const Kernel& kernel = ctx.select(problem, a.kernel);
     if (problem.queries.tokens == 0) return;
     require_buffer("mla_decode_query", "plan", a.plan, a.plan_bytes, kPlanBytes);

@@ -8,6 +8,7 @@
 #include "src/api/describe_keys.hpp"
 #include "src/api/describe_mask.hpp"
 #include "src/api/describe_queries.hpp"
+#include "src/api/query_copy.hpp"
 
 namespace mla::api {
 namespace {
@@ -278,9 +279,7 @@ class Describer {
     p_.lse = statistic("lse", "lse_strides", args_.lse, args_.lse_strides);
     p_.max_logits =
         statistic("max_logits", "max_logits_strides", args_.max_logits, args_.max_logits_strides);
-    p_.aligned = (p_.d_qk | p_.d_v) % kChunkValues == 0 && is_aligned(p_.q) && is_aligned(p_.out) &&
-                 is_aligned(p_.sources[0].rows) && is_aligned(p_.sources[1].rows) &&
-                 is_aligned(p_.values);
+    p_.aligned = has_aligned_rows(p_);
 
     if (follows(Needs::kLengths)) allow_array("q_offsets", args_.q_offsets);
     if (!follows(Needs::kTensors)) return;

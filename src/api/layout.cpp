@@ -36,16 +36,6 @@ void require_disjoint_rows(const Layout& layout, std::array<Axis, 3> axes) {
 
 }  // namespace
 
-bool is_aligned(const Tensor& t, int bytes) {
-  const uint64_t bits =
-      reinterpret_cast<uintptr_t>(t.data) | t.outer_stride | t.token_stride | t.head_stride;
-  return bits % bytes == 0;
-}
-
-bool is_aligned(const TensorParts& t) {
-  return t.rope_col % kChunkValues == 0 && is_aligned(t.latent) && is_aligned(t.rope);
-}
-
 Tensor make_tensor(const Layout& layout) {
   require_aligned(layout.field, layout.data, layout.element_bytes);
   std::array<Axis, 3> axes{{{layout.outer_axis, layout.strides[0], layout.sizes[0]},

@@ -24,10 +24,6 @@ struct Layout {
   std::array<const char*, 2> inner_axes{"token", "head"};
 };
 
-// Whether every row starts on a multiple of `bytes`.
-bool is_aligned(const Tensor& tensor, int bytes = kChunkBytes);
-bool is_aligned(const TensorParts& tensor);
-
 // An axis of size 1 gets stride 0, since frameworks leave anything there.
 Tensor make_tensor(const Layout& layout);
 

@@ -84,14 +84,17 @@ void attend(const Context& context, const Kernel& kernel, const Problem& problem
   char* base =
       static_cast<char*>(workspace) + (round_up(address, WorkspaceLayout::kAlignment) - address);
   const DeviceScope scope(context.device(), stream);
-  if (!cascades(problem)) {
+  const RowKernels steps = context.row_kernels();
+  if (cascades(problem)) {
+    const Cascade cascade(problem, base + pass_bytes(context, problem));
+    for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
+      run_pass(context, kernel, cascade.pass(pass), plan, base, stream);
+    steps.merge(cascade.merge(), context.device(), stream);
+  } else {
     run_pass(context, kernel, problem, plan, base, stream);
-    return;
   }
-  const Cascade cascade(problem, base + pass_bytes(context, problem));
-  for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
-    run_pass(context, kernel, cascade.pass(pass), plan, base, stream);
-  context.row_kernels().merge(cascade.merge(), context.device(), stream);
+  if (steps.repair != nullptr && !kernel.on().isolates_hidden_keys)
+    steps.repair(problem, context.device(), stream);
 }
 
 }  // namespace mla

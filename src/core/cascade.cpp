@@ -2,6 +2,8 @@
 
 #include <initializer_list>
 
+#include "kernels/ops/merge/call_states.hpp"
+
 namespace mla {
 namespace {
 
@@ -11,10 +13,6 @@ int64_t rows_of(const Problem& p) { return int64_t{p.queries.tokens} * p.heads()
 
 int64_t row_bytes(const Problem& p) {
   return round_up(p.d_v * bits_of(p.out_code()) / 8, kChunkBytes);
-}
-
-Tensor packed(const Problem& p, char* data, int64_t row_bytes) {
-  return {data, row_bytes * p.heads() * p.queries.q_len, row_bytes * p.heads(), row_bytes};
 }
 
 char* advanced(char* pointer, int64_t bytes) {
@@ -52,9 +50,9 @@ bool cascades(const Problem& p) {
 Cascade::Cascade(const Problem& whole, char* states) : whole_(whole) {
   states_.count = kPasses;
   states_.code = whole.out_code();
-  states_.out = packed(whole, states, row_bytes(whole));
+  states_.out = packed_rows(whole, states, row_bytes(whole));
   states_.out_step = rows_of(whole) * row_bytes(whole);
-  states_.lse = packed(whole, advanced(states, kPasses * states_.out_step), sizeof(float));
+  states_.lse = packed_rows(whole, advanced(states, kPasses * states_.out_step), sizeof(float));
   states_.lse_step = rows_of(whole) * int64_t{sizeof(float)};
   max_logits_ = advanced(states_.lse.data, kPasses * states_.lse_step);
 }
@@ -85,28 +83,8 @@ Problem Cascade::pass(Pass which) const {
 }
 
 StateMerge Cascade::merge() const {
-  const Problem& p = whole_;
-  const bool is_ragged = p.queries.offsets != nullptr;
-  StateMerge m;
-  m.rows = static_cast<int>(rows_of(p));
-  m.d_v = p.d_v;
-  m.heads = Divisor(p.heads());
-  m.q_len = Divisor(is_ragged ? p.queries.tokens : p.queries.q_len);
-  m.row_chunks = Divisor(ceil_div(p.d_v, kChunkValues));
-  m.aligned = p.aligned;
-  m.rounding = p.rounding;
-  m.sinks = p.sinks;
-  m.states_have_sinks = passes_take_sinks(p);
-  m.empty_lse_is_positive = p.empty_lse_is_positive;
-  m.result = {.out = p.out, .lse = p.lse, .code = states_.code};
-  if (is_ragged) {
-    m.owned_from = p.queries.offsets;
-    m.owned_to = p.queries.offsets + p.batch;
-  }
-  m.input_max = max_logits_;
-  m.max_logits = p.max_logits;
-  m.input_count = 1;
-  m.inputs[0] = states_;
+  StateMerge m = merge_into_results(whole_, states_, max_logits_);
+  m.states_have_sinks = passes_take_sinks(whole_);
   return m;
 }
 

@@ -7,6 +7,8 @@
 #include <ranges>
 
 #include "kernels/gpu/kernels.hpp"
+#include "kernels/hip/repair.hpp"
+#include "kernels/ops/align/aligned_queries.hpp"
 #include "kernels/ops/cache/cache.hpp"
 #include "kernels/ops/merge/merge.hpp"
 #include "kernels/ops/prepare/prepare.hpp"
@@ -60,8 +62,8 @@ Context::Context(Platform platform, int device, CpuThreads cpu_threads)
     if (is_own && kernel.serves<Problem>()) last_reason = unavailable_.back();
   }
 #if MLA_GPU_CUDA || MLA_GPU_HIP
-  for (const auto load :
-       {gpu::load_cache_operators, gpu::load_states, gpu::load_prepare, gpu::load_window}) {
+  for (const auto load : {gpu::load_cache_operators, gpu::load_states, gpu::load_prepare,
+                          gpu::load_window, gpu::load_aligned_queries, gpu::hip::load_repair}) {
     if (platform == kGpuPlatform && last_reason.empty()) last_reason = load(*device_);
   }
 #endif
@@ -74,7 +76,8 @@ Context::Context(Platform platform, int device, CpuThreads cpu_threads)
 RowKernels Context::row_kernels() const {
 #if MLA_GPU_CUDA || MLA_GPU_HIP
   if (device_->properties().platform == kGpuPlatform)
-    return {gpu::append, gpu::gather, gpu::merge_states, gpu::prepare, gpu::list_window};
+    return {gpu::append,      gpu::gather,        gpu::merge_states, gpu::prepare,
+            gpu::list_window, gpu::align_queries, gpu::hip::repair};
 #endif
   return {cpu::append, cpu::gather, cpu::merge_states, cpu::prepare, cpu::list_window};
 }

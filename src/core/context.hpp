@@ -23,6 +23,7 @@ struct Gather;
 struct StateMerge;
 struct Prepare;
 struct WindowLists;
+struct AlignedQueries;
 
 // The operators that have one kernel for each platform, and so no rows in the kernel table.
 struct RowKernels {
@@ -31,6 +32,9 @@ struct RowKernels {
   void (*merge)(const StateMerge&, Device&, void* stream);
   void (*prepare)(const Prepare&, Device&, void* stream);
   void (*list_window)(const WindowLists&, Device&, void* stream);
+  // The steps before and after attention that only GPUs need. They are null on the CPU.
+  void (*align_queries)(const AlignedQueries&, Device&, void* stream) = nullptr;
+  void (*repair)(const Problem&, Device&, void* stream) = nullptr;
 };
 
 // A context never changes after it is made, so threads can share it.

@@ -7,12 +7,32 @@
 namespace mla {
 namespace {
 
+// Returns the blocks that the rows of a typical request fill.
+//
+// The lengths of a ragged call are on the device. In a decode, their mean says little: it also
+// counts the prompts among the requests and the unused room in the buffers, and every block beyond
+// a request's rows idles. So a worker then takes the rows of one token, or two blocks if every
+// request may well have a few tokens, and a request with more rows becomes more work items.
+int typical_row_blocks(const Problem& p, int block_rows) {
+  constexpr int kFewTokens = 4;
+  constexpr int kMaxDraftTokens = 16;
+  const int by_mean = ceil_div(p.typical_rows(), block_rows);
+  if (p.queries.offsets == nullptr || p.is_prefill || p.prefix.pass == Pass::kPrefixes ||
+      p.queries.listing != Listing::kNone || p.batch <= 1)
+    return by_mean;
+  const int tokens = p.queries.tokens;
+  const bool may_be_even =
+      ceil_div(tokens, p.batch) <= (tokens % p.batch == 0 ? kMaxDraftTokens : kFewTokens);
+  return std::min(by_mean,
+                  std::max(ceil_div(p.queries.rows({0, 1}), block_rows), may_be_even ? 2 : 1));
+}
+
 // A worker covers all of a request's rows if it can, since each further row group reads the keys
 // again. With more rows than that the call is compute-bound, and what counts is leaving no block
 // idle.
 int choose_blocks_per_worker(const Problem& p, const Tiling& tiling) {
   constexpr int kAmpleBlocks = 4;
-  const int row_blocks = ceil_div(p.typical_rows(), tiling.block_rows);
+  const int row_blocks = typical_row_blocks(p, tiling.block_rows);
   const int largest = std::min(tiling.max_blocks_per_worker, tiling.blocks);
   const int least = std::clamp(largest / 2, 1, kAmpleBlocks);
   if (row_blocks <= least) return std::max(row_blocks, 1);

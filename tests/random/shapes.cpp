@@ -101,13 +101,19 @@ class ShapeDrawer {
     s_.format = storage.format;
     s_.encoding = storage.encoding;
     s_.d_qk = dice_.pick({576, 576, 512});
+    const bool is_padded = is_tuned_ && dice_.percent(25);
+    const int rope = is_padded ? dice_.pick({64, 32, 16, 0}) : 64;
+    if (is_padded) s_.d_qk = dice_.between(1, 8) * 64 + rope;
+    if (is_padded && reference::token_bytes(s_.format) == 0)
+      s_.d_v = s_.d_qk - rope - dice_.pick({0, 0, 0, 8, 40});
     if (!is_tuned_) draw_widths(576, 512);
     if (reference::token_bytes(s_.format) != 0) s_.d_qk = reference::token_values(s_.format);
     if (s_.format == MLA_FORMAT_Q8_0)
       s_.d_qk = divide_up(s_.d_qk, reference::kQ8Values) * reference::kQ8Values;
     s_.d_v = std::min(s_.d_v, s_.d_qk);
-    s_.d_rope = is_tuned_ ? 64 : dice_.between(1, s_.d_qk - 1);
-    s_.split_cache = dice_.percent(25);
+    s_.d_rope = is_tuned_ ? rope : dice_.between(1, s_.d_qk - 1);
+    if (is_tuned_ && reference::token_bytes(s_.format) != 0) s_.d_rope = 64;
+    s_.split_cache = s_.d_rope > 0 && dice_.percent(25);
     if (reference::trailing_bytes(s_.format) == 0) s_.kv_heads = dice_.pick({1, 1, 1, 1, 2, 3});
     draw_pages();
   }
@@ -117,8 +123,16 @@ class ShapeDrawer {
     s_.format = wide_;
     s_.d_qk = dice_.pick({192, 192, 128, 64});
     s_.d_v = std::min(s_.d_qk, 128);
-    if (!is_tuned_) draw_widths(256, 256);
-    s_.d_rope = is_tuned_ ? s_.d_qk - s_.d_v : dice_.between(1, s_.d_qk - 1);
+    s_.d_rope = s_.d_qk - s_.d_v;
+    if (is_tuned_ && dice_.percent(40)) {
+      s_.d_qk = dice_.pick({96, 192, 256, 8 * dice_.between(5, 32)});
+      s_.d_v = dice_.pick({s_.d_qk, 8 * dice_.between(1, 32)});
+      s_.d_rope = s_.d_qk > 96 ? 64 : 32;
+    }
+    if (!is_tuned_) {
+      draw_widths(256, 256);
+      s_.d_rope = dice_.between(1, s_.d_qk - 1);
+    }
     s_.split_cache = s_.d_rope > 0 && dice_.percent(25);
     s_.shared_rope = s_.d_rope > 0 && dice_.percent(25);
     s_.kv_heads = dice_.between(1, 4);

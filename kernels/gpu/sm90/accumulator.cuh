@@ -10,10 +10,6 @@ namespace mla::gpu::hopper {
 inline constexpr int kMmaRows = 64;
 inline constexpr int kMmaDepth = 16;
 
-MLA_DEVICE int accumulator_row(int half) {
-  return warp_in_group() * 16 + half * 8 + lane_index() / 4;
-}
-
 // A thread's value i of a row is in column lane_column() + value_column(i).
 MLA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 MLA_INLINE constexpr int value_column(int i) { return i / 2 * 8 + i % 2; }
@@ -68,6 +64,13 @@ struct Accumulator {
     for (int i = 0; i < 2 * kPerRow; ++i) values[i] = 0;
   }
 
+  MLA_DEVICE bool is_finite(int half) {
+    float zero = 0;
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; ++i) zero = fmaf(at(half, i), 0.0F, zero);
+    return zero == 0;
+  }
+
   // Sets to -infinity those of a row's columns 64 * index to 64 * index + 63 whose bit in `seen` is
   // clear.
   MLA_DEVICE void hide(int half, int index, uint64_t seen) {
@@ -91,18 +94,31 @@ struct Accumulator {
     return rounded;
   }
 
-  // Writes a row times `factor`. Neighbouring lanes swap pairs of values, so that four lanes write
+  // Writes the first `cols` columns of a row, times `factor`. `cols` is a multiple of 8.
+  MLA_DEVICE void store_floats(int half, float factor, float* row, int cols) {
+    row += unhoisted_lane_index() % 4 * 2;
+    MLA_UNROLL
+    for (int i = 0; i < kPerRow; i += 2) {
+      if (value_column(i) < cols)
+        *reinterpret_cast<float2*>(row + value_column(i)) = {at(half, i) * factor,
+                                                             at(half, i + 1) * factor};
+    }
+  }
+
+  // The same in a 16-bit format. Neighbouring lanes swap pairs of values, so that four lanes write
   // a whole 32-byte sector.
   template <class T>
-  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted) {
-    const bool odd = lane_index() % 2 != 0;
-    char* first = row + ptrdiff_t{(odd ? value_column(2) - 2 : 0) + lane_column()} * kValueBytes;
+  MLA_DEVICE void store_row(int half, float factor, char* row, int cols) {
+    const int lane = unhoisted_lane_index();
+    const bool odd = lane % 2 != 0;
+    if (odd) cols -= value_column(2);
+    char* first = row + ptrdiff_t{(odd ? value_column(2) - 2 : 0) + lane % 4 * 2} * kValueBytes;
     MLA_UNROLL
     for (int i = 0; i < kPerRow; i += 4) {
       const uint32_t left = T::encode_pair(at(half, i) * factor, at(half, i + 1) * factor);
       const uint32_t right = T::encode_pair(at(half, i + 2) * factor, at(half, i + 3) * factor);
       const uint32_t swapped = shuffle_xor(odd ? left : right, 1);
-      if (wanted) {
+      if (value_column(i) < cols) {
         *reinterpret_cast<uint2*>(first + ptrdiff_t{value_column(i)} * kValueBytes) =
             odd ? uint2{swapped, right} : uint2{left, swapped};
       }
@@ -111,7 +127,7 @@ struct Accumulator {
 
   // As above, in half the instructions, for kernels with smem to spare.
   template <class T>
-  MLA_DEVICE void store_row(int half, float factor, char* row, bool wanted, Staging& staging) {
+  MLA_DEVICE void store_row(int half, float factor, char* row, int cols, Staging& staging) {
     Chunk chunks[kPerRow / kChunkValues];
     MLA_UNROLL
     for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
@@ -125,20 +141,21 @@ struct Accumulator {
     }
     MLA_UNROLL
     for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
-      if (wanted) reinterpret_cast<Chunk*>(row)[chunk * 4 + lane_index() % 4] = chunks[chunk];
+      const int index = chunk * 4 + lane_index() % 4;
+      if (index * kChunkValues < cols) reinterpret_cast<Chunk*>(row)[index] = chunks[chunk];
     }
   }
 
   // As store_row(), for a final result, with the rounding that the caller chose.
   template <class T>
-  MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, bool wanted,
+  MLA_DEVICE void store_result(int half, float factor, Rounding rounding, char* row, int cols,
                                auto&... staging) {
     if (rounding != Rounding::kNearestEven) {
       MLA_UNROLL
       for (int i = 0; i < kPerRow; ++i) at(half, i) = round_to_bf16(at(half, i) * factor, rounding);
       factor = 1;
     }
-    store_row<T>(half, factor, row, wanted, staging...);
+    store_row<T>(half, factor, row, cols, staging...);
   }
 
   MLA_DEVICE void scale_rows(const float (&factors)[2]) {

@@ -11,9 +11,9 @@ namespace mla::gpu::hopper {
 namespace {
 
 struct SwapAbConsumers {
-  template <class T, int kDqk, bool kTakesMask>
-  using QkConsumer = narrow::QkConsumer<T, kDqk, kTakesMask>;
-  template <class T>
+  template <class T, class W, bool kTakesMask>
+  using QkConsumer = narrow::QkConsumer<T, W, kTakesMask>;
+  template <class T, class W>
   using PvProduct = narrow::PvProduct<T>;
 
   static constexpr bool kSwapAb = true;
@@ -33,15 +33,16 @@ Tiling tiling(const Problem& p, const Device& device) {
 
 Kernel narrow_kernel() {
   return {.name = "hopper_narrow",
-          .description = "as hopper_wgmma, for few heads or short calls",
+          .description = "as hopper_wgmma, for few heads or short calls at 576/512 or 512/512",
           .platform = Platform::kCuda,
           .load = load_16_bit<SwapAbConsumers>,
           .steps = Steps<Problem>{.supports = k16BitFeatures,
-                                  .limits = limits_16_bit,
+                                  .limits = limits_16_bit<SwapAbConsumers>,
                                   .tiling = tiling,
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<SwapAbConsumers>,
                                   .combine = nullptr,
+                                  .isolates_hidden_keys = true,
                                   .defers = defers}};
 }
 

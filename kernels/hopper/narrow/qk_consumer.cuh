@@ -8,7 +8,7 @@
 
 namespace mla::gpu::hopper::narrow {
 
-template <class T, int kDqk, bool kTakesMask>
+template <class T, class W, bool kTakesMask>
 class QkConsumer {
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
@@ -59,18 +59,16 @@ class QkConsumer {
     const int band = warp_ / 2;
     const int offset = unhoisted_thread_in_group() % (2 * kWarpLanes) * kChunkBytes;
     auto& q = smem_.swap_ab.q;
-    Chunk chunks[kDqk / kAtomCols];
+    Chunk chunks[W::kDqk / kAtomCols];
     MLA_UNROLL
-    for (int atom = 0; atom < kDqk / kAtomCols; ++atom) {
-      chunks[atom] =
-          at_step<kDqk>(smem_, cursor_, atom * kAtomSteps, [&](const auto& part, int step) {
-            return *reinterpret_cast<const Chunk*>(part.bytes +
-                                                   band * kWarpBands * part.kBandBytes +
-                                                   step / kAtomSteps * kAtomBytes + offset);
-          });
+    for (int atom = 0; atom < W::kDqk / kAtomCols; ++atom) {
+      chunks[atom] = at_step<W>(smem_, cursor_, atom * kAtomSteps, [&](const auto& part, int step) {
+        return *reinterpret_cast<const Chunk*>(part.bytes + band * kWarpBands * part.kBandBytes +
+                                               step / kAtomSteps * kAtomBytes + offset);
+      });
     }
     MLA_UNROLL
-    for (int atom = 0; atom < kDqk / kAtomCols; ++atom)
+    for (int atom = 0; atom < W::kDqk / kAtomCols; ++atom)
       *reinterpret_cast<Chunk*>(q.bytes + band * q.kBandBytes + atom * kAtomBytes + offset) =
           chunks[atom];
     publish();
@@ -97,21 +95,24 @@ class QkConsumer {
     const bool is_gathered = !uses_tma_ || any_lane(!label.all_present());
     typename Softmax::Scores scores;
     MLA_UNROLL
-    for (int step = 0; step < kDqk / kMmaDepth; ++step) {
-      if (step == first_step<kDqk>(kRight)) wait_for(kRight);
-      if (step == 0 || step == first_step<kDqk>(kRight)) {
+    for (int step = 0; step < W::kDqk / kMmaDepth; ++step) {
+      if (step == W::first_step(kRight)) wait_for(kRight);
+      if (step == 0 || step == W::first_step(kRight)) {
         if (is_gathered) fence_async_proxy();
         wgmma_fence();
       }
-      const Descriptor keys = key_operand<kDqk>(smem_, cursor_, step);
+      const Descriptor keys = key_operand<W>(smem_, cursor_, step);
       mma_add<T>(scores, keys, operand(smem_.swap_ab.q, step), step > 0);
     }
     wgmma_commit();
     wgmma_wait();
     scores.pin();
 
-    if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
+    if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]] {
+      if ((label.flags & TileLabel::kMasked) != 0)
+        clear_bad_values<T, W>(smem_, cursor_, scores.is_finite(0) && scores.is_finite(1));
       softmax.apply_mask(label, smem_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
+    }
     if (kTakesMask && (label.flags & TileLabel::kMixed) != 0) add_mask(label.mask, lane, scores);
     const float scale = max(p_.scale_log2, kMinLogitScale);
     softmax.apply_softmax(lane, scores, {{scale, scale}, {}}, offsets, is_first,

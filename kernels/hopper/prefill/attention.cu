@@ -1,15 +1,15 @@
 // hopper_prefill: attention over K and V in no cache, for sm_90a. One block fills an SM, and its
-// two consumer warpgroups take 128 queries of one head through 128-key tiles. With block lists,
-// each consumer takes 64 queries through a pipeline of its own. A third warpgroup holds the
-// producers. pipeline.cuh describes the barriers.
+// two consumer warpgroups take 128 queries of one head through tiles of 128 keys, or of 64 if V is
+// wide. With block lists, each consumer takes 64 queries through a pipeline of its own. A third
+// warpgroup holds the producers. pipeline.cuh describes the barriers.
 //
-// A work item is never split, so there is no combine, and a request's bits do not depend on the
-// batch.
+// A call with too few queries to fill the SMs has its keys split: see split_kv.hpp.
 #include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/kernels.hpp"
 #include "kernels/hopper/kernels.hpp"
-#include "kernels/hopper/limits.hpp"
 #include "kernels/hopper/prefill/consumer.cuh"
 #include "kernels/hopper/prefill/producer.cuh"
+#include "kernels/hopper/prefill/split_kv.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
 namespace mla::gpu::hopper {
@@ -61,49 +61,71 @@ __global__ void reset_kernel(int* tickets) {
   *tickets = 0;
 }
 
+static_assert(SplitKv::kItemRows == kConsumers * kMmaRows, "a split has the rows of a work item");
+
 struct Variant {
   void (*kernel)(Problem, Maps, WorkOrder) = nullptr;
   size_t smem_bytes = 0;
+  int last_col = 0;  // the first column of a K tile's last atom
 };
-
-template <class Shape>
-Variant variant_of(Format format) {
-  Variant variant{nullptr, Shape::kPipelines * sizeof(typename Shape::Pipeline)};
-  with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape>; });
-  return variant;
-}
 
 struct Widths {
   int d_qk;
   int d_v;
+  bool takes_lists;
 };
-constexpr Widths kWidths[] = {{192, 128}, {128, 128}, {64, 64}};
+// The widths that have a variant, from the fastest.
+constexpr Widths kWidths[] = {{64, 64, true},   {96, 64, false},  {96, 96, false},
+                              {128, 128, true}, {192, 128, true}, {192, 192, false},
+                              {256, 256, false}};
 
-// Returns a variant with a null kernel if the widths are not in kWidths.
+// Returns a variant with a null kernel if there is none.
 template <size_t kIndex = 0>
-Variant variant_for(Format format, Widths widths, bool listed) {
+Variant variant_at(size_t index, Format format, bool listed) {
+  Variant variant;
   if constexpr (kIndex < std::size(kWidths)) {
+    if (index != kIndex) return variant_at<kIndex + 1>(index, format, listed);
     constexpr Widths kOwn = kWidths[kIndex];
-    if (widths.d_qk != kOwn.d_qk || widths.d_v != kOwn.d_v)
-      return variant_for<kIndex + 1>(format, widths, listed);
-    return listed ? variant_of<Shape<kOwn.d_qk, kOwn.d_v, true>>(format)
-                  : variant_of<Shape<kOwn.d_qk, kOwn.d_v, false>>(format);
+    const auto choose = [&]<class Shape>(Shape) {
+      variant = {nullptr, Shape::kPipelines * sizeof(typename Shape::Pipeline),
+                 (Shape::KeyTile::kAtoms - 1) * kAtomCols};
+      with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape>; });
+    };
+    if (!listed) choose(Shape<kOwn.d_qk, kOwn.d_v, false>());
+    if constexpr (kOwn.takes_lists) {
+      if (listed) choose(Shape<kOwn.d_qk, kOwn.d_v, true>());
+    }
   }
-  return {};
+  return variant;
 }
 
+// The first column of the RoPE part if Q or K stores that apart, and else d_qk.
+int rope_col_of(const Problem& p) { return min(p.q.rope_col, p.sources[0].rows.rope_col); }
+
+// Returns the first variant that is wide enough for the call.
 Variant variant_for(const Problem& p) {
-  return variant_for(p.format, {p.d_qk, p.d_v}, p.queries.listing == Listing::kBlocks);
+  const int rope_col = rope_col_of(p);
+  for (size_t index = 0; index < std::size(kWidths); ++index) {
+    const Widths own = kWidths[index];
+    const Variant variant = variant_at(index, p.format, p.queries.listing == Listing::kBlocks);
+    const bool holds_keys =
+        rope_col == p.d_qk
+            ? p.d_qk <= own.d_qk
+            : rope_col <= variant.last_col && p.d_qk - rope_col <= own.d_qk - variant.last_col;
+    if (variant.kernel != nullptr && holds_keys && p.d_v <= own.d_v) return variant;
+  }
+  return {};
 }
 
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty()) reason = gpu::load(device, reset_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
-    for (const Widths widths : kWidths) {
+    for (size_t index = 0; index < std::size(kWidths); ++index) {
       for (const bool listed : {false, true}) {
-        const Variant variant = variant_for(format, widths, listed);
-        if (reason.empty()) reason = gpu::load(device, variant.kernel, variant.smem_bytes);
+        const Variant variant = variant_at(index, format, listed);
+        if (reason.empty() && variant.kernel != nullptr)
+          reason = gpu::load(device, variant.kernel, variant.smem_bytes);
       }
     }
   }
@@ -114,38 +136,27 @@ constexpr Features kFeatures =
     kBasicAttention | k16BitKeys | Features{Feature::kUncachedKeys, Feature::kBlockLists};
 
 const char* limits(const Problem& p) {
-  if (variant_for(p).kernel == nullptr) return "d_qk/d_v is not 192/128, 128/128 or 64/64";
+  if (variant_for(p).kernel == nullptr) {
+    return p.queries.listing == Listing::kBlocks
+               ? "the call has block lists and is wider than 192/128"
+               : "a separate RoPE part is over 64 wide, or follows over 192 columns";
+  }
   const QuantizedTensor& keys = p.sources[0].rows;
   for (const Tensor& tensor : {p.q.latent, p.q.rope, keys.latent, keys.rope, p.values}) {
     if (!can_map_rows(tensor)) return "a stride is too large for TMA";
   }
-  return rope_limits(p);
-}
-
-// Lengths are on the device, so this is the mean of the rows that the requests have room for.
-int typical_keys(const Problem& p) {
-  const PagedKeys& rows = p.sources[0].pages;
-  const bool is_shared_out = rows.offsets != nullptr || rows.starts != nullptr;
-  return ceil_div(rows.table_len, is_shared_out ? max(p.batch, 1) : 1);
-}
-
-// A work item is one block's to its end, so a few long ones would leave most SMs idle. hip_mma
-// takes about twice as long for a tile, but splits the keys over all of them.
-const char* defers(const Problem& p, const Device& device) {
-  constexpr int kIdleFactor = 6;
-  constexpr int kLongKeys = 16384;
-  const int64_t work_items =
-      int64_t{max(ceil_div(p.queries.tokens, kConsumers * kMmaRows), p.batch)} * p.heads();
-  const bool is_long = typical_keys(p) >= kLongKeys && p.mask.before == kMaxKeys &&
-                       !p.mask.top_left && p.queries.listing == Listing::kNone;
-  return !p.invariant && is_long && work_items * kIdleFactor <= device.properties().compute_units
-             ? "the call has few queries and many keys, which it does not split"
-             : nullptr;
+  return nullptr;
 }
 
 // The scratch holds the tile scheduler's ticket counter.
-Tiling tiling(const Problem& /*problem*/, const Device& device) {
-  return {kMmaRows, device.properties().compute_units, 1, 1, 0, 64};
+Tiling tiling(const Problem& p, const Device& device) {
+  return {.block_rows = kMmaRows,
+          .blocks = device.properties().compute_units,
+          .max_blocks_per_worker = 1,
+          .work_item_cost = 1,
+          .partial_bytes = p.has_cache() ? 0 : SplitKv::kRowBytes,
+          .scratch_bytes = 64,
+          .max_rows = SplitKv::kItemRows};
 }
 
 void plan(const Launch& launch) {
@@ -153,19 +164,21 @@ void plan(const Launch& launch) {
               reinterpret_cast<int*>(launch.schedule.scratch));
 }
 
-void map_both(RowMap (&maps)[2], const TensorParts& tensor, RowExtents extents) {
-  Tensor last = tensor.rope;
-  if (tensor.rope_col == extents.cols) {
-    last = tensor.latent;
-    last.data += ptrdiff_t{extents.cols - kAtomCols} * kValueBytes;
+// Maps Q or K. If either stores its RoPE part apart, both have theirs in the last atom.
+void map_both(RowMap (&maps)[2], const Problem& p, const TensorParts& tensor, RowExtents extents) {
+  extents.cols = rope_col_of(p);
+  maps[0] = maps[1] = map_rows(tensor.latent, extents);
+  if (extents.cols == p.d_qk) return;
+  Tensor rope = tensor.rope;
+  if (tensor.rope_col == p.d_qk) {
+    rope = tensor.latent;
+    rope.data += ptrdiff_t{extents.cols} * kValueBytes;
   }
-  extents.cols = tensor.rope_col;
-  maps[0] = map_rows(tensor.latent, extents);
-  extents.cols = kAtomCols;
-  maps[1] = map_rows(last, extents);
+  extents.cols = p.d_qk - extents.cols;
+  maps[1] = map_rows(rope, extents);
 }
 
-WorkOrder order_work(const Problem& p, int* tickets) {
+WorkOrder order_work(const Problem& p, int* tickets, int splits) {
   // The K and V of a section of heads should stay in L2. Each half of the GPU keeps its own copy of
   // what it reads, so this is under half of L2.
   constexpr int64_t kSectionBytes = int64_t{22} << 20;
@@ -173,24 +186,28 @@ WorkOrder order_work(const Problem& p, int* tickets) {
   const int heads_per_kv = p.queries.heads_per_kv.value() * p.kv_repeats.value();
   const int64_t section = max<int64_t>(kSectionBytes / head_bytes, 1) * heads_per_kv;
   return {tickets, Divisor(p.heads()), Divisor(heads_per_kv),
-          static_cast<int>(min<int64_t>(section, p.heads()))};
+          static_cast<int>(min<int64_t>(section, p.heads())), Divisor(splits)};
 }
 
 void attend(const Launch& launch) {
   const Problem& p = launch.problem;
-  const WorkOrder order = order_work(p, reinterpret_cast<int*>(launch.schedule.scratch));
+  const SplitKv split_kv(p, launch.schedule);
+  const WorkOrder order =
+      order_work(p, reinterpret_cast<int*>(launch.schedule.scratch), split_kv.splits());
   const int q_tokens = p.queries.offsets != nullptr ? p.queries.tokens : p.queries.q_len;
   RowExtents keys{p.batch, p.sources[0].pages.table_len, p.heads() / order.heads_per_kv.value(),
                   p.d_qk};
   Maps maps;
-  map_both(maps.q, p.q, {p.batch, q_tokens, p.heads(), p.d_qk});
-  map_both(maps.k, p.sources[0].rows, keys);
+  map_both(maps.q, p, p.q, {p.batch, q_tokens, p.heads(), p.d_qk});
+  map_both(maps.k, p, p.sources[0].rows, keys);
   keys.cols = p.d_v;
   maps.v = map_rows(p.values, keys);
   const Variant variant = variant_for(p);
+  maps.last_col = rope_col_of(p) < p.d_qk ? 0 : variant.last_col;
   gpu::launch(launch.device, launch.stream,
-              {dim3(launch.schedule.workers), kThreads, variant.smem_bytes}, variant.kernel, p,
-              maps, order);
+              {dim3(launch.schedule.workers), kThreads, variant.smem_bytes}, variant.kernel,
+              split_kv.splits() > 1 ? split_kv.partial_call() : p, maps, order);
+  if (split_kv.splits() > 1) merge_states(split_kv.merge(), launch.device, launch.stream);
 }
 
 }  // namespace
@@ -198,8 +215,7 @@ void attend(const Launch& launch) {
 
 Kernel prefill_kernel() {
   return {.name = "hopper_prefill",
-          .description =
-              "wgmma and TMA on sm_90; prefill over keys in no cache; 192/128, 128/128 or 64/64",
+          .description = "wgmma and TMA on sm_90; prefill over keys in no cache",
           .platform = Platform::kCuda,
           .load = prefill::load,
           .steps = Steps<Problem>{.supports = prefill::kFeatures,
@@ -208,8 +224,7 @@ Kernel prefill_kernel() {
                                   .plan = prefill::plan,
                                   .attend = prefill::attend,
                                   .combine = nullptr,
-                                  .splits_kv = false,
-                                  .defers = prefill::defers}};
+                                  .splits_kv = false}};
 }
 
 }  // namespace mla::gpu::hopper

@@ -18,7 +18,8 @@ class Consumer {
   MLA_DEVICE Consumer(const Problem& p, Shape::Pipeline& pipeline, int member)
       : p_(p), pipeline_(pipeline), member_(member) {
     scores_.clear();
-    out_.clear();
+    MLA_UNROLL
+    for (OutputTile& out : out_) out.clear();
   }
 
   MLA_DEVICE void mainloop() {
@@ -59,13 +60,19 @@ class Consumer {
       if (is_new) {
         epilogue(pipeline_.items[finished], normalizers);
       } else {
-        out_.scale_rows(factors);
+        MLA_UNROLL
+        for (OutputTile& out : out_) out.scale_rows(factors);
       }
       adds = !is_new;
     }
   }
 
  private:
+  static constexpr int kTileRows = Shape::kTileRows;
+  // The columns of one P V wgmma. Each starts on an atom.
+  static constexpr int kOutCols = Shape::kDv == 3 * kAtomCols ? kAtomCols : min(Shape::kDv, 128);
+  static constexpr int kOutTiles = Shape::kDv / kOutCols;
+  using OutputTile = Accumulator<kOutCols>;
   using Scores = Accumulator<kTileRows>;
   using Rule = RescaleRule<T>;
   static constexpr int kKeySteps = Shape::kDqk / kMmaDepth;
@@ -77,7 +84,15 @@ class Consumer {
   // Returns the index of one of a thread's two rows among the work item's queries, or a negative
   // number if the row is padding.
   MLA_DEVICE int row(const WorkItem& item, int half) const {
-    return member_ * kMmaRows + accumulator_row(half) + item.rows - Shape::kItemRows;
+    const int thread = unhoisted_thread_index() % (Shape::kPipelineConsumers * kGroupThreads);
+    return thread / kWarpLanes * kWarpRows + half * kBandRows + thread % kWarpLanes / 4 +
+           item.rows - Shape::kItemRows;
+  }
+
+  // As member_, but opaque to the compiler, which has no registers for what it would hoist.
+  MLA_DEVICE int unhoisted_member() const {
+    if constexpr (Shape::kPipelineConsumers == 1) return 0;
+    return uniform(unhoisted_thread_index() / kGroupThreads);
   }
 
   MLA_DEVICE void await_turn() const {
@@ -100,14 +115,20 @@ class Consumer {
     key_.advance();
   }
 
+  // Where Q takes two stages, each consumer has its rows in one, and releases both.
   MLA_DEVICE void take_queries() {
-    const int lane = unhoisted_lane_index();
-    const int own_row = member_ * kMmaRows + warp_in_group() * kWarpRows + lane % kWarpRows;
+    if (Shape::kQueryStages > 1 && member_ == 1) {
+      release_keys();
+      await_keys();
+    }
+    const int thread = unhoisted_thread_index() % (Shape::kPipelineConsumers * kGroupThreads);
+    const int lane = thread % kWarpLanes;
+    const int own_row = thread / kWarpLanes * kWarpRows + lane % kWarpRows;
     const auto& columns = pipeline_.keys[key_.index].columns;
     MLA_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
-      const Fragment fragment = load_fragment(
-          fragment_address(columns[step / kAtomSteps], own_row, lane, step % kAtomSteps));
+      const Fragment fragment = load_fragment(fragment_address(
+          columns[step / kAtomSteps], own_row % kTileRows, lane, step % kAtomSteps));
       if (step < kHeldSteps) {
         q_[step] = fragment;
       } else {
@@ -116,10 +137,19 @@ class Consumer {
       }
     }
     release_keys();
+    if (Shape::kQueryStages > 1 && member_ == 0) {
+      await_keys();
+      release_keys();
+    }
     if constexpr (kHeldSteps < kKeySteps) {
       fence_async_proxy();
       sync_warpgroup(kFirstOwnBarrier + warpgroup_index());
     }
+  }
+
+  MLA_DEVICE void pin_output() {
+    MLA_UNROLL
+    for (OutputTile& out : out_) out.pin();
   }
 
   MLA_DEVICE void issue_qk() {
@@ -129,10 +159,11 @@ class Consumer {
     MLA_UNROLL
     for (int step = 0; step < kHeldSteps; ++step)
       mma_add<T>(scores_, q_[step], keys.across(step), step > 0);
-    MLA_UNROLL
-    for (int step = kHeldSteps; step < kKeySteps; ++step) {
-      const int rows = member_ * kMmaRows / kBandRows * Shape::Rest::kBandBytes;
-      mma_add<T>(scores_, operand(pipeline_.q_rest, step - kHeldSteps) + rows, keys.across(step));
+    if constexpr (kHeldSteps < kKeySteps) {
+      const int rows = unhoisted_member() * kMmaRows / kBandRows * Shape::Rest::kBandBytes;
+      MLA_UNROLL
+      for (int step = kHeldSteps; step < kKeySteps; ++step)
+        mma_add<T>(scores_, operand(pipeline_.q_rest, step - kHeldSteps) + rows, keys.across(step));
     }
     wgmma_commit();
   }
@@ -140,18 +171,23 @@ class Consumer {
   MLA_DEVICE void issue_pv(bool adds) {
     pipeline_.value_ring.full[value_.index].wait(value_.parity);
     const auto& values = pipeline_.values[value_.index];
-    out_.pin();
+    pin_output();
     wgmma_fence();
     MLA_UNROLL
-    for (int step = 0; step < kValueSteps; ++step)
-      mma_add<T, true>(out_, weights_[step], values.down(step), adds || step > 0);
+    for (int step = 0; step < kValueSteps; ++step) {
+      MLA_UNROLL
+      for (int tile = 0; tile < kOutTiles; ++tile) {
+        mma_add<T, true>(out_[tile], weights_[step], values.down(step, tile * kOutCols / kAtomCols),
+                         adds || step > 0);
+      }
+    }
     wgmma_commit();
   }
 
   MLA_DEVICE void await_pv() {
     scores_.pin();
     wgmma_wait();
-    out_.pin();
+    pin_output();
     pipeline_.value_ring.empty[value_.index].arrive();
     value_.advance();
   }
@@ -201,7 +237,7 @@ class Consumer {
       const int begin = item.visibility.begin(p_.mask, token);
       const int end = item.visibility.end(p_.mask, token);
       MLA_UNROLL
-      for (int box = 0; box < kTileBoxes; ++box) {
+      for (int box = 0; box < Shape::kTileBoxes; ++box) {
         const int first = label.end[box] - kBoxRows;
         scores_.hide(
             half, box,
@@ -240,9 +276,22 @@ class Consumer {
 
   MLA_DEVICE void epilogue(const WorkItem& item, const float (&normalizers)[2]) {
     MLA_UNROLL
-    for (int half = 0; half < 2; ++half)
-      out_.template store_result<T>(half, normalizers[half], p_.rounding,
-                                    p_.out.row(locate(item, half)), row(item, half) >= 0);
+    for (int half = 0; half < 2; ++half) {
+      char* start = p_.out.row(locate(item, half));
+      int cols = row(item, half) >= 0 ? p_.d_v : 0;
+      materialize(cols);
+      MLA_UNROLL
+      for (int tile = 0; tile < kOutTiles; ++tile) {
+        const int first = tile * kOutCols;
+        if (!Shape::kListed && p_.has_float_output) {
+          out_[tile].store_floats(half, normalizers[half], reinterpret_cast<float*>(start) + first,
+                                  cols - first);
+        } else {
+          out_[tile].template store_result<T>(half, normalizers[half], p_.rounding,
+                                              start + first * kValueBytes, cols - first);
+        }
+      }
+    }
   }
 
   MLA_DEVICE void finish_last(bool adds) {
@@ -267,7 +316,7 @@ class Consumer {
   Fragment q_[kHeldSteps];
   Fragment weights_[kValueSteps];
   Scores scores_;
-  Accumulator<Shape::kDv> out_;
+  OutputTile out_[kOutTiles];
 };
 
 }  // namespace mla::gpu::hopper::prefill

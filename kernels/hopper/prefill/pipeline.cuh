@@ -16,35 +16,39 @@ namespace mla::gpu::hopper::prefill {
 inline constexpr int kConsumers = 2;
 inline constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
 
-// A tile is two boxes of keys, which need not be neighbours.
-inline constexpr int kTileBoxes = 2;
-inline constexpr int kTileRows = kTileBoxes * kBoxRows;
 static_assert(kBoxRows == kBlockTokens && kBoxRows == kMmaRows,
               "a box is a block, and a warpgroup's queries");
 
-template <int kCols>
+// A tile is one or two TMA boxes of keys, which need not be neighbours.
+inline constexpr int kMaxTileBoxes = 2;
+inline constexpr int kBoxBytes = kBoxRows * kAtomRowBytes;
+
+template <int kCols, int kRows>
 struct Tile {
-  static constexpr int kAtoms = kCols / kAtomCols;
-  static constexpr int kBoxBytes = kBoxRows * kAtomRowBytes;
+  static constexpr int kAtoms = ceil_div(kCols, kAtomCols);
 
-  Part<1, kTileRows> columns[kAtoms];
+  Part<1, kRows> columns[kAtoms];
 
-  // across() is the operand from column 16 * step, for K. down() is the operand from row 16 * step,
-  // for V.
+  // across() is the operand from column 16 * step, for K. down() is the operand from row 16 * step
+  // and the first column of an atom, for V.
   MLA_DEVICE Descriptor across(int step) const {
     return whole() + (step / kAtomSteps * sizeof(columns[0]) + step % kAtomSteps * kStepBytes);
   }
-  MLA_DEVICE Descriptor down(int step) const { return whole() + step * kMmaDepth * kAtomRowBytes; }
+  MLA_DEVICE Descriptor down(int step, int atom) const {
+    return whole() + (atom * sizeof(columns[0]) + step * kMmaDepth * kAtomRowBytes);
+  }
 
   MLA_DEVICE Descriptor whole() const {
     return {smem_address(columns), kAtomBytes, sizeof(columns[0])};
   }
 };
 
-// Consecutive queries of one head. They are the last `rows` rows of the Q tile.
+// Consecutive queries of one head, against one split of their keys. They are the last `rows` rows
+// of the Q tile.
 struct WorkItem {
   RowIndex first;
   int rows;
+  int split;
   Visibility visibility;
 };
 
@@ -52,19 +56,20 @@ struct alignas(16) Label {
   enum Kind : int { kKeys, kMaskedKeys, kQueries, kStop };
 
   Kind kind;
-  int end[kTileBoxes];        // the position after the last row of each box
-  int16_t count[kTileBoxes];  // the valid rows at the end of each box; the rest are zeros
+  int end[kMaxTileBoxes];        // the position after the last row of each box
+  int16_t count[kMaxTileBoxes];  // the valid rows at the end of each box; the rest are zeros
 };
 
 struct Maps {
-  // q[1] and k[1] map a row's last atom, which may be in a buffer of its own.
+  // q[1] and k[1] map the last atom of a tile, which holds a RoPE part that is stored apart.
   RowMap q[2];
   RowMap k[2];
   RowMap v;
+  int last_col;  // the column of q[1] and k[1] at which that atom starts
 };
 
-// The shapes of a kernel variant. With block lists, no two consumers want the same keys, so each
-// has a pipeline of its own.
+// The shapes of a kernel variant, which also serves narrower calls, since TMA pads their rows with
+// zeros. With block lists, no two consumers want the same keys, so each has a pipeline of its own.
 template <int kKeyCols, int kValueCols, bool kIsListed>
 struct Shape {
   static constexpr int kDqk = kKeyCols;
@@ -74,20 +79,30 @@ struct Shape {
   static constexpr int kPipelineConsumers = kConsumers / kPipelines;
   static constexpr int kItemRows = kPipelineConsumers * kMmaRows;
 
-  // The columns of Q that a consumer keeps in registers. Any more stay in smem.
-  static constexpr int kHeldCols = kListed && kDqk > 2 * kAtomCols ? kAtomCols
-                                                                   : min(kDqk, 2 * kAtomCols);
+  // An output of over 128 columns leaves registers for the scores of only one box.
+  static constexpr int kTileBoxes = kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
+  static constexpr int kTileRows = kTileBoxes * kBoxRows;
+  static_assert(!kListed || kTileBoxes == kMaxTileBoxes, "listed blocks are loaded in pairs");
+  using KeyTile = Tile<kDqk, kTileRows>;
+  using ValueTile = Tile<kDv, kTileRows>;
+  // The stages of the K ring that a work item's Q takes.
+  static constexpr int kQueryStages = ceil_div(kItemRows, kTileRows);
+
+  // The columns of Q that a consumer keeps in registers: as many as O, the scores and P leave room
+  // for. Any more stay in smem.
+  static constexpr int kOperandRegisters = kListed && kDqk > 2 * kAtomCols ? 176 : 192;
+  static constexpr int kHeldCols = min(kDqk, 4 * kOperandRegisters - 2 * kDv - 3 * kTileRows);
   using Rest =
       Part<max((kDqk - kHeldCols) / kAtomCols, 1), kDqk == kHeldCols ? kBandRows : kItemRows>;
 
   // There are as many stages as fit smem. Any room left over goes to one more K stage if that fits,
   // or else to a V stage.
-  static constexpr int kRoom =
-      (kMaxSmemBytes / kPipelines - kAtomBytes - sizeof(Rest)) / (kTileRows * kValueBytes);
-  static constexpr int kPairs = min(kRoom / (kDqk + kDv), 4);
-  static constexpr int kSpare = kRoom - kPairs * (kDqk + kDv);
-  static constexpr int kKeySlots = kPairs + (kSpare >= kDqk ? 1 : 0);
-  static constexpr int kValueSlots = kPairs + (kSpare < kDqk && kSpare >= kDv ? 1 : 0);
+  static constexpr size_t kRoom = kMaxSmemBytes / kPipelines - kAtomBytes - sizeof(Rest);
+  static constexpr int kPairs = min<int>(kRoom / (sizeof(KeyTile) + sizeof(ValueTile)), 4);
+  static constexpr size_t kSpare = kRoom - kPairs * (sizeof(KeyTile) + sizeof(ValueTile));
+  static constexpr int kKeySlots = kPairs + (kSpare >= sizeof(KeyTile) ? 1 : 0);
+  static constexpr int kValueSlots =
+      kPairs + (kSpare < sizeof(KeyTile) && kSpare >= sizeof(ValueTile) ? 1 : 0);
   // Every K stage can hold a work item's Q while one item is in the mainloop and one in the
   // epilogue.
   static constexpr int kOpenItems = kKeySlots + 2;
@@ -107,8 +122,8 @@ struct Shape {
   };
 
   struct Pipeline {
-    Tile<kDqk> keys[kKeySlots];
-    Tile<kDv> values[kValueSlots];
+    KeyTile keys[kKeySlots];
+    ValueTile values[kValueSlots];
     Rest q_rest;
     Label labels[kKeySlots];
     WorkItem items[kOpenItems];

@@ -22,7 +22,12 @@ class Producer {
       const int request = item.first.outer;
       item.visibility = Visibility::of(p_.mask, p_.queries, request, queries,
                                        p_.sources[0].pages.of(request, p_.faults), p_.faults);
-      if (elect_one()) pipeline_.items[open.index] = item;
+      if (elect_one()) {
+        pipeline_.items[open.index] = item;
+        // In a split call, the results of each split go where those of a head would.
+        pipeline_.items[open.index].first.head =
+            item.first.head * order_.splits.value() + item.split;
+      }
       load_queries(item);
       load_tiles(item);
       if (lane_index() == 0) ticket = atomicAdd(order_.tickets, 1);
@@ -37,25 +42,40 @@ class Producer {
   }
 
  private:
+  static constexpr int kTileBoxes = Shape::kTileBoxes;
+  static constexpr int kTileRows = Shape::kTileRows;
+
   // The TMA boxes of one tile, all from one head of one request.
   struct Boxes {
     int outer;
     int head;
-    Span tokens[kTileBoxes];
+    Span tokens[kMaxTileBoxes];
   };
 
   MLA_DEVICE void load_queries(const WorkItem& item) {
     const int end = item.first.token + item.rows;
     const int middle = Shape::kPipelineConsumers > 1 ? max(item.first.token, end - kBoxRows) : end;
-    acquire_keys();
-    if (elect_one()) {
-      pipeline_.labels[key_.index].kind = Label::kQueries;
-      fetch<Shape::kPipelineConsumers>(
-          pipeline_.keys[key_.index], maps_.q[0], maps_.q[1],
-          {item.first.outer, item.first.head, {{item.first.token, middle}, {middle, end}}},
-          pipeline_.key_ring.full[key_.index], kEvictFirst);
+    Boxes boxes{item.first.outer, item.first.head, {{item.first.token, middle}, {middle, end}}};
+    MLA_UNROLL
+    for (int stage = 0; stage < Shape::kQueryStages; ++stage) {
+      acquire_keys();
+      if (elect_one()) {
+        pipeline_.labels[key_.index].kind = Label::kQueries;
+        fetch<Shape::kPipelineConsumers / Shape::kQueryStages>(
+            pipeline_.keys[key_.index], maps_.q[0], maps_.q[1], boxes,
+            pipeline_.key_ring.full[key_.index], kEvictFirst);
+      }
+      key_.advance();
+      boxes.tokens[0] = boxes.tokens[1];
     }
-    key_.advance();
+  }
+
+  // Returns the whole tiles of `keys` that fall to one split.
+  MLA_DEVICE Span share_of(Span keys, int split) const {
+    const int tiles = ceil_div(max(keys.end - keys.begin, 0), kTileRows);
+    const int length = order_.splits.quotient(tiles + order_.splits.value() - 1) * kTileRows;
+    const int begin = min(keys.begin + split * length, keys.end);
+    return {begin, begin + min(length, keys.end - begin)};
   }
 
   // Every work item gets at least one tile, if only of zeros.
@@ -71,13 +91,14 @@ class Producer {
     const auto load = [&](Span one, Span two) { load_tile(request, kv_head, unmasked, one, two); };
 
     if constexpr (!Shape::kListed) {
-      int first = wanted.begin;
+      const Span share = share_of(wanted, item.split);
+      int first = share.begin;
       do {
-        const int middle = min(first + kBoxRows, wanted.end);
-        const int end = min(first + kTileRows, wanted.end);
+        const int middle = min(first + kBoxRows, share.end);
+        const int end = min(first + kTileRows, share.end);
         load({first, middle}, {middle, end});
         first = end;
-      } while (first < wanted.end);
+      } while (first < share.end);
     } else {
       const int q_block = (item.first.token - visibility.first_token) / kBlockTokens;
       const auto [entries, count] = p_.blocks.list(request, item.first.head, q_block, p_.faults);
@@ -122,7 +143,7 @@ class Producer {
     acquire_keys();
     if (elect_one()) {
       pipeline_.labels[key_.index] = {
-          is_whole(one) && is_whole(two) ? Label::kKeys : Label::kMaskedKeys,
+          is_whole(one) && (kTileBoxes == 1 || is_whole(two)) ? Label::kKeys : Label::kMaskedKeys,
           {one.end, two.end},
           {static_cast<int16_t>(one.end - one.begin), static_cast<int16_t>(two.end - two.begin)}};
       fetch<kTileBoxes>(pipeline_.keys[key_.index], maps_.k[0], maps_.k[1], boxes,
@@ -146,11 +167,11 @@ class Producer {
     pipeline_.key_ring.empty[key_.index].sleep_until(key_.parity ^ 1);
   }
 
-  template <int kBoxes, int kCols>
-  MLA_DEVICE static void fetch(Tile<kCols>& tile, const RowMap& main_map, const RowMap& last,
-                               const Boxes& boxes, Barrier& full, uint64_t policy) {
-    constexpr int kAtoms = Tile<kCols>::kAtoms;
-    full.arrive_expecting(kBoxes * kAtoms * Tile<kCols>::kBoxBytes);
+  template <int kBoxes, class AnyTile>
+  MLA_DEVICE void fetch(AnyTile& tile, const RowMap& main_map, const RowMap& last,
+                        const Boxes& boxes, Barrier& full, uint64_t policy) const {
+    constexpr int kAtoms = AnyTile::kAtoms;
+    full.arrive_expecting(kBoxes * kAtoms * kBoxBytes);
     MLA_UNROLL
     for (int box = 0; box < kBoxes; ++box) {
       const Span tokens = boxes.tokens[box];
@@ -158,9 +179,9 @@ class Producer {
       for (int atom = 0; atom < kAtoms; ++atom) {
         const bool is_own = atom == kAtoms - 1 && &last != &main_map;
         const RowMap& rows = is_own ? last : main_map;
-        tma_load(smem_address(&tile.columns[atom]) + box * Tile<kCols>::kBoxBytes, rows.map,
-                 {is_own ? 0 : atom * kAtomCols, tokens.end - tokens.begin - kBoxRows, tokens.begin,
-                  boxes.head * rows.head_step, boxes.outer * rows.request_step},
+        tma_load(smem_address(&tile.columns[atom]) + box * kBoxBytes, rows.map,
+                 {is_own ? maps_.last_col : atom * kAtomCols, tokens.end - tokens.begin - kBoxRows,
+                  tokens.begin, boxes.head * rows.head_step, boxes.outer * rows.request_step},
                  full, policy);
       }
     }

@@ -2,7 +2,8 @@
 // idles while work is left.
 //
 // Requests come in order. Within one, heads come in sections whose keys fit L2 together. Within a
-// section the last queries come first, since a causal mask makes theirs the longest work items.
+// section the last queries come first, since a causal mask makes theirs the longest work items. The
+// splits of the same queries have consecutive tickets.
 #pragma once
 
 #include "kernels/hopper/prefill/pipeline.cuh"
@@ -14,6 +15,7 @@ struct WorkOrder {
   Divisor heads;
   Divisor heads_per_kv;
   int section_heads;
+  Divisor splits;  // the work items between which the keys of some queries are divided
 };
 
 // Maps tickets to work items. Every lane of a warp must call it, with tickets that only increase.
@@ -23,6 +25,8 @@ class DynamicTileScheduler {
   // Fills in `item` but for its visibility. Returns false if the ticket is past the last work item.
   MLA_DEVICE bool find(const Problem& p, const WorkOrder& order, int ticket, WorkItem& item,
                        QueryRange& queries) {
+    item.split = order.splits.remainder(ticket);
+    ticket = order.splits.quotient(ticket);
     if (!advance_to(p, order.heads.quotient(ticket))) return false;
     queries = p.queries.of(request_, p.faults);
     const int blocks = max(ceil_div(queries.count, kItemRows), 1);

@@ -7,6 +7,8 @@
 // addresses, the QK consumer owns Q and the softmax, and two PV consumers own half of O each.
 // pipeline.cuh describes the barriers.
 
+#include <vector>
+
 #include "kernels/hopper/heuristics.hpp"
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/limits.hpp"
@@ -48,6 +50,7 @@ __global__ __launch_bounds__(kThreads,
   auto& smem = *reinterpret_cast<SharedStorage<Formats, kRows>*>(smem_base);
   prefetch_parameter(p);
   if (threadIdx.x == 0) smem.init_barriers();
+  if constexpr (Formats::kIsPadded) smem.clear_tiles();
   if (threadIdx.x == kWarpLanes && codes.usable) prefetch_tensor_map(codes.map);
   __syncthreads();
 
@@ -75,7 +78,7 @@ __global__ __launch_bounds__(kThreads,
       prefetch_first_queries<kRows>(p, s);
     } else if (codes.has_prologue_keys) {
       prefetch_first_boxes(p, s, codes);
-    } else {
+    } else if (p.aligned) {
       prefetch_first_keys(p, s, codes.policy);
     }
     grow_registers<kPvRegisters>();
@@ -88,16 +91,32 @@ __global__ __launch_bounds__(kThreads,
 struct Variant {
   void (*kernel)(Problem, Schedule, QuantizedMap);
   size_t smem_bytes;
+  int pitch;
 };
 
 constexpr int kMinRows = 16;
+// Padded variants have no blocks of 64 rows, which keeps the build short.
+constexpr int kMaxPaddedRows = 32;
+constexpr int kPaddedAtoms[] = {3, 5, kMaxAtoms};
 
 template <class Formats, int kRows = kMinRows>
 Variant variant_for(int rows) {
-  if constexpr (kRows < kMmaRows) {
+  if constexpr (kRows < (Formats::kIsPadded ? kMaxPaddedRows : kMmaRows)) {
     if (rows > kRows) return variant_for<Formats, 2 * kRows>(rows);
   }
-  return {attention_kernel<Formats, kRows>, sizeof(SharedStorage<Formats, kRows>)};
+  return {attention_kernel<Formats, kRows>, sizeof(SharedStorage<Formats, kRows>),
+          Formats::First::kPitch};
+}
+
+// Returns the narrowest padded variant that holds the widths.
+template <size_t kIndex = 0>
+Variant padded_variant_for(int d_qk, int d_v, int rows) {
+  using Formats = Padded<kPaddedAtoms[kIndex]>;
+  if constexpr (kIndex + 1 < std::size(kPaddedAtoms)) {
+    if (d_qk > Formats::kAtoms * kAtomCols || d_v > Formats::kPvSides * kHalfCols)
+      return padded_variant_for<kIndex + 1>(d_qk, d_v, rows);
+  }
+  return variant_for<Formats>(rows);
 }
 
 Variant variant_for(Format cache, bool has_fp8_products, int rows) {
@@ -111,21 +130,34 @@ Variant variant_for(Format cache, bool has_fp8_products, int rows) {
 }
 
 std::string load(Device& device) {
-  std::string reason = load_sm90(device);
-  for (const Format cache :
-       {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584, Format::kFp8Of528F32}) {
-    for (int rows = kMinRows; rows <= kMmaRows && reason.empty(); rows *= 2) {
-      const Variant variant = variant_for(cache, true, rows);
-      reason = gpu::load(device, variant.kernel, variant.smem_bytes);
-    }
+  std::vector<Variant> variants;
+  for (int rows = kMinRows; rows <= kMmaRows; rows *= 2) {
+    for (const Format cache :
+         {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584, Format::kFp8Of528F32})
+      variants.push_back(variant_for(cache, true, rows));
+    for (const int atoms : kPaddedAtoms)
+      variants.push_back(padded_variant_for(atoms * kAtomCols, 0, rows));
   }
-  return reason;
+  const std::string reason = load_sm90(device);
+  return reason.empty() ? gpu::load_all(device, variants) : reason;
 }
 
-constexpr Features kFeatures =
-    kBasicAttention | kCacheAttention | kQuantizedLatentKeys | Features{Feature::kE4m3Queries};
+constexpr Features kFeatures = kBasicAttention | kCacheAttention | kQuantizedLatentKeys |
+                               Features{Feature::kE4m3Queries, Feature::kUnalignedRows};
+
+// Whether all of the call's rows are 16-byte aligned, but for FP8_584 keys, which need 8 bytes.
+bool is_aligned_enough(const Problem& p) {
+  if (p.aligned) return true;
+  const auto is_right = [](const QuantizedTensor& rows) {
+    return rows.format == Format::kFp8Of584 ? is_aligned(rows.latent, kChunkBytes / 2)
+                                            : is_aligned(rows);
+  };
+  return has_full_widths(p) && is_aligned(p.q) && is_aligned(p.out) &&
+         is_right(p.sources[0].rows) && is_right(p.sources[1].rows);
+}
 
 const char* limits(const Problem& p) {
+  if (!is_aligned_enough(p)) return reason_for(Feature::kUnalignedRows);
   for (int index = 0; index < p.source_count; ++index) {
     const bool is_block = packing_of(p.sources[index].rows.format).is_block();
     if (is_block && p.format != Format::kBf16) return "a block format with fp16";
@@ -134,7 +166,13 @@ const char* limits(const Problem& p) {
         (p.sources[0].rows.scheme.scale == Code::kFloat))
       return "only one of two caches has float32 scales";
   }
-  return latent_limits(p);
+  if (has_full_widths(p)) return nullptr;
+  if (packing_of(p.sources[0].rows.format).is_block())
+    return "d_v is not 512, or a separate RoPE part is not 64 wide";
+  const auto fits = [&](int col) { return col % kChunkBytes == 0 && p.d_qk - col <= kAtomCols; };
+  return fits(p.d_qk) && all_rope_cols(p, fits) ? nullptr
+                                                : "a key's parts are not multiples of 16 columns, "
+                                                  "or a separate RoPE part is over 64 wide";
 }
 
 // Whether the call is too short for blocks of 64 rows, which are the cheapest for each tile but
@@ -148,9 +186,10 @@ bool is_short_call(const Problem& p, int blocks) {
 Tiling tiling(const Problem& p, const Device& device) {
   const int blocks = device.properties().compute_units;
   int rows = kMinRows;
-  while (rows <
-         min(p.deciding_rows(p.typical_rows()), is_short_call(p, blocks) ? kMmaRows / 2 : kMmaRows))
-    rows *= 2;
+  const int most = !has_full_widths(p)        ? kMaxPaddedRows
+                   : is_short_call(p, blocks) ? kMmaRows / 2
+                                              : kMmaRows;
+  while (rows < min(p.deciding_rows(p.typical_rows()), most)) rows *= 2;
   // A work item's prologue and epilogue take about as long as two tiles.
   return {rows, blocks, kMaxBlocksPerWorker, 2, sizeof(PartialRow), kCounterBytes};
 }
@@ -169,8 +208,10 @@ void attend(const Launch& launch) {
       p.typical_rows() <= s.block_rows && (!p.queries.sparse() || p.queries.tokens <= p.batch);
   const Format cache = p.sources[0].rows.format;
   const Variant variant =
-      variant_for(cache, p.allows_fp8_products && p.q.format == Format::kE4m3, s.block_rows);
-  QuantizedMap codes = map_quantized_cache(p, pitch_of(cache));
+      has_full_widths(p)
+          ? variant_for(cache, p.allows_fp8_products && p.q.format == Format::kE4m3, s.block_rows)
+          : padded_variant_for(p.d_qk, p.d_v, s.block_rows);
+  QuantizedMap codes = map_quantized_cache(p, variant.pitch);
   codes.policy = read_once ? kEvictFirst : kEvictNormal;
   codes.has_prologue_keys = codes.usable && has_plain_work_items(p, s);
   for (int index = 0; index < p.source_count; ++index) {
@@ -190,7 +231,7 @@ void attend(const Launch& launch) {
 
 Kernel quantized_kernel() {
   return {.name = "hopper_quantized",
-          .description = "wgmma on sm_90; FP8 and FP4 caches; d_qk/d_v of 576/512 or 512/512",
+          .description = "wgmma on sm_90; FP8 and FP4 caches",
           .platform = Platform::kCuda,
           .load = quantized::load,
           .steps = Steps<Problem>{.supports = quantized::kFeatures,
@@ -198,7 +239,8 @@ Kernel quantized_kernel() {
                                   .tiling = quantized::tiling,
                                   .plan = gpu::plan,
                                   .attend = quantized::attend,
-                                  .combine = nullptr}};
+                                  .combine = nullptr,
+                                  .isolates_hidden_keys = true}};
 }
 
 }  // namespace mla::gpu::hopper

@@ -16,8 +16,9 @@ inline constexpr int kFp8Atoms = ceil_div(kMaxAtoms, 2);  // the atoms that kMax
 
 // Returns the bytes from one key of a tile to the next. An odd number of chunks puts eight
 // consecutive rows in different banks.
-MLA_INLINE constexpr int pitch_of(Format format) {
-  return (ceil_div(max(packing_of(format).token_bytes, kMaxDqk), kChunkBytes) | 1) * kChunkBytes;
+MLA_INLINE constexpr int pitch_of(Format format, int atoms = kMaxAtoms) {
+  return (ceil_div(max(packing_of(format).token_bytes, atoms * kAtomCols), kChunkBytes) | 1) *
+         kChunkBytes;
 }
 
 MLA_DEVICE uint32_t times_power(uint32_t bf16_pair, int exponent) {
@@ -49,16 +50,21 @@ struct alignas(8) ValueScales {
   // The indices are the step of P V, the group of columns, the lane among four, the half of the
   // step, and the key of a pair.
   uint16_t at[kAtomSteps][4][4][2][2];
+
+  // Returns the scale that a lane of the QK consumer writes for one of its two keys.
+  MLA_DEVICE uint16_t& of(int warp, int lane, int key) {
+    return at[warp][lane % 4][lane / 8][key][lane / 4 % 2];
+  }
 };
 
-// How the tiles of a format are read.
-template <Format kFormat>
+// How the tiles of a format are read. They have room for kAtoms atoms of a key's columns.
+template <Format kFormat, int kAtoms = kMaxAtoms>
 struct Reading {
   static constexpr Code kCode = packing_of(kFormat).scheme.latent;
   static constexpr bool kIsBlock = packing_of(kFormat).is_block();
   static constexpr Code kScale = kIsBlock ? packing_of(kFormat).scheme.scale : Code::kNone;
   static constexpr int kGroupLog2 = packing_of(kFormat).scheme.group_log2;
-  static constexpr int kPitch = pitch_of(kFormat);
+  static constexpr int kPitch = pitch_of(kFormat, kAtoms);
   // Scales that the cache stores after a page's rows are placed after each row in a tile.
   static constexpr int kScaleOffset = packing_of(kFormat).trailing_bytes != 0
                                           ? packing_of(kFormat).row_bytes()
@@ -115,6 +121,9 @@ struct Family {
   using First = Reading<kFirst>;
   static_assert(((pitch_of(kOthers) == First::kPitch) && ...), "a pipeline has one pitch");
   static constexpr bool kHasFp8Scores = false;
+  static constexpr bool kIsPadded = false;
+  static constexpr int kAtoms = kMaxAtoms;
+  static constexpr int kPvSides = kSides;  // the PV consumers that have columns
 
   template <class Body>
   MLA_DEVICE static void with_format([[maybe_unused]] Format format, Body body) {
@@ -134,6 +143,16 @@ struct AllE4m3 : Family<Format::kE4m3> {
 };
 
 using WholeScaled = Family<Format::kE4m3, Format::kE5m2>;
+
+// The same for other widths. A tile's rows are padded with zeros to kPaddedAtoms atoms.
+template <int kPaddedAtoms>
+struct Padded : WholeScaled {
+  using First = Reading<Format::kE4m3, kPaddedAtoms>;
+  static constexpr bool kIsPadded = true;
+  static constexpr int kAtoms = kPaddedAtoms;
+  static constexpr int kPvSides = kAtoms < kMaxAtoms ? 1 : kSides;
+};
+
 using Blocks576 = Family<Format::kFp8Of656>;
 using FloatScaled512 = Family<Format::kFp8Of528F32>;
 using Blocks512 = Family<Format::kFp8Of584, Format::kFp8Of528, Format::kFp4Of288>;

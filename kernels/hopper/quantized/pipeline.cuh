@@ -23,9 +23,11 @@ struct SharedStorage {
 
   static constexpr int kPitch = Formats::First::kPitch;
   // There are four stages where they fit. Block formats have three: they mostly serve sparse calls,
-  // which are faster so.
+  // which are faster so. Narrow tiles have six, to keep as many bytes in flight.
   static constexpr int kStages =
-      Formats::First::kIsBlock || (kRows == kMmaRows && !Formats::kHasFp8Scores) ? 3 : 4;
+      Formats::kAtoms < kMaxAtoms                                                  ? 6
+      : Formats::First::kIsBlock || (kRows == kMmaRows && !Formats::kHasFp8Scores) ? 3
+                                                                                   : 4;
   // Each stage can hold a different split, while one more is in its epilogue.
   static constexpr int kOpenSplits = kStages + 1;
 
@@ -70,13 +72,22 @@ struct SharedStorage {
     for (Stage& stage : stages) {
       stage.full.init(kGroupThreads);
       stage.p_full.init(kGroupThreads);
-      stage.empty.init(kSides * kGroupThreads);
+      stage.empty.init(Formats::kPvSides * kGroupThreads);
     }
     MLA_UNROLL
     for (Barrier& barrier : split_full) barrier.init(1);
     MLA_UNROLL
     for (Barrier& barrier : normalizers_full) barrier.init(kGroupThreads);
     queries_issued.init(kGroupThreads);
+  }
+
+  // Zeroes the tiles, since no copy of a single row writes its padding. The whole block must call
+  // it.
+  MLA_DEVICE void clear_tiles() {
+    MLA_NO_UNROLL
+    for (unsigned i = threadIdx.x; i < sizeof tiles / kChunkBytes; i += kThreads)
+      reinterpret_cast<Chunk*>(tiles)[i] = {};
+    fence_async_proxy();
   }
 
   // Returns each row's mask bits, which are valid if the label has kMasked. The probabilities later

@@ -2,8 +2,8 @@
 // pipeline unchanged, and zeros for the absent ones.
 //
 // TMA loads a warp's rows as one box if they are consecutive in a page, and else as one bulk copy
-// each. Only if some are absent does the warp use cp.async, which takes issue slots from the
-// consumers.
+// each. Only if some are absent or not 16-byte aligned does the warp use cp.async, which takes
+// issue slots from the consumers.
 #pragma once
 
 #include "kernels/hopper/prefetch.cuh"
@@ -17,7 +17,9 @@ class Producer {
   using SharedStorage = quantized::SharedStorage<Formats, kRows>;
   static constexpr int kPitch = SharedStorage::kPitch;
   // More tiles in flight would only queue, and delay Q and other blocks' keys.
-  static constexpr int kTilesUnderWay = kListed && kRows == kMmaRows ? 1 : 2;
+  static constexpr int kTilesUnderWay = Formats::kAtoms < kMaxAtoms    ? 4
+                                        : kListed && kRows == kMmaRows ? 1
+                                                                       : 2;
 
  public:
   static constexpr bool kNeedsEverySplit = false;
@@ -98,10 +100,15 @@ class Producer {
   MLA_DEVICE int copy_keys(uint32_t rows, const QuantizedTensor& keys,
                            const QuantizedMap::Layout& layout, RowIndex at, uint32_t present,
                            Barrier& full) const {
-    if (present == kAllPresent) {
+    // Packed pages of an odd number of FP8_584 tokens leave every other page 8-byte aligned.
+    const bool is_off_grid = Formats::First::kHasByteScales && !p_.aligned;
+    const bool is_bulk = present == kAllPresent && !is_off_grid;
+    if (is_bulk) {
       copy_in_bulk(rows, keys.latent.row(at), layout.bytes, full);
+    } else if (is_off_grid) {
+      copy_rows<kChunkBytes / 2>(rows, keys.latent.row(at), layout.bytes, present);
     } else {
-      copy_rows(rows, keys.latent.row(at), layout.bytes, present);
+      copy_rows<kChunkBytes>(rows, keys.latent.row(at), layout.bytes, present);
     }
     const int lane = unhoisted_lane_index();
     const uint32_t rest = rows + lane % kWarpRows * kPitch + layout.bytes;
@@ -117,11 +124,12 @@ class Producer {
       MLA_UNROLL
       for (int first = 0; first < kAtomCols; first += 2 * kChunkBytes) {
         const int byte = first + lane / kWarpRows * kChunkBytes;
-        cp_async_chunk(rest + byte, keys.rope.row(at) + byte, at.outer >= 0, codes_.policy);
+        if (!Formats::kIsPadded || keys.rope_col + byte < p_.d_qk)
+          cp_async_chunk(rest + byte, keys.rope.row(at) + byte, at.outer >= 0, codes_.policy);
       }
     }
     full.await_chunks();
-    return present == kAllPresent ? kWarpRows * layout.bytes : 0;
+    return is_bulk ? kWarpRows * layout.bytes : 0;
   }
 
   // copy_in_bulk and copy_rows fill the warp's tile rows, where lane r gives the address of row r.
@@ -141,19 +149,27 @@ class Producer {
     }
   }
 
+  // Each lane copies kBytes at a time.
+  template <int kBytes>
   MLA_DEVICE void copy_rows(uint32_t rows, const char* mine, int bytes, uint32_t present) const {
+    constexpr int kLanes = kAtomRowBytes / kBytes;  // for each row
     const int lane = unhoisted_lane_index();
-    const int first_byte = lane % kRowLanes * kChunkBytes;
+    const int first_byte = lane % kLanes * kBytes;
     // Unrolled, this loop takes more registers than the producer has.
     MLA_NO_UNROLL
-    for (int first_row = 0; first_row < kWarpRows; first_row += kWarpLanes / kRowLanes) {
-      const int row = first_row + lane / kRowLanes;
+    for (int first_row = 0; first_row < kWarpRows; first_row += kWarpLanes / kLanes) {
+      const int row = first_row + lane / kLanes;
       const char* source = pointer_of_lane(mine, row) + first_byte;
+      const uint32_t place = rows + row * kPitch + first_byte;
+      const bool is_present = (present >> row & 1U) != 0;
       MLA_UNROLL
       for (int byte = 0; byte < kPitch; byte += kAtomRowBytes) {
-        if (first_byte + byte < bytes)
-          cp_async_chunk(rows + row * kPitch + first_byte + byte, source + byte,
-                         (present >> row & 1U) != 0, codes_.policy);
+        if (first_byte + byte >= bytes) continue;
+        if constexpr (kBytes == kChunkBytes) {
+          cp_async_chunk(place + byte, source + byte, is_present, codes_.policy);
+        } else {
+          cp_async_half_chunk(place + byte, source + byte, is_present);
+        }
       }
     }
   }

@@ -18,6 +18,7 @@ class PvConsumer {
       : p_(p), s_(s), smem_(smem), atom_(uniform(static_cast<int>(threadIdx.x / kWarpLanes))) {}
 
   MLA_DEVICE void mainloop() {
+    if (Formats::kPvSides < kSides && atom_ >= kGroupWarps) return;
     for (RingCursor<SharedStorage::kOpenSplits> at;; at.advance()) {
       smem_.split_full[at.index].sleep_until(at.parity);
       const OpenSplit& open = smem_.splits[at.index];
@@ -39,9 +40,12 @@ class PvConsumer {
     const int lane = unhoisted_lane_index();
     stage.full.sleep_until(tile_.parity);
     const uint32_t flags = stage.label.flags;
+    // The product starts to read keys at once, but the QK consumer may yet clear those of a masked
+    // tile.
+    if ((flags & TileLabel::kMasked) != 0) stage.p_full.sleep_until(tile_.parity);
     with_tile_format<Formats>(p_, stage.format, [&](auto format) {
-      PvProduct<format.value, kRows> product(smem_.tiles[tile_.index], key_order<Formats>(), atom_,
-                                             lane);
+      PvProduct<format.value, kRows, Formats::kAtoms> product(smem_.tiles[tile_.index],
+                                                              key_order<Formats>(), atom_, lane);
       stage.p_full.sleep_until(tile_.parity);
       if (any_lane(stage.has_factors)) [[unlikely]]
         rescale(stage.factors);
@@ -107,7 +111,7 @@ class PvConsumer {
       if (value_column(i) % kWarpLanes == 0)
         found = p_.out.row(block.locate(p_, value_column(i) + lane));
       char* row = const_cast<char*>(pointer_of_lane(found, query_row(lane, i)));
-      if (query_row(lane, i) < block.rows)
+      if (query_row(lane, i) < block.rows && (!Formats::kIsPadded || offset < p_.d_v * kValueBytes))
         store_global(reinterpret_cast<Chunk*>(row + offset), rounded<T>(row_values(i, 1)));
     }
   }

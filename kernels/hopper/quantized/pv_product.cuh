@@ -20,7 +20,7 @@ MLA_DEVICE int first_value_col(int atom, int lane) {
   return atom * kAtomCols + lane / 4 * kChunkValues;
 }
 
-template <Format kFormat, int kRows>
+template <Format kFormat, int kRows, int kTileAtoms>
 class PvProduct {
  public:
   // `atom` selects the warp's 64 columns.
@@ -73,7 +73,7 @@ class PvProduct {
   }
 
  private:
-  using Read = Reading<kFormat>;
+  using Read = Reading<kFormat, kTileAtoms>;
   using T = Read::Weight;
 
   static constexpr bool kIsFp4 = Read::kCode == Code::kE2m1;

@@ -92,17 +92,20 @@ class QkConsumer {
 
   template <Format kFormat>
   MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto signal_pv, auto meanwhile) const {
-    std::conditional_t<Formats::kHasFp8Scores, Fp8QkProduct, QkProduct<kFormat, kRows>> product(
-        smem_.tiles[tile_.index] + warp_ * kWarpRows * SharedStorage::kPitch, lane, scale_,
-        !has_row_factors_);
+    std::conditional_t<Formats::kHasFp8Scores, Fp8QkProduct,
+                       QkProduct<kFormat, kRows, Formats::kAtoms>>
+        product(smem_.tiles[tile_.index] + warp_ * kWarpRows * SharedStorage::kPitch, lane, scale_,
+                !has_row_factors_);
     const auto chores = [&] {
       if constexpr (Read::kHasFloatScales)
         product.leave_scales(warp_, lane, smem_.stages[tile_.index].scales);
       meanwhile();
     };
-    return packing_of(kFormat).width(p_.d_qk) == kMaxDqk
-               ? product.template run<kMaxAtoms>(smem_.q, scores, signal_pv, chores)
-               : product.template run<kMaxAtoms - 1>(smem_.q, scores, signal_pv, chores);
+    if constexpr (!Formats::kIsPadded) {
+      if (packing_of(kFormat).width(p_.d_qk) < kMaxDqk)
+        return product.template run<kMaxAtoms - 1>(smem_.q, scores, signal_pv, chores);
+    }
+    return product.template run<Formats::kAtoms>(smem_.q, scores, signal_pv, chores);
   }
 
   // Undoes the rows' own powers of two, and then adds the gains that the key product left out.
@@ -115,6 +118,35 @@ class QkConsumer {
       MLA_UNROLL
       for (int i = 0; i < Scores::kPerRow; ++i)
         scores.at(key, i) = fmaf(scores.at(key, i), by_row[i], gain);
+    }
+  }
+
+  // Keeps a hidden key's NaN or infinity out of P V, where its weight of 0 would give NaN in every
+  // row. Such a key has no finite logit in any row. Its row of the tile becomes zeros, and its
+  // scores NaN for the rows that see it.
+  MLA_DEVICE void clear_bad_keys(KeyFactors& factors, Scores& scores) const {
+    constexpr KeyOrder kOrder = key_order<Formats>();
+    constexpr int kQuadLanes = 4;
+    const int lane = unhoisted_lane_index();
+    MLA_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      float least = kInfinity;
+      MLA_UNROLL
+      for (int i = 0; i < Scores::kPerRow; ++i) least = fminf(least, fabsf(scores.at(key, i)));
+      const uint32_t good = __ballot_sync(kAllLanes, least * factors.to_logit[key] < kInfinity);
+      if ((good >> (lane & -kQuadLanes) & 0xfU) != 0) [[likely]]
+        continue;
+      auto* row = reinterpret_cast<Chunk*>(
+          smem_.tiles[tile_.index] +
+          (warp_ * kWarpRows + kOrder.key(lane / 4) + key * kOrder.step()) * Read::kPitch);
+      MLA_NO_UNROLL
+      for (int i = lane % kQuadLanes; i < Read::kPitch / kChunkBytes; i += kQuadLanes) row[i] = {};
+      if constexpr (Read::kHasFloatScales)
+        smem_.stages[tile_.index].scales.of(warp_, lane, key) = 0;
+      factors.to_logit[key] = 1;
+      factors.gain_log2[key] = 0;
+      MLA_UNROLL
+      for (int i = 0; i < Scores::kPerRow; ++i) scores.at(key, i) = kNan;
     }
   }
 
@@ -143,8 +175,10 @@ class QkConsumer {
     const bool is_last = any_lane((label.flags & TileLabel::kLast) != 0);
     if (!Formats::kHasFp8Scores && has_row_factors_) [[unlikely]]
       apply_row_factors(lane, factors, scores);
-    if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]]
+    if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]] {
+      if ((label.flags & TileLabel::kMasked) != 0) clear_bad_keys(factors, scores);
       softmax.apply_mask(label, smem_.seen(tile_.index), key_order<Formats>(), lane, scores);
+    }
     softmax.apply_softmax(lane, scores, factors, offsets, progress.is_first,
                           label.present_bits() != 0, smem_.probabilities[tile_.index],
                           stage.has_factors, stage.factors);

@@ -15,7 +15,7 @@
 
 namespace mla::gpu::hopper::quantized {
 
-template <Format kFormat, int kRows>
+template <Format kFormat, int kRows, int kTileAtoms>
 class QkProduct {
  public:
   // `rows` points at the warp's keys, and `scale` turns an unscaled score into a logit. Without
@@ -35,7 +35,7 @@ class QkProduct {
     Codes codes[kAtoms];
     Accumulator<kRows> apart[2];
     MLA_UNROLL
-    for (int atom = 0; atom < kAtomsAhead; ++atom) codes[atom] = load(atom);
+    for (int atom = 0; atom < min(kAtomsAhead, kAtoms); ++atom) codes[atom] = load(atom);
     if constexpr (Read::kScale == Code::kE8m0) find_tops();
     if constexpr (Read::kHasFloatScales) {
       MLA_UNROLL
@@ -64,7 +64,7 @@ class QkProduct {
         }
       }
       wgmma_commit();
-      if (atom == kAtoms - kAtomsAfterSignal - 1) signal_pv();
+      if (atom == max(kAtoms - kAtomsAfterSignal - 1, 0)) signal_pv();
       wgmma_wait<1>();
       if (kSumsApart && starts_group && group < kGroups) add_group(group - 1, apart, scores);
     }
@@ -100,12 +100,11 @@ class QkProduct {
     const uint32_t both = Fp16::encode_pair(relative(0), relative(1));
     MLA_UNROLL
     for (int key = 0; key < 2; ++key)
-      scales.at[warp][quarter_][lane / 8][key][lane / 4 % 2] =
-          static_cast<uint16_t>(both >> 16 * key);
+      scales.of(warp, lane, key) = static_cast<uint16_t>(both >> 16 * key);
   }
 
  private:
-  using Read = Reading<kFormat>;
+  using Read = Reading<kFormat, kTileAtoms>;
 
   // Smem reads are slow while wgmmas and copies run, so they are issued as far ahead as registers
   // allow. FP8_528_F32 has registers for half as many.

@@ -2,6 +2,7 @@
 //
 // Q is converted to fp16, with its columns permuted as qk_product.cuh explains. The last atom
 // always holds the row's last 64 columns. For block formats it is bf16, like their RoPE keys.
+// A padded variant instead has the row's columns in order, and then zeros.
 //
 // Each warp copies its atoms unchanged with cp.async, and then converts them in place. Loads into
 // registers could have too few in flight, and would queue behind the PV consumers' stores.
@@ -35,7 +36,7 @@ class QueryStore {
     const int bits = bits_of(p.q.scheme.latent);
     const int chunk = lane % kRowLanes;
     const RowParts mine = p.q.row(block.locate(p, first_row(warp) + lane % kWarpRows));
-    const char* last = query_atom(p, mine, kMaxAtoms - 1, bits);
+    const char* last = Formats::kIsPadded ? mine.rope : query_atom(p, mine, kMaxAtoms - 1, bits);
     MLA_NO_UNROLL
     for (int done = 0; done < kOwnBands * kBandRows; done += kWarpLanes / kRowLanes) {
       const int own = done + lane / kRowLanes;
@@ -45,13 +46,19 @@ class QueryStore {
       const uint32_t place = smem_address(&smem.q) + smem.q.chunk_offset(row, chunk);
       const bool is_present = row < block.rows && chunk * kChunkBytes < kAtomCols * bits / 8;
       MLA_UNROLL
-      for (int first = 0; first < kMaxAtoms; first += kAtomStep) {
+      for (int first = 0; first < kAtoms; first += kAtomStep) {
         const int atom = first + warp % kAtomStep;
-        const bool is_last = atom * kAtomCols >= p.d_qk - kAtomCols && atom >= kMaxAtoms - 2;
-        if (atom < kMaxAtoms)
-          cp_async_chunk(place + atom * kAtomBytes,
-                         is_last ? last_source : latent_source + atom * kAtomCols * bits / 8,
-                         is_present, kEvictNormal);
+        const char* source = latent_source + atom * kAtomCols * bits / 8;
+        const int col = atom * kAtomCols + chunk * (bits == 8 ? 2 : 1) * kChunkValues;
+        if (Formats::kIsPadded) {
+          if (col >= mine.rope_col)
+            source = last_source + (atom * kAtomCols - mine.rope_col) * bits / 8;
+        } else if (atom * kAtomCols >= p.d_qk - kAtomCols && atom >= kMaxAtoms - 2) {
+          source = last_source;
+        }
+        if (atom < kAtoms)
+          cp_async_chunk(place + atom * kAtomBytes, source,
+                         is_present && (!Formats::kIsPadded || col < p.d_qk), kEvictNormal);
       }
     }
   }
@@ -113,6 +120,7 @@ class QueryStore {
   }
 
  private:
+  static constexpr int kAtoms = Formats::kAtoms;
   static constexpr int kTopExponent = 15;  // the largest exponent of fp16
   static constexpr int kBoostLog2 = 6;
   static constexpr float kBf16Boost = 1 << kBoostLog2;
@@ -201,8 +209,8 @@ class QueryStore {
     };
     int atom = warp % kAtomStep;
     MLA_NO_UNROLL
-    for (; atom < kMaxAtoms - 1; atom += kAtomStep) convert_atom(Fp16(), atom);
-    if (atom < kMaxAtoms) convert_atom(Last(), atom);
+    for (; atom < kAtoms - 1; atom += kAtomStep) convert_atom(Fp16(), atom);
+    if (atom < kAtoms) convert_atom(Last(), atom);
   }
 };
 

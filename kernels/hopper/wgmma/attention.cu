@@ -10,10 +10,10 @@ namespace mla::gpu::hopper {
 namespace {
 
 struct WideConsumers {
-  template <class T, int kDqk, bool kTakesMask>
-  using QkConsumer = hopper::QkConsumer<T, kDqk, kTakesMask>;
-  template <class T>
-  using PvProduct = hopper::PvProduct<T>;
+  template <class T, class W, bool kTakesMask>
+  using QkConsumer = hopper::QkConsumer<T, W, kTakesMask>;
+  template <class T, class W>
+  using PvProduct = hopper::PvProduct<T, W>;
 
   static constexpr bool kSwapAb = false;
 };
@@ -27,15 +27,16 @@ Tiling tiling(const Problem& p, const Device& device) {
 
 Kernel wgmma_kernel() {
   return {.name = "hopper_wgmma",
-          .description = "wgmma and TMA on sm_90; 16-bit caches; d_qk/d_v of 576/512 or 512/512",
+          .description = "wgmma and TMA on sm_90; 16-bit caches",
           .platform = Platform::kCuda,
           .load = load_16_bit<WideConsumers>,
           .steps = Steps<Problem>{.supports = k16BitFeatures,
-                                  .limits = limits_16_bit,
+                                  .limits = limits_16_bit<WideConsumers>,
                                   .tiling = tiling,
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<WideConsumers>,
-                                  .combine = nullptr}};
+                                  .combine = nullptr,
+                                  .isolates_hidden_keys = true}};
 }
 
 }  // namespace mla::gpu::hopper

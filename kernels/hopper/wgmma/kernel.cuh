@@ -22,7 +22,7 @@ static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGro
                   64 * 1024,
               "the warpgroups share out the SM's whole register file");
 
-template <class Consumers, class T, int kDqk, Keys kKeys>
+template <class Consumers, class T, class W, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
@@ -32,14 +32,14 @@ __global__ __launch_bounds__(kThreads,
   SharedStorage& smem = *reinterpret_cast<SharedStorage*>(smem_base);
   constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
   constexpr int kClusterBlocks = kMulticast ? 2 : 1;
-  using OwnProducer = Producer<kDqk, kKeys, Consumers::kSwapAb>;
+  using OwnProducer = Producer<W, kKeys, Consumers::kSwapAb>;
   const bool has_prologue_keys = kKeys == Keys::kPaged && maps.has_prologue_keys;
 
   prefetch_parameter(p);
   if (threadIdx.x == 0) smem.init_barriers(kClusterBlocks, has_prologue_keys ? 2 : 1);
   if (threadIdx.x == kWarpLanes && maps.usable) {
     prefetch_tensor_map(maps.halves);
-    if (kDqk > kMaxDv) prefetch_tensor_map(maps.rope);
+    if (W::kHasRope) prefetch_tensor_map(maps.rope);
   }
   __syncthreads();
   if constexpr (kMulticast) sync_cluster();
@@ -59,7 +59,7 @@ __global__ __launch_bounds__(kThreads,
     if (group == kQkGroup) {
       OwnProducer(p, maps, smem).load_prologue_queries(s);
       grow_registers<kQkRegisters>();
-      typename Consumers::template QkConsumer<T, kDqk, OwnProducer::kTakesMask>(
+      typename Consumers::template QkConsumer<T, W, OwnProducer::kTakesMask>(
           p, s, smem, kKeys != Keys::kListed && maps.usable)
           .mainloop();
       FusedCombine::join_as_qk_consumer();
@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kThreads,
         OwnProducer(p, maps, smem).load_prologue_keys(s);
       }
       grow_registers<kPvRegisters>();
-      PvConsumer<typename Consumers::template PvProduct<T>>(p, s, smem, group)
+      PvConsumer<typename Consumers::template PvProduct<T, W>>(p, s, smem, group)
           .mainloop(kClusterBlocks);
       FusedCombine::join_as_pv_consumer();
     }
@@ -80,47 +80,80 @@ __global__ __launch_bounds__(kThreads,
   if constexpr (kMulticast) sync_cluster();
 }
 
-template <class Consumers, class T, Keys kKeys>
-auto kernel_for(int d_qk) {
-  return d_qk == kMaxDqk ? attention_kernel<Consumers, T, kMaxDqk, kKeys>
-                         : attention_kernel<Consumers, T, kMaxDv, kKeys>;
+struct Variant {
+  void (*kernel)(Problem, Schedule, CacheMaps) = nullptr;
+  int half_atoms = 0;
+  bool has_rope_atom = false;
+};
+
+// Padded variants have neither multicast nor masks, which keeps the build short.
+template <class Consumers, class W>
+Variant variant_of(Format format, Keys keys) {
+  Variant variant{nullptr, W::Half::kAtoms, W::kHasRope};
+  with_format(format, [&]<class T>(T) {
+    variant.kernel = keys == Keys::kListed ? attention_kernel<Consumers, T, W, Keys::kListed>
+                                           : attention_kernel<Consumers, T, W, Keys::kPaged>;
+    if constexpr (!W::kIsPadded) {
+      if (keys == Keys::kPagedMasked)
+        variant.kernel = attention_kernel<Consumers, T, W, Keys::kPagedMasked>;
+    }
+    if constexpr (!W::kIsPadded && !Consumers::kSwapAb) {
+      if (keys == Keys::kPagedMulticast)
+        variant.kernel = attention_kernel<Consumers, T, W, Keys::kPagedMulticast>;
+    }
+  });
+  return variant;
 }
 
-template <class Consumers, class T>
-auto kernel_for(int d_qk, Keys keys) {
+// `padded_cols` is a call's padded_latent_cols(), or 0 if it has full widths.
+template <class Consumers>
+Variant variant_for(Format format, Keys keys, int d_qk, int padded_cols) {
   if constexpr (!Consumers::kSwapAb) {
-    if (keys == Keys::kPagedMulticast) return kernel_for<Consumers, T, Keys::kPagedMulticast>(d_qk);
+    if (padded_cols > kMaxDv / 2)
+      return variant_of<Consumers, Widths<kMaxDv, true, true>>(format, keys);
+    if (padded_cols > kMaxDv / 4)
+      return variant_of<Consumers, Widths<kMaxDv / 2, true, true>>(format, keys);
+    if (padded_cols > 0) return variant_of<Consumers, Widths<kMaxDv / 4, true, true>>(format, keys);
   }
-  if (keys == Keys::kPagedMasked) return kernel_for<Consumers, T, Keys::kPagedMasked>(d_qk);
-  return keys == Keys::kListed ? kernel_for<Consumers, T, Keys::kListed>(d_qk)
-                               : kernel_for<Consumers, T, Keys::kPaged>(d_qk);
+  return d_qk == kMaxDqk ? variant_of<Consumers, Widths<kMaxDv, true, false>>(format, keys)
+                         : variant_of<Consumers, Widths<kMaxDv, false, false>>(format, keys);
 }
 
 template <class Consumers>
 std::string load_16_bit(Device& device) {
+  constexpr std::pair<int, int> kAllWidths[] = {
+      {kMaxDqk, 0}, {kMaxDv, 0}, {0, kMaxDv}, {0, kMaxDv / 2}, {0, kMaxDv / 4}};
   std::string reason = load_sm90(device);
-  for_each_format([&]<class T>(T) {
-    for (const int d_qk : {kMaxDqk, kMaxDv}) {
+  for (const Format format : {Format::kBf16, Format::kFp16}) {
+    for (const auto& [d_qk, padded_cols] : kAllWidths) {
       for (const Keys keys :
            {Keys::kPaged, Keys::kPagedMulticast, Keys::kPagedMasked, Keys::kListed}) {
-        if (reason.empty())
-          reason = gpu::load(device, kernel_for<Consumers, T>(d_qk, keys), sizeof(SharedStorage));
+        const Variant variant = variant_for<Consumers>(format, keys, d_qk, padded_cols);
+        if (reason.empty()) reason = gpu::load(device, variant.kernel, sizeof(SharedStorage));
       }
     }
-  });
+  }
   return reason;
 }
 
 inline constexpr Features k16BitFeatures =
     kBasicAttention | kCacheAttention | k16BitKeys | Features{Feature::kBias};
 
-inline const char* limits_16_bit(const Problem& p) {
+template <class Consumers>
+const char* limits_16_bit(const Problem& p) {
+  if (!has_full_widths(p)) {
+    if (Consumers::kSwapAb || p.bias.exists())
+      return "d_qk/d_v is not 576/512 or 512/512, or a separate RoPE part is not 64 wide";
+    if (padded_latent_cols(p) == 0)
+      return "a key is not a multiple of 64 columns that include V, and then a RoPE part of at "
+             "most 64";
+  }
   if (p.bias.exists() && (!can_add_mask(p) || p.bias.values.head_stride != 0))
     return "the bias is not an fp16 mask that all heads share";
   // Tiles are aligned to pages, so the first tile's mask would start before its row of the bias.
   if (p.bias.exists() && p.sources[0].pages.starts != nullptr)
     return "the call has both a bias and kv_starts";
-  return latent_limits(p);
+  return nullptr;
 }
 
 // Chooses the query rows of a block. A tile takes about as long with 16 rows as with 64, but fewer
@@ -174,13 +207,19 @@ template <class Consumers>
 void attend_16_bit(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  CacheMaps maps = map_cache(p);
+  const int padded_cols = has_full_widths(p) ? 0 : padded_latent_cols(p);
+  const auto variant = [&](Keys keys) {
+    return variant_for<Consumers>(p.format, keys, p.d_qk, padded_cols);
+  };
+  const Variant widths = variant(Keys::kPaged);
+  CacheMaps maps =
+      map_cache(p, padded_cols > 0 ? padded_cols : kMaxDv, widths.half_atoms, widths.has_rope_atom);
   // The pass over a shared prefix should use the same kernel variant as the second pass, which then
   // finds its code in the caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
   const bool multicasts =
-      maps.usable && !p.bias.exists() && s.blocks_per_worker % 2 == 0 && s.block_rows == kMmaRows &&
-      !is_short_call(p, s) &&
+      maps.usable && padded_cols == 0 && !p.bias.exists() && s.blocks_per_worker % 2 == 0 &&
+      s.block_rows == kMmaRows && !is_short_call(p, s) &&
       (!is_first_pass || p.queries.rows({0, max(p.queries.q_len, 1)}) > kMmaRows);
   const int cluster_blocks = multicasts ? 2 : 1;
   const Keys unmasked = multicasts ? Keys::kPagedMulticast : Keys::kPaged;
@@ -194,12 +233,10 @@ void attend_16_bit(const Launch& launch) {
   // Loading K in the prologue delays Q, so do it only for 16-row tiles or short calls.
   maps.has_prologue_keys = maps.usable && has_plain_work_items(p, s) &&
                            (s.block_rows == kSwapAbRows || is_short_call(p, s));
-  with_format(p.format, [&]<class T>(T) {
-    gpu::launch(
-        launch.device, launch.stream,
-        {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage), cluster_blocks},
-        kernel_for<Consumers, T>(p.d_qk, p.queries.sparse() ? Keys::kListed : paged), p, s, maps);
-  });
+  gpu::launch(
+      launch.device, launch.stream,
+      {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage), cluster_blocks},
+      variant(p.queries.sparse() ? Keys::kListed : paged).kernel, p, s, maps);
 }
 
 }  // namespace mla::gpu::hopper

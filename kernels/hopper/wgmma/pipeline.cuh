@@ -17,6 +17,23 @@
 
 namespace mla::gpu::hopper {
 
+// The widths of a kernel variant's tiles. With kIsPadded a call may be narrower, and the producer
+// fills the rest of each part with zeros.
+template <int kLatentCols, bool kHasRopeAtom, bool kPads>
+struct Widths {
+  static constexpr bool kHasRope = kHasRopeAtom;
+  static constexpr bool kIsPadded = kPads;
+  static constexpr int kDv = kLatentCols;
+  static constexpr int kDqk = kDv + (kHasRope ? kAtomCols : 0);
+  static constexpr int kHalfCols = kDv / kSides;
+  using Half = Part<kHalfCols / kAtomCols>;
+
+  // The steps of Q K^T run in the order that their keys arrive: RoPE, left, right.
+  MLA_INLINE static constexpr int first_step(Side side) {
+    return (kDqk - kDv + side * kHalfCols) / kMmaDepth;
+  }
+};
+
 inline constexpr int kStages = 3;
 inline constexpr int kHalves = kStages * kSides - 1;
 
@@ -110,6 +127,12 @@ struct SharedStorage {
 
   const uint16_t* mask_values[kStages];  // see MaskTile; set if the label has kMixed
 
+  // Returns the room of a tile's side as a half of the variant's width.
+  template <class W>
+  MLA_DEVICE W::Half& half(Cursor at, int side) {
+    return reinterpret_cast<W::Half&>(halves[at.half(side)]);
+  }
+
   // Arrivals from the other block of a cluster, and those on pv_turn, are one for each warp.
   // `prologue_groups` is the number of warpgroups that issue prologue loads.
   MLA_DEVICE void init_barriers(int cluster_blocks, int prologue_groups) {
@@ -128,30 +151,42 @@ struct SharedStorage {
   }
 };
 
-// The steps of Q K^T run in the order that their keys arrive: RoPE, left, right.
-template <int kDqk>
-MLA_INLINE constexpr int first_step(Side side) {
-  return (kDqk - kMaxDv + side * kHalfCols) / kMmaDepth;
-}
-
 // Calls `use` with the tile part that holds a step of Q K^T, and with the step's index within that
 // part.
-template <int kDqk, class Use>
-MLA_DEVICE auto at_step(const SharedStorage& smem, Cursor at, int step, Use use) {
-  if (step < first_step<kDqk>(kLeft)) return use(smem.ropes[at.stage], step);
-  const Side side = step < first_step<kDqk>(kRight) ? kLeft : kRight;
-  return use(smem.halves[at.half(side)], step - first_step<kDqk>(side));
+template <class W, class Use>
+MLA_DEVICE auto at_step(SharedStorage& smem, Cursor at, int step, Use use) {
+  if (step < W::first_step(kLeft)) return use(smem.ropes[at.stage], step);
+  const Side side = step < W::first_step(kRight) ? kLeft : kRight;
+  return use(smem.half<W>(at, side), step - W::first_step(side));
 }
 
-template <int kDqk>
-MLA_DEVICE Descriptor key_operand(const SharedStorage& smem, Cursor at, int step) {
-  return at_step<kDqk>(smem, at, step,
-                       [](const auto& part, int within) { return operand(part, within); });
+template <class W>
+MLA_DEVICE Descriptor key_operand(SharedStorage& smem, Cursor at, int step) {
+  return at_step<W>(smem, at, step,
+                    [](const auto& part, int within) { return operand(part, within); });
+}
+
+// Keeps a hidden key's NaN or infinity out of P V, where its weight of 0 would give NaN in every
+// row. Such a key makes its scores NaN or infinite too. So if any thread's scores of a masked tile
+// are, this replaces the tile's bad values by 0. A row that sees the key still has its score. The
+// whole QK consumer must call it, before it masks the scores.
+template <class T, class W>
+MLA_DEVICE void clear_bad_values(SharedStorage& smem, Cursor at, bool are_scores_finite) {
+  if (!any_in_warpgroup<kQkBarrier>(!are_scores_finite)) [[likely]]
+    return;
+  constexpr uint32_t kExponent = std::is_same_v<T, Bf16> ? 0x7f80 : 0x7c00;
+  constexpr int kValues = kTileKeys * W::kHalfCols;
+  MLA_NO_UNROLL
+  for (int i = unhoisted_thread_in_group(); i < kSides * kValues; i += kGroupThreads) {
+    uint16_t& value = reinterpret_cast<uint16_t*>(&smem.half<W>(at, i / kValues))[i % kValues];
+    if ((value & kExponent) == kExponent) value = 0;
+  }
 }
 
 // Returns the V operand of a half for keys 16 * step onward, from column `col`.
-MLA_DEVICE Descriptor value_operand(const HalfPart& half, int col, int step) {
-  return operand(half, col / kMmaDepth) + step * kMmaDepth / kBandRows * HalfPart::kBandBytes;
+template <class Half>
+MLA_DEVICE Descriptor value_operand(const Half& half, int col, int step) {
+  return operand(half, col / kMmaDepth) + step * kMmaDepth / kBandRows * Half::kBandBytes;
 }
 
 static_assert(sizeof(SharedStorage) <= kMaxSmemBytes, "the pipeline must fit one SM");

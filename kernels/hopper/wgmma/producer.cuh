@@ -15,7 +15,7 @@ namespace mla::gpu::hopper {
 // kPagedMasked is for calls with an fp16 mask.
 enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed };
 
-template <int kDqk, Keys kKeys, bool kSwapAb>
+template <class W, Keys kKeys, bool kSwapAb>
 class Producer {
   static constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
 
@@ -42,7 +42,7 @@ class Producer {
     // Only sparse calls have splits so short that Q is much of the traffic, so only they prefetch
     // Q's right half.
     if (const int lane = unhoisted_lane_index();
-        kKeys == Keys::kListed && (present >> lane & 1U) != 0) {
+        kKeys == Keys::kListed && !W::kIsPadded && (present >> lane & 1U) != 0) {
       const char* right =
           mine.latent + ptrdiff_t{kHalfCols} * kValueBytes + lane / kWarpRows * kCacheLineBytes;
       prefetch_to_l2(right);
@@ -118,8 +118,8 @@ class Producer {
 
     acquire_left(flags);
     // A block that shares its KV with no other is bandwidth-bound. More than a tile and a half in
-    // flight would only queue.
-    if (!kMulticast && by_tma && !maps_.prefetches)
+    // flight would only queue, unless the tiles are narrow.
+    if (!kMulticast && W::kDv == kMaxDv && by_tma && !maps_.prefetches)
       smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
       smem_.seen[cursor_.stage][lane_row()] = smem_.views[lane_row()].seen(first_key);
@@ -133,11 +133,11 @@ class Producer {
       return;
     }
     if (fetches && elect_one()) fetch_left(box);
-    publish(kLeft, kWarpBands * (HalfPart::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
+    publish(kLeft, kWarpBands * (Half::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
     if (maps_.prefetches && fetches && !right_is_free() && elect_one()) prefetch(box, kRight);
     acquire_right();
     if (fetches && elect_one()) fetch_right(box);
-    publish(kRight, kWarpBands * HalfPart::kBandBytes);
+    publish(kRight, kWarpBands * Half::kBandBytes);
     cursor_ = cursor_.next();
   }
 
@@ -147,7 +147,8 @@ class Producer {
   }
 
  private:
-  static constexpr bool kHasRope = kDqk > kMaxDv;
+  using Half = W::Half;
+  static constexpr bool kHasRope = W::kHasRope;
   // How many of a warp's 16 tile rows can hold queries.
   static constexpr int kQueryRows = kSwapAb ? kBandRows : kWarpRows;
 
@@ -215,20 +216,22 @@ class Producer {
   }
 
   MLA_DEVICE BoxOrigin origin(Box box, Side side) const {
-    return {box.kv_head * maps_.head_cols, 0, side * kHalfAtoms, box.band, box.page};
+    return {box.kv_head * maps_.head_cols, 0, side * Half::kAtoms, box.band, box.page};
   }
 
   MLA_DEVICE BoxOrigin rope_origin(Box box) const {
-    return {box.kv_head * maps_.rope_head_cols, 0, 0, box.band, box.page};
+    // A key with no RoPE part gets the zeros of an atom that is out of bounds.
+    const int atom = W::kIsPadded && maps_.latent_cols == p_.d_qk ? 1 : 0;
+    return {box.kv_head * maps_.rope_head_cols, 0, atom, box.band, box.page};
   }
 
   MLA_DEVICE void fetch_left(Box box) {
-    fetch(smem_.halves[cursor_.half(kLeft)], maps_.halves, origin(box, kLeft), kLeft);
+    fetch(smem_.half<W>(cursor_, kLeft), maps_.halves, origin(box, kLeft), kLeft);
     if constexpr (kHasRope) fetch(smem_.ropes[cursor_.stage], maps_.rope, rope_origin(box), kLeft);
   }
 
   MLA_DEVICE void fetch_right(Box box) {
-    fetch(smem_.halves[cursor_.half(kRight)], maps_.halves, origin(box, kRight), kRight);
+    fetch(smem_.half<W>(cursor_, kRight), maps_.halves, origin(box, kRight), kRight);
   }
 
   MLA_DEVICE void prefetch(Box box, Side side) const {
@@ -247,28 +250,32 @@ class Producer {
     cursor_ = cursor_.next();
   }
 
+  MLA_DEVICE int latent_cols() const { return W::kIsPadded ? maps_.latent_cols : W::kDv; }
+
   // Only a row's last atom can be in a second buffer.
   template <int kRows>
   MLA_DEVICE void gather_left(RowParts mine, uint32_t present, uint64_t policy) const {
-    gather<kRows, kHalfAtoms>(smem_.halves[cursor_.half(kLeft)], 0, mine.latent, present, policy);
+    gather<kRows, Half::kAtoms>(smem_.half<W>(cursor_, kLeft), 0, mine.latent, latent_cols(),
+                                present, policy);
     if constexpr (kHasRope)
-      gather<kRows, 1>(smem_.ropes[cursor_.stage], 0, mine.column(kDqk - kAtomCols), present,
-                       policy);
+      gather<kRows, 1>(smem_.ropes[cursor_.stage], 0, mine.column(latent_cols()),
+                       p_.d_qk - latent_cols(), present, policy);
   }
 
   template <int kRows>
   MLA_DEVICE void gather_right(RowParts mine, uint32_t present, uint64_t policy) const {
-    constexpr int kAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
-    HalfPart& right = smem_.halves[cursor_.half(kRight)];
-    gather<kRows, kAtoms>(right, 0, mine.latent + ptrdiff_t{kHalfCols} * kValueBytes, present,
-                          policy);
+    constexpr int kAtoms = kHasRope ? Half::kAtoms : Half::kAtoms - 1;
+    Half& right = smem_.half<W>(cursor_, kRight);
+    gather<kRows, kAtoms>(right, 0, mine.latent + ptrdiff_t{W::kHalfCols} * kValueBytes,
+                          latent_cols() - W::kHalfCols, present, policy);
     if constexpr (!kHasRope)
-      gather<kRows, 1>(right, kAtoms, mine.column(kDqk - kAtomCols), present, policy);
+      gather<kRows, 1>(right, kAtoms, mine.column(W::kDqk - kAtomCols), kAtomCols, present, policy);
   }
 
+  // Fills kCount atoms of a part. In a padded variant, only the first `cols` columns are read.
   template <int kRows, int kCount, int kAtoms>
-  MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine, uint32_t present,
-                         uint64_t policy) const {
+  MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine, int cols,
+                         uint32_t present, uint64_t policy) const {
     const int lane = unhoisted_lane_index();
     const int chunk = lane % kRowLanes;
     const uint32_t rows = smem_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
@@ -279,9 +286,10 @@ class Producer {
       const char* source = pointer_of_lane(mine, row) + ptrdiff_t{chunk} * kChunkBytes;
       MLA_UNROLL
       for (int atom = 0; atom < kCount; ++atom) {
+        const bool is_inside = !W::kIsPadded || atom * kAtomCols + chunk * kChunkValues < cols;
         cp_async_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
-                       source + ptrdiff_t{atom} * kAtomRowBytes, (present >> row & 1U) != 0,
-                       policy);
+                       source + ptrdiff_t{atom} * kAtomRowBytes,
+                       is_inside && (present >> row & 1U) != 0, policy);
       }
     }
   }

@@ -6,7 +6,7 @@
 
 namespace mla::gpu::hopper {
 
-template <class T>
+template <class T, class W>
 class PvProduct {
  public:
   MLA_DEVICE PvProduct(const Problem& p, const Schedule& s, SharedStorage& smem, int side,
@@ -35,8 +35,8 @@ class PvProduct {
 
  private:
   // ptxas allows no wider wgmma in a block of 512 threads.
-  static constexpr int kOutTileCols = 128;
-  static constexpr int kOutTiles = kHalfCols / kOutTileCols;
+  static constexpr int kOutTileCols = min(W::kHalfCols, 128);
+  static constexpr int kOutTiles = W::kHalfCols / kOutTileCols;
   using OutputTile = Accumulator<kOutTileCols>;
 
   // Maxima soon stop growing, so most tiles skip this.
@@ -57,7 +57,7 @@ class PvProduct {
       MLA_UNROLL
       for (int out_tile = 0; out_tile < kOutTiles; ++out_tile) {
         const Descriptor values =
-            value_operand(smem_.halves[at.half(side_)], out_tile * kOutTileCols, step);
+            value_operand(smem_.half<W>(at, side_), out_tile * kOutTileCols, step);
         mma_add<T, true>(out_tiles_[out_tile], operand(smem_.ropes[at.stage], step), values);
       }
     }
@@ -73,13 +73,14 @@ class PvProduct {
     MLA_UNROLL
     for (int out_tile = 0; out_tile < kOutTiles; ++out_tile) {
       out_tiles_[out_tile].template store_result<T>(half, open.normalizers[row], p_.rounding,
-                                                    out + out_tile_offset(out_tile), wanted,
-                                                    staging());
+                                                    out + out_tile_offset(out_tile),
+                                                    cols_of(out_tile, wanted), staging());
     }
   }
 
   MLA_DEVICE void store_partial(const OpenSplit& open, int half, bool wanted) {
-    static_assert(kHalfCols / PartialRow::kGroupCols == 4, "each lane of a row writes one weight");
+    constexpr int kWeights = W::kHalfCols / PartialRow::kGroupCols;
+    static_assert(kWeights <= 4, "each lane of a row writes at most one weight");
     float largest = max_of<kOutTiles * OutputTile::kPerRow>([&](int i) {
       return fabsf(out_tiles_[i / OutputTile::kPerRow].at(half, i % OutputTile::kPerRow));
     });
@@ -88,15 +89,15 @@ class PvProduct {
     const PartialScale scale(largest);
     const int row = own_row(half);
     PartialRow& partial = *s_.partial<PartialRow>(open.split.partial_row + row);
-    if (wanted) {
-      partial.weights[side_ * 4 + lane_index() % 4] = {scale.decode * open.normalizers[row],
-                                                       open.lse2[row]};
+    if (wanted && lane_index() % 4 < kWeights) {
+      partial.weights[side_ * kWeights + lane_index() % 4] = {scale.decode * open.normalizers[row],
+                                                              open.lse2[row]};
     }
     MLA_UNROLL
     for (int out_tile = 0; out_tile < kOutTiles; ++out_tile) {
       out_tiles_[out_tile].template store_row<Fp16>(
           half, scale.encode, reinterpret_cast<char*>(partial.values) + out_tile_offset(out_tile),
-          wanted, staging());
+          cols_of(out_tile, wanted), staging());
     }
   }
 
@@ -104,7 +105,16 @@ class PvProduct {
 
   // Returns the byte offset of an output tile in a row of 16-bit values.
   MLA_DEVICE int out_tile_offset(int out_tile) const {
-    return (side_ * kHalfCols + out_tile * kOutTileCols) * kValueBytes;
+    return (side_ * W::kHalfCols + out_tile * kOutTileCols) * kValueBytes;
+  }
+
+  // Returns how many of an output tile's columns to write in a row.
+  MLA_DEVICE int cols_of(int out_tile, bool wanted) const {
+    if (!wanted) return 0;
+    if constexpr (!W::kIsPadded) return kOutTileCols;
+    int cols = p_.d_v;
+    materialize(cols);  // or every store's predicate would be hoisted into a register
+    return cols - out_tile_offset(out_tile) / kValueBytes;
   }
 
   const Problem& p_;

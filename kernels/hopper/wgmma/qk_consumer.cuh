@@ -12,7 +12,7 @@
 
 namespace mla::gpu::hopper {
 
-template <class T, int kDqk, bool kTakesMask>
+template <class T, class W, bool kTakesMask>
 class QkConsumer {
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
@@ -73,14 +73,13 @@ class QkConsumer {
     bool has_signaled = false;  // both PV consumers were already signaled for the tile before
   };
 
-  static constexpr bool kHasRope = kDqk > kMaxDv;
   static constexpr bool kSumsRounded = std::is_same_v<T, Bf16>;
 
-  static constexpr int kSteps = kDqk / kMmaDepth;
-  static constexpr int kFirstRightStep = first_step<kDqk>(kRight);
+  static constexpr int kSteps = W::kDqk / kMmaDepth;
+  static constexpr int kFirstRightStep = W::first_step(kRight);
   // The first steps read Q from smem. Those wgmmas queue up, which leaves time to test a barrier.
   // A mask needs the registers of one more step.
-  static constexpr int kRegisterSteps = kTakesMask ? 20 : 21;
+  static constexpr int kRegisterSteps = min(kTakesMask ? 20 : 21, kSteps - 1);
   static constexpr int kSmemSteps = kSteps - kRegisterSteps;
   static_assert(kSmemSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
@@ -132,7 +131,7 @@ class QkConsumer {
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Fragment fragment =
-          load_fragment(at_step<kDqk>(smem_, cursor_, step, [](const auto& part, int within) {
+          load_fragment(at_step<W>(smem_, cursor_, step, [](const auto& part, int within) {
             return fragment_address(part, within);
           }));
       if (step < kSmemSteps) {
@@ -179,7 +178,7 @@ class QkConsumer {
         }
         wgmma_fence();
       }
-      const Descriptor keys = key_operand<kDqk>(smem_, cursor_, step);
+      const Descriptor keys = key_operand<W>(smem_, cursor_, step);
       if (step == 0) {
         mma_assign<T>(scores, operand(smem_.q_rest, step), keys);
       } else if (step < kSmemSteps) {
@@ -193,6 +192,9 @@ class QkConsumer {
   }
 
   MLA_DEVICE void apply_mask(Scores& scores) const {
+    if ((label(cursor_.stage).flags & TileLabel::kMasked) != 0)
+      clear_bad_values<T, W>(smem_, cursor_, scores.is_finite(0));
+    scores.pin();
     const TileLabel tile = label(cursor_.stage);
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -286,7 +288,7 @@ class QkConsumer {
 
   MLA_DEVICE void store_probabilities(Scores& scores, Row (&rows)[2]) {
     // Another warp's product may still be reading the RoPE keys that these replace.
-    if constexpr (kHasRope) sync_warpgroup(kQkBarrier);
+    if constexpr (W::kHasRope) sync_warpgroup(kQkBarrier);
     MLA_UNROLL
     for (int step = 0; step < kAtomSteps; ++step) {
       Fragment weights;

@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "kernels/common/attention/queries.hpp"
 #include "kernels/common/attention/softmax.hpp"
 #include "kernels/common/numeric/store.hpp"
 #include "src/runtime/device.hpp"
@@ -34,11 +35,10 @@ struct StateMerge {
   const float* sinks = nullptr;
   States result;  // its lse.data is null if not wanted
 
-  // These four serve the merge of a shared-prefix call. Its one input also has max logits, in the
-  // layout of its LSE. Tokens outside *owned_from to *owned_to belong to no request, and are left
-  // unchanged.
-  const int32_t* owned_from = nullptr;
-  const int32_t* owned_to = nullptr;
+  // These four serve the merge inside an attention call. Its one input also has max logits, in the
+  // layout of its LSE. If the call is ragged, tokens that belong to no request are left unchanged.
+  Queries queries;
+  int batch = 0;
   const char* input_max = nullptr;
   Tensor max_logits;
   // Each state is already scaled by the sinks, as if it were the only state. A row that has keys in
@@ -55,8 +55,8 @@ class MergedRow {
   MLA_INLINE MergedRow(const StateMerge& m, int row) : m_(m) {
     const int token = m.heads.quotient(row);
     at_ = {m.q_len.quotient(token), m.q_len.remainder(token), m.heads.remainder(row)};
-    exists_ = row < m.rows &&
-              (m.owned_from == nullptr || (token >= *m.owned_from && token < *m.owned_to));
+    exists_ =
+        row < m.rows && (m.queries.offsets == nullptr || m.queries.owner_of(token, m.batch) >= 0);
   }
 
   MLA_INLINE bool exists() const { return exists_; }

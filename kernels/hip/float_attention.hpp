@@ -1,0 +1,218 @@
+// The float form of the portable kernel: the mainloop and epilogue of one split. It multiplies with
+// float32 FMAs.
+//
+// A block has 16 query rows, and 16 threads for each. Those threads divide the columns of Q and O,
+// which stay in registers, and each takes the softmax of one of a tile's 16 keys. Smem holds that
+// tile, dequantized. For each tile, a first barrier publishes which keys any row sees and ends the
+// use of the tile before, and a second publishes the tile. Keys that no row sees are not read.
+#pragma once
+
+#include "kernels/common/numeric/q8.hpp"
+#include "kernels/common/scheduler/float_results.hpp"
+#include "kernels/gpu/block_scan.hpp"
+#include "kernels/hip/scheduler.hpp"
+#include "kernels/hip/team_sums.hpp"
+
+namespace mla::gpu::hip::floats {
+
+inline constexpr int kSide =
+    16;  // the rows of a block, the keys of a tile, and the threads of a row
+inline constexpr int kThreads = kSide * kSide;
+inline constexpr int kStepCols =
+    kSide * kQuadValues;  // a row's threads take this many columns at once
+inline constexpr int kQuerySteps = kMaxDqk / kStepCols;
+inline constexpr int kValueSteps = kMaxDv / kStepCols;
+
+struct SharedStorage {
+  Quad tile[kSide][kMaxDqk / kQuadValues];
+  uint32_t bits_by_wave[kThreads / kWaveLanes];
+  BlockScheduler scheduler;
+
+  // Returns the OR of the words of all the block's waves. It has one barrier, and another must come
+  // before the next call.
+  MLA_DEVICE uint32_t or_over_waves(uint32_t bits) {
+    if (lane_index() == 0) bits_by_wave[thread_index() / kWaveLanes] = bits;
+    __syncthreads();
+    MLA_UNROLL
+    for (const uint32_t others : bits_by_wave) bits |= others;
+    return bits;
+  }
+};
+
+// Dequantizes eight values from column `col` of a row of `width`. Those past its end are 0.
+MLA_DEVICE Values read_values(const QuantizedTensor& tensor, RowIndex at, int col, int width) {
+  if (tensor.format == Format::kQ8) return read_q8(tensor.latent.row(at), col);
+  const QuantizedRow row(tensor, at);
+  Values values;
+  if (tensor.format == Format::kFloat) {
+    MLA_UNROLL
+    for (int i = 0; i < kChunkValues; ++i)
+      values.at[i] = col + i < width ? *reinterpret_cast<const float*>(row.column(col + i)) : 0;
+    return values;
+  }
+  values = decode(row.load(col, width, false), row.code(col), row.scheme());
+  return row.is_scaled(col) ? scaled(values, row.scale(col)) : values;
+}
+
+// Reduces a value over the threads of a query row.
+template <class Operation>
+MLA_DEVICE float over_row(float value, Operation operation) {
+  MLA_UNROLL
+  for (int mask = 1; mask < kSide; mask *= 2) value = operation(value, shuffle_xor(value, mask));
+  return value;
+}
+
+class FloatAttention {
+ public:
+  MLA_DEVICE FloatAttention(const Problem& p, SharedStorage& smem)
+      : p_(p), smem_(smem), split_(smem.scheduler.split) {}
+
+  MLA_DEVICE void run(const Schedule& s) {
+    load_row(p_.q, split_.block.locate(p_, row_), row_ < split_.block.rows, false);
+    __syncthreads();
+    MLA_UNROLL
+    for (int step = 0; step < kQuerySteps; ++step) q_[step] = scaled(own_columns(row_, step), 1);
+    MLA_NO_UNROLL
+    for (int source = 0; source < p_.source_count; ++source)
+      mainloop(p_.sources[source], split_.runs[source]);
+    if (row_ < split_.block.rows) epilogue(s);
+  }
+
+ private:
+  MLA_DEVICE const Quad& own_columns(int tile_row, int step) const {
+    return smem_.tile[tile_row][step * kSide + part_];
+  }
+
+  // Fills this thread's row of the tile. With `has_value`, a key's separate V goes in from column
+  // kSeparateCols. Every other column is 0.
+  MLA_DEVICE void load_row(const QuantizedTensor& tensor, RowIndex at, bool present,
+                           bool has_value) {
+    MLA_NO_UNROLL
+    for (int col = part_ * kChunkValues; col < kMaxDqk; col += kSide * kChunkValues) {
+      Values values{};
+      if (present && col < p_.d_qk) {
+        values = read_values(tensor, at, col, p_.d_qk);
+      } else if (present && has_value && col >= kSeparateCols && col - kSeparateCols < p_.d_v) {
+        values = decode(QuantizedRow(p_.values.row(at)).load(col - kSeparateCols, p_.d_v, false),
+                        tensor.scheme.latent, tensor.scheme);
+      }
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i)
+        smem_.tile[row_][(col + i) / kQuadValues].at[i % kQuadValues] = values.at[i];
+    }
+  }
+
+  MLA_DEVICE void mainloop(const KeySource& source, const KeyRun& run) {
+    const int end = uniform(run.end);
+    int key = uniform(run.begin);
+    if (key >= end) return;
+    const RowView view = split_.view(p_, row_);
+    MLA_NO_UNROLL
+    for (; key < end; key += kSide) {
+      const KeyRun keys = split_.from(p_, run, key);
+      float bias2 = -kInfinity;  // of this thread's row and key, which is hidden unless it is set
+      if (row_ < split_.block.rows && (view.seen(keys.begin) >> part_ & 1U) != 0 &&
+          source.locate(keys, keys.begin + part_, p_.faults).present())
+        bias2 = p_.bias.exists() ? split_.add_bias(p_, 0, row_, keys.begin + part_) : 0;
+
+      const LaneBits lanes = lanes_where(bias2 != -kInfinity);
+      uint32_t seen = 0;  // a bit for each key that any row sees
+      MLA_UNROLL
+      for (int lane = 0; lane < kWaveLanes; lane += kSide)
+        seen |= static_cast<uint16_t>(lanes >> lane);
+      seen = smem_.or_over_waves(seen);
+      if (seen != 0) {
+        const KeySlot slot = source.locate(keys, keys.begin + row_, p_.faults);
+        load_row(source.rows, {slot.page, slot.token, p_.kv_repeats.quotient(split_.block.kv_head)},
+                 slot.present() && (seen >> row_ & 1U) != 0, !p_.has_cache());
+      }
+      __syncthreads();
+      if (any_lane(bias2 != -kInfinity)) accumulate(weight_of(score(), bias2));
+    }
+  }
+
+  // Returns the score of this thread's row and key.
+  MLA_DEVICE float score() const {
+    float sums[kSide] = {};
+    MLA_UNROLL
+    for (int step = 0; step < kQuerySteps; ++step) {
+      if (step * kStepCols >= p_.d_qk) break;
+      MLA_UNROLL
+      for (int key = 0; key < kSide; ++key) {
+        const Quad values = own_columns(key, step);
+        MLA_UNROLL
+        for (int i = 0; i < kQuadValues; ++i)
+          sums[key] = fmaf(q_[step].at[i], values.at[i], sums[key]);
+      }
+      keep_order();
+    }
+    return sum_transposed(sums);
+  }
+
+  // Advances the row's online softmax by a tile, and returns the weight of this thread's key.
+  MLA_DEVICE float weight_of(float score, float bias2) {
+    float logit2 = score * p_.scale_log2;
+    if (p_.softcap_log2 > 0)
+      logit2 = soft_capped(logit2, p_.softcap_log2, [](float x) { return fast_exp2(x); });
+    logit2 = bias2 == -kInfinity ? bias2 : logit2 + bias2;
+
+    Softmax tile{max_};
+    const float factor =
+        tile.raise_max(over_row(logit2, [](float a, float b) { return fmaxf(a, b); }));
+    const float weight = tile.add(logit2);
+    max_ = tile.max;
+    sum_ = sum_ * factor + over_row(weight, [](float a, float b) { return a + b; });
+    MLA_UNROLL
+    for (Quad& columns : out_) columns = scaled(columns, factor);
+    return weight;
+  }
+
+  // O += P V. A hidden key is left out, since 0 times its values may be NaN.
+  MLA_DEVICE void accumulate(float own_weight) {
+    const int first_step = p_.has_cache() ? 0 : kSeparateCols / kStepCols;
+    MLA_NO_UNROLL
+    for (int key = 0; key < kSide; ++key) {
+      const float weight = shuffle_xor(own_weight, key ^ part_);
+      MLA_UNROLL
+      for (int step = 0; step < kValueSteps; ++step) {
+        if (weight == 0 || step * kStepCols >= p_.d_v) break;
+        const Quad values = own_columns(key, first_step + step);
+        MLA_UNROLL
+        for (int i = 0; i < kQuadValues; ++i)
+          out_[step].at[i] = fmaf(weight, values.at[i], out_[step].at[i]);
+      }
+    }
+  }
+
+  MLA_DEVICE void epilogue(const Schedule& s) const {
+    const RowEnd end = Softmax{max_, static_cast<float>(sum_)}.finish(split_.sink_logit(p_, row_));
+    auto* partial = s.partial<FloatPartialRow>(max(split_.partial_row + row_, 0));
+    const RowIndex at = split_.block.locate(p_, row_);
+    MLA_UNROLL
+    for (int i = 0; i < kValueSteps * kQuadValues; ++i) {
+      const int col = i / kQuadValues * kStepCols + part_ * kQuadValues + i % kQuadValues;
+      const float value = out_[i / kQuadValues].at[i % kQuadValues] * end.normalizer;
+      if (col >= p_.d_v) continue;
+      if (split_.is_partial()) {
+        partial->values[col] = value;
+      } else {
+        store_floats(p_, at, col, &value, 1);
+      }
+    }
+    if (part_ != 0) return;
+    if (split_.is_partial()) partial->lse2 = end.lse2;
+    split_.store_statistics(p_, s, row_, end.lse2, max_);
+  }
+
+  const Problem& p_;
+  SharedStorage& smem_;
+  const Split& split_;
+  int row_ = thread_index() / kSide;
+  int part_ = thread_index() % kSide;
+  float max_ = -kInfinity;
+  double sum_ = 0;  // a float would lose the small weights that follow a leading key
+  Quad q_[kQuerySteps];
+  Quad out_[kValueSteps] = {};
+};
+
+}  // namespace mla::gpu::hip::floats
