@@ -27,8 +27,10 @@ CLIENTS = {
     "src/integrations": [],
 }
 
-# Capturing a graph takes the GPU runtime, whose two spellings this header hides.
-EXCEPTIONS = {("src/harness/replay.cpp", "src/runtime/gpu_api.hpp")}
+# Graphs and green contexts take the GPU runtime, whose two spellings this header hides.
+EXCEPTIONS = {
+    (f"src/harness/{name}.cpp", "src/runtime/gpu_api.hpp") for name in ("replay", "green_context")
+}
 
 INCLUDE = re.compile(r'^#include "((?:src|kernels)/[^"]+)"', re.MULTILINE)
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh", ".hip"}

@@ -165,6 +165,21 @@ TEST_P(AnyKernelTest, Biases) {
                 .bias = {.format = MLA_FORMAT_FP16, .by_query = false, .by_head = false}}});
 }
 
+// Whole, aligned tiles of a bias have paths of their own.
+TEST_P(AnyKernelTest, BiasOfWholeTilesInEveryFormat) {
+  std::vector<Shape> shapes;
+  for (const mla_format format : {MLA_FORMAT_FP32, MLA_FORMAT_BF16, MLA_FORMAT_FP16}) {
+    for (const int queries : {3, is_simulated() ? 20 : 300}) {
+      shapes.push_back(expanded({.kv_lens = {is_simulated() ? 130 : 4000, 320},
+                                 .q_len = queries,
+                                 .heads = 2,
+                                 .causal = format == MLA_FORMAT_BF16,
+                                 .bias = {.format = format, .multiple = 8}}));
+    }
+  }
+  check_accepted(shapes, 60);
+}
+
 TEST_P(AnyKernelTest, BiasAtItsLimits) {
   for (RandomCase& host : forms({.kv_lens = {200}, .heads = 3, .bias = {MLA_FORMAT_FP32}})) {
     const std::span bias = host.view<float>(Array::kBias);

@@ -64,7 +64,7 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
 size_t workspace_bytes(const Context& context, const Problem& problem) {
   const bool may_cascade = problem.prefix.groups > 0 && !problem.is_prefill;
   return WorkspaceLayout::kAlignment + pass_bytes(context, problem) +
-         (may_cascade ? Cascade::states_bytes(problem) : 0);
+         (may_cascade ? TwoPasses::states_bytes(problem) : 0);
 }
 
 void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
@@ -75,7 +75,7 @@ void make_plan(const Context& context, const Kernel& kernel, const Problem& prob
     return;
   }
   for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
-    plan_pass(context, kernel, Cascade(problem, nullptr).pass(pass), plan, stream);
+    plan_pass(context, kernel, cascade_pass(TwoPasses(problem, nullptr), pass), plan, stream);
 }
 
 void attend(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
@@ -86,10 +86,10 @@ void attend(const Context& context, const Kernel& kernel, const Problem& problem
   const DeviceScope scope(context.device(), stream);
   const RowKernels steps = context.row_kernels();
   if (cascades(problem)) {
-    const Cascade cascade(problem, base + pass_bytes(context, problem));
+    const TwoPasses passes(problem, base + pass_bytes(context, problem));
     for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
-      run_pass(context, kernel, cascade.pass(pass), plan, base, stream);
-    steps.merge(cascade.merge(), context.device(), stream);
+      run_pass(context, kernel, cascade_pass(passes, pass), plan, base, stream);
+    steps.merge(passes.merge(), context.device(), stream);
   } else {
     run_pass(context, kernel, problem, plan, base, stream);
   }

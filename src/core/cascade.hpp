@@ -2,28 +2,14 @@
 // and an LSE in the workspace, and a merge of those.
 #pragma once
 
-#include "kernels/common/attention/problem.hpp"
-#include "kernels/ops/merge/merge.hpp"
+#include "kernels/ops/merge/call_states.hpp"
 
 namespace mla {
 
 // Whether a call has a shared prefix and is of a kind that uses it.
 bool cascades(const Problem& problem);
 
-class Cascade {
- public:
-  // `states` may be null if no pass is run.
-  Cascade(const Problem& whole, char* states);
-
-  static size_t states_bytes(const Problem& whole);
-
-  Problem pass(Pass which) const;
-  StateMerge merge() const;
-
- private:
-  const Problem& whole_;
-  States states_;
-  char* max_logits_;
-};
+// Returns one pass of such a call.
+Problem cascade_pass(const TwoPasses& passes, Pass which);
 
 }  // namespace mla

@@ -214,7 +214,7 @@ class ShapeDrawer {
                  dice_.percent(is_tuned_ ? 20 : 50),
                  dice_.pick({kRandom, kRandom, kZeros, kBand}),
                  dice_.pick({1, 8})};
-      if (is_tuned_) s_.bias.format = MLA_FORMAT_FP16;
+      if (is_tuned_ && s_.keys == Keys::kPaged) s_.bias.format = MLA_FORMAT_FP16;
     }
     if (s_.heads <= 16 && dice_.percent(s_.keys == Keys::kPaged ? 10 : 30)) {
       s_.block_list = dice_.size(1, 40);

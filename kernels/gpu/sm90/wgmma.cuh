@@ -70,9 +70,9 @@ MLA_DEVICE void wgmma_wait() {
 #define MLA_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define MLA_FIRST32 \
   MLA_FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define MLA_THIRD16 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define MLA_SECOND32 \
-  MLA_THIRD16 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MLA_SECOND32                                                                           \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
+  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MLA_OPEN(adds) \
   "{.reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned."
 #define MLA_WGMMA(T, adds, shape, ...)                                \
@@ -116,15 +116,6 @@ MLA_DEVICE void mma_add(Accumulator<128>& d, const Fragment& a, Descriptor b, bo
             "{" MLA_FIRST32 ", " MLA_SECOND32
             "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70;}" : MLA_OUT32("+f", d.values, 0),
             MLA_OUT32("+f", d.values, 32) : MLA_IN(a, b, adds), "n"(int{kUntransposed}))
-}
-
-template <class T, bool kUntransposed = false>
-MLA_DEVICE void mma_add(Accumulator<96>& d, const Fragment& a, Descriptor b, bool adds = true) {
-  MLA_WGMMA(T, "%53", "m64n96k16",
-            "{" MLA_FIRST32 ", " MLA_THIRD16
-            "}, {%48, %49, %50, %51}, %52, adds, 1, 1, %54;}" : MLA_OUT32("+f", d.values, 0),
-            MLA_OUT8("+f", d.values, 32), MLA_OUT8("+f", d.values, 40) : MLA_IN(a, b, adds),
-            "n"(int{kUntransposed}))
 }
 
 template <class T, bool kUntransposed = false>
@@ -183,7 +174,6 @@ MLA_DEVICE void mma_add(Accumulator<128>& d, Descriptor a, Descriptor b) {
 #undef MLA_OUT32
 #undef MLA_FIRST16
 #undef MLA_FIRST32
-#undef MLA_THIRD16
 #undef MLA_SECOND32
 #undef MLA_OPEN
 #undef MLA_WGMMA

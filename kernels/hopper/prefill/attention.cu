@@ -72,28 +72,29 @@ struct Variant {
 struct Widths {
   int d_qk;
   int d_v;
-  bool takes_lists;
+  bool takes_extras;  // block lists, or a bias
 };
 // The widths that have a variant, from the fastest.
-constexpr Widths kWidths[] = {{64, 64, true},   {96, 64, false},  {96, 96, false},
+constexpr Widths kWidths[] = {{64, 64, true},   {96, 64, false},  {96, 128, false},
                               {128, 128, true}, {192, 128, true}, {192, 192, false},
                               {256, 256, false}};
 
 // Returns a variant with a null kernel if there is none.
 template <size_t kIndex = 0>
-Variant variant_at(size_t index, Format format, bool listed) {
+Variant variant_at(size_t index, Format format, Extra extra) {
   Variant variant;
   if constexpr (kIndex < std::size(kWidths)) {
-    if (index != kIndex) return variant_at<kIndex + 1>(index, format, listed);
+    if (index != kIndex) return variant_at<kIndex + 1>(index, format, extra);
     constexpr Widths kOwn = kWidths[kIndex];
     const auto choose = [&]<class Shape>(Shape) {
       variant = {nullptr, Shape::kPipelines * sizeof(typename Shape::Pipeline),
                  (Shape::KeyTile::kAtoms - 1) * kAtomCols};
       with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape>; });
     };
-    if (!listed) choose(Shape<kOwn.d_qk, kOwn.d_v, false>());
-    if constexpr (kOwn.takes_lists) {
-      if (listed) choose(Shape<kOwn.d_qk, kOwn.d_v, true>());
+    if (extra == Extra::kNothing) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kNothing>());
+    if constexpr (kOwn.takes_extras) {
+      if (extra == Extra::kBlockLists) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kBlockLists>());
+      if (extra == Extra::kBias) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kBias>());
     }
   }
   return variant;
@@ -105,9 +106,11 @@ int rope_col_of(const Problem& p) { return min(p.q.rope_col, p.sources[0].rows.r
 // Returns the first variant that is wide enough for the call.
 Variant variant_for(const Problem& p) {
   const int rope_col = rope_col_of(p);
+  const Extra unlisted = p.bias.exists() ? Extra::kBias : Extra::kNothing;
+  const Extra extra = p.queries.listing == Listing::kBlocks ? Extra::kBlockLists : unlisted;
   for (size_t index = 0; index < std::size(kWidths); ++index) {
     const Widths own = kWidths[index];
-    const Variant variant = variant_at(index, p.format, p.queries.listing == Listing::kBlocks);
+    const Variant variant = variant_at(index, p.format, extra);
     const bool holds_keys =
         rope_col == p.d_qk
             ? p.d_qk <= own.d_qk
@@ -122,8 +125,8 @@ std::string load(Device& device) {
   if (reason.empty()) reason = gpu::load(device, reset_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (size_t index = 0; index < std::size(kWidths); ++index) {
-      for (const bool listed : {false, true}) {
-        const Variant variant = variant_at(index, format, listed);
+      for (const Extra extra : {Extra::kNothing, Extra::kBlockLists, Extra::kBias}) {
+        const Variant variant = variant_at(index, format, extra);
         if (reason.empty() && variant.kernel != nullptr)
           reason = gpu::load(device, variant.kernel, variant.smem_bytes);
       }
@@ -133,12 +136,15 @@ std::string load(Device& device) {
 }
 
 constexpr Features kFeatures =
-    kBasicAttention | k16BitKeys | Features{Feature::kUncachedKeys, Feature::kBlockLists};
+    kBasicAttention | k16BitKeys |
+    Features{Feature::kUncachedKeys, Feature::kBlockLists, Feature::kBias};
 
 const char* limits(const Problem& p) {
+  const bool is_listed = p.queries.listing == Listing::kBlocks;
+  if (is_listed && p.bias.exists()) return "the call has both block lists and a bias";
   if (variant_for(p).kernel == nullptr) {
-    return p.queries.listing == Listing::kBlocks
-               ? "the call has block lists and is wider than 192/128"
+    return is_listed || p.bias.exists()
+               ? "the call has block lists or a bias, and is wider than 192/128"
                : "a separate RoPE part is over 64 wide, or follows over 192 columns";
   }
   const QuantizedTensor& keys = p.sources[0].rows;

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/common/scheduler/split.hpp"
-#include "kernels/hopper/prefill/pipeline.cuh"
+#include "kernels/hopper/prefill/bias.cuh"
 
 namespace mla::gpu::hopper::prefill {
 
@@ -16,7 +16,7 @@ class Consumer {
  public:
   // `member` is this consumer's index within its pipeline.
   MLA_DEVICE Consumer(const Problem& p, Shape::Pipeline& pipeline, int member)
-      : p_(p), pipeline_(pipeline), member_(member) {
+      : p_(p), pipeline_(pipeline), member_(member), bias_(p, pipeline.bias) {
     scores_.clear();
     MLA_UNROLL
     for (OutputTile& out : out_) out.clear();
@@ -27,6 +27,7 @@ class Consumer {
     if (member_ == 1) pass_turn();
     take_queries();
     Label::Kind kind = await_keys();
+    fetch_bias(item_);
     await_turn();
     issue_qk();
     pass_turn();
@@ -46,6 +47,7 @@ class Consumer {
         take_queries();
         kind = await_keys();
       }
+      fetch_bias(is_new ? next_item() : item_);
       await_turn();
       issue_qk();
       issue_pv(adds);
@@ -108,6 +110,12 @@ class Consumer {
   MLA_DEVICE Label::Kind await_keys() {
     pipeline_.key_ring.full[key_.index].wait(key_.parity);
     return static_cast<Label::Kind>(uniform(pipeline_.labels[key_.index].kind));
+  }
+
+  MLA_DEVICE int next_item() const { return item_ + 1 < Shape::kOpenItems ? item_ + 1 : 0; }
+
+  MLA_DEVICE void fetch_bias([[maybe_unused]] int item) {
+    if constexpr (Shape::kBiased) bias_.fetch(pipeline_.items[item], pipeline_.labels[key_.index]);
   }
 
   MLA_DEVICE void release_keys() {
@@ -196,6 +204,9 @@ class Consumer {
   MLA_DEVICE void apply_softmax(Label::Kind kind, float (&factors)[2]) {
     scores_.pin();
     if (kind == Label::kMaskedKeys) apply_mask();
+    if constexpr (Shape::kBiased)
+      bias_.add_to(scores_, pipeline_.items[item_], pipeline_.labels[key_.index]);
+    const float scale = Shape::kBiased ? 1 : p_.scale_log2;
     release_keys();
     float tops[2];
     MLA_UNROLL
@@ -204,7 +215,7 @@ class Consumer {
       MLA_UNROLL
       for (int i = 2; i < Scores::kPerRow; ++i)
         chains[i % 2] = fmaxf(chains[i % 2], scores_.at(half, i));
-      tops[half] = rounded_logit(fmaxf(chains[0], chains[1]), p_.scale_log2);
+      tops[half] = rounded_logit(fmaxf(chains[0], chains[1]), scale);
     }
     TileLogits tiles[2];
     summarize_rows<Rule>(tops, tiles);
@@ -217,14 +228,14 @@ class Consumer {
                                    : row.move_reference(row.max_logit);
     }
     if (rows_[0].needs_centering() || rows_[1].needs_centering()) [[unlikely]] {
-      scores_.center_row(0, rows_[0], p_.scale_log2);
-      scores_.center_row(1, rows_[1], p_.scale_log2);
+      scores_.center_row(0, rows_[0], scale);
+      scores_.center_row(1, rows_[1], scale);
     }
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       MLA_UNROLL
       for (int i = 0; i < Scores::kPerRow; ++i)
-        scores_.at(half, i) = rows_[half].add(scores_.at(half, i), p_.scale_log2);
+        scores_.at(half, i) = rows_[half].add(scores_.at(half, i), scale);
     }
   }
 
@@ -271,7 +282,7 @@ class Consumer {
         store_statistics(p_, locate(item, half), end.lse2, rows_[half].max_logit);
       rows_[half] = {};
     }
-    item_ = item_ + 1 < Shape::kOpenItems ? item_ + 1 : 0;
+    item_ = next_item();
   }
 
   MLA_DEVICE void epilogue(const WorkItem& item, const float (&normalizers)[2]) {
@@ -309,6 +320,7 @@ class Consumer {
   const Problem& p_;
   Shape::Pipeline& pipeline_;
   int member_;
+  std::conditional_t<Shape::kBiased, TileBias, NoBias> bias_;
   int item_ = 0;
   RingCursor<Shape::kKeySlots> key_;
   RingCursor<Shape::kValueSlots> value_;

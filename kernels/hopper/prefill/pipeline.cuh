@@ -49,6 +49,7 @@ struct WorkItem {
   RowIndex first;
   int rows;
   int split;
+  int head;  // first.head is that of the results, which in a split call is not the same
   Visibility visibility;
 };
 
@@ -68,19 +69,23 @@ struct Maps {
   int last_col;  // the column of q[1] and k[1] at which that atom starts
 };
 
+// What a variant takes besides a mask.
+enum class Extra { kNothing, kBlockLists, kBias };
+
 // The shapes of a kernel variant, which also serves narrower calls, since TMA pads their rows with
 // zeros. With block lists, no two consumers want the same keys, so each has a pipeline of its own.
-template <int kKeyCols, int kValueCols, bool kIsListed>
+template <int kKeyCols, int kValueCols, Extra kExtra>
 struct Shape {
   static constexpr int kDqk = kKeyCols;
   static constexpr int kDv = kValueCols;
-  static constexpr bool kListed = kIsListed;
+  static constexpr bool kListed = kExtra == Extra::kBlockLists;
+  static constexpr bool kBiased = kExtra == Extra::kBias;
   static constexpr int kPipelines = kListed ? kConsumers : 1;
   static constexpr int kPipelineConsumers = kConsumers / kPipelines;
   static constexpr int kItemRows = kPipelineConsumers * kMmaRows;
 
-  // An output of over 128 columns leaves registers for the scores of only one box.
-  static constexpr int kTileBoxes = kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
+  // A bias, or an output of over 128 columns, leaves registers for the scores of only one box.
+  static constexpr int kTileBoxes = kBiased || kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
   static constexpr int kTileRows = kTileBoxes * kBoxRows;
   static_assert(!kListed || kTileBoxes == kMaxTileBoxes, "listed blocks are loaded in pairs");
   using KeyTile = Tile<kDqk, kTileRows>;
@@ -95,9 +100,12 @@ struct Shape {
   using Rest =
       Part<max((kDqk - kHeldCols) / kAtomCols, 1), kDqk == kHeldCols ? kBandRows : kItemRows>;
 
+  using BiasTile = Part<kBiased ? 2 : 1, kBiased ? kItemRows : kBandRows>;  // see bias.cuh
+
   // There are as many stages as fit smem. Any room left over goes to one more K stage if that fits,
   // or else to a V stage.
-  static constexpr size_t kRoom = kMaxSmemBytes / kPipelines - kAtomBytes - sizeof(Rest);
+  static constexpr size_t kRoom =
+      kMaxSmemBytes / kPipelines - kAtomBytes - sizeof(Rest) - (kBiased ? sizeof(BiasTile) : 0);
   static constexpr int kPairs = min<int>(kRoom / (sizeof(KeyTile) + sizeof(ValueTile)), 4);
   static constexpr size_t kSpare = kRoom - kPairs * (sizeof(KeyTile) + sizeof(ValueTile));
   static constexpr int kKeySlots = kPairs + (kSpare >= sizeof(KeyTile) ? 1 : 0);
@@ -124,7 +132,11 @@ struct Shape {
   struct Pipeline {
     KeyTile keys[kKeySlots];
     ValueTile values[kValueSlots];
-    Rest q_rest;
+    union {
+      Rest q_rest;
+      BiasTile bias;
+    };
+    static_assert(!kBiased || kHeldCols == kDqk, "a variant with a bias has all of Q in registers");
     Label labels[kKeySlots];
     WorkItem items[kOpenItems];
     Barriers<kKeySlots> key_ring;

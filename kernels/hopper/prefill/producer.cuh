@@ -22,12 +22,7 @@ class Producer {
       const int request = item.first.outer;
       item.visibility = Visibility::of(p_.mask, p_.queries, request, queries,
                                        p_.sources[0].pages.of(request, p_.faults), p_.faults);
-      if (elect_one()) {
-        pipeline_.items[open.index] = item;
-        // In a split call, the results of each split go where those of a head would.
-        pipeline_.items[open.index].first.head =
-            item.first.head * order_.splits.value() + item.split;
-      }
+      if (elect_one()) pipeline_.items[open.index] = item;
       load_queries(item);
       load_tiles(item);
       if (lane_index() == 0) ticket = atomicAdd(order_.tickets, 1);
@@ -55,7 +50,7 @@ class Producer {
   MLA_DEVICE void load_queries(const WorkItem& item) {
     const int end = item.first.token + item.rows;
     const int middle = Shape::kPipelineConsumers > 1 ? max(item.first.token, end - kBoxRows) : end;
-    Boxes boxes{item.first.outer, item.first.head, {{item.first.token, middle}, {middle, end}}};
+    Boxes boxes{item.first.outer, item.head, {{item.first.token, middle}, {middle, end}}};
     MLA_UNROLL
     for (int stage = 0; stage < Shape::kQueryStages; ++stage) {
       acquire_keys();
@@ -87,7 +82,7 @@ class Producer {
     const Span unmasked{visibility.begin(p_.mask, last_token),
                         visibility.end(p_.mask, item.first.token)};
     const int request = item.first.outer;
-    const int kv_head = order_.heads_per_kv.quotient(item.first.head);
+    const int kv_head = order_.heads_per_kv.quotient(item.head);
     const auto load = [&](Span one, Span two) { load_tile(request, kv_head, unmasked, one, two); };
 
     if constexpr (!Shape::kListed) {
@@ -101,7 +96,7 @@ class Producer {
       } while (first < share.end);
     } else {
       const int q_block = (item.first.token - visibility.first_token) / kBlockTokens;
-      const auto [entries, count] = p_.blocks.list(request, item.first.head, q_block, p_.faults);
+      const auto [entries, count] = p_.blocks.list(request, item.head, q_block, p_.faults);
       const Span none{wanted.end, wanted.end};
       Span held = none;
       bool has_loaded = false;

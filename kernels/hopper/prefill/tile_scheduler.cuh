@@ -35,7 +35,9 @@ class DynamicTileScheduler {
     const int heads = min(order.section_heads, order.heads.value() - first_head);
     const int turn = within - first_head * blocks;
     const int skipped = (blocks - 1 - turn / heads) * kItemRows;
-    item.first = {request_, queries.first_token + skipped, first_head + turn % heads};
+    item.head = first_head + turn % heads;
+    item.first = {request_, queries.first_token + skipped,
+                  item.head * order.splits.value() + item.split};
     item.rows = min(queries.count - skipped, kItemRows);
     return true;
   }

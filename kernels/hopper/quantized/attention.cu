@@ -16,6 +16,7 @@
 #include "kernels/hopper/quantized/producer.cuh"
 #include "kernels/hopper/quantized/pv_consumer.cuh"
 #include "kernels/hopper/quantized/qk_consumer.cuh"
+#include "kernels/hopper/quantized/unlike_caches.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
 namespace mla::gpu::hopper {
@@ -142,7 +143,8 @@ std::string load(Device& device) {
   return reason.empty() ? gpu::load_all(device, variants) : reason;
 }
 
-constexpr Features kFeatures = kBasicAttention | kCacheAttention | kQuantizedLatentKeys |
+constexpr Features kFeatures = kBasicAttention | kCacheAttention | k16BitKeys |
+                               kQuantizedLatentKeys |
                                Features{Feature::kE4m3Queries, Feature::kUnalignedRows};
 
 // Whether all of the call's rows are 16-byte aligned, but for FP8_584 keys, which need 8 bytes.
@@ -156,16 +158,11 @@ bool is_aligned_enough(const Problem& p) {
          is_right(p.sources[0].rows) && is_right(p.sources[1].rows);
 }
 
-const char* limits(const Problem& p) {
+const char* launch_limits(const Problem& p) {
+  if (is_16_bit(p.sources[0].rows.format)) return "the keys are not quantized";
   if (!is_aligned_enough(p)) return reason_for(Feature::kUnalignedRows);
-  for (int index = 0; index < p.source_count; ++index) {
-    const bool is_block = packing_of(p.sources[index].rows.format).is_block();
-    if (is_block && p.format != Format::kBf16) return "a block format with fp16";
-    if (!is_block && p.source_count > 1) return "one of two caches is e4m3 or e5m2";
-    if ((p.sources[index].rows.scheme.scale == Code::kFloat) !=
-        (p.sources[0].rows.scheme.scale == Code::kFloat))
-      return "only one of two caches has float32 scales";
-  }
+  if (packing_of(p.sources[0].rows.format).is_block() && p.format != Format::kBf16)
+    return "a block format with fp16";
   if (has_full_widths(p)) return nullptr;
   if (packing_of(p.sources[0].rows.format).is_block())
     return "d_v is not 512, or a separate RoPE part is not 64 wide";
@@ -173,6 +170,19 @@ const char* limits(const Problem& p) {
   return fits(p.d_qk) && all_rope_cols(p, fits) ? nullptr
                                                 : "a key's parts are not multiples of 16 columns, "
                                                   "or a separate RoPE part is over 64 wide";
+}
+
+const char* limits(const Problem& p) {
+  if (!has_unlike_caches(p)) return launch_limits(p);
+  if (p.invariant || !p.aligned || !is_16_bit(p.q.format))
+    return "the caches are unlike, and the call is batch-invariant, unaligned or has e4m3 queries";
+  for (int index = 0; index < kSources; ++index) {
+    const Problem pass = only_cache(p, index);
+    const char* reason = is_16_bit(pass.sources[0].rows.format) ? wgmma_kernel().on().limits(pass)
+                                                                : launch_limits(pass);
+    if (reason != nullptr) return reason;
+  }
+  return nullptr;
 }
 
 // Whether the call is too short for blocks of 64 rows, which are the cheapest for each tile but
@@ -185,13 +195,29 @@ bool is_short_call(const Problem& p, int blocks) {
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int blocks = device.properties().compute_units;
-  int rows = kMinRows;
+  const bool has_two_passes = has_unlike_caches(p);
+  int rows = has_two_passes ? kMmaRows / 2 : kMinRows;  // hopper_wgmma has no fewer
   const int most = !has_full_widths(p)        ? kMaxPaddedRows
                    : is_short_call(p, blocks) ? kMmaRows / 2
                                               : kMmaRows;
   while (rows < min(p.deciding_rows(p.typical_rows()), most)) rows *= 2;
+  // The states of two passes follow the blocks' counters in the scratch.
+  const size_t states = has_two_passes ? TwoPasses::states_bytes(p) : 0;
   // A work item's prologue and epilogue take about as long as two tiles.
-  return {rows, blocks, kMaxBlocksPerWorker, 2, sizeof(PartialRow), kCounterBytes};
+  return {rows,
+          blocks,
+          kMaxBlocksPerWorker,
+          2,
+          sizeof(PartialRow),
+          kCounterBytes + round_up(ceil_div<size_t>(states, blocks), kCounterBytes)};
+}
+
+// Two passes follow the plan of the one with the longer lists.
+void plan(const Launch& launch) {
+  const Problem& p = launch.problem;
+  if (!has_unlike_caches(p)) return gpu::plan(launch);
+  const int longer = p.sources[1].selection.topk > p.sources[0].selection.topk ? 1 : 0;
+  run_on(only_cache(p, longer), launch, gpu::plan);
 }
 
 // In a tile a token's scales follow its row, so the consumers need not tell a split format from its
@@ -201,7 +227,7 @@ Format tile_format(Format format) {
   return format == Format::kFp4Of288Split ? Format::kFp4Of288 : format;
 }
 
-void attend(const Launch& launch) {
+void launch_once(const Launch& launch) {
   Problem p = launch.problem;
   const Schedule& s = launch.schedule;
   const bool read_once =
@@ -226,6 +252,19 @@ void attend(const Launch& launch) {
               p, s, codes);
 }
 
+void attend(const Launch& launch) {
+  if (!has_unlike_caches(launch.problem)) return launch_once(launch);
+  const TwoPasses passes(
+      launch.problem,
+      launch.schedule.scratch + launch.device.properties().compute_units * kCounterBytes);
+  for (int index = 0; index < kSources; ++index) {
+    const Problem pass = only_cache(passes.into_state(index), index);
+    run_on(pass, launch,
+           is_16_bit(pass.sources[0].rows.format) ? wgmma_kernel().on().attend : launch_once);
+  }
+  merge_states(passes.merge(), launch.device, launch.stream);
+}
+
 }  // namespace
 }  // namespace quantized
 
@@ -237,7 +276,7 @@ Kernel quantized_kernel() {
           .steps = Steps<Problem>{.supports = quantized::kFeatures,
                                   .limits = quantized::limits,
                                   .tiling = quantized::tiling,
-                                  .plan = gpu::plan,
+                                  .plan = quantized::plan,
                                   .attend = quantized::attend,
                                   .combine = nullptr,
                                   .isolates_hidden_keys = true}};

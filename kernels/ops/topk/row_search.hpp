@@ -11,61 +11,75 @@
 
 namespace mla::gpu {
 
+// The histogram passes of a radix select.
 template <int kDigitBits>
-class RowSearch {
+class RadixPasses {
  public:
   static constexpr int kOwnDigits = 4;
   static constexpr int kThreads = (1 << kDigitBits) / kOwnDigits;
 
-  struct SharedStorage {
-    // The histogram. Its last few bins take the scores outside the range, which is faster than
-    // branching around them.
-    Vector<int, kOwnDigits> counts[kThreads + kWaveLanes / kOwnDigits];
-    BlockScan<kThreads> digits;
-    BlockScan<kThreads> ties;
-    BlockScan<kThreads> chosen;
-    struct {
-      int digit;
-      int above;
-      int count;
-    } found;
-  };
-
-  // The scores may be in global memory or in smem.
-  MLA_DEVICE RowSearch(SharedStorage& smem, const float* scores, int length, int k)
-      : smem_(smem), scores_(scores), length_(length), threshold_(k) {}
-
-  // Returns the least score that may be chosen.
-  MLA_DEVICE float least() const { return threshold_.least(); }
-
-  // With a `slack`, it stops once at most that many more than k scores reach least().
-  MLA_DEVICE void find_threshold(int slack = 0) {
+  // Narrows `threshold` until it is settled for `length` scores, or at most `slack` more than are
+  // wanted reach its range. count_digits(counts) adds the thread's scores to the histogram.
+  template <class CountDigits>
+  MLA_DEVICE void narrow(Threshold<kDigitBits>& threshold, int length, int slack,
+                         CountDigits count_digits) {
     const int own = kThreads - 1 - thread_index();
-    smem_.counts[own] = {};
+    counts_[own] = {};
     __syncthreads();
-    for (int count = length_; threshold_.is_unsettled(count - slack);) {
-      count_digits(reinterpret_cast<int*>(smem_.counts));
+    for (int count = length; threshold.is_unsettled(count - slack);) {
+      count_digits(reinterpret_cast<int*>(counts_));
       __syncthreads();
-      const Vector<int, kOwnDigits> counts = smem_.counts[own];
-      smem_.counts[own] = {};
-      Prefix above = smem_.digits.sum(counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3]);
-      if (above.total <= threshold_.wanted()) return;
+      const Vector<int, kOwnDigits> counts = counts_[own];
+      counts_[own] = {};
+      Prefix above = scan_.sum(counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3]);
+      if (above.total <= threshold.wanted()) return;
       MLA_UNROLL
       for (int i = kOwnDigits - 1; i >= 0; above.before += counts.at[i--]) {
-        if (above.before < threshold_.wanted() &&
-            above.before + counts.at[i] >= threshold_.wanted())
-          smem_.found = {own * kOwnDigits + i, above.before, counts.at[i]};
+        if (above.before < threshold.wanted() && above.before + counts.at[i] >= threshold.wanted())
+          found_ = {own * kOwnDigits + i, above.before, counts.at[i]};
       }
       __syncthreads();
-      count = smem_.found.count;
-      threshold_.narrow(smem_.found.digit, smem_.found.above);
+      count = found_.count;
+      threshold.narrow(found_.digit, found_.above);
     }
   }
 
-  // Calls write(place, index) for each chosen score, where places follow the indices' order.
-  // Returns their number.
-  template <class Write>
-  MLA_DEVICE int list(int k, Write write) const {
+ private:
+  // The histogram. Its last few bins may take the scores outside the range, which can be faster
+  // than branching around them.
+  Vector<int, kOwnDigits> counts_[kThreads + kWaveLanes / kOwnDigits];
+  BlockScan<kThreads> scan_;
+  struct {
+    int digit;
+    int above;
+    int count;
+  } found_;
+};
+
+template <int kDigitBits>
+class RowSearch {
+ public:
+  static constexpr int kThreads = RadixPasses<kDigitBits>::kThreads;
+
+  struct SharedStorage {
+    RadixPasses<kDigitBits> passes;
+    BlockScan<kThreads> ties;
+    BlockScan<kThreads> chosen;
+  };
+
+  MLA_DEVICE RowSearch(SharedStorage& smem, const Topk& t, int row)
+      : smem_(smem),
+        scores_(t.scores + row * t.scores_stride),
+        length_(t.length(row)),
+        threshold_(t.k) {}
+
+  MLA_DEVICE void find_threshold() {
+    smem_.passes.narrow(threshold_, length_, 0,
+                        [&](int* counts) MLA_INLINE_LAMBDA { count_digits(counts); });
+  }
+
+  // Writes the chosen positions in order, and returns their number.
+  MLA_DEVICE int list(int32_t* positions, int k) const {
     int wanted = threshold_.wanted();
     int listed = 0;
     MLA_NO_UNROLL
@@ -79,7 +93,7 @@ class RowSearch {
       const Prefix chosen = smem_.chosen.sum(count_bits(bits));
       // More than k can be chosen only if something overwrites the scores during the call.
       for (int next = listed + chosen.before; bits != 0 && next < k; bits &= bits - 1)
-        write(next++, begin + lane_index() * kWaveLanes + lowest_lane(bits));
+        positions[next++] = begin + lane_index() * kWaveLanes + lowest_lane(bits);
       wanted -= tied.total;
       listed += chosen.total;
     }
@@ -110,7 +124,7 @@ class RowSearch {
   }
 
   MLA_DEVICE void count_digits(int* counts) const {
-    const int spare = kThreads * kOwnDigits + lane_index();
+    const int spare = Threshold<kDigitBits>::kDigits + lane_index();
     MLA_NO_UNROLL
     for (int first = wave_index() * kAtOnce * kWaveLanes; first < length_;
          first += kAtOnce * kThreads) {

@@ -33,10 +33,10 @@ MLA_DEVICE void write_list(const Topk& t, int row, int count, Position position)
 
 template <class Search>
 MLA_DEVICE void search_whole_row(const Topk& t, int row, typename Search::SharedStorage& smem) {
-  Search search(smem, t.scores + row * t.scores_stride, t.length(row), t.k);
+  Search search(smem, t, row);
   search.find_threshold();
   int32_t* list = t.indices + row * t.indices_stride;
-  const int count = search.list(t.k, [&](int place, int position) { list[place] = position; });
+  const int count = search.list(list, t.k);
   __syncthreads();
   write_list<Search::kThreads>(t, row, count, [&](int place) { return list[place]; });
 }
@@ -58,23 +58,12 @@ __global__ __launch_bounds__(RowFilter::kThreads, 2) void filter_kernel(const To
   const int row = spread_index() / Cluster::blocks();
   if (row >= t.rows) return;
   const int length = t.length(row);
-  const int candidates = length > RowFilter::kRoom
-                             ? RowFilter(smem, t.scores + row * t.scores_stride, length).run(t.k)
-                             : INT32_MAX;
+  RowFilter filter(smem, t.scores + row * t.scores_stride, length);
+  const int candidates = length > RowFilter::kRoom ? filter.find_candidates(t.k) : INT32_MAX;
   if (Cluster::rank() > 0) return;
   if (candidates > RowFilter::kRoom) return search_whole_row<Search>(t, row, smem.search);
-
-  Search search(smem.search, smem.scores, candidates, t.k);
-  search.find_threshold();
-  // The histogram is no longer needed, and list() has a barrier before it writes.
-  auto* chosen = reinterpret_cast<uint16_t*>(smem.search.counts);
-  static_assert(RowFilter::kMaxK * sizeof(uint16_t) <= sizeof smem.search.counts,
-                "the chosen indices must fit the histogram");
-  const int count =
-      search.list(t.k, [&](int place, int index) { chosen[place] = static_cast<uint16_t>(index); });
-  __syncthreads();
-  write_list<Search::kThreads>(t, row, count,
-                               [&](int place) { return smem.positions[chosen[place]]; });
+  write_list<Search::kThreads>(t, row, filter.choose(candidates, t.k),
+                               [&](int place) { return smem.positions[place]; });
 }
 
 struct Form {
@@ -92,10 +81,18 @@ std::array<Form, 3> search_forms() {
   return {form_of<RowSearch<8>>(), form_of<RowSearch<10>>(), form_of<RowSearch<12>>()};
 }
 
+// Returns the smem to ask for. Blocks that overlap the kernel before them would crowd onto the
+// first SMs to have room, so if each can have an SM, they ask for too much to share one.
+size_t filter_smem_bytes(const Device& device, int blocks) {
+  const DeviceProperties& properties = device.properties();
+  const bool spreads = properties.overlaps_launches && blocks <= properties.compute_units;
+  return max(sizeof(RowFilter::SharedStorage),
+             spreads ? properties.block_smem_bytes / 2 + 1024 : 0);
+}
+
 std::string load(Device& device) {
   const std::string reason = gpu::load_all(device, search_forms());
-  return reason.empty() ? gpu::load(device, filter_kernel, sizeof(RowFilter::SharedStorage))
-                        : reason;
+  return reason.empty() ? gpu::load(device, filter_kernel, filter_smem_bytes(device, 1)) : reason;
 }
 
 // Returns the blocks that filter each row: as many as have an SM each, and enough scores.
@@ -116,7 +113,7 @@ void run(const Topk& t, Device& device, void* stream) {
     const int blocks = cluster_blocks(t, device);
     gpu::launch(device, stream,
                 {gpu::spread(t.rows * blocks), RowFilter::kThreads,
-                 sizeof(RowFilter::SharedStorage), blocks},
+                 filter_smem_bytes(device, t.rows * blocks), blocks},
                 filter_kernel, t);
     return;
   }

@@ -50,6 +50,16 @@ class Threshold {
 
   MLA_INLINE explicit Threshold(int k) : wanted_(k) {}
 
+  // For scores of which none is under `least` or over `largest`. Its digits are as fine as that
+  // allows.
+  MLA_INLINE Threshold(int k, float least, float largest)
+      : low_(rank_of(least)), span_(max(rank_of(largest), low_) - low_), shift_(0), wanted_(k) {
+    // The exponent of the span as a float is its highest bit, or one more if it rounds up.
+    if (span_ >= kDigits)
+      shift_ =
+          static_cast<int>(bit_cast<uint32_t>(static_cast<float>(span_)) >> 23) - 126 - kDigitBits;
+  }
+
   MLA_INLINE int wanted() const { return wanted_; }
   // The lowest score in the range.
   MLA_INLINE float least() const {

@@ -1,0 +1,153 @@
+// Adding a bias to the scores of a prefill consumer, for tiles of one box.
+//
+// A warp starts to copy its 16 rows of the bias to smem before the tile's Q K^T, if they are
+// aligned and the box is full. No other warp reads them. Any other tile reads each value from
+// global memory when it is added.
+#pragma once
+
+#include "kernels/hopper/prefill/pipeline.cuh"
+
+namespace mla::gpu::hopper::prefill {
+
+class TileBias {
+ public:
+  using Scores = Accumulator<kBoxRows>;
+  using Smem = Part<2, kConsumers * kMmaRows>;  // 16-bit values fill only the first atom
+
+  MLA_DEVICE TileBias(const Problem& p, Smem& smem) : p_(p), smem_(smem) {}
+
+  MLA_DEVICE void fetch(const WorkItem& item, const Label& label) {
+    const Bias& bias = p_.bias;
+    const int bytes = bits_of(bias.code) / 8;
+    const int col = first_col(item, label);
+    const Tensor& rows = bias.values;
+    const auto offsets = reinterpret_cast<uintptr_t>(rows.data) | rows.outer_stride |
+                         rows.token_stride | rows.head_stride | col * bytes;
+    is_fetched_ = any_lane(label.count[0] == kBoxRows && offsets % kChunkBytes == 0 &&
+                           col + kBoxRows <= bias.kv_len &&
+                           locate(item, kConsumers * kMmaRows - 1).token < bias.q_len);
+    if (!is_fetched_) return;
+    const int thread = unhoisted_thread_index();
+    // Four lanes share a row, and take its chunks in turn.
+    __syncwarp();
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = own_row(thread, half);
+      const char* source = rows.row(locate(item, row)) + int64_t{col} * bytes;
+      MLA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int byte = (i * 4 + thread % 4) * kChunkBytes;
+        if (i < bytes)
+          cp_async_chunk(smem_address(smem_.bytes + offset_of(row, byte)), source + byte, true);
+      }
+    }
+  }
+
+  // Turns masked scores into logits in base 2, with their bias.
+  MLA_DEVICE void add_to(Scores& scores, const WorkItem& item, const Label& label) {
+    if (!is_fetched_) return add_one_by_one(scores, item, label);
+    cp_async_wait_all();
+    __syncwarp();
+    if (p_.bias.code == Code::kFloat) {
+      add_floats(scores);
+    } else if (p_.bias.code == Code::kFp16) {
+      add_16_bit<Fp16>(scores);
+    } else {
+      add_16_bit<Bf16>(scores);
+    }
+  }
+
+ private:
+  // Returns one of a consumer thread's two rows of the Q tile.
+  MLA_DEVICE static int own_row(int thread, int half) {
+    return thread / kWarpLanes * kWarpRows + half * kBandRows + thread % kWarpLanes / 4;
+  }
+
+  // Returns where a byte of a row lies in smem.
+  MLA_DEVICE static uint32_t offset_of(int row, int byte) {
+    return Smem::chunk_offset(row, byte % kAtomRowBytes / kChunkBytes) +
+           byte / kAtomRowBytes * kAtomBytes + byte % kChunkBytes;
+  }
+
+  // Returns the row of the bias for a row of the Q tile. Padding gets the first query's.
+  MLA_DEVICE static RowIndex locate(const WorkItem& item, int row) {
+    const int query = max(row + item.rows - kConsumers * kMmaRows, 0);
+    return {item.first.outer, item.first.token + query - item.visibility.first_token, item.head};
+  }
+
+  MLA_DEVICE static int first_col(const WorkItem& item, const Label& label) {
+    return label.end[0] - kBoxRows - item.visibility.keys.begin;
+  }
+
+  // Where the score or the bias is -infinity the logit is too, whatever the other holds. Only a
+  // kWide type has values whose sum can overflow.
+  template <bool kWide>
+  MLA_DEVICE void add(float& score, float bias) const {
+    const float logit = score * p_.scale_log2;
+    const float sum = kWide ? Bias::add_finite(logit, bias) : fmaf(bias, kLog2e, logit);
+    score = fminf(score, bias) == -kInfinity ? -kInfinity : sum;
+  }
+
+  MLA_DEVICE void add_floats(Scores& scores) const {
+    const int thread = unhoisted_thread_index();
+    MLA_UNROLL
+    for (int i = 0; i < 2 * Scores::kPerRow; i += 2) {
+      const int col = i / 4 * kChunkValues + thread % 4 * 2;
+      const float2 pair = *reinterpret_cast<const float2*>(
+          smem_.bytes + offset_of(own_row(thread, i / 2 % 2), col * int{sizeof(float)}));
+      add<true>(scores.values[i], pair.x);
+      add<true>(scores.values[i + 1], pair.y);
+    }
+  }
+
+  template <class T>
+  MLA_DEVICE void add_16_bit(Scores& scores) const {
+    const int thread = unhoisted_thread_index();
+    const int lane = thread % kWarpLanes;
+    MLA_UNROLL
+    for (int step = 0; step < kAtomSteps; ++step) {
+      const Fragment pairs = load_fragment(
+          fragment_address(smem_, thread / kWarpLanes * kWarpRows + lane % kWarpRows, lane, step));
+      MLA_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        add<std::is_same_v<T, Bf16>>(
+            scores.values[step * 8 + i],
+            T::decode(static_cast<uint16_t>(pairs.words[i / 2] >> i % 2 * 16)));
+      }
+    }
+  }
+
+  // This loop rotates the scores instead of being unrolled, which keeps its code small.
+  MLA_DEVICE void add_one_by_one(Scores& scores, const WorkItem& item, const Label& label) const {
+    const int thread = unhoisted_thread_index();
+    constexpr int kAtOnce = 8;
+    const int first = first_col(item, label) + thread % 4 * 2;
+    MLA_NO_UNROLL
+    for (int col = 0; col < kBoxRows; col += kMmaDepth) {
+      float logits[kAtOnce];
+      MLA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        logits[i] = scores.values[i];
+        if (logits[i] == -kInfinity) continue;
+        logits[i] =
+            p_.bias.add_to(logits[i] * p_.scale_log2, locate(item, own_row(thread, i / 2 % 2)),
+                           first + col + i / 4 * kChunkValues + i % 2, p_.faults);
+      }
+      MLA_UNROLL
+      for (int i = 0; i < 2 * Scores::kPerRow; ++i) {
+        scores.values[i] =
+            i + kAtOnce < 2 * Scores::kPerRow ? scores.values[i + kAtOnce] : logits[i % kAtOnce];
+      }
+    }
+  }
+
+  const Problem& p_;
+  Smem& smem_;
+  bool is_fetched_ = false;
+};
+
+struct NoBias {
+  MLA_DEVICE NoBias(const Problem& /*p*/, const auto& /*smem*/) {}
+};
+
+}  // namespace mla::gpu::hopper::prefill
