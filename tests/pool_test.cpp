@@ -32,6 +32,22 @@ TEST_P(PrepareTest, PoolsOfEverySpan) {
   }
 }
 
+// A block of a GPU then takes many tokens, in more than one round.
+TEST_P(PrepareTest, PoolsOfLongPrompts) {
+  const int tokens = 40 * client().device().compute_units;
+  for (const auto& [width, cache] :
+       {std::pair<int, mla_format>{128, MLA_FORMAT_FP8_132}, {1024, 0}}) {
+    PrepareCase host({.q_lens = {4 * tokens + 3, 2, tokens},
+                      .first_positions = {5, 0, 2},
+                      .transforms = {{.width = width,
+                                      .ratio = 4,
+                                      .pooling = Pooling::kOverlapping,
+                                      .norm = MLA_NORM_RMS,
+                                      .cache_format = cache}}});
+    check(host);
+  }
+}
+
 TEST_P(PrepareTest, PoolsBesideOtherTransformsInEveryLayout) {
   for (int turn = 0; const Layout layout : kLayouts) {
     TransformShape entry{

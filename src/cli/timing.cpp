@@ -75,14 +75,9 @@ double time_copy(const harness::Client& client, double bytes, int count) {
   });
 }
 
-Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {
-  if (workload.sms > 0) {
-    if (client.device().backend != MLA_BACKEND_CUDA) fail("sms needs a CUDA device");
-    const auto green = harness::enter_green_context(client.device().device, workload.sms);
-    Workload within = workload;
-    within.sms = 0;
-    return time_workload(harness::Client(MLA_BACKEND_CUDA, client.device().device), within, kernel);
-  }
+namespace {
+
+Timing time_on(const harness::Client& client, const Workload& workload, const char* kernel) {
   const bool is_other = workload.operation >= Operation::kSelect;
   Timing timing = (is_other ? time_operator : time_on_cache)(client, workload, kernel);
   if (!is_other) timing.work = {workload.shape, workload.shape.kv_lens, workload.operation};
@@ -90,6 +85,15 @@ Timing time_workload(const harness::Client& client, const Workload& workload, co
   if (const uint32_t faults = client.take_faults(); faults != 0)
     fail("the call raised fault flags {:#x}", faults);
   return timing;
+}
+
+}  // namespace
+
+Timing time_workload(const harness::Client& client, const Workload& workload, const char* kernel) {
+  if (workload.sms == 0) return time_on(client, workload, kernel);
+  if (client.device().backend != MLA_BACKEND_CUDA) fail("sms needs a CUDA device");
+  const auto green = harness::enter_green_context(client.device().device, workload.sms);
+  return time_on(harness::Client(MLA_BACKEND_CUDA, client.device().device), workload, kernel);
 }
 
 }  // namespace mla::cli

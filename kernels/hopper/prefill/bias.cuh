@@ -1,8 +1,8 @@
 // Adding a bias to the scores of a prefill consumer, for tiles of one box.
 //
-// A warp starts to copy its 16 rows of the bias to smem before the tile's Q K^T, if they are
-// aligned and the box is full. No other warp reads them. Any other tile reads each value from
-// global memory when it is added.
+// A warp copies its 16 rows of a tile's bias to smem, if they are aligned and the box is full. No
+// other warp reads them. It starts that copy a tile ahead, on the guess that the work item has
+// another tile. Any other tile reads each value from global memory when it is added.
 #pragma once
 
 #include "kernels/hopper/prefill/pipeline.cuh"
@@ -16,38 +16,33 @@ class TileBias {
 
   MLA_DEVICE TileBias(const Problem& p, Smem& smem) : p_(p), smem_(smem) {}
 
-  MLA_DEVICE void fetch(const WorkItem& item, const Label& label) {
-    const Bias& bias = p_.bias;
-    const int bytes = bits_of(bias.code) / 8;
+  // Must be called for each tile before add_to(). `is_first` is true of a work item's first tile.
+  MLA_DEVICE void fetch(const WorkItem& item, const Label& label, bool is_first) {
     const int col = first_col(item, label);
+    if (any_lane(!is_first && is_fetched_ && col == col_ && label.count[0] == kBoxRows)) return;
+    const Bias& bias = p_.bias;
     const Tensor& rows = bias.values;
     const auto offsets = reinterpret_cast<uintptr_t>(rows.data) | rows.outer_stride |
-                         rows.token_stride | rows.head_stride | col * bytes;
+                         rows.token_stride | rows.head_stride | col * value_bytes();
+    finish();
     is_fetched_ = any_lane(label.count[0] == kBoxRows && offsets % kChunkBytes == 0 &&
-                           col + kBoxRows <= bias.kv_len &&
                            locate(item, kConsumers * kMmaRows - 1).token < bias.q_len);
-    if (!is_fetched_) return;
-    const int thread = unhoisted_thread_index();
-    // Four lanes share a row, and take its chunks in turn.
-    __syncwarp();
     MLA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = own_row(thread, half);
-      const char* source = rows.row(locate(item, row)) + int64_t{col} * bytes;
-      MLA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int byte = (i * 4 + thread % 4) * kChunkBytes;
-        if (i < bytes)
-          cp_async_chunk(smem_address(smem_.bytes + offset_of(row, byte)), source + byte, true);
-      }
-    }
+    for (int half = 0; half < 2; ++half)
+      rows_[half] = rows.row(locate(item, own_row(unhoisted_thread_index(), half)));
+    start_copy(col);
+  }
+
+  // Waits for any copy that is under way.
+  MLA_DEVICE static void finish() {
+    cp_async_wait_all();
+    __syncwarp();
   }
 
   // Turns masked scores into logits in base 2, with their bias.
   MLA_DEVICE void add_to(Scores& scores, const WorkItem& item, const Label& label) {
     if (!is_fetched_) return add_one_by_one(scores, item, label);
-    cp_async_wait_all();
-    __syncwarp();
+    finish();
     if (p_.bias.code == Code::kFloat) {
       add_floats(scores);
     } else if (p_.bias.code == Code::kFp16) {
@@ -55,9 +50,32 @@ class TileBias {
     } else {
       add_16_bit<Bf16>(scores);
     }
+    __syncwarp();
+    start_copy(col_ + kBoxRows);
   }
 
  private:
+  MLA_DEVICE int value_bytes() const { return p_.bias.code == Code::kFloat ? 4 : kValueBytes; }
+
+  // Four lanes share a row, and take its chunks in turn.
+  MLA_DEVICE void start_copy(int col) {
+    col_ = col;
+    is_fetched_ = is_fetched_ && col + kBoxRows <= p_.bias.kv_len;
+    if (!is_fetched_) return;
+    const int thread = unhoisted_thread_index();
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const char* source = rows_[half] + int64_t{col} * value_bytes();
+      MLA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int byte = (i * 4 + thread % 4) * kChunkBytes;
+        if (i < value_bytes())
+          cp_async_chunk(smem_address(smem_.bytes) + offset_of(own_row(thread, half), byte),
+                         source + byte, true);
+      }
+    }
+  }
+
   // Returns one of a consumer thread's two rows of the Q tile.
   MLA_DEVICE static int own_row(int thread, int half) {
     return thread / kWarpLanes * kWarpRows + half * kBandRows + thread % kWarpLanes / 4;
@@ -143,7 +161,9 @@ class TileBias {
 
   const Problem& p_;
   Smem& smem_;
-  bool is_fetched_ = false;
+  const char* rows_[2] = {};  // the thread's rows of the bias
+  bool is_fetched_ = false;   // the tile from column col_ is in smem, or on its way
+  int col_ = 0;
 };
 
 struct NoBias {

@@ -27,7 +27,7 @@ class Consumer {
     if (member_ == 1) pass_turn();
     take_queries();
     Label::Kind kind = await_keys();
-    fetch_bias(item_);
+    fetch_bias(item_, true);
     await_turn();
     issue_qk();
     pass_turn();
@@ -47,7 +47,7 @@ class Consumer {
         take_queries();
         kind = await_keys();
       }
-      fetch_bias(is_new ? next_item() : item_);
+      fetch_bias(is_new ? next_item() : item_, is_new);
       await_turn();
       issue_qk();
       issue_pv(adds);
@@ -114,8 +114,9 @@ class Consumer {
 
   MLA_DEVICE int next_item() const { return item_ + 1 < Shape::kOpenItems ? item_ + 1 : 0; }
 
-  MLA_DEVICE void fetch_bias([[maybe_unused]] int item) {
-    if constexpr (Shape::kBiased) bias_.fetch(pipeline_.items[item], pipeline_.labels[key_.index]);
+  MLA_DEVICE void fetch_bias([[maybe_unused]] int item, [[maybe_unused]] bool is_first) {
+    if constexpr (Shape::kBiased)
+      bias_.fetch(pipeline_.items[item], pipeline_.labels[key_.index], is_first);
   }
 
   MLA_DEVICE void release_keys() {
@@ -315,6 +316,7 @@ class Consumer {
     finish_rows(normalizers);
     await_pv();
     epilogue(item, normalizers);
+    if constexpr (Shape::kBiased) TileBias::finish();
   }
 
   const Problem& p_;

@@ -52,7 +52,8 @@ void pool_token(const Prepare& p, const Transform& t, int token, ArrayLanes& lan
   std::array<Values, kMaxPoolWidth / kChunkValues> pooled;
   for (int col = 0; col < t.width && row.is_wanted(); col += kChunkValues)
     pooled[col / kChunkValues] = t.pool.sum(own, col, 0, 1).mean();
-  if (row.is_written()) row.run(lanes, reinterpret_cast<const char*>(pooled.data()), Code::kFloat);
+  if (row.is_written())
+    row.run(lanes, reinterpret_cast<const char*>(pooled.data()), RowFormats::of(t));
   if (t.pool.saves_at_once) t.pool.save(own, 0, 1);
 }
 
@@ -60,7 +61,7 @@ void transform_token(const Prepare& p, const Transform& t, int token, ArrayLanes
   if (t.pool.exists()) return pool_token(p, t, token, lanes);
   for (int head = 0; head < t.heads.value(); ++head) {
     const TransformedRow row(p, t, token * t.heads.value() + head);
-    if (row.is_written()) row.run(lanes, row.values(), t.code);
+    if (row.is_written()) row.run(lanes, row.values(), RowFormats::of(t));
   }
 }
 
@@ -81,8 +82,9 @@ void prepare(const Prepare& p, Device& device, void* /*stream*/) {
       },
       Subnormals::kKeep);
   for (const Transform& t : transforms) {
+    const SaveTokens saves{t.pool, p.positions};
     if (t.pool.exists() && !t.pool.saves_at_once)
-      for_each_row(device, p.tokens, t.pool.row, SaveTokens{t.pool, p.positions});
+      for_each_row(device, saves.rows(), t.pool.row, saves);
   }
 }
 

@@ -166,9 +166,24 @@ struct SaveTokens {
   Pool pool;
   Integers positions;
 
-  MLA_INLINE void operator()(int token, int first, int step) const {
-    pool.save(pool.find(token, positions), first, step);
-    for (int request = first; token == 0 && request < pool.batch; request += step)
+  // A ring keeps only a request's last tokens. If those are fewer than all, a row is one of them.
+  MLA_INLINE bool takes_last_tokens() const {
+    return pool.table_len == 0 && int64_t{pool.batch} * pool.ring.value() < pool.requests.tokens;
+  }
+  int rows() const {
+    return takes_last_tokens() ? pool.batch * pool.ring.value() : pool.requests.tokens;
+  }
+
+  MLA_INLINE void operator()(int row, int first, int step) const {
+    int token = row;
+    if (takes_last_tokens()) {
+      const int request = pool.ring.quotient(row);
+      const QueryRange range = pool.requests.of(request, pool.faults);
+      const int index = range.count - 1 - pool.ring.remainder(row);
+      token = index < 0 ? -1 : request * pool.requests.q_len + range.first_token + index;
+    }
+    if (token >= 0) pool.save(pool.find(token, positions), first, step);
+    for (int request = first; row == 0 && request < pool.batch; request += step)
       pool.requests.of(request, pool.faults);
   }
 };

@@ -1,11 +1,14 @@
 // mla_prepare on a GPU. Each transform has a range of the blocks. Sixteen lanes serve a row, and a
 // norm reads it again from cache.
 //
-// With a pool, a block has one token. Four adjacent lanes share out the span for each chunk of
-// columns. Smem takes the pooled row, which the one barrier protects, and the block's first sixteen
-// lanes go on from there.
+// With a pool, a block has some consecutive tokens, of which only those that end a group have a
+// row. A scan lists those. In each round, all threads then pool up to sixteen rows into smem, and
+// after a barrier sixteen lanes take each. Another barrier ends the round.
+#include <algorithm>
+#include <array>
 #include <span>
 
+#include "kernels/gpu/block_scan.hpp"
 #include "kernels/gpu/row_steps.hpp"
 #include "kernels/ops/prepare/row.hpp"
 
@@ -14,7 +17,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBlockRows = kThreads / kStepLanes;
-constexpr int kSpanLanes = 4;
 
 MLA_DEVICE Values chunk_of_lane(Values own, int mask) {
   MLA_UNROLL
@@ -54,101 +56,206 @@ class ThreadLanes {
   Values own_{};
 };
 
-struct PooledRow {
-  Values chunks[kMaxPoolWidth / kChunkValues];
+// The commonest targets of a transform, which have kernels that know their formats. Those take a
+// fraction of the instructions and registers.
+enum class Common { kNone, kBf16, kE4m3Out, kFp8Of584, kFp8Of656, kFp8Of132 };
+
+MLA_INLINE Common common_target(const Transform& t) {
+  const QuantScheme& scheme = t.packing.scheme;
+  if (!t.aligned || scheme.fnuz || t.packing.is_q8 || (!t.pool.exists() && t.code != Code::kBf16))
+    return Common::kNone;
+  if (scheme.latent == Code::kBf16) return Common::kBf16;
+  if (!t.slots.exists()) {
+    const bool has_step_scales =
+        scheme.scale == Code::kFloat && 1 << scheme.group_log2 == kStepWidth;
+    return scheme.latent == Code::kE4m3 && has_step_scales ? Common::kE4m3Out : Common::kNone;
+  }
+  if (t.target.format == Format::kFp8Of584) return Common::kFp8Of584;
+  if (t.target.format == Format::kFp8Of656) return Common::kFp8Of656;
+  return t.target.format == Format::kFp8Of132 ? Common::kFp8Of132 : Common::kNone;
+}
+
+// The whole wave must call this. With kIsCommon, the transform has a common target, and `source`
+// has the format `code`.
+template <bool kIsCommon>
+MLA_DEVICE void run_row(const TransformedRow& row, const Transform& t, const char* source,
+                        Code code) {
+  if (!any_lane(row.is_written())) return;
+  ThreadLanes lanes;
+  if constexpr (!kIsCommon) {
+    row.run(lanes, source, RowFormats::of(t));
+  } else {
+    const auto run = [&](bool has_cache, const Packing& packing) MLA_INLINE_LAMBDA {
+      row.run(lanes, source, {code, true, has_cache, packing});
+    };
+    const Common target = common_target(t);
+    if (target == Common::kBf16) run(t.slots.exists(), packing_of(Format::kBf16));
+    if (target == Common::kE4m3Out) run(false, {packing_of(Format::kFp8Of132).scheme, kStepWidth});
+    if (target == Common::kFp8Of584) run(true, packing_of(Format::kFp8Of584));
+    if (target == Common::kFp8Of656) run(true, packing_of(Format::kFp8Of656));
+    if (target == Common::kFp8Of132) run(true, packing_of(Format::kFp8Of132));
+  }
+}
+
+template <bool kIsCommon>
+MLA_DEVICE void transform_rows(const Prepare& p, const Transform& t, int block) {
+  const int index = block * kBlockRows + thread_index() / kStepLanes;
+  // A lane's steps would otherwise each wait for DRAM in turn, and the first for the position too.
+  const char* source = t.values.row({0, t.heads.quotient(index), t.heads.remainder(index)});
+  const int bytes = index < t.rows ? t.width * bits_of(t.code) / 8 : 0;
+  for (int byte = thread_index() % kStepLanes * kCacheLineBytes; byte < bytes;
+       byte += kStepLanes * kCacheLineBytes)
+    prefetch_to_l2(source + byte);
+  run_row<kIsCommon>(TransformedRow(p, t, index), t, source, Code::kBf16);
+}
+
+struct PoolStorage {
+  static constexpr int kChunks = kBlockRows * 512 / kChunkValues;
+
+  Values pooled[kChunks];
+  PoolToken tokens[kThreads];
+  int listed[kThreads];  // the indices in `tokens` of those that have a row
+  BlockScan<kThreads> scan;
 };
 
-MLA_DEVICE void pool_into_smem(const Pool& pool, const PoolToken& last) {
+// Pools `rows` of the listed tokens, from the `first`. Adjacent lanes share out the span for each
+// chunk of columns. Their number depends on the span alone, and so do the bits of a sum.
+MLA_DEVICE void pool_into_smem(const Prepare& p, const Transform& t, int first, int rows) {
+  auto& smem = smem_as<PoolStorage>();
+  const Pool& pool = t.pool;
+  const int lanes_log2 = pool.span > 16 ? 2 : 1;
+  const int lane = thread_index() & ((1 << lanes_log2) - 1);
+  const int chunks = pool.width / kChunkValues;
   MLA_NO_UNROLL
-  for (int first = 0; first < pool.width; first += kThreads / kSpanLanes * kChunkValues) {
-    const int col = first + thread_index() / kSpanLanes * kChunkValues;
-    const int lane = thread_index() % kSpanLanes;
-    PoolSums sums = pool.sum(last, col, col < pool.width ? lane : pool.span, kSpanLanes);
-    MLA_UNROLL
-    for (int mask = 1; mask < kSpanLanes; mask *= 2) {
+  for (int done = 0; done < rows * chunks; done += kThreads >> lanes_log2) {
+    const int item = done + (thread_index() >> lanes_log2);
+    if (!any_lane(item < rows * chunks)) break;
+    const PoolToken last = smem.tokens[smem.listed[first + min(item / chunks, rows - 1)]];
+    const bool is_wanted = item < rows * chunks && last.state != nullptr &&
+                           (t.slots.exists() || TransformedRow(p, t, last.token).is_wanted());
+    PoolSums sums =
+        pool.sum(last, item % chunks * kChunkValues, is_wanted ? lane : pool.span, 1 << lanes_log2);
+    MLA_NO_UNROLL
+    for (int mask = 1; mask < 1 << lanes_log2; mask *= 2) {
       sums.add({chunk_of_lane(sums.max, mask), chunk_of_lane(sums.weights, mask),
                 chunk_of_lane(sums.sums, mask)});
     }
-    if (lane == 0 && col < pool.width)
-      smem_as<PooledRow>().chunks[col / kChunkValues] = sums.mean();
+    if (lane == 0 && is_wanted) smem.pooled[item] = sums.mean();
   }
-  __syncthreads();
 }
 
-// The end of each transform's range of blocks.
-struct BlockEnds {
-  int at[kMaxTransforms];
+template <bool kIsCommon>
+MLA_DEVICE void pool_tokens(const Prepare& p, const Transform& t, int first_token, int count) {
+  auto& smem = smem_as<PoolStorage>();
+  const Pool& pool = t.pool;
+  bool has_row = false;
+  if (const int index = thread_index(); index < count) {
+    const PoolToken token = smem.tokens[index] = pool.find(first_token + index, p.positions);
+    has_row = TransformedRow(p, t, first_token + index, token.state != nullptr).is_written();
+  }
+  const Prefix place = smem.scan.sum(has_row ? 1 : 0);
+  if (has_row) smem.listed[place.before] = thread_index();
+  __syncthreads();
+
+  const int row_chunks = pool.row / kChunkValues;
+  MLA_NO_UNROLL
+  for (int i = thread_index(); pool.saves_at_once && i < count * row_chunks; i += kThreads)
+    pool.save(smem.tokens[i / row_chunks], i % row_chunks, row_chunks);
+
+  const int chunks = pool.width / kChunkValues;
+  const int most = min(PoolStorage::kChunks / chunks, kBlockRows);
+  MLA_NO_UNROLL
+  for (int first = 0; first < place.total; first += most) {
+    const int rows = min(place.total - first, most);
+    pool_into_smem(p, t, first, rows);
+    __syncthreads();
+    const int own = min(thread_index() / kStepLanes, rows - 1);
+    const int index = smem.listed[first + own];
+    const TransformedRow row(p, t,
+                             thread_index() < rows * kStepLanes ? first_token + index : t.rows,
+                             smem.tokens[index].state != nullptr);
+    run_row<kIsCommon>(row, t, reinterpret_cast<const char*>(smem.pooled + own * chunks),
+                       Code::kFloat);
+    __syncthreads();
+  }
+}
+
+// How the blocks are shared out between the transforms.
+struct BlockRanges {
+  int ends[kMaxTransforms];
+  int pooled_tokens[kMaxTransforms];  // the tokens of each block, if the transform has a pool
 };
 
-template <bool kHasPools>
+template <bool kHasPools, bool kIsCommon>
 __global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTANT Prepare call,
-                                                           const BlockEnds ends) {
+                                                           const BlockRanges ranges) {
   // AMD's compiler would copy the parameter to scratch memory to index it.
   const Prepare& p = unhoisted_first_parameter(call);
   int index = 0;
   int block = spread_index();
+  int tokens = ranges.pooled_tokens[0];
   MLA_UNROLL
   for (int i = 0; i < kMaxTransforms; ++i) {
-    if (spread_index() < ends.at[i]) continue;
+    if (spread_index() < ranges.ends[i]) continue;
     index = i + 1;
-    block = spread_index() - ends.at[i];
+    block = spread_index() - ranges.ends[i];
+    tokens = ranges.pooled_tokens[(i + 1) % kMaxTransforms];
   }
   wait_for_prior_kernel();
   allow_next_kernel();
   if (index >= p.count) return;
   const Transform& t = p.transforms[index];
-
-  int row_index = block * kBlockRows + thread_index() / kStepLanes;
-  const bool pools = kHasPools && t.pool.exists();
-  PoolToken token;
-  if (pools) {
-    token = t.pool.find(block, p.positions);
-    if (t.pool.saves_at_once) t.pool.save(token, thread_index(), kThreads);
-    if (TransformedRow(p, t, block, token.state != nullptr).is_wanted())
-      pool_into_smem(t.pool, token);
-    row_index = thread_index() < kStepLanes ? block : t.rows;
-  }
-  const TransformedRow row(p, t, row_index, !pools || token.state != nullptr);
-  if (!any_lane(row.is_written())) return;
-
-  const char* source = row.values();
   if constexpr (kHasPools) {
-    if (pools) source = reinterpret_cast<const char*>(smem_as<PooledRow>().chunks);
+    if (t.pool.exists())
+      return pool_tokens<kIsCommon>(p, t, block * tokens, min(t.rows - block * tokens, tokens));
   }
-  // A lane's steps would otherwise each wait for DRAM in turn.
-  const int bytes = pools || !row.is_wanted() ? 0 : t.width * bits_of(t.code) / 8;
-  for (int byte = thread_index() % kStepLanes * kCacheLineBytes; byte < bytes;
-       byte += kStepLanes * kCacheLineBytes)
-    prefetch_to_l2(source + byte);
-  ThreadLanes lanes;
-  row.run(lanes, source, pools ? Code::kFloat : t.code);
+  transform_rows<kIsCommon>(p, t, block);
+}
+
+struct Form {
+  void (*kernel)(Prepare, BlockRanges);
+  size_t smem_bytes;
+};
+
+template <bool kIsCommon>
+Form form_for(bool has_pools) {
+  return has_pools ? Form{prepare_kernel<true, kIsCommon>, sizeof(PoolStorage)}
+                   : Form{prepare_kernel<false, kIsCommon>, 0};
 }
 
 }  // namespace
 
 std::string load_prepare(Device& device) {
-  static_assert(sizeof(Prepare) + sizeof(BlockEnds) <= 4096, "a kernel's parameters have 4 KiB");
-  std::string reason = load(device, prepare_kernel<false>);
-  if (reason.empty()) reason = load(device, prepare_kernel<true>, sizeof(PooledRow));
+  static_assert(sizeof(Prepare) + sizeof(BlockRanges) <= 4096, "a kernel's parameters have 4 KiB");
+  const std::string reason =
+      load_all(device, std::array{form_for<false>(false), form_for<false>(true),
+                                  form_for<true>(false), form_for<true>(true)});
   return reason.empty() ? load_row_step<SaveTokens>(device) : reason;
 }
 
 void prepare(const Prepare& p, Device& device, void* stream) {
   const std::span transforms(p.transforms, p.count);
-  BlockEnds ends{};
+  BlockRanges ranges{};
   int blocks = 0;
   bool has_pools = false;
   for (int i = 0; i < kMaxTransforms; ++i) {
     const Transform& t = p.transforms[i];
-    ends.at[i] = blocks += t.pool.exists() ? t.rows : ceil_div(t.rows, kBlockRows);
+    // A block has a round's worth of groups, if that leaves enough blocks to fill the GPU.
+    const int tokens = ranges.pooled_tokens[i] =
+        clamp(t.rows / (4 * device.properties().compute_units), 1,
+              clamp(kBlockRows * t.pool.ratio, 1, kThreads));
+    ranges.ends[i] = blocks += ceil_div(t.rows, t.pool.exists() ? tokens : kBlockRows);
     has_pools = has_pools || t.pool.exists();
   }
-  launch(device, stream, {spread(blocks), kThreads, has_pools ? sizeof(PooledRow) : 0},
-         has_pools ? prepare_kernel<true> : prepare_kernel<false>, p, ends);
+  const bool is_common = std::all_of(transforms.begin(), transforms.end(), [](const Transform& t) {
+    return common_target(t) != Common::kNone;
+  });
+  const Form form = is_common ? form_for<true>(has_pools) : form_for<false>(has_pools);
+  launch(device, stream, {spread(blocks), kThreads, form.smem_bytes}, form.kernel, p, ranges);
   for (const Transform& t : transforms) {
+    const SaveTokens saves{t.pool, p.positions};
     if (t.pool.exists() && !t.pool.saves_at_once)
-      for_each_row(device, stream, p.tokens, t.pool.row / kChunkValues,
-                   SaveTokens{t.pool, p.positions});
+      for_each_row(device, stream, saves.rows(), t.pool.row / kChunkValues, saves);
   }
 }
 

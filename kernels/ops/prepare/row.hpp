@@ -14,6 +14,19 @@
 
 namespace mla {
 
+// The formats of a transform's rows. A kernel that knows some of them passes them as constants, and
+// the compiler drops the code for all others.
+struct RowFormats {
+  Code code;  // of the values, or of a pooled row
+  bool aligned;
+  bool has_cache;
+  Packing packing;
+
+  MLA_INLINE static RowFormats of(const Transform& t) {
+    return {t.pool.exists() ? Code::kFloat : t.code, t.aligned, t.slots.exists(), t.packing};
+  }
+};
+
 class TransformedRow {
  public:
   // Rows from t.rows on are skipped, and those that are not `given` are left out.
@@ -49,24 +62,29 @@ class TransformedRow {
   // `source` is values(), or a pooled row. Every lane of a wave must call this for the same
   // transform, since lanes exchange values.
   template <class Lanes>
-  MLA_DEVICE void run(Lanes& lanes, const char* source, Code code) const {
+  MLA_DEVICE void run(Lanes& lanes, const char* source, const RowFormats& formats) const {
     const auto read = [&](int col) MLA_INLINE_LAMBDA {
-      return is_wanted_ && col < t_.width ? read_chunk(source, col, code, t_.aligned) : Values{};
+      return is_wanted_ && col < t_.width ? read_chunk(source, col, formats.code, formats.aligned)
+                                          : Values{};
     };
     const Moments moments = measure(lanes, read);
+    const QuantizedRow target(t_.target,
+                              formats.has_cache ? RowIndex{slot_.page, slot_.token, at_.head} : at_,
+                              formats.packing.scheme);
     MLA_NO_UNROLL
     for (int first = 0; first < t_.width; first += kStepWidth) {
       lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
         own = read(first + col);
-        if (is_wanted_ && first + col < t_.norm.width) normalize(first + col, moments, own);
+        if (is_wanted_ && first + col < t_.norm.width)
+          normalize(first + col, moments, formats.aligned, own);
       });
       if (first < t_.turn.first_col + t_.turn.width && first + kStepWidth > t_.turn.first_col)
         apply_rope(lanes, first);
       if (t_.hadamard > 0) apply_hadamard(lanes);
-      lanes.with_largest(group_chunks(t_.packing),
+      lanes.with_largest(group_chunks(formats.packing),
                          [&](int col, const Values& own, uint32_t largest) MLA_INLINE_LAMBDA {
                            if (is_written_ && first + col < t_.width)
-                             store(first + col, own, largest);
+                             store(target, formats, first + col, own, largest);
                          });
     }
   }
@@ -103,17 +121,17 @@ class TransformedRow {
     return moments;
   }
 
-  MLA_DEVICE void normalize(int col, Moments moments, Values& own) const {
+  MLA_DEVICE void normalize(int col, Moments moments, bool aligned, Values& own) const {
     const Norm& norm = t_.norm;
     MLA_UNROLL
     for (float& value : own.at) value = (value - moments.mean) * moments.factor;
     if (norm.weight != nullptr) {
-      const Values weights = read_chunk(norm.weight, col, norm.code, t_.aligned);
+      const Values weights = read_chunk(norm.weight, col, norm.code, aligned);
       MLA_UNROLL
       for (int i = 0; i < kChunkValues; ++i) own.at[i] *= weights.at[i];
     }
     if (norm.bias != nullptr) {
-      const Values biases = read_chunk(norm.bias, col, norm.code, t_.aligned);
+      const Values biases = read_chunk(norm.bias, col, norm.code, aligned);
       MLA_UNROLL
       for (int i = 0; i < kChunkValues; ++i) own.at[i] += biases.at[i];
     }
@@ -123,24 +141,52 @@ class TransformedRow {
   MLA_DEVICE void apply_rope(Lanes& lanes, int first) const {
     const Turn& turn = t_.turn;
     const int pairs = turn.width / 2;
-    // With interleaved pairs, a lane's partners are among its own values.
-    const int apart = turn.pairs_halves ? pairs / kChunkValues : 0;
-    lanes.exchange(apart, [&](int col, Values& own, const Values& other) MLA_INLINE_LAMBDA {
+    const auto start_of = [&](int col) MLA_INLINE_LAMBDA {
       const int start = first + col - turn.first_col;
-      if (angles_ == nullptr || start < 0 || start >= turn.width) return;
+      return angles_ != nullptr && start < turn.width ? start : -1;
+    };
+    if (!turn.pairs_halves) {
+      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
+        const int start = start_of(col);
+        if (start < 0) return;
+        const auto cosines = read_angles<kChunkValues / 2>(start / 2);
+        const auto sines = scaled(read_angles<kChunkValues / 2>(pairs + start / 2), turn.sine_sign);
+        const Values before = own;
+        MLA_UNROLL
+        for (int i = 0; i < kChunkValues; ++i)
+          own.at[i] = fmaf(before.at[i], cosines.at[i / 2],
+                           (i % 2 != 0 ? before.at[i ^ 1] : -before.at[i ^ 1]) * sines.at[i / 2]);
+      });
+      return;
+    }
+    lanes.exchange(pairs / kChunkValues,
+                   [&](int col, Values& own, const Values& other) MLA_INLINE_LAMBDA {
+                     const int start = start_of(col);
+                     if (start < 0) return;
+                     const int angle = start < pairs ? start : start - pairs;
+                     const Values cosines = read_angles<kChunkValues>(angle);
+                     const Values sines = scaled(read_angles<kChunkValues>(pairs + angle),
+                                                 start < pairs ? -turn.sine_sign : turn.sine_sign);
+                     MLA_UNROLL
+                     for (int i = 0; i < kChunkValues; ++i)
+                       own.at[i] = fmaf(own.at[i], cosines.at[i], other.at[i] * sines.at[i]);
+                   });
+  }
+
+  // Reads consecutive values of the position's row of cos_sin, with one branch on their format.
+  template <int kCount>
+  MLA_DEVICE Vector<float, kCount> read_angles(int first) const {
+    Vector<float, kCount> values;
+    const auto read_as = [&](Code code) MLA_INLINE_LAMBDA {
       MLA_UNROLL
-      for (int i = 0; i < kChunkValues; ++i) {
-        const int index = start + i;
-        const bool is_second = turn.pairs_halves ? start >= pairs : i % 2 != 0;
-        const int angle = turn.pairs_halves ? index - (is_second ? pairs : 0) : index / 2;
-        const float across = other.at[i];
-        const float beside = other.at[i ^ 1];
-        const float partner = turn.pairs_halves ? across : beside;
-        const float sine = read_plain(angles_, pairs + angle, p_.cos_sin_code) * turn.sine_sign;
-        own.at[i] = fmaf(own.at[i], read_plain(angles_, angle, p_.cos_sin_code),
-                         (is_second ? partner : -partner) * sine);
-      }
-    });
+      for (int i = 0; i < kCount; ++i) values.at[i] = read_plain(angles_, first + i, code);
+    };
+    if (p_.cos_sin_code == Code::kFloat) {
+      read_as(Code::kFloat);
+    } else {
+      read_as(p_.cos_sin_code == Code::kBf16 ? Code::kBf16 : Code::kFp16);
+    }
+    return values;
   }
 
   // The fast Walsh-Hadamard transform: three stages within each chunk, and the rest between lanes.
@@ -166,22 +212,20 @@ class TransformedRow {
     }
   }
 
-  MLA_DEVICE void store(int col, const Values& values, uint32_t largest) const {
-    const Packing& packing = t_.packing;
-    const bool has_cache = t_.slots.exists();
-    const QuantizedRow row(t_.target,
-                           has_cache ? RowIndex{slot_.page, slot_.token, at_.head} : at_);
+  MLA_DEVICE void store(const QuantizedRow& row, const RowFormats& formats, int col,
+                        const Values& values, uint32_t largest) const {
+    const Packing& packing = formats.packing;
     float unstored_scale = 1;
     if (packing.scheme.latent == Code::kFloat) {
-      write_floats(reinterpret_cast<float*>(row.start()), col, values, t_.aligned);
-    } else if (has_cache || !packing.is_block()) {
+      write_floats(reinterpret_cast<float*>(row.start()), col, values, formats.aligned);
+    } else if (formats.has_cache || !packing.is_block()) {
       const float whole_scale = packing.is_block() ? 1 : t_.target.whole_scale();
-      CacheRow{row, packing, t_.width, t_.aligned, t_.min_scale_log2, whole_scale}.store(
+      CacheRow{row, packing, t_.width, formats.aligned, t_.min_scale_log2, whole_scale}.store(
           col, values, largest);
     } else {
       const uint32_t code = choose_scale(packing.scheme, largest, t_.min_scale_log2);
       const float scale = row.decode_scale(code);
-      row.store(col, t_.width, t_.aligned, quantize(packing, values, scale));
+      row.store(col, t_.width, formats.aligned, quantize(packing, values, scale));
       if (t_.target.scales.data == nullptr) {
         unstored_scale = scale;
       } else if (col % (1 << packing.scheme.group_log2) == 0) {

@@ -55,7 +55,7 @@ class Threshold {
   MLA_INLINE Threshold(int k, float least, float largest)
       : low_(rank_of(least)), span_(max(rank_of(largest), low_) - low_), shift_(0), wanted_(k) {
     // The exponent of the span as a float is its highest bit, or one more if it rounds up.
-    if (span_ >= kDigits)
+    if (span_ >> kDigitBits > 0)
       shift_ =
           static_cast<int>(bit_cast<uint32_t>(static_cast<float>(span_)) >> 23) - 126 - kDigitBits;
   }
