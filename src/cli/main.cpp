@@ -37,7 +37,8 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --split none|q|cache|both  --mask none|causal  --window N
                      --shared N  --mode invariant|undeclared|fp8_products|int16_products
                      --bias zeros|random|band  --sinks yes  --softcap N  --table csr
-                     --layout padded|head_major|misaligned  --second FORMAT  --second-topk N
+                     --layout padded|head_major|misaligned|misaligned_q
+                     --second FORMAT  --second-topk N
                      --overlap PERCENT  --prompt N  --token-room N  --plan fresh|stale  --sms N
                      --channels N  --states N  --segments N  --pass forward|backward
                      --rows latent|query|index_query|key|entry|index_entry|output

@@ -207,8 +207,10 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
 
 void read_features(const Fields& fields, harness::Shape& shape) {
   shape.csr = fields.choice("table", {"dense", "csr"}) == 1;
-  shape.layout = static_cast<harness::Layout>(
-      fields.choice("layout", {"packed", "padded", "head_major", "misaligned"}));
+  const size_t layout =
+      fields.choice("layout", {"packed", "padded", "head_major", "misaligned", "misaligned_q"});
+  shape.odd_q_strides = layout > static_cast<size_t>(harness::Layout::kMisaligned);
+  shape.layout = static_cast<harness::Layout>(shape.odd_q_strides ? 0 : layout);
   shape.sinks = fields.choice("sinks", {"no", "yes"}) == 1;
   shape.softcap = static_cast<float>(fields.number("softcap", 0));
   if (fields.is_none("second")) return;

@@ -73,7 +73,9 @@ RandomCase::Placement RandomCase::place(Array array, mla_format format, int64_t 
   const int alignment = format == 0 ? 4 : alignment_of(format);
   int64_t gap = 0;
   if (shape_.layout == Layout::kPadded) gap = 48 / element;
-  if (shape_.layout == Layout::kMisaligned) gap = 3 * alignment / element;
+  const bool is_odd =
+      shape_.layout == Layout::kMisaligned || (shape_.odd_q_strides && array == Array::kQ);
+  if (is_odd) gap = 3 * alignment / element;
   const int64_t row_gap = reference::trailing_bytes(format) != 0 ? 0 : gap;
   int64_t head_stride = width + row_gap;
   int64_t token_stride = heads * head_stride + row_gap;
@@ -83,7 +85,7 @@ RandomCase::Placement RandomCase::place(Array array, mla_format format, int64_t 
     token_stride = width;
     head_stride = tokens * token_stride;
   }
-  if (shape_.layout != Layout::kPacked)
+  if (is_odd || shape_.layout != Layout::kPacked)
     declared = {outer > 1 ? outer_stride : 0, token_stride, head_stride};
   const int lead = misaligned && format != 0 ? alignment : 0;
   allocate<std::byte>(array, lead + ((outer - 1) * outer_stride + extent) * element);

@@ -110,8 +110,9 @@ struct Shape {
   bool float_q = false;
   bool float_out = false;
   float softcap = 0;
-  int token_room = 0;       // of ragged buffers, if that is more than their tokens
-  double list_overlap = 0;  // the share of a query's list that is drawn from the query before's
+  int token_room = 0;          // of ragged buffers, if that is more than their tokens
+  double list_overlap = 0;     // the share of a query's list that is drawn from the query before's
+  bool odd_q_strides = false;  // as Layout::kMisaligned gives, but to the queries alone
 
   int queries_of(size_t request) const { return q_lens.empty() ? q_len : q_lens[request]; }
 };

@@ -1,8 +1,9 @@
-// Adding a bias to the scores of a prefill consumer, for tiles of one box.
+// Adding a bias to the scores of a prefill consumer.
 //
-// A warp copies its 16 rows of a tile's bias to smem, if they are aligned and the box is full. No
-// other warp reads them. It starts that copy a tile ahead, on the guess that the work item has
-// another tile. Any other tile reads each value from global memory when it is added.
+// A warp copies its 16 rows of a tile's bias to smem, if they are aligned and the tile is full. No
+// other warp reads them. Smem holds a tile of 16-bit values, or one box of floats. The warp starts
+// each copy once it has used the one before, on the guess that the work item has another tile. Any
+// other tile reads each value from global memory when it is added.
 #pragma once
 
 #include "kernels/hopper/prefill/pipeline.cuh"
@@ -11,26 +12,28 @@ namespace mla::gpu::hopper::prefill {
 
 class TileBias {
  public:
-  using Scores = Accumulator<kBoxRows>;
-  using Smem = Part<2, kConsumers * kMmaRows>;  // 16-bit values fill only the first atom
+  static constexpr int kTileRows = kMaxTileBoxes * kBoxRows;
+  using Scores = Accumulator<kTileRows>;
 
-  MLA_DEVICE TileBias(const Problem& p, Smem& smem) : p_(p), smem_(smem) {}
+  MLA_DEVICE TileBias(const Problem& p, BiasTile& smem) : p_(p), smem_(smem) {}
 
   // Must be called for each tile before add_to(). `is_first` is true of a work item's first tile.
   MLA_DEVICE void fetch(const WorkItem& item, const Label& label, bool is_first) {
-    const int col = first_col(item, label);
-    if (any_lane(!is_first && is_fetched_ && col == col_ && label.count[0] == kBoxRows)) return;
+    const int col = first_col(item, label, 0);
+    const bool is_whole = label.count[1] == kBoxRows && col + kTileRows <= p_.bias.kv_len;
+    if (any_lane(!is_first && col == col_ && is_whole)) return;
     const Bias& bias = p_.bias;
     const Tensor& rows = bias.values;
     const auto offsets = reinterpret_cast<uintptr_t>(rows.data) | rows.outer_stride |
                          rows.token_stride | rows.head_stride | col * value_bytes();
     finish();
-    is_fetched_ = any_lane(label.count[0] == kBoxRows && offsets % kChunkBytes == 0 &&
-                           locate(item, kConsumers * kMmaRows - 1).token < bias.q_len);
-    MLA_UNROLL
-    for (int half = 0; half < 2; ++half)
-      rows_[half] = rows.row(locate(item, own_row(unhoisted_thread_index(), half)));
-    start_copy(col);
+    const bool can_copy = any_lane(is_whole && offsets % kChunkBytes == 0 &&
+                                   locate(item, kConsumers * kMmaRows - 1).token < bias.q_len);
+    const int thread = unhoisted_thread_index();
+    const int row = own_row(thread, thread % 2);
+    if (thread % 4 < 2) smem_.rows[row] = rows.row(locate(item, row));
+    __syncwarp();
+    start_copy(can_copy ? col : kNoCopy);
   }
 
   // Waits for any copy that is under way.
@@ -41,37 +44,52 @@ class TileBias {
 
   // Turns masked scores into logits in base 2, with their bias.
   MLA_DEVICE void add_to(Scores& scores, const WorkItem& item, const Label& label) {
-    if (!is_fetched_) return add_one_by_one(scores, item, label);
+    if (col_ == kNoCopy) return add_one_by_one(scores, item, label);
     finish();
     if (p_.bias.code == Code::kFloat) {
-      add_floats(scores);
+      add_floats(scores, 0);
+      copy_next(kBoxRows);
+      finish();
+      add_floats(scores, 1);
     } else if (p_.bias.code == Code::kFp16) {
       add_16_bit<Fp16>(scores);
     } else {
       add_16_bit<Bf16>(scores);
     }
-    __syncwarp();
-    start_copy(col_ + kBoxRows);
+  }
+
+  // Starts the copy for the next tile. It must follow add_to(), best when registers are free.
+  MLA_DEVICE void fetch_ahead() {
+    if (col_ != kNoCopy) copy_next(cols_at_once());
   }
 
  private:
+  static constexpr int kNoCopy = INT32_MAX;
+
   MLA_DEVICE int value_bytes() const { return p_.bias.code == Code::kFloat ? 4 : kValueBytes; }
+
+  MLA_DEVICE int cols_at_once() const {
+    return p_.bias.code == Code::kFloat ? kBoxRows : kTileRows;
+  }
+
+  MLA_DEVICE void copy_next(int step) {
+    __syncwarp();
+    start_copy(col_ + step);
+  }
 
   // Four lanes share a row, and take its chunks in turn.
   MLA_DEVICE void start_copy(int col) {
-    col_ = col;
-    is_fetched_ = is_fetched_ && col + kBoxRows <= p_.bias.kv_len;
-    if (!is_fetched_) return;
+    col_ = col <= p_.bias.kv_len - cols_at_once() ? col : kNoCopy;
+    if (col_ == kNoCopy) return;
     const int thread = unhoisted_thread_index();
-    MLA_UNROLL
+    MLA_NO_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const char* source = rows_[half] + int64_t{col} * value_bytes();
+      const char* source = smem_.rows[own_row(thread, half)] + int64_t{col} * value_bytes();
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int byte = (i * 4 + thread % 4) * kChunkBytes;
-        if (i < value_bytes())
-          cp_async_chunk(smem_address(smem_.bytes) + offset_of(own_row(thread, half), byte),
-                         source + byte, true);
+        cp_async_chunk(smem_address(smem_.bytes) + offset_of(own_row(thread, half), byte),
+                       source + byte, true);
       }
     }
   }
@@ -83,7 +101,7 @@ class TileBias {
 
   // Returns where a byte of a row lies in smem.
   MLA_DEVICE static uint32_t offset_of(int row, int byte) {
-    return Smem::chunk_offset(row, byte % kAtomRowBytes / kChunkBytes) +
+    return BiasTile::chunk_offset(row, byte % kAtomRowBytes / kChunkBytes) +
            byte / kAtomRowBytes * kAtomBytes + byte % kChunkBytes;
   }
 
@@ -93,8 +111,8 @@ class TileBias {
     return {item.first.outer, item.first.token + query - item.visibility.first_token, item.head};
   }
 
-  MLA_DEVICE static int first_col(const WorkItem& item, const Label& label) {
-    return label.end[0] - kBoxRows - item.visibility.keys.begin;
+  MLA_DEVICE static int first_col(const WorkItem& item, const Label& label, int box) {
+    return label.end[box] - kBoxRows - item.visibility.keys.begin;
   }
 
   // Where the score or the bias is -infinity the logit is too, whatever the other holds. Only a
@@ -106,15 +124,15 @@ class TileBias {
     score = fminf(score, bias) == -kInfinity ? -kInfinity : sum;
   }
 
-  MLA_DEVICE void add_floats(Scores& scores) const {
+  MLA_DEVICE void add_floats(Scores& scores, int box) const {
     const int thread = unhoisted_thread_index();
     MLA_UNROLL
-    for (int i = 0; i < 2 * Scores::kPerRow; i += 2) {
+    for (int i = 0; i < Scores::kPerRow; i += 2) {
       const int col = i / 4 * kChunkValues + thread % 4 * 2;
       const float2 pair = *reinterpret_cast<const float2*>(
           smem_.bytes + offset_of(own_row(thread, i / 2 % 2), col * int{sizeof(float)}));
-      add<true>(scores.values[i], pair.x);
-      add<true>(scores.values[i + 1], pair.y);
+      add<true>(scores.values[box * Scores::kPerRow + i], pair.x);
+      add<true>(scores.values[box * Scores::kPerRow + i + 1], pair.y);
     }
   }
 
@@ -123,7 +141,7 @@ class TileBias {
     const int thread = unhoisted_thread_index();
     const int lane = thread % kWarpLanes;
     MLA_UNROLL
-    for (int step = 0; step < kAtomSteps; ++step) {
+    for (int step = 0; step < kTileRows / kMmaDepth; ++step) {
       const Fragment pairs = load_fragment(
           fragment_address(smem_, thread / kWarpLanes * kWarpRows + lane % kWarpRows, lane, step));
       MLA_UNROLL
@@ -139,9 +157,9 @@ class TileBias {
   MLA_DEVICE void add_one_by_one(Scores& scores, const WorkItem& item, const Label& label) const {
     const int thread = unhoisted_thread_index();
     constexpr int kAtOnce = 8;
-    const int first = first_col(item, label) + thread % 4 * 2;
     MLA_NO_UNROLL
-    for (int col = 0; col < kBoxRows; col += kMmaDepth) {
+    for (int col = 0; col < kTileRows; col += kMmaDepth) {
+      const int first = first_col(item, label, col / kBoxRows) + col % kBoxRows + thread % 4 * 2;
       float logits[kAtOnce];
       MLA_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
@@ -149,7 +167,7 @@ class TileBias {
         if (logits[i] == -kInfinity) continue;
         logits[i] =
             p_.bias.add_to(logits[i] * p_.scale_log2, locate(item, own_row(thread, i / 2 % 2)),
-                           first + col + i / 4 * kChunkValues + i % 2, p_.faults);
+                           first + i / 4 * kChunkValues + i % 2, p_.faults);
       }
       MLA_UNROLL
       for (int i = 0; i < 2 * Scores::kPerRow; ++i) {
@@ -160,10 +178,8 @@ class TileBias {
   }
 
   const Problem& p_;
-  Smem& smem_;
-  const char* rows_[2] = {};  // the thread's rows of the bias
-  bool is_fetched_ = false;   // the tile from column col_ is in smem, or on its way
-  int col_ = 0;
+  BiasTile& smem_;
+  int col_ = kNoCopy;  // the first column of what is in smem, or on its way there
 };
 
 struct NoBias {

@@ -55,9 +55,10 @@ class Consumer {
       float normalizers[2];
       const int finished = item_;
       if (is_new) finish_rows(normalizers);
-      wgmma_wait<1>();
+      // Adding a bias takes the registers of the weights, so it cannot overlap P V.
+      Shape::kBiased ? await_pv() : wgmma_wait<1>();
       apply_softmax(kind, factors);
-      await_pv();
+      if constexpr (!Shape::kBiased) await_pv();
       round_weights();
       if (is_new) {
         epilogue(pipeline_.items[finished], normalizers);
@@ -258,10 +259,12 @@ class Consumer {
     }
   }
 
+  // This frees the registers of the scores.
   MLA_DEVICE void round_weights() {
     MLA_UNROLL
     for (int step = 0; step < kValueSteps; ++step)
       weights_[step] = scores_.template fragment<T>(step);
+    if constexpr (Shape::kBiased) bias_.fetch_ahead();
   }
 
   MLA_DEVICE RowIndex locate(const WorkItem& item, int half) const {

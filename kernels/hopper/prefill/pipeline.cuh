@@ -69,6 +69,12 @@ struct Maps {
   int last_col;  // the column of q[1] and k[1] at which that atom starts
 };
 
+// Holds 256 bytes of each query's row of a bias, and that row's address: see bias.cuh.
+struct BiasTile : Part<2, kConsumers * kMmaRows> {
+  const char* rows[kConsumers * kMmaRows];
+};
+struct NoBiasTile {};
+
 // What a variant takes besides a mask.
 enum class Extra { kNothing, kBlockLists, kBias };
 
@@ -84,10 +90,11 @@ struct Shape {
   static constexpr int kPipelineConsumers = kConsumers / kPipelines;
   static constexpr int kItemRows = kPipelineConsumers * kMmaRows;
 
-  // A bias, or an output of over 128 columns, leaves registers for the scores of only one box.
-  static constexpr int kTileBoxes = kBiased || kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
+  // An output of over 128 columns leaves registers for the scores of only one box.
+  static constexpr int kTileBoxes = kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
   static constexpr int kTileRows = kTileBoxes * kBoxRows;
-  static_assert(!kListed || kTileBoxes == kMaxTileBoxes, "listed blocks are loaded in pairs");
+  static_assert(kExtra == Extra::kNothing || kTileBoxes == kMaxTileBoxes,
+                "block lists and a bias are written for tiles of two boxes");
   using KeyTile = Tile<kDqk, kTileRows>;
   using ValueTile = Tile<kDv, kTileRows>;
   // The stages of the K ring that a work item's Q takes.
@@ -95,12 +102,10 @@ struct Shape {
 
   // The columns of Q that a consumer keeps in registers: as many as O, the scores and P leave room
   // for. Any more stay in smem.
-  static constexpr int kOperandRegisters = kListed && kDqk > 2 * kAtomCols ? 176 : 192;
+  static constexpr int kOperandRegisters = kBiased || (kListed && kDqk > 2 * kAtomCols) ? 176 : 192;
   static constexpr int kHeldCols = min(kDqk, 4 * kOperandRegisters - 2 * kDv - 3 * kTileRows);
   using Rest =
       Part<max((kDqk - kHeldCols) / kAtomCols, 1), kDqk == kHeldCols ? kBandRows : kItemRows>;
-
-  using BiasTile = Part<kBiased ? 2 : 1, kBiased ? kItemRows : kBandRows>;  // see bias.cuh
 
   // There are as many stages as fit smem. Any room left over goes to one more K stage if that fits,
   // or else to a V stage.
@@ -132,11 +137,8 @@ struct Shape {
   struct Pipeline {
     KeyTile keys[kKeySlots];
     ValueTile values[kValueSlots];
-    union {
-      Rest q_rest;
-      BiasTile bias;
-    };
-    static_assert(!kBiased || kHeldCols == kDqk, "a variant with a bias has all of Q in registers");
+    Rest q_rest;
+    [[no_unique_address]] std::conditional_t<kBiased, BiasTile, NoBiasTile> bias;
     Label labels[kKeySlots];
     WorkItem items[kOpenItems];
     Barriers<kKeySlots> key_ring;

@@ -247,9 +247,8 @@ void prepare(const Prepare& p, Device& device, void* stream) {
     ranges.ends[i] = blocks += ceil_div(t.rows, t.pool.exists() ? tokens : kBlockRows);
     has_pools = has_pools || t.pool.exists();
   }
-  const bool is_common = std::all_of(transforms.begin(), transforms.end(), [](const Transform& t) {
-    return common_target(t) != Common::kNone;
-  });
+  const bool is_common = std::ranges::all_of(
+      transforms, [](const Transform& t) { return common_target(t) != Common::kNone; });
   const Form form = is_common ? form_for<true>(has_pools) : form_for<false>(has_pools);
   launch(device, stream, {spread(blocks), kThreads, form.smem_bytes}, form.kernel, p, ranges);
   for (const Transform& t : transforms) {
