@@ -170,6 +170,44 @@ TEST_P(BackwardTest, RequestsDoNotAffectEachOther) {
   }
 }
 
+// The first query sees only the first key, and only the last query sees the last key.
+TEST_P(BackwardTest, ANanReachesNoQueryOrKeyThatAMaskHidesItFrom) {
+  constexpr int kTokens = 20;
+  constexpr size_t kWidth = 64;
+  const RandomCase clean(
+      prompts({.kv_lens = {kTokens}, .q_len = kTokens, .heads = 1, .causal = true}));
+  const auto differentiate = [&](RandomCase host) {
+    PrefillGradients gradients(host, Layout::kPacked, false);
+    const DeviceCase forward(client(), host);
+    forward.attend();
+    run_backward(client(), gradients, forward.args);
+    const auto inner_rows = [&](void*& array) {
+      const std::span rows =
+          gradients.view<uint16_t>(array).subspan(kWidth, (kTokens - 2) * kWidth);
+      std::vector<double> values;
+      for (const uint16_t bits : rows) values.push_back(reference::value_of(MLA_FORMAT_BF16, bits));
+      return values;
+    };
+    return std::array{inner_rows(gradients.args.d_q), inner_rows(gradients.args.d_k),
+                      inner_rows(gradients.args.d_v)};
+  };
+  const auto expect_near = [](const std::vector<double>& got, const std::vector<double>& expected) {
+    EXPECT_LE(harness::relative_error(got, expected, expected), 1e-3);
+  };
+  const std::array expected = differentiate(clean);
+
+  RandomCase bad_key = clean;
+  edit_keys(bad_key, 0, [](std::span<double> row, int position) {
+    if (position == kTokens - 1) std::ranges::fill(row, NAN);
+  });
+  expect_near(differentiate(bad_key)[0], expected[0]);
+
+  RandomCase bad_query = clean;
+  bad_query.query_row(0, 0, 0)[3] = reference::bits_of(MLA_FORMAT_BF16, NAN);
+  const std::array got = differentiate(bad_query);
+  for (size_t array = 0; array < got.size(); ++array) expect_near(got[array], expected[array]);
+}
+
 TEST_P(BackwardTest, TheSameBitsOnAnyThreadsAndInAGraph) {
   RandomCase host(prompts({.kv_lens = {60}, .q_len = is_simulated() ? 40 : 900, .heads = 2}));
   PrefillGradients gradients(host, Layout::kPacked, true);

@@ -235,7 +235,9 @@ enum {
 /* Strides count elements of their buffer, which are bytes in a quantized format, and the last axis
  * is contiguous. A zero stride means packed: `head` is the row's width, and each other axis is the
  * next one's stride times its size.
- * Any layout works; tuned kernels want pointers, strides and widths in multiples of 16 bytes.
+ * Any layout works; tuned kernels want pointers, strides and widths in multiples of 16 bytes. If
+ * only attention's queries are not, a GPU copies them to the workspace. That needs the room which
+ * the call's query adds when it is given such queries; with less, the call is several times slower.
  * These two structs never grow. */
 typedef struct mla_strides {
   int64_t request; /* must be 0 with q_offsets, where requests follow each other along `token` */
@@ -524,7 +526,8 @@ typedef struct mla_second_cache {
 /* One attention call: out = softmax(softmax_scale * Q K^T) V for each request of a batch.
  * Query head h reads KV head h / (heads / kv_heads). A row that sees no key gets output 0 and
  * max logit -infinity, and by default that LSE too. No output may overlap another buffer.
- * Whatever one query holds, NaN and infinities included, reaches no other row's results.
+ * Whatever one query holds, NaN and infinities included, reaches no other row's results. Nor does
+ * a key reach a row that it is hidden from.
  */
 typedef struct mla_attention_args {
   uint32_t struct_size;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 #include <new>
+#include <span>
 
 #include "kernels/cpu/processor.hpp"
 #include "kernels/cpu/row_masks.hpp"
@@ -41,6 +42,26 @@ struct alignas(64) BackwardBuffers {
   Pairs dp;  // and then the gradients of the scores
 };
 
+// As Simd::matmul, but a zero in `a` leaves its row of `b` out even if that is not finite. A hidden
+// pair has such a zero.
+void matmul_of_seen_pairs(const Simd& simd, const Matmul& m) {
+  uint32_t largest = 0;
+  for (int i = 0; i < m.depth; ++i) {
+    for (const float value : std::span(m.b + ptrdiff_t{i} * m.b_stride, m.cols))
+      largest = max(largest, magnitude_bits(value));
+  }
+  if (largest < magnitude_bits(kInfinity)) return simd.matmul(m);
+  for (int row = 0; row < m.rows; ++row) {
+    float* sums = m.c + ptrdiff_t{row} * m.c_stride;
+    if (!m.adds) std::fill_n(sums, m.cols, 0.0F);
+    for (int i = 0; i < m.depth; ++i) {
+      const float factor = m.a[row * m.a_row_stride + i * m.a_depth_stride];
+      for (int col = 0; col < m.cols && factor != 0; ++col)
+        sums[col] += factor * m.b[i * m.b_stride + col];
+    }
+  }
+}
+
 // A key's bounds and sums are guarded by one of these.
 using KeyLocks = std::array<std::mutex, 64>;
 
@@ -66,8 +87,9 @@ class BlockGradients {
       std::fill_n(buffers_.gradients[row], padded(p_.d_qk), 0.0F);
     for_each_tile([&] {
       differentiate_pairs();
-      simd_.matmul({buffers_.gradients[0], kFloatRowStride, buffers_.dp[0], 1, kPairRows,
-                    buffers_.keys[0], kFloatRowStride, rows_, padded(p_.d_qk), keys_, true});
+      matmul_of_seen_pairs(
+          simd_, {buffers_.gradients[0], kFloatRowStride, buffers_.dp[0], 1, kPairRows,
+                  buffers_.keys[0], kFloatRowStride, rows_, padded(p_.d_qk), keys_, true});
       raise_bounds();
     });
     for (int row = 0; row < split_.block.rows; ++row) {
@@ -258,8 +280,7 @@ class BlockGradients {
   std::mutex& lock_of(int key) const { return locks_[sum_rows_[key] % locks_.size()]; }
 
   void raise_bounds() {
-    // The third sweep reads a row that sees no key as zeros. Any other reaches all of the tile's
-    // keys there, as 0 times its NaN too.
+    // The third sweep reads a row that sees no key as zeros.
     RowFloats largest_q{};
     RowFloats largest_d_out{};
     for (int row = 0; row < rows_; ++row) {
@@ -272,7 +293,8 @@ class BlockGradients {
       const auto raise = [&](KeySums::Part part, const Pairs& factors, const RowFloats& largest) {
         uint32_t own = 0;
         for (int row = 0; row < rows_; ++row)
-          own = max(own, magnitude_bits(factors[key][row] * largest[row]));
+          own = max(own,
+                    factors[key][row] == 0 ? 0 : magnitude_bits(factors[key][row] * largest[row]));
         const std::scoped_lock lock(lock_of(key));
         uint32_t& bound = *b_.sums.bound(sum_rows_[key], part);
         bound = max(bound, own);
@@ -283,8 +305,8 @@ class BlockGradients {
   }
 
   void add_to_sums(KeySums::Part part, const Pairs& factors, const QuerySide& side, int width) {
-    simd_.matmul({buffers_.gradients[0], kFloatRowStride, factors[0], kPairRows, 1, side.rows[0],
-                  kFloatRowStride, keys_, padded(width), rows_});
+    matmul_of_seen_pairs(simd_, {buffers_.gradients[0], kFloatRowStride, factors[0], kPairRows, 1,
+                                 side.rows[0], kFloatRowStride, keys_, padded(width), rows_});
     for (int key = 0; key < keys_; ++key) {
       if (sum_rows_[key] < 0) continue;
       const FixedPoint fixed(*b_.sums.bound(sum_rows_[key], part));

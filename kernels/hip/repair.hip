@@ -37,9 +37,10 @@ MLA_DEVICE bool is_finite(const Values& values) {
 
 // The queries of one request and KV head.
 struct Matrix {
-  MLA_DEVICE Matrix(const Problem& p, int index)
-      : queries(p.queries.of(p.kv_heads.quotient(index), p.faults)),
-        all{p.kv_heads.quotient(index), queries.first_token, p.kv_heads.remainder(index), 0,
+  // `at` has the request as its row, and the KV head as its column.
+  MLA_DEVICE Matrix(const Problem& p, Cell at)
+      : queries(p.queries.of(static_cast<int>(at.row), p.faults)),
+        all{static_cast<int>(at.row), queries.first_token, at.col, 0,
             queries.count * p.queries.heads_per_kv.value()} {}
 
   MLA_DEVICE RowBlock part(int first_row, int rows) const {
@@ -125,7 +126,7 @@ class Repair {
       for (int col = first_col(); slot.present() && col < p.d_v; col += kSide * kChunkValues)
         is_bad |= !is_finite(read_values(values, {slot.page, slot.token, kv_head}, col, p.d_v));
       for (uint32_t teams = teams_where(is_bad); teams != 0; teams &= teams - 1) {
-        const int position = first + count_bits((teams & -teams) - 1);
+        const int position = first + lowest_lane(teams);
         bad = {min(bad.begin, position), position + 1};
       }
     }
@@ -150,35 +151,45 @@ class Repair {
   SharedStorage& smem_;
 };
 
-// With one witness for each matrix, a block takes kSide matrices. Otherwise it takes one, and the
-// rows of the grid share out its stretches.
+MLA_INLINE int64_t count_matrices(const Problem& p) {
+  return int64_t{p.batch} * p.kv_heads.value();
+}
+
+// Checks kSide matrices from the `first` if each has one witness. Otherwise it checks that one
+// matrix, whose stretches the rows of the grid share out.
+MLA_DEVICE void check_matrices(const Call& call, int64_t first, bool has_one) {
+  const Problem& p = call.p;
+  const Repair repair(call, smem_as<SharedStorage>());
+  const int64_t own = first + (has_one ? Repair::team() : 0);
+  const bool exists = own < count_matrices(p);
+  MLA_NO_UNROLL
+  for (int row = static_cast<int>(blockIdx.y) * kStretchRows;;
+       row += static_cast<int>(gridDim.y) * kStretchRows) {
+    const RowBlock all = Matrix(p, {exists ? own : first, p.kv_heads.value()}).all;
+    if (!has_one && row >= all.rows) return;
+    const int witness =
+        has_one ? all.rows - p.queries.heads_per_kv.value()
+                : min(row + min(Repair::team() * kSide, kStretchRows - 1), all.rows - 1);
+    uint32_t bad = repair.find_bad_rows(all, exists ? witness : -1);
+    MLA_NO_UNROLL
+    for (bad = has_one ? bad : min(bad, 1U); bad != 0; bad &= bad - 1) {
+      const Matrix matrix(p, {first + lowest_lane(bad), p.kv_heads.value()});
+      repair.run(matrix, has_one ? matrix.all : matrix.part(row, kStretchRows));
+    }
+    if (has_one) return;
+  }
+}
+
 __global__ __launch_bounds__(kThreads) void repair_kernel(const MLA_GRID_CONSTANT Call call) {
   // The next kernel still waits for this one to end, and so for the attention kernel.
   allow_next_kernel();
   prefetch_parameter(call);
   wait_for_prior_kernel();
-  const Problem& p = call.p;
-  const Repair repair(call, smem_as<SharedStorage>());
-  const bool has_one = has_one_witness(p);
-  const int first = static_cast<int>(blockIdx.x) * (has_one ? kSide : 1);
-  const int own = first + (has_one ? Repair::team() : 0);
-  const int last = p.batch * p.kv_heads.value() - 1;
+  const bool has_one = has_one_witness(call.p);
+  const int64_t step = has_one ? kSide : 1;
   MLA_NO_UNROLL
-  for (int row = static_cast<int>(blockIdx.y) * kStretchRows;;
-       row += static_cast<int>(gridDim.y) * kStretchRows) {
-    const RowBlock all = Matrix(p, min(own, last)).all;
-    if (!has_one && row >= all.rows) return;
-    const int witness =
-        has_one ? all.rows - p.queries.heads_per_kv.value()
-                : min(row + min(Repair::team() * kSide, kStretchRows - 1), all.rows - 1);
-    uint32_t bad = repair.find_bad_rows(all, own <= last ? witness : -1);
-    MLA_NO_UNROLL
-    for (bad = has_one ? bad : min(bad, 1U); bad != 0; bad &= bad - 1) {
-      const Matrix matrix(p, first + count_bits((bad & -bad) - 1));
-      repair.run(matrix, has_one ? matrix.all : matrix.part(row, kStretchRows));
-    }
-    if (has_one) return;
-  }
+  for (int64_t first = blockIdx.x * step; first < count_matrices(call.p); first += gridDim.x * step)
+    check_matrices(unhoisted_first_parameter(call), first, has_one);
 }
 
 }  // namespace
@@ -196,12 +207,12 @@ void repair(const Problem& p, Device& device, void* stream) {
       p.bias.exists() || p.mask.tree != nullptr || (p.mask.hides_any() && has_several_queries);
   if (!reads_hidden_keys || serves(p)) return;
 
-  constexpr int kMaxShares = 1024;
-  const int matrices = p.batch * p.kv_heads.value();
+  constexpr int kMaxAlongAxis = 4096;
+  const bool has_one = has_one_witness(p);
   const int rows = ceil_div(p.queries.tokens, p.batch) * p.queries.heads_per_kv.value();
-  const dim3 blocks = has_one_witness(p)
-                          ? dim3(ceil_div(matrices, kSide))
-                          : dim3(matrices, min(ceil_div(rows, kStretchRows), kMaxShares));
+  const dim3 blocks(
+      min<int64_t>(ceil_div<int64_t>(count_matrices(p), has_one ? kSide : 1), kMaxAlongAxis),
+      has_one ? 1 : min(ceil_div(rows, kStretchRows), kMaxAlongAxis));
   Call call{p, {}, {}};
   call.p.invariant = false;  // which only tells the tile scheduler to use fixed-size splits
   gpu::launch(device, stream, {blocks, kThreads, sizeof(SharedStorage)}, repair_kernel, call);
