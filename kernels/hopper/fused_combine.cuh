@@ -138,7 +138,7 @@ class FusedCombine {
     // The item's last worker takes a share only if it has no share of the next item.
     const int helpers =
         boundaries.count + (s.boundary(boundaries.first + boundaries.count).tile == 0 ? 1 : 0);
-    const int leaving = 4 * helpers > 3 * s.workers ? helpers / 4 : 0;
+    const int leaving = 4 * helpers > 3 * s.workers ? helpers / 5 : 0;
     return job_in(p, s, boundary, boundaries, place - leaving, helpers - leaving);
   }
 

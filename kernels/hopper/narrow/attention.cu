@@ -11,8 +11,8 @@ namespace mla::gpu::hopper {
 namespace {
 
 struct SwapAbConsumers {
-  template <class T, class W, bool kTakesMask>
-  using QkConsumer = narrow::QkConsumer<T, W, kTakesMask>;
+  template <class T, class W, Keys kKeys>
+  using QkConsumer = narrow::QkConsumer<T, W, kKeys>;
   template <class T, class W>
   using PvProduct = narrow::PvProduct<T>;
 

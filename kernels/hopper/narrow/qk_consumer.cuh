@@ -8,8 +8,10 @@
 
 namespace mla::gpu::hopper::narrow {
 
-template <class T, class W, bool kTakesMask>
+template <class T, class W, Keys kKeys>
 class QkConsumer {
+  static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
+
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
       : p_(p), s_(s), smem_(smem), warp_(uniform(warp_in_group())), uses_tma_(uses_tma) {}
@@ -109,7 +111,7 @@ class QkConsumer {
     scores.pin();
 
     if ((label.flags & TileLabel::kMasked) != 0 || !label.all_present()) [[unlikely]] {
-      if ((label.flags & TileLabel::kMasked) != 0)
+      if (kKeys != Keys::kListed && (label.flags & TileLabel::kMasked) != 0)
         clear_bad_values<T, W>(smem_, cursor_, scores.is_finite(0) && scores.is_finite(1));
       softmax.apply_mask(label, smem_.seen[cursor_.stage], KeyOrder{true}, lane, scores);
     }

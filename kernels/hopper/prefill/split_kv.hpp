@@ -59,7 +59,7 @@ class SplitKv {
     if (p_.invariant || p_.queries.listing != Listing::kNone) return 1;
     const int queries = ceil_div(p_.queries.tokens, p_.batch);
     const int64_t items = int64_t{p_.batch} * ceil_div(queries, kItemRows) * p_.heads();
-    const int64_t keys = min<int64_t>(
+    const auto keys = min<int64_t>(
         typical_keys(p_),
         int64_t{p_.mask.ahead} + (p_.mask.top_left ? queries : p_.mask.before + kItemRows));
     const auto cost = [&](int splits) {
@@ -67,7 +67,7 @@ class SplitKv {
              (splits > 1 ? kMergeCost + kMergedCost * splits : 0);
     };
     // The workspace has two work items' rows for each block.
-    const int64_t most = min<int64_t>(int64_t{2} * kItemRows * s_.workers / rows(), kMaxSplits);
+    const auto most = min<int64_t>(int64_t{2} * kItemRows * s_.workers / rows(), kMaxSplits);
     int best = 1;
     for (int splits = 2; splits <= most; ++splits) {
       if (cost(splits) < cost(best)) best = splits;

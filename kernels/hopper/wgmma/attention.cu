@@ -10,8 +10,8 @@ namespace mla::gpu::hopper {
 namespace {
 
 struct WideConsumers {
-  template <class T, class W, bool kTakesMask>
-  using QkConsumer = hopper::QkConsumer<T, W, kTakesMask>;
+  template <class T, class W, Keys kKeys>
+  using QkConsumer = hopper::QkConsumer<T, W, kKeys>;
   template <class T, class W>
   using PvProduct = hopper::PvProduct<T, W>;
 

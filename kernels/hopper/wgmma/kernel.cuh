@@ -59,8 +59,8 @@ __global__ __launch_bounds__(kThreads,
     if (group == kQkGroup) {
       OwnProducer(p, maps, smem).load_prologue_queries(s);
       grow_registers<kQkRegisters>();
-      typename Consumers::template QkConsumer<T, W, OwnProducer::kTakesMask>(
-          p, s, smem, kKeys != Keys::kListed && maps.usable)
+      typename Consumers::template QkConsumer<T, W, kKeys>(p, s, smem,
+                                                           kKeys != Keys::kListed && maps.usable)
           .mainloop();
       FusedCombine::join_as_qk_consumer();
     } else {

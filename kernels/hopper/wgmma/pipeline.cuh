@@ -17,6 +17,9 @@
 
 namespace mla::gpu::hopper {
 
+// kPagedMasked is for calls with an fp16 mask. With kListed, every row sees every key of a tile.
+enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed };
+
 // The widths of a kernel variant's tiles. With kIsPadded a call may be narrower, and the producer
 // fills the rest of each part with zeros.
 template <int kLatentCols, bool kHasRopeAtom, bool kPads>

@@ -12,9 +12,6 @@
 
 namespace mla::gpu::hopper {
 
-// kPagedMasked is for calls with an fp16 mask.
-enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed };
-
 template <class W, Keys kKeys, bool kSwapAb>
 class Producer {
   static constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;

@@ -12,8 +12,10 @@
 
 namespace mla::gpu::hopper {
 
-template <class T, class W, bool kTakesMask>
+template <class T, class W, Keys kKeys>
 class QkConsumer {
+  static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
+
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
       : p_(p), s_(s), smem_(smem), uses_tma_(uses_tma) {}
@@ -192,7 +194,7 @@ class QkConsumer {
   }
 
   MLA_DEVICE void apply_mask(Scores& scores) const {
-    if ((label(cursor_.stage).flags & TileLabel::kMasked) != 0)
+    if (kKeys != Keys::kListed && (label(cursor_.stage).flags & TileLabel::kMasked) != 0)
       clear_bad_values<T, W>(smem_, cursor_, scores.is_finite(0));
     scores.pin();
     const TileLabel tile = label(cursor_.stage);
