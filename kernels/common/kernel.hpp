@@ -56,9 +56,6 @@ struct Steps<Problem> {
   void (*attend)(const Launch&);
   void (*combine)(const Launch&);  // null if `attend` leaves no partial results to combine
   bool splits_kv = true;
-  // Whether it keeps a NaN or an infinity in a hidden key from a row. On a GPU, the others are
-  // followed by kernels/hip/repair.hip.
-  bool isolates_hidden_keys = false;
   // Optional. Returns why a call that does not force it should go to a later kernel, or null.
   const char* (*defers)(const Problem&, const Device&) = nullptr;
 };

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "kernels/common/numeric/tensors.hpp"
+#include "kernels/common/numeric/alignment.hpp"
 #include "src/api/checks.hpp"
 
 namespace mla::api {

@@ -1,5 +1,6 @@
 #include "src/api/query_copy.hpp"
 
+#include "kernels/common/numeric/alignment.hpp"
 #include "kernels/ops/align/aligned_queries.hpp"
 #include "kernels/ops/merge/call_states.hpp"
 

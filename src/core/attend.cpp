@@ -1,6 +1,7 @@
 #include "src/core/attend.hpp"
 
 #include <algorithm>
+#include <string_view>
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
 #include "src/core/cascade.hpp"
@@ -59,6 +60,13 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
   }
 }
 
+// Whether a GPU kernel itself keeps a hidden key's NaN or infinity from a row. Any other is
+// followed by the repair kernel.
+bool isolates_hidden_keys(const Kernel& kernel) {
+  const std::string_view name = kernel.name;
+  return name == "hopper_narrow" || name == "hopper_wgmma" || name == "hopper_quantized";
+}
+
 }  // namespace
 
 size_t workspace_bytes(const Context& context, const Problem& problem) {
@@ -93,7 +101,7 @@ void attend(const Context& context, const Kernel& kernel, const Problem& problem
   } else {
     run_pass(context, kernel, problem, plan, base, stream);
   }
-  if (steps.repair != nullptr && !kernel.on().isolates_hidden_keys)
+  if (steps.repair != nullptr && !isolates_hidden_keys(kernel))
     steps.repair(problem, context.device(), stream);
 }
 

@@ -51,15 +51,4 @@ struct TensorParts {
   MLA_INLINE RowParts row(RowIndex at) const { return {latent.row(at), rope.row(at), rope_col}; }
 };
 
-// Whether every row starts on a multiple of `bytes`.
-inline bool is_aligned(const Tensor& t, int bytes = kChunkBytes) {
-  const uint64_t bits =
-      reinterpret_cast<uintptr_t>(t.data) | t.outer_stride | t.token_stride | t.head_stride;
-  return bits % bytes == 0;
-}
-
-inline bool is_aligned(const TensorParts& t) {
-  return t.rope_col % kChunkValues == 0 && is_aligned(t.latent) && is_aligned(t.rope);
-}
-
 }  // namespace mla

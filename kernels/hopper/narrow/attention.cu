@@ -42,7 +42,6 @@ Kernel narrow_kernel() {
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<SwapAbConsumers>,
                                   .combine = nullptr,
-                                  .isolates_hidden_keys = true,
                                   .defers = defers}};
 }
 

@@ -9,6 +9,7 @@
 
 #include <vector>
 
+#include "kernels/common/numeric/alignment.hpp"
 #include "kernels/hopper/heuristics.hpp"
 #include "kernels/hopper/kernels.hpp"
 #include "kernels/hopper/limits.hpp"
@@ -278,8 +279,7 @@ Kernel quantized_kernel() {
                                   .tiling = quantized::tiling,
                                   .plan = quantized::plan,
                                   .attend = quantized::attend,
-                                  .combine = nullptr,
-                                  .isolates_hidden_keys = true}};
+                                  .combine = nullptr}};
 }
 
 }  // namespace mla::gpu::hopper

@@ -35,8 +35,7 @@ Kernel wgmma_kernel() {
                                   .tiling = tiling,
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<WideConsumers>,
-                                  .combine = nullptr,
-                                  .isolates_hidden_keys = true}};
+                                  .combine = nullptr}};
 }
 
 }  // namespace mla::gpu::hopper
