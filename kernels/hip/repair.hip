@@ -140,7 +140,12 @@ class Repair {
       group.first_token += group.first_row / kBlockTokens * kBlockTokens;
       group.first_row %= kBlockTokens;
     }
-    if (thread_index() == 0) smem_.scheduler.split = TileScheduler::whole(p, matrix.queries, group);
+    if (thread_index() == 0) {
+      Split& split = smem_.scheduler.split;
+      split = TileScheduler::whole(p, matrix.queries, group);
+      // Nothing reads this. If it is only ever copied, AMD's compiler keeps it in scratch memory.
+      split.breaks = {};
+    }
     __syncthreads();
     const Call& fresh = unhoisted_first_parameter(call_);
     FloatAttention(fresh.p, smem_).run(fresh.s);

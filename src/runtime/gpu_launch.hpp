@@ -9,7 +9,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   size_t smem_bytes = 0;
-  int cluster = 1;  // consecutive blocks along x; Hopper only
+  int cluster = 1;  // consecutive blocks along x; from sm_90 on
 };
 
 // A grid of any number of blocks, which HIP limits along one axis. spread_index() numbers
