@@ -49,7 +49,7 @@ TARGETS = {
 
 # In the order of hip::Keys.
 KEYS = ["latent", "quantized", "e4m3", "fp8_656", "fp8_584", "expanded", "any 16-bit", "any"]
-KEYS += ["masked latent", "masked expanded"]
+KEYS += ["masked latent", "masked expanded", "wide"]
 
 
 @dataclass(frozen=True)

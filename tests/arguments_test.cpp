@@ -71,7 +71,7 @@ TEST_F(Arguments, Masks) {
   EXPECT_REFUSAL("q_len is 65; it must be at most 64", (a.q_len = 65, a.tree_mask = &word));
   EXPECT_REFUSAL("batch_invariant is 2", a.batch_invariant = 2);
   EXPECT_REFUSAL("empty_lse is 2", a.empty_lse = 2);
-  EXPECT_REFUSAL("products is 3", a.products = 3);
+  EXPECT_REFUSAL("products is 4", a.products = 4);
   EXPECT_REFUSAL("softcap is -1; it must be positive and finite", a.softcap = -1);
   EXPECT_REFUSAL("softcap is inf", a.softcap = INFINITY);
   EXPECT_REFUSAL("cache->d_qk is 48; it must be a multiple of 32 with MLA_FORMAT_Q8_0",
@@ -151,8 +151,8 @@ TEST_F(Arguments, Sizes) {
   EXPECT_REFUSAL("q_len is 2147483647", a.q_len = INT32_MAX);
   EXPECT_REFUSAL("q_tokens is 5; without q_offsets", a.q_tokens = 5);
   EXPECT_REFUSAL("cache->kv_heads is 3; it must divide heads, which is 4", c.kv_heads = 3);
-  EXPECT_REFUSAL("cache->d_qk is 0; it must be 1 to 576", c.d_qk = 0);
-  EXPECT_REFUSAL("cache->d_qk is 577", c.d_qk = 577);
+  EXPECT_REFUSAL("cache->d_qk is 0; it must be 1 to 1088", c.d_qk = 0);
+  EXPECT_REFUSAL("cache->d_qk is 1089", c.d_qk = 1089);
   EXPECT_REFUSAL("cache->d_v is 512; it must be 1 to 128", c.d_qk = 128);
   EXPECT_REFUSAL("cache->d_rope is 576", c.d_rope = 576);
   EXPECT_REFUSAL("cache->d_rope is 0", (c.d_qk = 512, c.d_rope = 0, a.q_rope = a.q));

@@ -12,9 +12,19 @@ using harness::PrefillGradients;
 
 class BackwardTest : public OperatorTest<harness::PrefillBackwardCall> {
  protected:
+  // Makes the call take this test's kernel, or if that declines it, the one that it takes by
+  // default.
+  void choose_kernel(PrefillGradients& gradients, const DeviceCase& forward) const {
+    gradients.args.forward = &forward.args;
+    gradients.args.kernel = kernel();
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    if (gradients.query(client(), info) == MLA_ERROR_UNSUPPORTED) gradients.args.kernel = nullptr;
+  }
+
   void check_gradients(RandomCase& host, PrefillGradients& gradients,
                        uint32_t expected_faults = 0) const {
     const DeviceCase forward(client(), host);
+    choose_kernel(gradients, forward);
     forward.attend();
     EXPECT_EQ(client().take_faults(), expected_faults);
     run_backward(client(), gradients, forward.args);
@@ -28,6 +38,14 @@ class BackwardTest : public OperatorTest<harness::PrefillBackwardCall> {
     PrefillGradients gradients(host, shape.layout, true, sampling);
     check_gradients(host, gradients);
   }
+
+  bool has_fp16() const {
+    RandomCase probe({.kv_lens = {1}, .format = MLA_FORMAT_FP16});
+    mla_call_info info = MLA_CALL_INFO_INIT;
+    return probe.query(client(), probe.bind_host(), info) == MLA_OK;
+  }
+
+  bool is_gpu() const { return GetParam().backend != MLA_BACKEND_CPU && !is_simulated(); }
 };
 
 Shape prompts(Shape shape, int d_qk = 64, int d_v = 64) {
@@ -47,11 +65,85 @@ TEST_P(BackwardTest, EveryWidth) {
                 d_qk, d_v));
 }
 
-TEST_P(BackwardTest, Fp16) {
-  RandomCase probe(prompts({.kv_lens = {1}, .format = MLA_FORMAT_FP16}));
-  mla_call_info info = MLA_CALL_INFO_INIT;
-  if (probe.query(client(), probe.bind_host(), info) != MLA_OK) GTEST_SKIP() << mla_last_error();
-  check_gradients(prompts({.kv_lens = {90}, .q_len = 30, .heads = 2, .format = MLA_FORMAT_FP16}));
+TEST_P(BackwardTest, TheKernelTakesEveryUsualWidth) {
+  const bool is_sparse = std::string_view(kernel()) == "hopper_sparse_backward";
+  for (const auto& [d_qk, d_v] :
+       {std::pair{192, 128}, {128, 128}, {64, 64}, {256, 256}, {96, 64}}) {
+    RandomCase host(
+        is_sparse
+            ? Shape{.kv_lens = {9}, .d_qk = 3 * d_qk / 2, .d_v = d_v, .prefill = true, .topk = 4}
+            : prompts({.kv_lens = {9}, .q_len = 9, .heads = 2, .causal = true}, d_qk, d_v));
+    const DeviceCase forward(client(), host);
+    PrefillGradients gradients(host, Layout::kPacked, false);
+    gradients.args.forward = &forward.args;
+    gradients.args.kernel = kernel();
+    EXPECT_STREQ(gradients.needs(client()).kernel, kernel());
+  }
+}
+
+// Each has several work items, and more tiles than a pipeline has stages.
+TEST_P(BackwardTest, RandomPrompts) {
+  const int count = is_gpu() ? 80 : 3;
+  const int longest = is_gpu() ? 600 : 90;
+  std::mt19937 random(1);
+  const auto upto = [&](int most) { return static_cast<int>(random() % (most + 1)); };
+  for (int index = 0; index < count; ++index) {
+    SCOPED_TRACE(index);
+    constexpr std::pair<int, int> kWidths[] = {
+        {64, 64}, {128, 128}, {192, 128}, {256, 256}, {104, 40}};
+    const auto [d_qk, d_v] = kWidths[index % std::size(kWidths)];
+    Shape shape = prompts({.kv_lens = {1 + upto(longest), upto(longest / 3)},
+                           .q_lens = {1 + upto(longest), upto(longest / 3)},
+                           .heads = 2,
+                           .kv_heads = 1 + upto(1),
+                           .format = upto(2) == 0 && has_fp16() ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16,
+                           .layout = upto(1) == 0 ? Layout::kPacked : Layout::kPadded,
+                           .sinks = upto(2) == 0,
+                           .mask = std::array{MLA_MASK_NONE, MLA_MASK_CAUSAL,
+                                              MLA_MASK_CAUSAL_TOP_LEFT, MLA_MASK_WINDOW}[upto(3)]},
+                          d_qk, d_v);
+    shape.keys = upto(1) == 0 ? Keys::kByRequest : Keys::kByOffsets;
+    shape.lead = upto(1) * 5;
+    shape.split_q = shape.split_cache = d_qk > d_v && upto(1) == 0;
+    if (shape.mask == MLA_MASK_WINDOW)
+      std::tie(shape.window_left, shape.window_right) = std::pair{upto(200), upto(70)};
+    if (d_qk <= 128 && upto(2) == 0) {
+      shape.block_list = 1 + upto(4);
+      shape.block_sizes = shape.list_lengths = upto(1) == 0;
+    }
+    check_gradients(shape, is_gpu() ? 7 : 1);
+  }
+}
+
+// Without loss scaling, dS lies far below the range of fp16. The second width takes two passes.
+TEST_P(BackwardTest, Fp16WithSmallGradients) {
+  if (!has_fp16()) GTEST_SKIP() << "the build has no fp16";
+  for (const int width : {64, 256}) {
+    RandomCase host(prompts({.kv_lens = {90}, .q_len = 30, .heads = 1, .format = MLA_FORMAT_FP16},
+                            width, width));
+    // The other factor of each gradient is large, so that the results are normal numbers.
+    host.args.softmax_scale = 0x1p-22F;
+    const auto scale = [](double factor, size_t first, size_t count) {
+      return [=](std::span<double> row, int) {
+        for (double& value : row.subspan(first, count)) value *= factor;
+      };
+    };
+    edit_queries(host, 0, scale(0x1p9, 0, width));
+    edit_keys(host, 0, scale(0x1p10, 0, width));
+    PrefillGradients gradients(host, Layout::kPacked, false);
+    check_gradients(host, gradients);
+  }
+}
+
+// The bound is that of the default, since random inputs have no leading key and no common mean.
+TEST_P(BackwardTest, FastBackwardOfRandomInputs) {
+  check_gradients(prompts({.kv_lens = {is_gpu() ? 500 : 70, 9},
+                           .q_lens = {is_gpu() ? 300 : 40, 12},
+                           .heads = 2,
+                           .causal = true,
+                           .sinks = true,
+                           .fast_backward = true},
+                          192, 128));
 }
 
 TEST_P(BackwardTest, RaggedGroupedHeadsWithSinks) {
@@ -126,6 +218,26 @@ TEST_P(BackwardTest, SparseWithHolesAndRepeats) {
   }
 }
 
+// The lists fill several tiles, none or part of one, and the heads fill a block or do not.
+TEST_P(BackwardTest, SparseListsOfEveryKind) {
+  const int keys = is_gpu() ? 700 : 80;
+  const Shape lists{
+      .kv_lens = {keys, 0, 30}, .q_lens = {3, 1, 2}, .heads = is_gpu() ? 136 : 3, .topk = keys / 2};
+  std::vector shapes(3, lists);
+  shapes[0].list_lengths = shapes[0].sinks = true;
+  shapes[1].positions = shapes[1].causal = true;
+  shapes[1].heads = 6;
+  shapes[1].kv_heads = 2;
+  shapes[1].layout = Layout::kPadded;
+  shapes[1].d_qk = 200;
+  shapes[1].d_v = 72;
+  shapes[2].q_lens = {};
+  shapes[2].q_len = is_gpu() ? 100 : 2;  // more work items than blocks
+  shapes[2].heads = 2;
+  shapes[2].d_qk = shapes[2].d_v = 64;
+  for (const Shape& shape : shapes) check_gradients(shape);
+}
+
 TEST_P(BackwardTest, DenseOverACache) {
   check_gradients({.kv_lens = {30, 21},
                    .q_len = 2,
@@ -144,6 +256,22 @@ TEST_P(BackwardTest, ALeadingKeyAndValuesThatShareAMean) {
       row[0] = position == 0 ? lead : 0;
       row[1] = 100;
       for (double& value : row.subspan(64)) value += 20;
+    });
+    PrefillGradients gradients(host, Layout::kPacked, false);
+    check_gradients(host, gradients);
+  }
+}
+
+// The same in a cache, whose values are its keys' first columns.
+TEST_P(BackwardTest, ALeadingKeyInAListOfKeysThatShareAMean) {
+  for (const double lead : {8.0, 14.0}) {
+    RandomCase host(
+        {.kv_lens = {200}, .heads = 8, .d_qk = 64, .d_v = 32, .prefill = true, .topk = 200});
+    edit_queries(host, 0, [](std::span<double> q, int) { q[63] = 8; });
+    edit_keys(host, 0, [&](std::span<double> row, int position) {
+      row[63] = position == 0 ? lead : 0;
+      row[62] = 100;
+      for (double& value : row.first(32)) value += 20;
     });
     PrefillGradients gradients(host, Layout::kPacked, false);
     check_gradients(host, gradients);
@@ -172,13 +300,14 @@ TEST_P(BackwardTest, RequestsDoNotAffectEachOther) {
 
 // The first query sees only the first key, and only the last query sees the last key.
 TEST_P(BackwardTest, ANanReachesNoQueryOrKeyThatAMaskHidesItFrom) {
-  constexpr int kTokens = 20;
+  constexpr int kTokens = 70;
   constexpr size_t kWidth = 64;
   const RandomCase clean(
       prompts({.kv_lens = {kTokens}, .q_len = kTokens, .heads = 1, .causal = true}));
   const auto differentiate = [&](RandomCase host) {
     PrefillGradients gradients(host, Layout::kPacked, false);
     const DeviceCase forward(client(), host);
+    choose_kernel(gradients, forward);
     forward.attend();
     run_backward(client(), gradients, forward.args);
     const auto inner_rows = [&](void*& array) {

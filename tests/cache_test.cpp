@@ -42,7 +42,8 @@ TEST_P(CacheTest, EveryFormatAndLayout) {
                                    .d_v = 70,
                                    .page_size = 1,
                                    .split_cache = true,
-                                   .layout = Layout::kMisaligned}};
+                                   .layout = Layout::kMisaligned},
+                                  {.kv_lens = {3}, .heads = 1, .d_qk = 1088, .d_v = 1024}};
   for (const Shape& shape : shapes) {
     for (const mla_format format : {MLA_FORMAT_BF16, MLA_FORMAT_FP16}) {
       for_each_storage(shape, [&](const RandomCase& host) {

@@ -78,6 +78,28 @@ TEST_P(KernelTest, WidthsThatArePadded) {
   check_accepted(shapes, 8);
 }
 
+// The first three have a tuned form on some GPUs. In the last three, a panel has few columns, or no
+// value, or a separate RoPE part starts in the first.
+TEST_P(KernelTest, WideKeys) {
+  const int keys = is_simulated() ? 70 : 3000;
+  const Shape wide{.kv_lens = {keys, 5}, .heads = 5, .d_qk = 1088, .d_v = 1024, .sinks = true};
+  std::vector shapes(8, wide);
+  shapes[0].heads = is_simulated() ? 17 : 70;
+  shapes[1].d_qk = 1024;
+  shapes[1].format = MLA_FORMAT_FP16;
+  shapes[1].topk = keys / 2;
+  shapes[2].invariant = shapes[2].split_q = shapes[2].split_cache = true;
+  shapes[3].format = MLA_FORMAT_E4M3;
+  shapes[3].groups = {{2, 4}};
+  shapes[4].format = MLA_FORMAT_Q8_0;
+  shapes[5].d_qk = shapes[5].d_v = 515;
+  shapes[6].d_v = 100;
+  shapes[7].d_qk = 701;
+  shapes[7].d_v = 400;
+  shapes[7].split_q = shapes[7].split_cache = true;
+  check_accepted(shapes, 12);
+}
+
 // Among this many requests, some have values that nearly cancel, which magnifies any rounding.
 TEST_P(KernelTest, NarrowRowsKeepExactWeights) {
   const Shape shape{

@@ -80,6 +80,12 @@ TEST_P(HiddenKeyTest, ALaterDraftTokenInEveryKindOfScale) {
   if (!has_checked) GTEST_SKIP() << "the kernel reads no cache";
 }
 
+TEST_P(HiddenKeyTest, ALaterDraftTokenOfWideKeys) {
+  RandomCase host(
+      {.kv_lens = {40}, .q_len = 3, .heads = 2, .d_qk = 1088, .d_v = 1024, .causal = true});
+  if (accepts(host)) check_spoilt(host, 38, 1, 3);
+}
+
 TEST_P(HiddenKeyTest, ALaterTokenOfAPrompt) {
   check_spoilt({.kv_lens = {100, 3, 40}, .q_lens = {100, 0, 40}, .heads = 1, .causal = true}, 90,
                90, 100);

@@ -46,8 +46,8 @@ TEST(Limits, ACallAtOneIsAcceptedAndOnePastItIsRefused) {
   EXPECT_LIMIT("num_pages", INT_MAX, host.cache.num_pages = wide);
   EXPECT_LIMIT("page_table_len", INT_MAX, (a.selection = nullptr, a.page_table_len = wide));
   EXPECT_LIMIT("topk", 1 << 28, host.selection.topk = n);
-  EXPECT_LIMIT("d_qk", 576, host.cache.d_qk = n);
-  EXPECT_LIMIT("d_v", 512, host.cache.d_v = n);
+  EXPECT_LIMIT("d_qk", 1088, host.cache.d_qk = n);
+  EXPECT_LIMIT("d_v", 1024, (host.cache.d_qk = 1088, host.cache.d_v = n));
 }
 
 class LimitsTest : public KernelTest {

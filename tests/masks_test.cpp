@@ -211,6 +211,30 @@ void set_mask(RandomCase& host, const std::function<double(int token, int key)>&
   }
 }
 
+// A request's queries see a band of its keys, and the last ones see none. So a prefill has tiles
+// that are hidden, clear and mixed, also where a window starts them between the bias's own tiles.
+TEST_P(AnyKernelTest, AMaskOfWholeTilesInPrefill) {
+  const int keys = is_simulated() ? 300 : 5000;
+  const int queries = is_simulated() ? 130 : 390;
+  for (const mla_mask mask : {MLA_MASK_NONE, MLA_MASK_WINDOW}) {
+    RandomCase host(
+        expanded({.kv_lens = {keys, keys - 50},
+                  .q_len = queries,
+                  .heads = 2,
+                  .mask = mask,
+                  .window_left = mask == MLA_MASK_WINDOW ? keys - 200 : 0,
+                  .bias = {.format = MLA_FORMAT_FP16, .by_head = false, .multiple = 8}}));
+    if (!accepts(host)) return;
+    set_mask(host, [&](int row, int key) {
+      const int token = row % queries;
+      const bool is_seen =
+          token < queries / 128 * 128 && key >= keys / 3 && key < keys - 130 * (row / queries);
+      return !is_seen ? -INFINITY : key == keys / 2 && token == 7 ? 3.0 : 0.0;
+    });
+    check(host, 0, 60);
+  }
+}
+
 // The tiles of 64 keys are in turn hidden, clear, hidden from all but one key of one token, clear
 // but for one, and biased. Keys in a hidden tile are never multiplied, so they may hold anything.
 TEST_P(AnyKernelTest, AMaskOfHiddenClearAndMixedTiles) {

@@ -240,7 +240,7 @@ TEST_P(Merge, RefusesBadArgumentsAndWritesNothing) {
                  [](auto& a) { a.inputs = 33; });
   expect_refusal("states is NULL", [](auto& a) { a.states = nullptr; });
   expect_refusal("out is NULL", [](auto& a) { a.out = nullptr; });
-  expect_refusal("d_v is 513", [](auto& a) { a.d_v = 513; });
+  expect_refusal("d_v is 1025", [](auto& a) { a.d_v = 1025; });
   expect_refusal("out is states[0]->out; to merge in place",
                  [](auto& a) { a.out_format = MLA_FORMAT_BF16; });
   expect_refusal("lse is states[0]->lse; to merge in place",

@@ -54,6 +54,27 @@ TEST_P(ScanBackwardTest, AsAServerCallsTheScan) {
                    .state_format = MLA_FORMAT_BF16});
 }
 
+// On a GPU, groups of 16 channels or more take another kernel. These fill its blocks or do not.
+TEST_P(ScanBackwardTest, ManyChannelsInAGroup) {
+  check_gradients(
+      {.batch = 2, .channels = 64, .steps = 40, .format = MLA_FORMAT_BF16, .gate = true});
+  for (const bool gate : {false, true})
+    check_gradients({.channels = 64, .steps = 32, .gate = gate});
+  check_gradients({.channels = 70, .steps = 9, .states = 1, .groups = 2, .bare = true});
+  check_gradients({.channels = 16,
+                   .steps = is_simulated() ? 17 : 700,
+                   .states = 6,
+                   .layout = Layout::kMisaligned});
+  check_gradients({.channels = 20,
+                   .format = MLA_FORMAT_FP16,
+                   .out_format = MLA_FORMAT_FP32,
+                   .gate = true,
+                   .channels_last = true,
+                   .lengths = {17, 0, 1, 30, 8},
+                   .pool = true,
+                   .state_format = MLA_FORMAT_BF16});
+}
+
 TEST_P(ScanBackwardTest, BadArguments) {
   const harness::ScanCase host({.channels = 2, .steps = 5});
   harness::OnDevice forward(client(), host);

@@ -46,9 +46,12 @@ typedef struct mla_prefill_backward_args {
   float* d_sinks; /* optional with sinks, device: [heads] */
 
   /* Device, 16-byte aligned; may hold anything on entry. It has 8 bytes for each value of d_k and
-   * d_v, for as many KV heads at a time as fit 256 MiB, or one. */
+   * d_v, for as many KV heads at a time as fit 256 MiB, or one. With lists of keys on Hopper, each
+   * SM adds 512 bytes for each key of a list. */
   void* workspace;
   uint64_t workspace_bytes;
+
+  const char* kernel; /* optional, host: as in mla_attention_args, for the backward pass */
 } mla_prefill_backward_args;
 #define MLA_PREFILL_BACKWARD_ARGS_INIT MLA_STRUCT_INIT(mla_prefill_backward_args)
 

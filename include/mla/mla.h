@@ -259,8 +259,8 @@ typedef struct mla_cache {
   int64_t num_pages;
   int32_t page_size; /* tokens in a page: any number from 1 */
   int32_t kv_heads;  /* default 1; must divide the query heads */
-  int32_t d_qk;      /* 1 to 576; a block format has its own, which is the default */
-  int32_t d_v;       /* 1 to 512, at most d_qk; default: the largest of those */
+  int32_t d_qk;      /* 1 to 1088; a block format has its own, which is the default */
+  int32_t d_v;       /* 1 to 1024, at most d_qk; default min(d_qk, d_qk > 576 ? 1024 : 512) */
   int32_t d_rope; /* a key's RoPE values, its last; default d_qk - d_v, or 64 in a block format */
   mla_encoding encoding;
 
@@ -438,7 +438,11 @@ enum {
   MLA_PRODUCTS_FP8 = 1,
   /* A CPU's 16-bit integer instructions, for attention over FP16 or Q8_0 keys. The output stays as
    * accurate as an fp16 one, and the LSE is within 2e-3. */
-  MLA_PRODUCTS_INT16 = 2
+  MLA_PRODUCTS_INT16 = 2,
+  /* Exact in the call itself. mla_prefill_backward may take each row's sums from the rounded
+   * output, as FlashAttention does, and round their gradients once. d_q and d_k then lose digits
+   * where one key leads a row, or where keys or values share a large mean. */
+  MLA_PRODUCTS_FAST_BACKWARD = 3
 };
 
 typedef int32_t mla_index_kind;
@@ -675,7 +679,7 @@ typedef struct mla_merge_args {
   int32_t batch; /* 0 does nothing. For ragged queries, pass their tokens here */
   int32_t q_len; /* default 1 */
   int32_t heads;
-  int32_t d_v; /* 1 to 512 */
+  int32_t d_v; /* 1 to 1024 */
 
   int32_t inputs;                  /* 1 to 32, each of any count */
   const mla_states* const* states; /* host: [inputs] */

@@ -51,6 +51,7 @@ namespace mla {
   X(kFp4Of352Keys, "a cache is FP4_352")                                       \
   X(kFnuz, "a cache or the queries are FNUZ")                                  \
   X(kSeparateRope, "a row's RoPE part is stored apart")                        \
+  X(kWideKeys, "the keys are wider than 576/512")                              \
   X(kUnalignedRows, "a pointer or stride is not a multiple of 16 bytes")       \
   /* Which keys a query sees, and what is added to its logits. */              \
   X(kCausalMask, "the mask hides later keys")                                  \
@@ -166,6 +167,6 @@ inline constexpr Features kPortableAttention =
     kBasicAttention | kCacheAttention | k16BitKeys | kQuantizedLatentKeys | kQuantizedIndexKeys |
     kFloatAttention | Features{Feature::kE4m3Queries, Feature::kUncachedKeys,  Feature::kBlockLists,
                                Feature::kFnuz,        Feature::kUnalignedRows, Feature::kBias,
-                               Feature::kFp4Of68Keys, Feature::kFp4Of352Keys};
+                               Feature::kFp4Of68Keys, Feature::kFp4Of352Keys,  Feature::kWideKeys};
 
 }  // namespace mla

@@ -58,6 +58,9 @@ struct Steps<Problem> {
   bool splits_kv = true;
   // Optional. Returns why a call that does not force it should go to a later kernel, or null.
   const char* (*defers)(const Problem&, const Device&) = nullptr;
+  // Returns whether a hidden key's NaN or infinity can reach a row, so that the GPU's repair kernel
+  // must follow the call. It is null for a kernel that always keeps those from the row itself.
+  bool (*needs_repair)(const Problem&, const Device&) = nullptr;
 };
 
 struct Select;
@@ -84,7 +87,9 @@ template <>
 struct Steps<AttentionBackward> {
   Features supports;
   void (*run)(const AttentionBackward&, Device&, void* stream);
-  size_t scratch_bytes = 0;  // of the workspace, for each of the device's compute units
+  // Optional. Returns the bytes of workspace for each of the device's compute units, which must
+  // depend on the call's shape alone.
+  size_t (*scratch_bytes)(const AttentionBackward&) = nullptr;
   const char* (*limits)(const AttentionBackward&) = nullptr;
 };
 

@@ -13,9 +13,16 @@ namespace {
 
 constexpr size_t kScratchBytes = max(sizeof(Buffers<FloatTile>), sizeof(Buffers<Bf16Tile>));
 
-Tiling tiling(const Problem& /*problem*/, const Device& device) {
-  return {kBlockRows, device.properties().compute_units, 1,
-          1,          sizeof(FloatPartialRow),           kScratchBytes};
+// A wide key needs buffers for each of its panels.
+int panels_of(const Problem& p) { return p.is_wide() ? kWidePanels : 1; }
+
+Tiling tiling(const Problem& p, const Device& device) {
+  return {.block_rows = kBlockRows,
+          .blocks = device.properties().compute_units,
+          .max_blocks_per_worker = 1,
+          .work_item_cost = 1,
+          .partial_bytes = value_panels(p.d_v) * sizeof(FloatPartialRow),
+          .scratch_bytes = panels_of(p) * kScratchBytes};
 }
 
 // `products_for` chooses the products for a split's number of rows.
@@ -24,7 +31,9 @@ void attend_with(const Launch& launch, const Simd& simd, ProductsFor products_fo
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
   parallel_for(launch.device, s.workers, [&](int worker) {
-    auto& buffers = *new (s.scratch + worker * kScratchBytes) Buffers<Tile>;
+    const size_t panels = panels_of(p);
+    const std::span buffers(new (s.scratch + worker * panels * kScratchBytes) Buffers<Tile>[panels],
+                            panels);
     TileScheduler scheduler(p, s, worker);
     const auto take = [&](Split& split) {
       while (scheduler.next(p, s, 0, split)) {
@@ -42,9 +51,11 @@ void attend_with(const Launch& launch, const Simd& simd, ProductsFor products_fo
   });
 }
 
-// Whether the bf16 products, which round the weights, are accurate enough for a call.
+// Whether the bf16 products, which round the weights, are accurate enough for a call. Only the
+// float products take wide keys.
 bool suits_bf16_products(const Problem& p) {
-  return p.out_code() == Code::kBf16 && p.is_all_16_bit() && p.d_v >= kMinAveragingCols;
+  return p.out_code() == Code::kBf16 && p.is_all_16_bit() && p.d_v >= kMinAveragingCols &&
+         !p.is_wide();
 }
 
 // The int16 products square the keys, which is safe in the range of fp16 and q8_0. Where they round
@@ -52,7 +63,7 @@ bool suits_bf16_products(const Problem& p) {
 bool suits_int16_products(const Problem& p) {
   const Format format = p.sources[0].rows.format;
   return p.allows_int16_products && (format == Format::kFp16 || format == Format::kQ8) &&
-         p.source_count == 1 && !p.invariant && (p.d_qk | p.d_v) % kGroupCols == 0;
+         p.source_count == 1 && !p.invariant && !p.is_wide() && (p.d_qk | p.d_v) % kGroupCols == 0;
 }
 
 // With fewer rows, rounding a KV tile to int16 takes longer than it saves.

@@ -373,7 +373,9 @@ Kernel backward_kernel() {
   };
   return {"cpu_backward", "attention's gradients: threads, and the widest vectors", Platform::kCpu,
           load_simd,
-          Steps<AttentionBackward>{kPortableBackward, run_backward, sizeof(BackwardBuffers)}};
+          Steps<AttentionBackward>{kPortableBackward, run_backward, [](const AttentionBackward&) {
+                                     return sizeof(BackwardBuffers);
+                                   }}};
 }
 
 }  // namespace mla::cpu

@@ -12,7 +12,8 @@ namespace {
 
 template <class Source>
 void combine_row(const Problem& p, const Schedule& s, const Source& source, int row) {
-  combine_floats<kMaxDv>(p, s, source, row, 0, p.d_v);
+  for (int col = 0; col < p.d_v; col += kMaxDv)
+    combine_floats<kMaxDv>(p, s, source, row, col, min(p.d_v - col, kMaxDv));
 }
 
 void combine_fixed_splits(const Problem& p, const Schedule& s, int task) {

@@ -1,13 +1,18 @@
 // One split on one CPU thread. It converts a KV tile to the form that its products take, and runs
 // each of its 16-row query tiles against it. Keys that no row sees are not read, and a query tile
 // skips the KV tiles of which it sees nothing.
+//
+// Each panel of a wide key has buffers of its own. Their scores are added up in the first's, which
+// also hold the masks and the softmax.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <span>
 #include <utility>
 
+#include "kernels/common/numeric/q8.hpp"
 #include "kernels/common/numeric/quantized_row.hpp"
 #include "kernels/common/scheduler/float_results.hpp"
 #include "kernels/cpu/row_masks.hpp"
@@ -42,23 +47,24 @@ class SplitAttention {
 
  public:
   SplitAttention(const Problem& p, const Schedule& s, const Simd& simd,
-                 const Products<Tile>& products, const Split& split, Buffers<Tile>& buffers)
+                 const Products<Tile>& products, const Split& split,
+                 std::span<Buffers<Tile>> panels)
       : p_(p),
         s_(s),
         simd_(simd),
         products_(products),
         split_(split),
         order_(p, split),
-        buffers_(buffers),
+        panels_(panels),
+        buffers_(panels[0]),
         q_tiles_(ceil_div(split.block.rows, kQueryTileRows)),
-        extent_{0, round_up(p.d_qk, kProductStep), p.has_cache() ? 0 : kSeparateCols,
-                round_up(p.d_v, kProductStep), p.scale_log2} {}
+        extent_(extent_of(0, 0)) {}
 
   // Computes the split. `next` is the split that the thread takes after it, if any, whose first
   // keys are prefetched.
   void run(const Split* next) {
     buffers_.masks.start(p_, split_, q_tiles_ * kQueryTileRows);
-    for (int q_tile = 0; q_tile < q_tiles_; ++q_tile) start(q_tile);
+    for (int i = 0; i < q_tiles_ * panels(); ++i) start(i % q_tiles_, i / q_tiles_);
     for (int source = 0; source < kSources; ++source) {
       const KeyRun& run = split_.runs[source];
       for (int key = run.begin; key < run.end;) {
@@ -77,6 +83,16 @@ class SplitAttention {
  private:
   std::span<Part> parts() const { return {buffers_.parts, part_count_}; }
 
+  int panels() const { return static_cast<int>(panels_.size()); }
+
+  int value_cols(int panel) const { return clamp(p_.d_v - panel * kMaxDv, 0, kMaxDv); }
+
+  Extent extent_of(int panel, int keys) const {
+    const Span cols = p_.panel_cols(panel);
+    return {keys, round_up(cols.end - cols.begin, kProductStep), p_.has_cache() ? 0 : kSeparateCols,
+            round_up(value_cols(panel), kProductStep), p_.scale_log2};
+  }
+
   void convert(Code code, const char* from, float* to, int count) const {
     read_floats(simd_, code, from, to, count);
   }
@@ -85,36 +101,40 @@ class SplitAttention {
     std::memcpy(to, from, count * sizeof *to);
   }
 
-  // Converts a row, in runs of columns that share a number format and a scale.
-  void read(const QuantizedTensor& tensor, RowIndex at, Value* to) const {
+  // Converts the columns `cols` of a row, in runs that share a number format and a scale.
+  void read(const QuantizedTensor& tensor, RowIndex at, Span cols, Value* to) const {
     if constexpr (!kIsBf16Tile) {
       if (tensor.format == Format::kQ8)
-        return simd_.q8_to_floats(tensor.latent.row(at), to, p_.d_qk);
+        return simd_.q8_to_floats(
+            tensor.latent.row(at) + cols.begin / Q8Block::kValues * sizeof(Q8Block), to,
+            cols.end - cols.begin);
     }
     const QuantizedRow row(tensor, at);
-    for (int col = 0, count = 0; col < p_.d_qk; col += count) {
+    for (int col = cols.begin, count = 0; col < cols.end; col += count, to += count) {
       const Code code = row.code(col);
-      count = (col < tensor.rope_col ? tensor.rope_col : p_.d_qk) - col;
+      count = (col < tensor.rope_col ? min(tensor.rope_col, cols.end) : cols.end) - col;
       if (bits_of(code) >= 16) {
-        convert(code, row.column(col), to + col, count);
+        convert(code, row.column(col), to, count);
       } else if constexpr (!kIsBf16Tile) {
         count = min(count, tensor.scheme.is_shuffled ? kChunkBytes : 1 << tensor.scheme.group_log2);
         simd_.dequantize(tensor.scheme.minifloat(code),
                          reinterpret_cast<const uint8_t*>(row.column(col)),
-                         row.is_scaled(col) ? row.scale(col) : 1, to + col, count);
+                         row.is_scaled(col) ? row.scale(col) : 1, to, count);
       }
     }
   }
 
-  void start(int index) {
-    QueryTile& q_tile = buffers_.q_tiles[index];
+  void start(int index, int panel) {
+    QueryTile& q_tile = panels_[panel].q_tiles[index];
+    const Extent extent = extent_of(panel, 0);
     for (int lane = 0; lane < kQueryTileRows; ++lane) {
       const int row = index * kQueryTileRows + lane;
       std::array<Value, kMaxDqk> query{};
-      if (row < split_.block.rows) read(p_.q, split_.block.locate(p_, row), query.data());
-      products_.write_query(q_tile, lane, extent_, query.data());
+      if (row < split_.block.rows)
+        read(p_.q, split_.block.locate(p_, row), p_.panel_cols(panel), query.data());
+      products_.write_query(q_tile, lane, extent, query.data());
     }
-    std::fill_n(q_tile.out, extent_.value_cols, Column{});
+    std::fill_n(q_tile.out, extent.value_cols, Column{});
     std::fill_n(q_tile.max.rows, kQueryTileRows, -kInfinity);
     std::fill_n(q_tile.sum, kQueryTileRows, 0);
   }
@@ -183,7 +203,6 @@ class SplitAttention {
 
   void load_part(const KeySource& source, const KeyRun& run, Part& part) {
     const int head = p_.kv_repeats.quotient(split_.block.kv_head);
-    const int cols = max(extent_.depth, extent_.value_col + extent_.value_cols);
     part.place = extent_.keys;
     part.keys = round_up(min(run.end - run.begin, kTileKeys), kProductStep);
     part.present = part.withheld = 0;
@@ -204,26 +223,34 @@ class SplitAttention {
     std::array<KeySlot, kTileKeys> slots;
     for (int key = 0; key < part.keys; ++key)
       slots[key] = source.locate(run, run.begin + key, p_.faults);
+    for (int panel = 0; panel < panels(); ++panel) load_panel(source, slots, head, panel, part);
+  }
+
+  void load_panel(const KeySource& source, const std::array<KeySlot, kTileKeys>& slots, int head,
+                  int panel, Part& part) {
+    const Extent extent = extent_of(panel, 0);
+    const Span own = p_.panel_cols(panel);
+    const int cols = max(extent.depth, extent.value_col + extent.value_cols);
     for (int key = 0; key < part.keys; ++key) {
       const uint64_t bit = uint64_t{1} << key;
       const bool is_read = slots[key].present() && (part.mask.seen_by_any & bit) != 0;
-      Value* row = buffers_.tile.rows[part.place + key];
-      std::fill(row + (is_read ? p_.d_qk : 0), row + cols, Value{});
+      Value* row = panels_[panel].tile.rows[part.place + key];
+      std::fill(row + (is_read ? own.end - own.begin : 0), row + cols, Value{});
       if (!is_read) continue;
       part.present |= bit;
       const RowIndex at{slots[key].page, slots[key].token, head};
-      read(source.rows, at, row);
+      read(source.rows, at, own, row);
       if (!p_.has_cache())
-        convert(source.rows.scheme.latent, p_.values.row(at), row + extent_.value_col, p_.d_v);
-      if ((part.mask.seen_by_all & bit) != 0 || has_finite_value(row)) continue;
+        convert(source.rows.scheme.latent, p_.values.row(at), row + extent.value_col, p_.d_v);
+      if ((part.mask.seen_by_all & bit) != 0 || has_finite_value(row, extent)) continue;
       part.withheld |= bit;
       std::fill_n(row, cols, Value{});
     }
   }
 
-  bool has_finite_value(const Value* row) const {
-    const auto columns = static_cast<int>(extent_.value_cols * sizeof(Value) / sizeof(Column));
-    return !simd_.has_special(row + extent_.value_col, columns,
+  bool has_finite_value(const Value* row, Extent extent) const {
+    const auto columns = static_cast<int>(extent.value_cols * sizeof(Value) / sizeof(Column));
+    return !simd_.has_special(row + extent.value_col, columns,
                               kIsBf16Tile ? 0x7f807f80U : 0x7f800000U);
   }
 
@@ -244,9 +271,34 @@ class SplitAttention {
       if (count == 0) continue;
       QueryTile* q_tiles = &buffers_.q_tiles[first];
       products_.score(q_tiles, count, buffers_.tile, extent_, ahead_);
+      if (panels() > 1) add_second_panel_scores(first, count);
       for (int q_tile = first; q_tile < first + count; ++q_tile) apply_softmax(q_tile);
       products_.accumulate(q_tiles, count, buffers_.tile, extent_, ahead_);
+      if (panels() > 1) accumulate_second_panel(first, count);
     }
+  }
+
+  // These two take `count` query tiles from the `first`.
+  void add_second_panel_scores(int first, int count) {
+    Buffers<Tile>& second = panels_[1];
+    products_.score(&second.q_tiles[first], count, second.tile, extent_of(1, extent_.keys), ahead_);
+    for (int q_tile = first; q_tile < first + count; ++q_tile) {
+      for (int key = 0; key < extent_.keys; ++key) {
+        for (int lane = 0; lane < kQueryTileRows; ++lane)
+          buffers_.q_tiles[q_tile].scores[key].rows[lane] +=
+              second.q_tiles[q_tile].scores[key].rows[lane];
+      }
+    }
+  }
+
+  void accumulate_second_panel(int first, int count) {
+    Buffers<Tile>& second = panels_[1];
+    for (int q_tile = first; q_tile < first + count; ++q_tile) {
+      std::copy_n(buffers_.q_tiles[q_tile].scores, extent_.keys, second.q_tiles[q_tile].scores);
+      second.q_tiles[q_tile].factors = buffers_.q_tiles[q_tile].factors;
+    }
+    products_.accumulate(&second.q_tiles[first], count, second.tile, extent_of(1, extent_.keys),
+                         ahead_);
   }
 
   // Turns a query tile's scores into weights.
@@ -277,14 +329,20 @@ class SplitAttention {
     const QueryTile& q_tile = buffers_.q_tiles[row / kQueryTileRows];
     const int lane = row % kQueryTileRows;
     const Softmax softmax{q_tile.max.rows[lane], static_cast<float>(q_tile.sum[lane])};
-    FloatPartialRow whole;
-    auto& [out, lse2] =
-        split_.is_partial() ? *s_.partial<FloatPartialRow>(split_.partial_row + row) : whole;
     const RowEnd end = softmax.finish(split_.sink_logit(p_, row));
-    lse2 = end.lse2;
-    products_.read_row(q_tile, lane, end.normalizer, extent_, out);
-    if (!split_.is_partial()) store_floats(p_, split_.block.locate(p_, row), 0, out, p_.d_v);
-    split_.store_statistics(p_, s_, row, lse2, softmax.max);
+    const int count = value_panels(p_.d_v);
+    for (int panel = 0; panel < count; ++panel) {
+      FloatPartialRow whole;
+      auto& [out, lse2] = split_.is_partial()
+                              ? *s_.partial<FloatPartialRow>(split_.partial_row + row, panel, count)
+                              : whole;
+      lse2 = end.lse2;
+      products_.read_row(panels_[panel].q_tiles[row / kQueryTileRows], lane, end.normalizer,
+                         extent_of(panel, 0), out);
+      if (!split_.is_partial())
+        store_floats(p_, split_.block.locate(p_, row), panel * kMaxDv, out, value_cols(panel));
+    }
+    split_.store_statistics(p_, s_, row, end.lse2, softmax.max);
   }
 
   const Problem& p_;
@@ -293,9 +351,10 @@ class SplitAttention {
   const Products<Tile>& products_;
   const Split& split_;
   TileOrder order_;
-  Buffers<Tile>& buffers_;
+  std::span<Buffers<Tile>> panels_;
+  Buffers<Tile>& buffers_;  // those of the first panel
   int q_tiles_;
-  Extent extent_;
+  Extent extent_;  // of the first panel
   Prefetcher ahead_;
   size_t part_count_ = 0;
 };

@@ -148,7 +148,10 @@ MLA_DEVICE void combine_tasks(const Problem& p, const Schedule& s, const Source&
       wait_for_prior_kernel();
       MLA_UNROLL
       for (int i = 0; i < kFanIn; ++i) {
-        if (part + i * layers < end) parts[i].read(*s.partial<PartialRow>(stored[i]), col);
+        if (part + i * layers < end)
+          parts[i].read(*s.partial<PartialRow>(stored[i], static_cast<int>(col / kMaxDv),
+                                               value_panels(p.d_v)),
+                        col % kMaxDv);
       }
       sum.scale(softmax.raise_max(top_lse2(parts)));
       MLA_UNROLL

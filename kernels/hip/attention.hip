@@ -172,10 +172,25 @@ std::string load(Device& device) {
   return reason;
 }
 
+// The float form also takes the wide keys for which a device has no tuned form.
+bool takes_float_form(const Problem& p, const Device& device) {
+  return floats::is_needed(p) ||
+         (p.is_wide() && !(suits_wide_form(p) && Room(device)({Keys::kWide, kWideRows})));
+}
+
 Tiling tiling(const Problem& p, const Device& device) {
   // More rows than this gain little by sharing KV, and leave blocks idle at the end of a request.
   constexpr int kWorkerRows = 512;
-  if (floats::serves(p)) return floats::tiling(device);
+  constexpr int kMaxSharingBlocks = 8;
+  if (takes_float_form(p, device)) return floats::tiling(p, device);
+  if (p.is_wide()) {
+    // Another layout would take the float form, so the workspace is the same as for that.
+    Tiling wide = floats::tiling(p, device);
+    wide.blocks = wide.blocks * wide.block_rows / kWideRows;
+    wide.block_rows = kWideRows;
+    wide.max_blocks_per_worker = kMaxSharingBlocks;
+    return wide;
+  }
   const Room room(device);
   const Fitted fitted(room, p);
   // The most rows that an SM or CU could hold at once with other lengths or layouts. They size the
@@ -185,8 +200,9 @@ Tiling tiling(const Problem& p, const Device& device) {
                                     : expanded.rows * Fitted(room, p.format, expanded).blocks;
   return {.block_rows = fitted.form.rows,
           .blocks = fitted.blocks * device.properties().compute_units,
-          .max_blocks_per_worker =
-              fitted.form.rows > kMmaSize ? min(8, kWorkerRows / fitted.form.rows) : 1,
+          .max_blocks_per_worker = fitted.form.rows > kMmaSize
+                                       ? min(kMaxSharingBlocks, kWorkerRows / fitted.form.rows)
+                                       : 1,
           // A second resident block hides much of the first one's prologue and epilogue.
           .work_item_cost = fitted.form.shares_p() && fitted.blocks == 1 ? 3 : 1,
           .partial_bytes = sizeof(PartialRow),
@@ -197,7 +213,7 @@ Tiling tiling(const Problem& p, const Device& device) {
 void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const Problem& p = launch.problem;
-  if (floats::serves(p)) return floats::attend(launch);
+  if (takes_float_form(p, launch.device)) return floats::attend(launch);
   Fitted fitted(Room(launch.device), p);
   fitted.tuning.reads_once = p.has_cache() && !p.queries.sparse() && p.max_rows() <= s.block_rows;
   gpu::launch(launch.device, launch.stream,
@@ -206,7 +222,11 @@ void attend(const Launch& launch) {
 }
 
 void combine_partials(const Launch& launch) {
-  (floats::serves(launch.problem) ? floats::combine : combine)(launch);
+  (takes_float_form(launch.problem, launch.device) ? floats::combine : combine)(launch);
+}
+
+bool needs_repair(const Problem& p, const Device& device) {
+  return p.may_read_hidden_keys() && !takes_float_form(p, device);
 }
 
 }  // namespace
@@ -221,7 +241,8 @@ Kernel mma_kernel() {
                                   .tiling = tiling,
                                   .plan = plan,
                                   .attend = attend,
-                                  .combine = combine_partials}};
+                                  .combine = combine_partials,
+                                  .needs_repair = needs_repair}};
 }
 
 }  // namespace mla::gpu::hip

@@ -5,13 +5,15 @@
 // which stay in registers, and each takes the softmax of one of a tile's 16 keys. Smem holds that
 // tile, dequantized. For each tile, a first barrier publishes which keys any row sees and ends the
 // use of the tile before, and a second publishes the tile. Keys that no row sees are not read.
+//
+// The panels of a wide key take turns in the tile, each between two barriers.
 #pragma once
 
 #include "kernels/common/numeric/q8.hpp"
 #include "kernels/common/scheduler/float_results.hpp"
 #include "kernels/gpu/block_scan.hpp"
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/hip/scheduler.hpp"
-#include "kernels/hip/team_sums.hpp"
 
 namespace mla::gpu::hip::floats {
 
@@ -62,16 +64,22 @@ MLA_DEVICE float over_row(float value, Operation operation) {
   return value;
 }
 
+template <int kPanels>
 class FloatAttention {
  public:
   MLA_DEVICE FloatAttention(const Problem& p, SharedStorage& smem)
       : p_(p), smem_(smem), split_(smem.scheduler.split) {}
 
   MLA_DEVICE void run(const Schedule& s) {
-    load_row(p_.q, split_.block.locate(p_, row_), row_ < split_.block.rows, false);
-    __syncthreads();
     MLA_UNROLL
-    for (int step = 0; step < kQuerySteps; ++step) q_[step] = scaled(own_columns(row_, step), 1);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (panel > 0) __syncthreads();
+      load_row(p_.q, split_.block.locate(p_, row_), row_ < split_.block.rows, false, panel);
+      __syncthreads();
+      MLA_UNROLL
+      for (int step = 0; step < depth_steps(panel); ++step)
+        q_[panel * kValueSteps + step] = scaled(own_columns(row_, step), 1);
+    }
     MLA_NO_UNROLL
     for (int source = 0; source < p_.source_count; ++source)
       mainloop(p_.sources[source], split_.runs[source]);
@@ -79,19 +87,25 @@ class FloatAttention {
   }
 
  private:
+  MLA_DEVICE static constexpr int depth_steps(int panel) {
+    return panel + 1 < kPanels ? kValueSteps : kQuerySteps;
+  }
+
   MLA_DEVICE const Quad& own_columns(int tile_row, int step) const {
     return smem_.tile[tile_row][step * kSide + part_];
   }
 
-  // Fills this thread's row of the tile. With `has_value`, a key's separate V goes in from column
-  // kSeparateCols. Every other column is 0.
-  MLA_DEVICE void load_row(const QuantizedTensor& tensor, RowIndex at, bool present,
-                           bool has_value) {
+  // Fills this thread's row of the tile with a panel. With `has_value`, a key's separate V goes in
+  // from column kSeparateCols. Every other column is 0.
+  MLA_DEVICE void load_row(const QuantizedTensor& tensor, RowIndex at, bool present, bool has_value,
+                           int panel) {
+    const int skipped = panel * kMaxDv;
     MLA_NO_UNROLL
-    for (int col = part_ * kChunkValues; col < kMaxDqk; col += kSide * kChunkValues) {
+    for (int col = part_ * kChunkValues; col < depth_steps(panel) * kStepCols;
+         col += kSide * kChunkValues) {
       Values values{};
-      if (present && col < p_.d_qk) {
-        values = read_values(tensor, at, col, p_.d_qk);
+      if (present && skipped + col < p_.d_qk) {
+        values = read_values(tensor, at, skipped + col, p_.d_qk);
       } else if (present && has_value && col >= kSeparateCols && col - kSeparateCols < p_.d_v) {
         values = decode(QuantizedRow(p_.values.row(at)).load(col - kSeparateCols, p_.d_v, false),
                         tensor.scheme.latent, tensor.scheme);
@@ -121,32 +135,50 @@ class FloatAttention {
       for (int lane = 0; lane < kWaveLanes; lane += kSide)
         seen |= static_cast<uint16_t>(lanes >> lane);
       seen = smem_.or_over_waves(seen);
-      if (seen != 0) {
-        const KeySlot slot = source.locate(keys, keys.begin + row_, p_.faults);
-        load_row(source.rows, {slot.page, slot.token, p_.kv_repeats.quotient(split_.block.kv_head)},
-                 slot.present() && (seen >> row_ & 1U) != 0, !p_.has_cache());
+      const auto load_keys = [&](int panel) MLA_INLINE_LAMBDA {
+        if (seen != 0) {
+          const KeySlot slot = source.locate(keys, keys.begin + row_, p_.faults);
+          load_row(
+              source.rows, {slot.page, slot.token, p_.kv_repeats.quotient(split_.block.kv_head)},
+              slot.present() && (seen >> row_ & 1U) != 0, kPanels == 1 && !p_.has_cache(), panel);
+        }
+        __syncthreads();
+      };
+      const bool sees_any = any_lane(bias2 != -kInfinity);
+      float sums[kSide] = {};
+      MLA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        if (panel > 0) __syncthreads();
+        load_keys(panel);
+        if (sees_any) add_scores(sums, panel);
       }
-      __syncthreads();
-      if (any_lane(bias2 != -kInfinity)) accumulate(weight_of(score(), bias2));
+      const float weight = sees_any ? weight_of(sum_transposed(sums), bias2) : 0;
+      MLA_UNROLL
+      for (int panel = kPanels - 1; panel >= 0; --panel) {
+        if (panel + 1 < kPanels) {
+          __syncthreads();
+          load_keys(panel);
+        }
+        if (sees_any) accumulate(weight, panel);
+      }
     }
   }
 
-  // Returns the score of this thread's row and key.
-  MLA_DEVICE float score() const {
-    float sums[kSide] = {};
+  // Adds the products of this thread's columns of a panel to its row's score for each key.
+  MLA_DEVICE void add_scores(float (&sums)[kSide], int panel) const {
     MLA_UNROLL
-    for (int step = 0; step < kQuerySteps; ++step) {
-      if (step * kStepCols >= p_.d_qk) break;
+    for (int step = 0; step < depth_steps(panel); ++step) {
+      const int of_all = panel * kValueSteps + step;
+      if (of_all * kStepCols >= p_.d_qk) break;
       MLA_UNROLL
       for (int key = 0; key < kSide; ++key) {
         const Quad values = own_columns(key, step);
         MLA_UNROLL
         for (int i = 0; i < kQuadValues; ++i)
-          sums[key] = fmaf(q_[step].at[i], values.at[i], sums[key]);
+          sums[key] = fmaf(q_[of_all].at[i], values.at[i], sums[key]);
       }
       keep_order();
     }
-    return sum_transposed(sums);
   }
 
   // Advances the row's online softmax by a tile, and returns the weight of this thread's key.
@@ -168,39 +200,42 @@ class FloatAttention {
   }
 
   // O += P V. A hidden key is left out, since 0 times its values may be NaN.
-  MLA_DEVICE void accumulate(float own_weight) {
+  MLA_DEVICE void accumulate(float own_weight, int panel) {
     const int first_step = p_.has_cache() ? 0 : kSeparateCols / kStepCols;
     MLA_NO_UNROLL
     for (int key = 0; key < kSide; ++key) {
       const float weight = shuffle_xor(own_weight, key ^ part_);
       MLA_UNROLL
       for (int step = 0; step < kValueSteps; ++step) {
-        if (weight == 0 || step * kStepCols >= p_.d_v) break;
+        const int of_all = panel * kValueSteps + step;
+        if (weight == 0 || of_all * kStepCols >= p_.d_v) break;
         const Quad values = own_columns(key, first_step + step);
         MLA_UNROLL
         for (int i = 0; i < kQuadValues; ++i)
-          out_[step].at[i] = fmaf(weight, values.at[i], out_[step].at[i]);
+          out_[of_all].at[i] = fmaf(weight, values.at[i], out_[of_all].at[i]);
       }
     }
   }
 
   MLA_DEVICE void epilogue(const Schedule& s) const {
     const RowEnd end = Softmax{max_, static_cast<float>(sum_)}.finish(split_.sink_logit(p_, row_));
-    auto* partial = s.partial<FloatPartialRow>(max(split_.partial_row + row_, 0));
+    const int panels = kPanels > 1 ? value_panels(p_.d_v) : 1;
+    auto* partial = s.partial<FloatPartialRow>(max(split_.partial_row + row_, 0), 0, panels);
     const RowIndex at = split_.block.locate(p_, row_);
+    const int first_col = unhoisted_thread_index() % kSide * kQuadValues;
     MLA_UNROLL
-    for (int i = 0; i < kValueSteps * kQuadValues; ++i) {
-      const int col = i / kQuadValues * kStepCols + part_ * kQuadValues + i % kQuadValues;
+    for (int i = 0; i < kPanels * kValueSteps * kQuadValues; ++i) {
+      const int col = i / kQuadValues * kStepCols + first_col + i % kQuadValues;
       const float value = out_[i / kQuadValues].at[i % kQuadValues] * end.normalizer;
       if (col >= p_.d_v) continue;
       if (split_.is_partial()) {
-        partial->values[col] = value;
+        partial[i / kQuadValues / kValueSteps].values[col % kMaxDv] = value;
       } else {
         store_floats(p_, at, col, &value, 1);
       }
     }
     if (part_ != 0) return;
-    if (split_.is_partial()) partial->lse2 = end.lse2;
+    if (split_.is_partial()) partial[0].lse2 = partial[panels - 1].lse2 = end.lse2;
     split_.store_statistics(p_, s, row_, end.lse2, max_);
   }
 
@@ -211,8 +246,8 @@ class FloatAttention {
   int part_ = thread_index() % kSide;
   float max_ = -kInfinity;
   double sum_ = 0;  // a float would lose the small weights that follow a leading key
-  Quad q_[kQuerySteps];
-  Quad out_[kValueSteps] = {};
+  Quad q_[(kPanels - 1) * kValueSteps + kQuerySteps];
+  Quad out_[kPanels * kValueSteps] = {};
 };
 
 }  // namespace mla::gpu::hip::floats

@@ -8,13 +8,14 @@
 namespace mla::gpu::hip::floats {
 namespace {
 
+template <int kPanels>
 __global__ __launch_bounds__(kThreads) void float_kernel(const MLA_GRID_CONSTANT Call call) {
   wait_for_prior_kernel();
   auto& smem = smem_as<SharedStorage>();
   smem.scheduler.for_each_split<true>(call, static_cast<int>(blockIdx.y),
                                       static_cast<int>(blockIdx.x), [&]() MLA_INLINE_LAMBDA {
                                         const Call& fresh = unhoisted_first_parameter(call);
-                                        FloatAttention(fresh.p, smem).run(fresh.s);
+                                        FloatAttention<kPanels>(fresh.p, smem).run(fresh.s);
                                       });
 }
 
@@ -47,23 +48,28 @@ __global__ __launch_bounds__(kThreads) void float_combine_kernel(
 }  // namespace
 
 std::string load(Device& device) {
-  const std::string reason = gpu::load(device, float_kernel, sizeof(SharedStorage));
-  return reason.empty() ? gpu::load(device, float_combine_kernel) : reason;
+  std::string reason = gpu::load(device, float_combine_kernel);
+  for (const auto kernel : {float_kernel<1>, float_kernel<kWidePanels>}) {
+    if (reason.empty()) reason = gpu::load(device, kernel, sizeof(SharedStorage));
+  }
+  return reason;
 }
 
-Tiling tiling(const Device& device) {
+Tiling tiling(const Problem& p, const Device& device) {
   return {.block_rows = kSide,
           .blocks = 2 * device.properties().compute_units,
           .max_blocks_per_worker = 1,
           .work_item_cost = 1,
-          .partial_bytes = sizeof(FloatPartialRow),
+          .partial_bytes = value_panels(p.d_v) * sizeof(FloatPartialRow),
           .scratch_bytes = 0};
 }
 
 void attend(const Launch& launch) {
   const Schedule& s = launch.schedule;
+  auto* kernel = float_kernel<1>;
+  if (launch.problem.is_wide()) kernel = float_kernel<kWidePanels>;
   gpu::launch(launch.device, launch.stream,
-              {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage)}, float_kernel,
+              {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage)}, kernel,
               Call{launch.problem, s, {}});
 }
 

@@ -6,13 +6,13 @@
 
 namespace mla::gpu::hip::floats {
 
-inline bool serves(const Problem& p) {
+inline bool is_needed(const Problem& p) {
   return p.q.format == Format::kFloat || p.has_float_output || p.softcap_log2 > 0 ||
          p.sources[0].rows.format == Format::kQ8 || p.sources[1].rows.format == Format::kQ8;
 }
 
 std::string load(Device& device);
-Tiling tiling(const Device& device);
+Tiling tiling(const Problem& p, const Device& device);
 void attend(const Launch& launch);
 void combine(const Launch& launch);
 

@@ -24,7 +24,8 @@ enum class Keys : int32_t {
   kAny,
   // kLatent and kExpanded, with an fp16 bias.
   kMaskedLatent,
-  kMaskedExpanded
+  kMaskedExpanded,
+  kWide  // a 16-bit cache of 1088/1024 or 1024/1024
 };
 
 // Returns the one cache format of a kind of keys, or bf16 if it has several.
@@ -54,7 +55,9 @@ struct Form {
   }
 
   // Whether only NVIDIA GPUs have the form, and of those only the ones with over 99 KiB of smem.
-  constexpr bool needs_large_smem() const { return rows > 128 || (rows == 32 && has_one_format()); }
+  constexpr bool needs_large_smem() const {
+    return rows > 128 || (rows == 32 && has_one_format()) || keys == Keys::kWide;
+  }
 
   constexpr bool exists_on(Target target) const {
     if (needs_large_smem()) return MLA_NVIDIA_SCHEDULE;
@@ -109,6 +112,8 @@ struct Form {
   }
 };
 
+inline constexpr int kWideRows = 32;
+
 // The forms of each kind of keys, by their rows.
 inline constexpr auto kForms = std::to_array<Form>({
     // clang-format off
@@ -122,6 +127,7 @@ inline constexpr auto kForms = std::to_array<Form>({
     {Keys::kMaskedExpanded, 128}, {Keys::kMaskedExpanded, 256},
     {Keys::kAny16Bit, 16},        {Keys::kAny16Bit, 32},
     {Keys::kAny, 16},             {Keys::kAny, 32},
+    {Keys::kWide, kWideRows},
     // clang-format on
 });
 
@@ -147,7 +153,9 @@ struct Compiled {
 #else
   using OneFormatProducer = E4m3Producer<T, format_of(kKeys), kFetchers, kStages>;
 #endif
-  using Widths = std::conditional_t<kForm.is_expanded(), ExpandedWidths, LatentWidths>;
+  using Widths =
+      std::conditional_t<kForm.is_expanded(), ExpandedWidths,
+                         std::conditional_t<kKeys == Keys::kWide, WideWidths, LatentWidths>>;
   using Producer =
       std::conditional_t<kKeys == Keys::kQuantized, QuantizedProducer<T, kFetchers, kStages>,
                          std::conditional_t<kForm.has_one_format(), OneFormatProducer,
@@ -161,8 +169,15 @@ struct Compiled {
                          TunedAttention<T, Shape, Producer, Accumulator, kForm.is_masked()>>;
 };
 
+// Whether the one form for wide keys can serve a call.
+inline bool suits_wide_form(const Problem& p) {
+  return p.is_all_16_bit() && has_widths<WideWidths>(p) && has_whole_slices(p) &&
+         !p.bias.exists() && p.queries.listing != Listing::kBlocks;
+}
+
 // Returns the kind of form that serves a call. form_for() then chooses its rows.
 inline Keys keys_of(const Problem& p) {
+  if (p.is_wide()) return Keys::kWide;
   const Keys general = p.is_all_16_bit() ? Keys::kAny16Bit : Keys::kAny;
   const bool takes_bias = can_add_mask(p) && p.is_all_16_bit();
   const bool has_352_layout =

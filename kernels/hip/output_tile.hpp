@@ -112,12 +112,14 @@ struct Epilogue {
     const bool wanted = row < to.block.rows;
     end.normalizer *= factor;
     if (to.is_partial()) {
-      auto* partial = s.partial<PartialRow>(to.partial_row + (wanted ? row : 0));
+      const int panels = kIsFull ? value_panels(form.d_v) : 1;
       MLA_UNROLL
       for (int i = 0; i < kOutTiles; ++i) {
+        const int panel = panels > 1 ? (col + i * step) / kMaxDv : 0;
+        auto* partial = s.partial<PartialRow>(to.partial_row + (wanted ? row : 0), panel, panels);
         keep_order();
         out_tiles[i]
-            .row(line, col + i * step)
+            .row(line, col + i * step - panel * kMaxDv)
             .template store_partial<kIsFull>(form.d_v, end, wanted, *partial);
       }
       return;

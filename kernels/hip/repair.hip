@@ -9,7 +9,6 @@
 // A block has 16 teams of 16 threads, and each team reads one row or key at a time.
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/hip/float_attention.hpp"
-#include "kernels/hip/float_form.hpp"
 #include "kernels/hip/repair.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
@@ -27,6 +26,8 @@ MLA_INLINE bool has_one_witness(const Problem& p) {
   return p.mask.before == kMaxKeys && p.mask.tree == nullptr && !p.bias.exists() &&
          p.queries.listing == Listing::kNone;
 }
+
+MLA_DEVICE int team() { return thread_index() / kSide; }
 
 MLA_DEVICE bool is_finite(const Values& values) {
   float zero = 0;
@@ -51,6 +52,7 @@ struct Matrix {
   RowBlock all;
 };
 
+template <int kPanels>
 class Repair {
  public:
   MLA_DEVICE Repair(const Call& call, SharedStorage& smem) : call_(call), smem_(smem) {}
@@ -90,8 +92,6 @@ class Repair {
       if (find_bad_rows(group, team() < group.rows ? team() : -1) != 0) recompute(matrix, group);
     }
   }
-
-  MLA_DEVICE static int team() { return thread_index() / kSide; }
 
  private:
   MLA_DEVICE static int first_col() { return thread_index() % kSide * kChunkValues; }
@@ -148,7 +148,7 @@ class Repair {
     }
     __syncthreads();
     const Call& fresh = unhoisted_first_parameter(call_);
-    FloatAttention(fresh.p, smem_).run(fresh.s);
+    FloatAttention<kPanels>(fresh.p, smem_).run(fresh.s);
     __syncthreads();
   }
 
@@ -162,19 +162,19 @@ MLA_INLINE int64_t count_matrices(const Problem& p) {
 
 // Checks kSide matrices from the `first` if each has one witness. Otherwise it checks that one
 // matrix, whose stretches the rows of the grid share out.
+template <int kPanels>
 MLA_DEVICE void check_matrices(const Call& call, int64_t first, bool has_one) {
   const Problem& p = call.p;
-  const Repair repair(call, smem_as<SharedStorage>());
-  const int64_t own = first + (has_one ? Repair::team() : 0);
+  const Repair<kPanels> repair(call, smem_as<SharedStorage>());
+  const int64_t own = first + (has_one ? team() : 0);
   const bool exists = own < count_matrices(p);
   MLA_NO_UNROLL
   for (int row = static_cast<int>(blockIdx.y) * kStretchRows;;
        row += static_cast<int>(gridDim.y) * kStretchRows) {
     const RowBlock all = Matrix(p, {exists ? own : first, p.kv_heads.value()}).all;
     if (!has_one && row >= all.rows) return;
-    const int witness =
-        has_one ? all.rows - p.queries.heads_per_kv.value()
-                : min(row + min(Repair::team() * kSide, kStretchRows - 1), all.rows - 1);
+    const int witness = has_one ? all.rows - p.queries.heads_per_kv.value()
+                                : min(row + min(team() * kSide, kStretchRows - 1), all.rows - 1);
     uint32_t bad = repair.find_bad_rows(all, exists ? witness : -1);
     MLA_NO_UNROLL
     for (bad = has_one ? bad : min(bad, 1U); bad != 0; bad &= bad - 1) {
@@ -185,6 +185,7 @@ MLA_DEVICE void check_matrices(const Call& call, int64_t first, bool has_one) {
   }
 }
 
+template <int kPanels>
 __global__ __launch_bounds__(kThreads) void repair_kernel(const MLA_GRID_CONSTANT Call call) {
   // The next kernel still waits for this one to end, and so for the attention kernel.
   allow_next_kernel();
@@ -194,24 +195,24 @@ __global__ __launch_bounds__(kThreads) void repair_kernel(const MLA_GRID_CONSTAN
   const int64_t step = has_one ? kSide : 1;
   MLA_NO_UNROLL
   for (int64_t first = blockIdx.x * step; first < count_matrices(call.p); first += gridDim.x * step)
-    check_matrices(unhoisted_first_parameter(call), first, has_one);
+    check_matrices<kPanels>(unhoisted_first_parameter(call), first, has_one);
 }
+
+// Only NVIDIA's schedules multiply wide keys with a matrix instruction.
+constexpr int kMostPanels = MLA_NVIDIA_SCHEDULE ? kWidePanels : 1;
 
 }  // namespace
 }  // namespace floats
 
 std::string load_repair(Device& device) {
-  return gpu::load(device, floats::repair_kernel, sizeof(floats::SharedStorage));
+  using namespace floats;
+  const std::string reason = gpu::load(device, repair_kernel<1>, sizeof(SharedStorage));
+  return reason.empty() ? gpu::load(device, repair_kernel<kMostPanels>, sizeof(SharedStorage))
+                        : reason;
 }
 
 void repair(const Problem& p, Device& device, void* stream) {
   using namespace floats;
-  // The keys outside a lone query's span are never read, and a sparse call's lists hold none.
-  const bool has_several_queries = p.max_rows() > p.queries.heads_per_kv.value();
-  const bool reads_hidden_keys =
-      p.bias.exists() || p.mask.tree != nullptr || (p.mask.hides_any() && has_several_queries);
-  if (!reads_hidden_keys || serves(p)) return;
-
   constexpr int kMaxAlongAxis = 4096;
   const bool has_one = has_one_witness(p);
   const int rows = ceil_div(p.queries.tokens, p.batch) * p.queries.heads_per_kv.value();
@@ -220,7 +221,9 @@ void repair(const Problem& p, Device& device, void* stream) {
       has_one ? 1 : min(ceil_div(rows, kStretchRows), kMaxAlongAxis));
   Call call{p, {}, {}};
   call.p.invariant = false;  // which only tells the tile scheduler to use fixed-size splits
-  gpu::launch(device, stream, {blocks, kThreads, sizeof(SharedStorage)}, repair_kernel, call);
+  auto* kernel = repair_kernel<1>;
+  if (p.is_wide()) kernel = repair_kernel<kMostPanels>;
+  gpu::launch(device, stream, {blocks, kThreads, sizeof(SharedStorage)}, kernel, call);
 }
 
 }  // namespace mla::gpu::hip

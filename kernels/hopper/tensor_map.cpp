@@ -1,6 +1,7 @@
 #include "kernels/hopper/tensor_map.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/gpu/sm90/tile.hpp"
 #include "src/runtime/error.hpp"
@@ -61,11 +62,38 @@ bool has_whole_boxes(const Problem& p) {
   return !p.queries.sparse() && p.sources[0].pages.page_size.value() % kWarpRows == 0;
 }
 
+// The first column of the RoPE part if Q or K stores that apart, and else d_qk.
+int rope_col_of(const Problem& p) { return min(p.q.rope_col, p.sources[0].rows.rope_col); }
+
+int last_atom_col(int tile_cols) { return round_up(tile_cols, kAtomCols) - kAtomCols; }
+
 }  // namespace
+
+RowExtents query_extents(const Problem& p, int cols) {
+  return {p.batch, p.queries.offsets != nullptr ? p.queries.tokens : p.queries.q_len, p.heads(),
+          cols};
+}
+
+RowExtents key_extents(const Problem& p, int cols) {
+  return {p.batch, p.sources[0].pages.table_len, p.kv_repeats.quotient(p.kv_heads.value()), cols};
+}
 
 bool can_map_rows(const Tensor& tensor) {
   constexpr int64_t kStrideLimit = int64_t{1} << 40;
   return (tensor.outer_stride | tensor.token_stride | tensor.head_stride) < kStrideLimit;
+}
+
+bool can_map_rows(const Problem& p) {
+  const QuantizedTensor& keys = p.sources[0].rows;
+  return std::ranges::all_of(std::array{p.q.latent, p.q.rope, keys.latent, keys.rope, p.values},
+                             [](const Tensor& tensor) { return can_map_rows(tensor); });
+}
+
+bool holds_keys(const Problem& p, int tile_cols) {
+  const int rope_col = rope_col_of(p);
+  const int last_col = last_atom_col(tile_cols);
+  return rope_col == p.d_qk ? p.d_qk <= tile_cols
+                            : rope_col <= last_col && p.d_qk - rope_col <= tile_cols - last_col;
 }
 
 RowMap map_rows(const Tensor& tensor, RowExtents extents) {
@@ -78,6 +106,19 @@ RowMap map_rows(const Tensor& tensor, RowExtents extents) {
     throw Error(MLA_ERROR_DEVICE, "the driver could not describe q, k or v to TMA");
   }
   return rows;
+}
+
+RowMaps map_rows(const Problem& p, const TensorParts& tensor, RowExtents extents, int tile_cols) {
+  extents.cols = rope_col_of(p);
+  const RowMap main = map_rows(tensor.latent, extents);
+  if (extents.cols == p.d_qk) return {main, main, last_atom_col(tile_cols)};
+  Tensor rope = tensor.rope;
+  if (tensor.rope_col == p.d_qk) {
+    rope = tensor.latent;
+    rope.data += ptrdiff_t{extents.cols} * kValueBytes;
+  }
+  extents.cols = p.d_qk - extents.cols;
+  return {main, map_rows(rope, extents), 0};
 }
 
 QuantizedMap map_quantized_cache(const Problem& p, int pitch) {

@@ -49,6 +49,13 @@ struct RowMap {
   int request_step;
 };
 
+// The maps of Q or K. If either stores its RoPE part apart, both have theirs in a tile's last atom.
+struct RowMaps {
+  RowMap main;
+  RowMap last;   // of that atom
+  int last_col;  // the column of `last` at which the atom starts
+};
+
 inline constexpr int kBoxRows = 64;
 
 struct RowExtents {
@@ -58,9 +65,19 @@ struct RowExtents {
   int cols;
 };
 
-// Whether map_rows can describe a tensor.
+// The extents of a call's queries and of its keys, if they have `cols` columns.
+RowExtents query_extents(const Problem& p, int cols);
+RowExtents key_extents(const Problem& p, int cols);
+
+// Whether map_rows can describe a tensor, or all of a call's queries, keys and values.
 bool can_map_rows(const Tensor& tensor);
+bool can_map_rows(const Problem& p);
+
+// Whether a tile of `tile_cols` columns holds the call's queries and keys.
+bool holds_keys(const Problem& p, int tile_cols);
+
 RowMap map_rows(const Tensor& tensor, RowExtents extents);
+RowMaps map_rows(const Problem& p, const TensorParts& tensor, RowExtents extents, int tile_cols);
 
 // The last two arguments describe a tile, which may be wider than the keys.
 CacheMaps map_cache(const Problem& problem, int latent_cols, int half_atoms, bool has_rope_atom);

@@ -38,10 +38,10 @@ void run(Call call, const Context& context, const mla_attention_args& a, void* s
   auto [given, window] = describe(a, call, Needs::kTensors, context.device().faults());
   const size_t least =
       given.queries.tokens > 0 ? window.bytes() + workspace_bytes(context, given) : 0;
-  size_t copy_bytes = query_copy_bytes(context, given);
-  if (a.workspace_bytes < least + copy_bytes || a.workspace == nullptr) copy_bytes = 0;
   char* const room =
       a.workspace != nullptr ? static_cast<char*>(a.workspace) + window.bytes() : nullptr;
+  size_t copy_bytes = query_copy_bytes(context, given);
+  if (a.workspace_bytes < least + copy_bytes) copy_bytes = 0;
   Problem problem = copy_bytes > 0 ? with_query_copy(given, room) : given;
   const Kernel& kernel = context.select(problem, a.kernel);
   if (problem.queries.tokens == 0) return;

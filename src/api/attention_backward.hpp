@@ -4,6 +4,7 @@
 #include "kernels/ops/backward/attention.hpp"
 #include "src/api/workspace.hpp"
 #include "src/core/context.hpp"
+#include "src/core/kernel_table.hpp"
 
 namespace mla::api {
 
@@ -21,16 +22,22 @@ inline AttentionBackward backward_of(const Problem& forward) {
   sums.slots = int64_t{pages.num_pages} * (forward.has_cache() ? sums.page_size : pages.table_len);
   constexpr int64_t kAmpleWords = 32 << 20;
   sums.heads = static_cast<int>(clamp<int64_t>(
-      kAmpleWords / (sums.width + 1) / max<int64_t>(sums.slots, 1), 1, b.kv_heads()));
+      kAmpleWords / sums.row_words() / max<int64_t>(sums.slots, 1), 1, b.kv_heads()));
   return b;
 }
 
 inline void place_backward(const Context& context, AttentionBackward& b, WorkspaceArrays& arrays) {
-  const auto scratch_bytes =
-      static_cast<int64_t>(context.select(b).on<AttentionBackward>().scratch_bytes);
+  // The layout may change the kernel, so there is room for any of the platform's.
+  int64_t scratch_bytes = 0;
+  for (const Kernel& kernel : kernel_table()) {
+    if (!kernel.serves<AttentionBackward>() || !context.unavailable(kernel).empty()) continue;
+    if (const auto own_bytes = kernel.on<AttentionBackward>().scratch_bytes)
+      scratch_bytes = max(scratch_bytes, static_cast<int64_t>(own_bytes(b)));
+  }
   arrays.take(b.scratch, context.device().properties().compute_units, scratch_bytes);
   arrays.take(b.rows, b.p.queries.tokens, b.p.heads());
-  arrays.take(b.sums.words, b.sums.rows(), b.sums.width + 1);
+  arrays.take(b.factors, b.p.queries.tokens, b.p.heads());
+  arrays.take(b.sums.words, b.sums.rows(), b.sums.row_words());
 }
 
 }  // namespace mla::api

@@ -1,5 +1,6 @@
 // The two entry points of a backward pass. A `Call` is made from the context, its arguments and
-// whether it will run. It has `described`, which chooses its kernel, place(arrays) and run(stream).
+// whether it will run. It has place(arrays), run(stream), and `described` and `kernel`, which
+// choose its kernel.
 #pragma once
 
 #include "src/api/needs.hpp"
@@ -27,7 +28,7 @@ mla_status query_backward(const char* function, mla_context* context, const Args
   return guarded(function, [&] {
     const Context& ctx = open(context);
     Call call(ctx, read_backward_args(args), false);
-    answer_query(ctx, call.described, nullptr, 0, place_arrays(call, nullptr), info);
+    answer_query(ctx, call.described, call.kernel, 0, place_arrays(call, nullptr), info);
   });
 }
 

@@ -38,7 +38,7 @@ class Describer {
     p_.d_v = shape_.d_v;
     p_.is_prefill = call_ == Call::kPrefill;
     p_.invariant = require_either("batch_invariant", args_.batch_invariant, "0", "1");
-    require_range("products", args_.products, MLA_PRODUCTS_EXACT, MLA_PRODUCTS_INT16);
+    require_range("products", args_.products, MLA_PRODUCTS_EXACT, MLA_PRODUCTS_FAST_BACKWARD);
     p_.allows_fp8_products = args_.products == MLA_PRODUCTS_FP8;
     p_.allows_int16_products = args_.products == MLA_PRODUCTS_INT16;
     read_formats();

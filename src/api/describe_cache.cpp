@@ -140,12 +140,13 @@ CacheView::CacheView(const char* owner, const mla_cache& cache)
       packing_(packing_of(shape_.format)) {
   shape_.d_qk = packing_.is_block()
                     ? require_fixed({owner, "d_qk"}, cache.d_qk, packing_.d_qk, shape_.format)
-                    : require_range({owner, "d_qk"}, cache.d_qk, 1, kMaxDqk);
+                    : require_range({owner, "d_qk"}, cache.d_qk, 1, kWideDqk);
   if (shape_.format == Format::kQ8 && shape_.d_qk % Q8Block::kValues != 0)
     reject("{}d_qk is {}; it must be a multiple of {} with {}", owner, shape_.d_qk,
            Q8Block::kValues, name_of(shape_.format));
-  const int widest_value = std::min(shape_.d_qk, kMaxDv);
-  shape_.d_v = require_range({owner, "d_v"}, or_default(cache.d_v, widest_value), 1, widest_value);
+  const int usual_value = std::min(shape_.d_qk, shape_.d_qk > kMaxDqk ? kWideDv : kMaxDv);
+  shape_.d_v = require_range({owner, "d_v"}, or_default(cache.d_v, usual_value), 1,
+                             std::min(shape_.d_qk, kWideDv));
   shape_.d_rope = require_range(
       {owner, "d_rope"},
       or_default(cache.d_rope, packing_.is_block() ? kBlockRope : shape_.d_qk - shape_.d_v), 0,

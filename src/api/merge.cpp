@@ -72,11 +72,11 @@ void require_safe_in_place(const States& result, const States& input, int index)
 
 StateMerge describe(mla_merge_args a) {
   StateMerge m;
-  m.heads = Divisor(require_range("heads", a.heads, 1, kMaxHeads));
+  require_range("heads", a.heads, 1, kMaxHeads);
   a.q_len = require_range("q_len", or_default(a.q_len, 1), 1, kMaxRows / a.heads);
-  m.q_len = Divisor(a.q_len);
-  m.rows = require_range("batch", a.batch, 0, kMaxRows / a.heads / a.q_len) * a.q_len * a.heads;
-  m.d_v = require_range("d_v", a.d_v, 1, kMaxDv);
+  require_range("batch", a.batch, 0, kMaxRows / a.heads / a.q_len);
+  m.rows = {a.batch * a.q_len * a.heads, Divisor(a.heads), Divisor(a.q_len)};
+  m.d_v = require_range("d_v", a.d_v, 1, kWideDv);
   m.row_chunks = Divisor(ceil_div(m.d_v, kChunkValues));
   if (a.inputs > kMaxInputs) {
     reject(
@@ -87,7 +87,7 @@ StateMerge describe(mla_merge_args a) {
   m.input_count = require_range("inputs", a.inputs, 1, kMaxInputs);
   require_pointer("states", a.states);
   for (int index = 0; index < m.input_count; ++index)
-    m.inputs[index] = read_states(a, m.rows, index);
+    m.inputs[index] = read_states(a, m.rows.count, index);
 
   States& result = m.result;
   result.code = a.out_format != 0 ? read_plain_code("out_format", a.out_format) : m.inputs[0].code;
@@ -97,7 +97,7 @@ StateMerge describe(mla_merge_args a) {
     result.lse = read_array(a, "lse", "lse_strides", a.lse, a.lse_strides, 1, Code::kFloat, true);
   allow_array("sinks", a.sinks);
   m.sinks = a.sinks;
-  if (m.rows == 0) return m;
+  if (m.rows.count == 0) return m;
 
   require_pointer("out", a.out);
   m.aligned = m.d_v % kChunkValues == 0 && is_aligned(result.out);
@@ -115,7 +115,7 @@ mla_status mla_merge(mla_context* context, const mla_merge_args* args, void* str
   return guarded(__func__, [&] {
     const Context& ctx = open(context);
     const StateMerge merge = describe(read_struct("args", args));
-    if (merge.rows == 0) return;
+    if (merge.rows.count == 0) return;
     const DeviceScope scope(ctx.device(), stream);
     ctx.row_kernels().merge(merge, ctx.device(), stream);
   });

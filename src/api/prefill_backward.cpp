@@ -14,12 +14,13 @@ namespace {
 class PrefillBackwardCall {
  public:
   PrefillBackwardCall(const Context& context, const mla_prefill_backward_args& a, bool is_run)
-      : context_(context) {
+      : kernel(a.kernel), context_(context) {
     const mla_attention_args forward = read_struct("forward", a.forward);
     const Needs needs = is_run ? Needs::kTensors : Needs::kShapes;
     described = backward_of(
         api::describe(forward, api::Call::kPrefill, needs, context.device().faults()).problem);
-    context.select(described);
+    described.allows_rounded_output = forward.products == MLA_PRODUCTS_FAST_BACKWARD;
+    context.select(described, kernel);
     if (!is_run) return;
     if (described.p.queries.tokens > 0) read_query_side(a, forward);
     if (described.sums.slots > 0) read_key_side(a);
@@ -31,10 +32,13 @@ class PrefillBackwardCall {
   void place(WorkspaceArrays& arrays) { place_backward(context_, described, arrays); }
 
   void run(void* stream) const {
-    context_.select(described).on<AttentionBackward>().run(described, context_.device(), stream);
+    context_.select(described, kernel)
+        .on<AttentionBackward>()
+        .run(described, context_.device(), stream);
   }
 
   AttentionBackward described;
+  const char* kernel;
 
  private:
   void read_query_side(const mla_prefill_backward_args& a, const mla_attention_args& forward) {

@@ -2,7 +2,6 @@
 
 #include "kernels/common/numeric/alignment.hpp"
 #include "kernels/ops/align/aligned_queries.hpp"
-#include "kernels/ops/merge/call_states.hpp"
 
 namespace mla::api {
 namespace {
@@ -26,7 +25,7 @@ size_t query_copy_bytes(const Context& context, const Problem& p) {
 }
 
 Problem with_query_copy(Problem p, char* room) {
-  p.q.latent = packed_rows(p, room, copied_row_bytes(p));
+  p.q.latent = p.packed_rows(room, copied_row_bytes(p));
   p.q.rope = {};
   p.q.rope_col = p.d_qk;
   p.aligned = has_aligned_rows(p);
@@ -35,14 +34,7 @@ Problem with_query_copy(Problem p, char* room) {
 
 void copy_queries(const Context& context, const Problem& given, const Problem& copied,
                   void* stream) {
-  const Queries& queries = given.queries;
-  const AlignedQueries copy{
-      .from = given.q,
-      .to = copied.q.latent,
-      .rows = queries.tokens * given.heads(),
-      .d_qk = given.d_qk,
-      .heads = Divisor(given.heads()),
-      .q_len = Divisor(queries.offsets != nullptr ? queries.tokens : queries.q_len)};
+  const AlignedQueries copy{given.q, copied.q.latent, given.row_order(), given.d_qk};
   const DeviceScope scope(context.device(), stream);
   context.row_kernels().align_queries(copy, context.device(), stream);
 }

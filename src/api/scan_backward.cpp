@@ -35,7 +35,13 @@ class ScanBackwardCall {
   void place(WorkspaceArrays& arrays) {
     const Scan& s = described.s;
     arrays.take(described.owners, described.slots());
-    arrays.take(described.channels, described.slots(), s.channels);
+    if (context_.device().properties().platform != Platform::kCpu && described.suits_tiles()) {
+      arrays.take(described.block_sums, described.slots(),
+                  int64_t{described.blocks()} * s.states * 2 * kScanChunkSteps);
+      arrays.take(described.request_sums, int64_t{s.batch} * s.channels, s.states + 2);
+    } else {
+      arrays.take(described.channels, described.slots(), s.channels);
+    }
     arrays.take(described.checkpoints, described.slots(), s.state_index(s.channels, 0));
   }
 
@@ -44,6 +50,7 @@ class ScanBackwardCall {
   }
 
   ScanBackward described;
+  const char* kernel = nullptr;
 
  private:
   void read_step_gradients(const mla_scan_backward_args& a) {

@@ -40,9 +40,9 @@ class VsaBackwardCall {
     video_.place(arrays);
     place_backward(context_, sparse_, arrays);
     const int64_t rows = int64_t{video_.chunk_matrices()} * described.v.queries.count;
-    arrays.take(described.d_coarse, rows, described.v.d);
+    arrays.take(described.d_coarse, rows, described.v.width());
     arrays.take(described.rows, rows);
-    arrays.take(described.d_scores, rows, described.v.keys.count);
+    arrays.take(described.d_scores, rows, described.v.padded_keys());
   }
 
   void run(void* stream) {
@@ -50,6 +50,8 @@ class VsaBackwardCall {
     Device& device = context_.device();
     video_.choose_blocks(stream);
     differentiate_sparse_part(stream);
+    described.aligned =
+        video_.whole().aligned && sparse_.is_all_aligned() && is_aligned(described.d_gate);
     const bool is_one_chunk = video_.chunk_matrices() == video_.whole().matrices;
     video_.for_each_chunk([&](const Vsa& chunk) {
       if (!is_one_chunk) context_.select(chunk).on<Vsa>().attend_coarsely(chunk, device, stream);
@@ -59,6 +61,7 @@ class VsaBackwardCall {
   }
 
   VsaBackward described;
+  const char* kernel = nullptr;
 
  private:
   void differentiate_sparse_part(void* stream) {

@@ -35,7 +35,8 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --q bf16|fp16|e4m3|fp32  --topk N
                      --d-qk N  --d-v N  --kv-heads N  --page-size N
                      --split none|q|cache|both  --mask none|causal  --window N
-                     --shared N  --mode invariant|undeclared|fp8_products|int16_products
+                     --shared N
+                     --mode invariant|undeclared|fp8_products|int16_products|fast_backward
                      --bias zeros|random|band  --sinks yes  --softcap N  --table csr
                      --layout padded|head_major|misaligned|misaligned_q
                      --second FORMAT  --second-topk N

@@ -151,7 +151,8 @@ void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
       reference::token_bytes(shape.format) != 0 ? reference::token_values(shape.format) : 576;
   const int attended = has_cache ? latent : 192;
   shape.d_qk = number_or("d_qk", op < kSelect ? attended : 128);
-  shape.d_v = number_or("d_v", !has_cache && shape.d_qk == 192 ? 128 : std::min(shape.d_qk, 512));
+  const int widest_value = std::min(shape.d_qk, shape.d_qk > 576 ? 1024 : 512);
+  shape.d_v = number_or("d_v", !has_cache && shape.d_qk == 192 ? 128 : widest_value);
   if (shape.format == MLA_FORMAT_Q8_0 && shape.d_qk % reference::kQ8Values != 0)
     fail("{}d_qk is {}; it must be a multiple of {} with q8_0", fields.where(), shape.d_qk,
          reference::kQ8Values);
@@ -167,7 +168,14 @@ void read_widths(const Fields& fields, size_t op, harness::Shape& shape) {
 
 void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
   enum Mask : size_t { kDefault, kNone, kCausal };
-  enum Mode : size_t { kPlain, kInvariant, kUndeclared, kFp8Products, kInt16Products };
+  enum Mode : size_t {
+    kPlain,
+    kInvariant,
+    kUndeclared,
+    kFp8Products,
+    kInt16Products,
+    kFastBackward
+  };
   const bool lists_blocks = op == kBlockSparse || op == kVsa;
   const int topk = fields.number("topk", op == kSparseDecode || op == kSparsePrefill ||
                                                  op == kSelect || op == kLayer || lists_blocks
@@ -190,11 +198,12 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
                   .values = static_cast<harness::BiasValues>(bias - 1),
                   .multiple = kBlockKeys};
   }
-  const size_t mode = fields.choice(
-      "mode", {"default", "invariant", "undeclared", "fp8_products", "int16_products"});
+  const size_t mode = fields.choice("mode", {"default", "invariant", "undeclared", "fp8_products",
+                                             "int16_products", "fast_backward"});
   shape.invariant = mode == kInvariant;
   shape.fp8_products = mode == kFp8Products;
   shape.int16_products = mode == kInt16Products;
+  shape.fast_backward = mode == kFastBackward;
   shape.declares_groups = mode != kUndeclared;
   const int shared = fields.number("shared", 0);
   if (shared == 0) return;

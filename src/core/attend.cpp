@@ -1,7 +1,6 @@
 #include "src/core/attend.hpp"
 
 #include <algorithm>
-#include <string_view>
 
 #include "kernels/common/scheduler/fixed_splits.hpp"
 #include "src/core/cascade.hpp"
@@ -60,13 +59,6 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
   }
 }
 
-// Whether a GPU kernel itself keeps a hidden key's NaN or infinity from a row. Any other is
-// followed by the repair kernel.
-bool isolates_hidden_keys(const Kernel& kernel) {
-  const std::string_view name = kernel.name;
-  return name == "hopper_narrow" || name == "hopper_wgmma" || name == "hopper_quantized";
-}
-
 }  // namespace
 
 size_t workspace_bytes(const Context& context, const Problem& problem) {
@@ -101,7 +93,8 @@ void attend(const Context& context, const Kernel& kernel, const Problem& problem
   } else {
     run_pass(context, kernel, problem, plan, base, stream);
   }
-  if (steps.repair != nullptr && !isolates_hidden_keys(kernel))
+  if (steps.repair != nullptr && kernel.on().needs_repair != nullptr &&
+      kernel.on().needs_repair(problem, context.device()))
     steps.repair(problem, context.device(), stream);
 }
 

@@ -19,7 +19,7 @@ static_assert(sizeof(mla_attention_args) == 416 && sizeof(mla_cache) == 112 &&
                   sizeof(mla_bias) == 56 && sizeof(mla_block_lists) == 48 &&
                   sizeof(mla_shared_prefix) == 24 && sizeof(mla_select_args) == 328 &&
                   sizeof(mla_topk_args) == 64 && sizeof(mla_vsa_args) == 272 &&
-                  sizeof(mla_scan_args) == 400 && sizeof(mla_prefill_backward_args) == 200 &&
+                  sizeof(mla_scan_args) == 400 && sizeof(mla_prefill_backward_args) == 208 &&
                   sizeof(mla_vsa_backward_args) == 192 && sizeof(mla_scan_backward_args) == 152,
               "a field that kernels must honour needs a Feature, which features_of() below must "
               "report; then update these sizes");
@@ -81,6 +81,7 @@ Features features_of(const Problem& call) {
     used.add(source.selection.holds_positions ? Feature::kPositionLists : Feature::kSlotLists);
     used.add(Feature::kListLengths, source.selection.lengths != nullptr);
   }
+  used.add(Feature::kWideKeys, call.is_wide());
   used.add(Feature::kKvHeads, call.kv_heads.value() > 1);
   used.add(Feature::kSecondCache, call.source_count > 1);
   used.add(Feature::kBlockLists, call.queries.listing == Listing::kBlocks);

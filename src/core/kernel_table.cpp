@@ -58,6 +58,10 @@ std::span<const Kernel> kernel_table() {
 #endif
 
 #if MLA_BACKWARD
+#if MLA_HOPPER
+      gpu::hopper::backward_kernel(),
+      gpu::hopper::sparse_backward_kernel(),
+#endif
 #if MLA_GPU_CUDA || MLA_GPU_HIP
       gpu::hip::backward_kernel(),
 #endif

@@ -44,6 +44,7 @@ RandomCase::RandomCase(const Shape& shape) : shape_(shape) {
   args.heads = shape.heads;
   args.batch_invariant = shape.invariant ? 1 : 0;
   args.products = shape.fp8_products ? MLA_PRODUCTS_FP8 : MLA_PRODUCTS_EXACT;
+  if (shape.fast_backward) args.products = MLA_PRODUCTS_FAST_BACKWARD;
   if (shape.int16_products) args.products = MLA_PRODUCTS_INT16;
   args.softcap = shape.softcap;
   args.softmax_scale = static_cast<float>(shape.logit_deviation / std::sqrt(shape_.d_qk));

@@ -107,6 +107,7 @@ struct Shape {
   bool invariant = false;
   bool fp8_products = false;
   bool int16_products = false;
+  bool fast_backward = false;
   bool float_q = false;
   bool float_out = false;
   float softcap = 0;

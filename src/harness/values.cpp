@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kPoolValues = size_t{1} << 20;
 constexpr int kPoolRows = 2039;
-constexpr int kWidestRow = 576;
+constexpr int kWidestRow = 1088;
 
 using Pool = std::vector<std::byte>;
 

@@ -102,7 +102,7 @@ Cache::Cache(const mla_cache& cache, double amax_floor) : cache_(cache), amax_fl
   const bool is_block = token_bytes(cache.format) != 0;
   if (is_block) cache_.d_qk = token_values(cache.format);
   if (cache_.kv_heads == 0) cache_.kv_heads = 1;
-  if (cache_.d_v == 0) cache_.d_v = std::min(cache_.d_qk, 512);
+  if (cache_.d_v == 0) cache_.d_v = std::min(cache_.d_qk, cache_.d_qk > 576 ? 1024 : 512);
   if (cache_.d_rope == 0) cache_.d_rope = is_block ? kRope : cache_.d_qk - cache_.d_v;
 }
 

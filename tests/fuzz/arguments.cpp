@@ -230,7 +230,9 @@ class Call {
           .d_v = args.keys != nullptr ? static_cast<void*>(any_) : nullptr,
           .workspace = any_,
           .workspace_bytes = kAmple};
-      return run(mla_prefill_backward, around(back, root), mla_prefill_backward_query);
+      Node* outer = around(back, root);
+      outer->children[offsetof(mla_prefill_backward_args, kernel)] = nullptr;
+      return run(mla_prefill_backward, outer, mla_prefill_backward_query);
     }
     if ((features & 4) != 0) return run(mla_prefill, root, mla_prefill_query);
     run(mla_get_sched_meta, root);

@@ -73,7 +73,7 @@ void attend_dry(const Launch& launch) {
   const Problem& p = launch.problem;
   require_in_workspace(launch.schedule.partials,
                        launch.schedule.scratch - launch.schedule.partials);
-  require(p.d_qk > 0 && p.d_qk <= kMaxDqk && p.d_v > 0 && p.d_v <= kMaxDv, "widths have room");
+  require(p.d_qk > 0 && p.d_qk <= kWideDqk && p.d_v > 0 && p.d_v <= kWideDv, "widths have room");
   require(p.scale_log2 > 0 && p.scale_log2 < kInfinity, "the scale is positive");
   if (p.prefix.pass != Pass::kPrefixes) {
     const RowIndex sizes = sizes_of(p.queries, p.batch, p.heads());
@@ -139,7 +139,7 @@ void run_dry(const AttentionBackward& b, Device& /*device*/, void* /*stream*/) {
   count_launch();
   const Problem& p = b.p;
   require(b.tasks(1) >= 0, "tasks fit an int");
-  require_in_workspace(b.sums.words, b.sums.rows() * (b.sums.width + 1) * 8);
+  require_in_workspace(b.sums.words, b.sums.rows() * b.sums.row_words() * 8);
   if (b.sums.slots > 0)
     require_rows(b.d_keys[KeySums::kKey],
                  {p.sources[0].pages.num_pages, b.sums.page_size, b.kv_heads()}, kValueBytes);
@@ -182,8 +182,8 @@ void run_dry(const Gather& g, Device& /*device*/, void* /*stream*/) {
 
 void run_dry(const StateMerge& m, Device& /*device*/, void* /*stream*/) {
   count_launch();
-  const RowIndex sizes{m.q_len.quotient(m.heads.quotient(m.rows)), m.q_len.value(),
-                       m.heads.value()};
+  const RowOrder& rows = m.rows;
+  const RowIndex sizes{rows.locate(rows.count).outer, rows.q_len.value(), rows.heads.value()};
   require_rows(m.result.out, sizes, m.aligned ? kChunkBytes : kValueBytes);
   for (const States& input : std::span(m.inputs).first(m.input_count)) {
     require_rows(input.lse, sizes, sizeof(float));

@@ -39,6 +39,18 @@ def test_prefill_with_rope_apart_and_sinks(device):
     assert_gradients(ours, theirs, *(normal(*shape) for shape in shapes), torch.randn(4) + 4)
 
 
+@pytest.mark.parametrize("products", ["exact", "fast_backward"])
+def test_causal_prefill(device, products):
+    def ours(q, k, v):
+        out, lse = tensors.prefill(q[None], k=k[None], v=v[None], causal=True, products=products)
+        return out[0], lse[0]
+
+    def theirs(q, k, v):
+        return attend(q, k, v, causal=True)[:2]
+
+    assert_gradients(ours, theirs, normal(150, 4, 192), normal(200, 2, 192), normal(200, 2, 128))
+
+
 def test_the_drop_in_s_packed_sequences(device):
     def ours(qkv):
         return flash_mla.flash_attn_varlen_qkvpacked_func(

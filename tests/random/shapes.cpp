@@ -106,7 +106,9 @@ class ShapeDrawer {
     if (is_padded) s_.d_qk = dice_.between(1, 8) * 64 + rope;
     if (is_padded && reference::token_bytes(s_.format) == 0)
       s_.d_v = s_.d_qk - rope - dice_.pick({0, 0, 0, 8, 40});
-    if (!is_tuned_) draw_widths(576, 512);
+    const bool is_wide = reference::token_bytes(s_.format) == 0 && dice_.percent(4);
+    if (is_wide && is_tuned_) std::tie(s_.d_qk, s_.d_v) = std::pair{1024 + rope, 1024};
+    if (!is_tuned_) draw_widths(is_wide ? 1088 : 576, is_wide ? 1024 : 512);
     if (reference::token_bytes(s_.format) != 0) s_.d_qk = reference::token_values(s_.format);
     if (s_.format == MLA_FORMAT_Q8_0)
       s_.d_qk = divide_up(s_.d_qk, reference::kQ8Values) * reference::kQ8Values;

@@ -48,6 +48,13 @@ struct Problem {
 
   MLA_INLINE bool has_cache() const { return sources[0].pages.has_table; }
 
+  MLA_INLINE bool is_wide() const { return d_qk > kMaxDqk || d_v > kMaxDv; }
+
+  // Returns the columns of a key that one of its panels has: see kWidePanels.
+  MLA_INLINE Span panel_cols(int panel) const {
+    return {panel * kMaxDv, panel == 0 && is_wide() ? kMaxDv : d_qk};
+  }
+
   Code out_code() const {
     return has_float_output ? Code::kFloat : packing_of(format).scheme.latent;
   }
@@ -126,6 +133,17 @@ struct Problem {
     return prefix.pass == Pass::kRest ? prefix.length(prefix.group_of(request), faults) : 0;
   }
 
+  // Returns a tensor with a row of `row_bytes` for each of the call's tokens and heads.
+  Tensor packed_rows(char* data, int64_t row_bytes) const {
+    return {data, row_bytes * heads() * queries.q_len, row_bytes * heads(), row_bytes};
+  }
+
+  // The order of those rows.
+  RowOrder row_order() const {
+    return {queries.tokens * heads(), Divisor(heads()),
+            Divisor(queries.offsets != nullptr ? queries.tokens : queries.q_len)};
+  }
+
   // The rows of a typical query matrix. Ragged lengths are on the device, so this uses their mean.
   int typical_rows() const { return queries.rows({0, ceil_div(queries.tokens, max(batch, 1))}); }
 
@@ -139,6 +157,13 @@ struct Problem {
   // the call is batch-invariant and the choice must not depend on the batch.
   int deciding_rows(int rows) const {
     return invariant ? queries.rows({0, is_prefill ? kBlockTokens : 1}) : rows;
+  }
+
+  // Whether a tile may hold a key that one of its rows does not see. The keys outside a lone
+  // query's span are never read, and a sparse call's lists hold no hidden key.
+  bool may_read_hidden_keys() const {
+    const bool has_several_queries = max_rows() > queries.heads_per_kv.value();
+    return bias.exists() || mask.tree != nullptr || (mask.hides_any() && has_several_queries);
   }
 
   bool is_all_16_bit() const {

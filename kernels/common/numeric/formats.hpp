@@ -55,8 +55,8 @@ struct QuantScheme {
 inline constexpr int kShuffledTokens = 16;
 
 // The group_log2 of a per-tensor scale.
-inline constexpr int kWholeRowLog2 = 10;
-static_assert(kMaxDqk <= 1 << kWholeRowLog2, "no row has a second such group");
+inline constexpr int kWholeRowLog2 = 11;
+static_assert(kWideDqk <= 1 << kWholeRowLog2, "no row has a second such group");
 
 struct Packing {
   QuantScheme scheme;

@@ -101,7 +101,7 @@ class QuantizedRow {
       : QuantizedRow(tensor, at, tensor.scheme) {}
 
   // A contiguous row of 16-bit values, which are copied without conversion.
-  MLA_INLINE explicit QuantizedRow(char* whole) : parts_{whole, whole, kMaxDqk} {}
+  MLA_INLINE explicit QuantizedRow(char* whole) : parts_{whole, whole, kWideDqk} {}
 
   MLA_INLINE const QuantScheme& scheme() const { return scheme_; }
   MLA_INLINE Code code(int col) const {

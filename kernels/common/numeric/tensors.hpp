@@ -9,14 +9,36 @@ namespace mla {
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kChunkValues = kChunkBytes / kValueBytes;
 
-// The widest key and value that kernels make room for.
+// The widest key and value that most kernels make room for.
 inline constexpr int kMaxDqk = 576;
 inline constexpr int kMaxDv = 512;
+
+// A "wide" key has more columns than that. Kernels take it as two panels, which each fit that room:
+// its first kMaxDv columns, and the rest.
+inline constexpr int kWidePanels = 2;
+inline constexpr int kWideDqk = kMaxDv + kMaxDqk;
+inline constexpr int kWideDv = kMaxDv + kMaxDv;
+
+MLA_INLINE constexpr int value_panels(int d_v) { return d_v > kMaxDv ? kWidePanels : 1; }
 
 struct RowIndex {
   int outer;  // the request for queries and results, the page for keys
   int token;
   int head;
+};
+
+// Numbers the rows of queries or results: by request, then token, then head.
+struct RowOrder {
+  int count = 0;
+  Divisor heads;
+  Divisor q_len;  // all of the tokens, in a ragged call
+
+  // Returns a row's token among those of the whole batch.
+  MLA_INLINE int token(int row) const { return heads.quotient(row); }
+
+  MLA_INLINE RowIndex locate(int row) const {
+    return {q_len.quotient(token(row)), q_len.remainder(token(row)), heads.remainder(row)};
+  }
 };
 
 struct Tensor {

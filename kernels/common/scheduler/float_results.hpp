@@ -28,19 +28,23 @@ MLA_INLINE void store_floats(const Problem& p, RowIndex at, int col, const float
   }
 }
 
-// Combines the partial results of a row in `count` columns from `col`, at most kMaxCols. `source`
-// is a SplitWorkItem or a SplitRequest. Whoever has column 0 also writes the row's statistics.
+// Combines the partial results of a row in `count` columns from `col`, at most kMaxCols and all
+// in one panel. `source` is a SplitWorkItem or a SplitRequest. Whoever has column 0 also writes the
+// row's statistics.
 template <int kMaxCols, class Source>
 MLA_INLINE void combine_floats(const Problem& p, const Schedule& s, const Source& source, int row,
                                int col, int count) {
+  const auto stored = [&](int part) MLA_INLINE_LAMBDA {
+    return s.partial<FloatPartialRow>(source.partial_row(s, part, row), col / kMaxDv,
+                                      value_panels(p.d_v));
+  };
   Softmax softmax;
-  for (int part = 0; part < source.parts(); ++part)
-    softmax.raise_max(s.partial<FloatPartialRow>(source.partial_row(s, part, row))->lse2);
+  for (int part = 0; part < source.parts(); ++part) softmax.raise_max(stored(part)->lse2);
   float out[kMaxCols] = {};
   for (int part = 0; part < source.parts(); ++part) {
-    const FloatPartialRow& partial = *s.partial<FloatPartialRow>(source.partial_row(s, part, row));
+    const FloatPartialRow& partial = *stored(part);
     const float weight = softmax.add(partial.lse2);
-    for (int i = 0; i < count; ++i) out[i] += weight * partial.values[col + i];
+    for (int i = 0; i < count; ++i) out[i] += weight * partial.values[col % kMaxDv + i];
   }
   const RowIndex at = source.locate(p, row);
   const RowEnd end = softmax.finish(sink_logit(p.sinks, at.head));

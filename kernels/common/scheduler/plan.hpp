@@ -73,6 +73,12 @@ struct Schedule {
     return reinterpret_cast<Row*>(partials) + row;
   }
 
+  // The same where a value may be wide. A row then has a Row for each of its `panels`.
+  template <class Row>
+  MLA_INLINE Row* partial(int row, int panel, int panels) const {
+    return partial<Row>(row * panels + panel);
+  }
+
   // The number of work items that a request has for each KV head.
   MLA_INLINE int row_groups(const Problem& p, QueryRange queries) const {
     return group_rows.quotient(p.queries.rows(queries) + group_rows.value() - 1) *

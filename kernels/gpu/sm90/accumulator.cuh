@@ -71,14 +71,14 @@ struct Accumulator {
     return zero == 0;
   }
 
-  // Sets to -infinity those of a row's columns 64 * index to 64 * index + 63 whose bit in `seen` is
+  // Sets to `hidden` those of a row's columns 64 * index to 64 * index + 63 whose bit in `seen` is
   // clear.
-  MLA_DEVICE void hide(int half, int index, uint64_t seen) {
+  MLA_DEVICE void hide(int half, int index, uint64_t seen, float hidden = -kInfinity) {
     constexpr int kCount = kAtomCols / 4;
     seen >>= lane_column();
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if ((seen >> value_column(i) & 1) == 0) at(half, index * kCount + i) = -kInfinity;
+      if ((seen >> value_column(i) & 1) == 0) at(half, index * kCount + i) = hidden;
     }
   }
 

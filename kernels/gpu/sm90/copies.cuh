@@ -16,6 +16,11 @@ MLA_DEVICE Chunk load_chunk(const Chunk* source, uint64_t policy) {
   return chunk;
 }
 
+MLA_DEVICE void store_chunk(Chunk* destination, const Chunk& chunk, uint64_t policy) {
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(destination),
+               "r"(chunk.at[0]), "r"(chunk.at[1]), "r"(chunk.at[2]), "r"(chunk.at[3]), "l"(policy));
+}
+
 // Ordinary loads that the compiler cannot sink to their first use.
 MLA_DEVICE float load_now(const float* source) {
   float value;
@@ -43,6 +48,22 @@ MLA_DEVICE void bulk_copy(uint32_t destination, const void* source, int bytes, B
       " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
       "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
       : "memory");
+}
+
+// Starts adding 64-bit integers in smem to those in global memory, atomically. They are a multiple
+// of 16 bytes.
+MLA_DEVICE void bulk_add(uint64_t* destination, uint32_t source, int bytes, uint64_t policy) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.u64 [%0], [%1], %2, "
+      "%3;"
+      " cp.async.bulk.commit_group;" ::"l"(destination),
+      "r"(source), "r"(bytes), "l"(policy)
+      : "memory");
+}
+
+// Returns once this thread's bulk_add() calls have read their smem.
+MLA_DEVICE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Starts bringing a multiple of 16 bytes into L2.

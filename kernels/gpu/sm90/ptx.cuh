@@ -90,6 +90,17 @@ MLA_DEVICE void store_fragment_transposed(uint32_t address, const Fragment& f) {
       : "memory");
 }
 
+// Transposes a warp's 16 x 16 fragment.
+MLA_DEVICE Fragment transposed(const Fragment& f) {
+  Fragment result;
+  MLA_UNROLL
+  for (int word = 0; word < 4; ++word)
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                 : "=r"(result.words[word % 2 * 2 + word / 2])
+                 : "r"(f.words[word]));
+  return result;
+}
+
 // Returns the larger magnitude in each half of two bf16 pairs. The result's signs mean nothing, and
 // NaN is ignored.
 MLA_DEVICE uint32_t larger_bf16_magnitudes(uint32_t a, uint32_t b) {

@@ -108,6 +108,13 @@ MLA_DEVICE void mma_assign(Accumulator<64>& d, Descriptor a, Descriptor b) {
             "l"(b.bits()))
 }
 
+template <class T>
+MLA_DEVICE void mma_assign(Accumulator<64>& d, const Fragment& a, Descriptor b) {
+  MLA_WGMMA(T, "%37", "m64n64k16",
+            "{" MLA_FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 0;}" : MLA_OUT32(
+                "=f", d.values, 0) : MLA_IN(a, b, false))
+}
+
 // d += a b^T, with a in registers. Without `adds`, d = a b^T. With kUntransposed it is a b, where
 // the rows of b are its depth.
 template <class T, bool kUntransposed = false>

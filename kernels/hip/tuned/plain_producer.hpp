@@ -19,6 +19,11 @@ struct LatentWidths {
   static constexpr int kValueCol = 0;
 };
 
+struct WideWidths {
+  static constexpr int kMainCols = kWideDv;
+  static constexpr int kValueCol = 0;
+};
+
 struct ExpandedWidths {
   static constexpr int kMainCols = 128;
   static constexpr int kValueCol = kMainCols + kSliceCols;

@@ -17,8 +17,13 @@ class TileBias {
 
   MLA_DEVICE TileBias(const Problem& p, BiasTile& smem) : p_(p), smem_(smem) {}
 
-  // Must be called for each tile before add_to(). `is_first` is true of a work item's first tile.
+  // Must be called for each tile before its bias is added. `is_first` is true of a work item's
+  // first tile.
   MLA_DEVICE void fetch(const WorkItem& item, const Label& label, bool is_first) {
+    if (!label.has_bias) {
+      col_ = kNoCopy;
+      return;
+    }
     const int col = first_col(item, label, 0);
     const bool is_whole = label.count[1] == kBoxRows && col + kTileRows <= p_.bias.kv_len;
     if (any_lane(!is_first && col == col_ && is_whole)) return;
@@ -42,9 +47,10 @@ class TileBias {
     __syncwarp();
   }
 
-  // Turns masked scores into logits in base 2, with their bias.
-  MLA_DEVICE void add_to(Scores& scores, const WorkItem& item, const Label& label) {
-    if (col_ == kNoCopy) return add_one_by_one(scores, item, label);
+  MLA_DEVICE bool is_in_smem() const { return col_ != kNoCopy; }
+
+  // Turns scores into logits in base 2, with their bias.
+  MLA_DEVICE void add_from_smem(Scores& scores) {
     finish();
     if (p_.bias.code == Code::kFloat) {
       add_floats(scores, 0);
@@ -58,7 +64,32 @@ class TileBias {
     }
   }
 
-  // Starts the copy for the next tile. It must follow add_to(), best when registers are free.
+  // The same for masked scores whose bias is not in smem. The loop rotates the scores instead of
+  // being unrolled, which keeps its code small.
+  MLA_DEVICE void add_one_by_one(Scores& scores, const WorkItem& item, const Label& label) const {
+    const int thread = unhoisted_thread_index();
+    constexpr int kAtOnce = 8;
+    MLA_NO_UNROLL
+    for (int col = 0; col < kTileRows; col += kMmaDepth) {
+      const int first = first_col(item, label, col / kBoxRows) + col % kBoxRows + thread % 4 * 2;
+      float logits[kAtOnce];
+      MLA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        logits[i] = scores.values[i];
+        if (logits[i] == -kInfinity) continue;
+        logits[i] =
+            p_.bias.add_to(logits[i] * p_.scale_log2, locate(item, own_row(thread, i / 2 % 2)),
+                           first + i / 4 * kChunkValues + i % 2, p_.faults);
+      }
+      MLA_UNROLL
+      for (int i = 0; i < 2 * Scores::kPerRow; ++i) {
+        scores.values[i] =
+            i + kAtOnce < 2 * Scores::kPerRow ? scores.values[i + kAtOnce] : logits[i % kAtOnce];
+      }
+    }
+  }
+
+  // Starts the copy for the next tile. It must follow the addition, best when registers are free.
   MLA_DEVICE void fetch_ahead() {
     if (col_ != kNoCopy) copy_next(cols_at_once());
   }
@@ -115,13 +146,13 @@ class TileBias {
     return label.end[box] - kBoxRows - item.visibility.keys.begin;
   }
 
-  // Where the score or the bias is -infinity the logit is too, whatever the other holds. Only a
-  // kWide type has values whose sum can overflow.
+  // Where the bias is -infinity the logit is too, whatever the score is. Only a kWide type has
+  // values whose sum can overflow.
   template <bool kWide>
   MLA_DEVICE void add(float& score, float bias) const {
     const float logit = score * p_.scale_log2;
     const float sum = kWide ? Bias::add_finite(logit, bias) : fmaf(bias, kLog2e, logit);
-    score = fminf(score, bias) == -kInfinity ? -kInfinity : sum;
+    score = bias == -kInfinity ? bias : sum;
   }
 
   MLA_DEVICE void add_floats(Scores& scores, int box) const {
@@ -149,30 +180,6 @@ class TileBias {
         add<std::is_same_v<T, Bf16>>(
             scores.values[step * 8 + i],
             T::decode(static_cast<uint16_t>(pairs.words[i / 2] >> i % 2 * 16)));
-      }
-    }
-  }
-
-  // This loop rotates the scores instead of being unrolled, which keeps its code small.
-  MLA_DEVICE void add_one_by_one(Scores& scores, const WorkItem& item, const Label& label) const {
-    const int thread = unhoisted_thread_index();
-    constexpr int kAtOnce = 8;
-    MLA_NO_UNROLL
-    for (int col = 0; col < kTileRows; col += kMmaDepth) {
-      const int first = first_col(item, label, col / kBoxRows) + col % kBoxRows + thread % 4 * 2;
-      float logits[kAtOnce];
-      MLA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        logits[i] = scores.values[i];
-        if (logits[i] == -kInfinity) continue;
-        logits[i] =
-            p_.bias.add_to(logits[i] * p_.scale_log2, locate(item, own_row(thread, i / 2 % 2)),
-                           first + i / 4 * kChunkValues + i % 2, p_.faults);
-      }
-      MLA_UNROLL
-      for (int i = 0; i < 2 * Scores::kPerRow; ++i) {
-        scores.values[i] =
-            i + kAtOnce < 2 * Scores::kPerRow ? scores.values[i + kAtOnce] : logits[i % kAtOnce];
       }
     }
   }

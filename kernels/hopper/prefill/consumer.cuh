@@ -205,9 +205,18 @@ class Consumer {
   // Turns the scores into weights, and gives the rescale factors for the output accumulated so far.
   MLA_DEVICE void apply_softmax(Label::Kind kind, float (&factors)[2]) {
     scores_.pin();
+    if constexpr (Shape::kBiased) {
+      if (bias_.is_in_smem()) bias_.add_from_smem(scores_);
+    }
     if (kind == Label::kMaskedKeys) apply_mask();
-    if constexpr (Shape::kBiased)
-      bias_.add_to(scores_, pipeline_.items[item_], pipeline_.labels[key_.index]);
+    if constexpr (Shape::kBiased) {
+      const Label& label = pipeline_.labels[key_.index];
+      if (!label.has_bias) {
+        scores_.scale_rows({p_.scale_log2, p_.scale_log2});
+      } else if (!bias_.is_in_smem()) {
+        bias_.add_one_by_one(scores_, pipeline_.items[item_], label);
+      }
+    }
     const float scale = Shape::kBiased ? 1 : p_.scale_log2;
     release_keys();
     float tops[2];

@@ -8,8 +8,7 @@
 #pragma once
 
 #include "kernels/common/attention/problem.hpp"
-#include "kernels/gpu/sm90/wgmma.cuh"
-#include "kernels/hopper/tensor_map.hpp"
+#include "kernels/hopper/row_tile.cuh"
 
 namespace mla::gpu::hopper::prefill {
 
@@ -21,27 +20,6 @@ static_assert(kBoxRows == kBlockTokens && kBoxRows == kMmaRows,
 
 // A tile is one or two TMA boxes of keys, which need not be neighbours.
 inline constexpr int kMaxTileBoxes = 2;
-inline constexpr int kBoxBytes = kBoxRows * kAtomRowBytes;
-
-template <int kCols, int kRows>
-struct Tile {
-  static constexpr int kAtoms = ceil_div(kCols, kAtomCols);
-
-  Part<1, kRows> columns[kAtoms];
-
-  // across() is the operand from column 16 * step, for K. down() is the operand from row 16 * step
-  // and the first column of an atom, for V.
-  MLA_DEVICE Descriptor across(int step) const {
-    return whole() + (step / kAtomSteps * sizeof(columns[0]) + step % kAtomSteps * kStepBytes);
-  }
-  MLA_DEVICE Descriptor down(int step, int atom) const {
-    return whole() + (atom * sizeof(columns[0]) + step * kMmaDepth * kAtomRowBytes);
-  }
-
-  MLA_DEVICE Descriptor whole() const {
-    return {smem_address(columns), kAtomBytes, sizeof(columns[0])};
-  }
-};
 
 // Consecutive queries of one head, against one split of their keys. They are the last `rows` rows
 // of the Q tile.
@@ -58,15 +36,14 @@ struct alignas(16) Label {
 
   Kind kind;
   int end[kMaxTileBoxes];        // the position after the last row of each box
-  int16_t count[kMaxTileBoxes];  // the valid rows at the end of each box; the rest are zeros
+  uint8_t count[kMaxTileBoxes];  // the valid rows at the end of each box; the rest are zeros
+  bool has_bias;                 // false if the call's bias is 0 throughout the tile
 };
 
 struct Maps {
-  // q[1] and k[1] map the last atom of a tile, which holds a RoPE part that is stored apart.
-  RowMap q[2];
-  RowMap k[2];
+  RowMaps q;
+  RowMaps k;
   RowMap v;
-  int last_col;  // the column of q[1] and k[1] at which that atom starts
 };
 
 // Holds 256 bytes of each query's row of a bias, and that row's address: see bias.cuh.
@@ -95,8 +72,8 @@ struct Shape {
   static constexpr int kTileRows = kTileBoxes * kBoxRows;
   static_assert(kExtra == Extra::kNothing || kTileBoxes == kMaxTileBoxes,
                 "block lists and a bias are written for tiles of two boxes");
-  using KeyTile = Tile<kDqk, kTileRows>;
-  using ValueTile = Tile<kDv, kTileRows>;
+  using KeyTile = RowTile<kDqk, kTileRows>;
+  using ValueTile = RowTile<kDv, kTileRows>;
   // The stages of the K ring that a work item's Q takes.
   static constexpr int kQueryStages = ceil_div(kItemRows, kTileRows);
 
@@ -120,20 +97,6 @@ struct Shape {
   // epilogue.
   static constexpr int kOpenItems = kKeySlots + 2;
 
-  template <int kSlots>
-  struct Barriers {
-    Barrier full[kSlots];
-    Barrier empty[kSlots];
-
-    MLA_DEVICE void init() {
-      MLA_UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) {
-        full[slot].init(1);
-        empty[slot].init(kPipelineConsumers * kGroupThreads);
-      }
-    }
-  };
-
   struct Pipeline {
     KeyTile keys[kKeySlots];
     ValueTile values[kValueSlots];
@@ -141,8 +104,8 @@ struct Shape {
     [[no_unique_address]] std::conditional_t<kBiased, BiasTile, NoBiasTile> bias;
     Label labels[kKeySlots];
     WorkItem items[kOpenItems];
-    Barriers<kKeySlots> key_ring;
-    Barriers<kValueSlots> value_ring;
+    StageBarriers<kKeySlots> key_ring;
+    StageBarriers<kValueSlots> value_ring;
   };
   static_assert(kPipelines * sizeof(Pipeline) <= kMaxSmemBytes, "the pipelines must fit one SM");
 };

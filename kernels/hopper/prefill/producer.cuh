@@ -2,7 +2,9 @@
 // by TMA in the order of their use. Tiles that no query of the item sees are skipped.
 #pragma once
 
-#include "kernels/hopper/prefill/tile_scheduler.cuh"
+#include "kernels/hopper/dynamic_scheduler.cuh"
+#include "kernels/hopper/prefill/bias_map.cuh"
+#include "kernels/hopper/prefill/pipeline.cuh"
 
 namespace mla::gpu::hopper::prefill {
 
@@ -10,18 +12,21 @@ template <class Shape>
 class Producer {
  public:
   MLA_DEVICE Producer(const Problem& p, const Maps& maps, const WorkOrder& order,
-                      Shape::Pipeline& pipeline)
-      : p_(p), maps_(maps), order_(order), pipeline_(pipeline) {}
+                      const BiasMap& bias_map, Shape::Pipeline& pipeline)
+      : p_(p), maps_(maps), order_(order), bias_map_(bias_map), pipeline_(pipeline) {}
 
   MLA_DEVICE void mainloop(int ticket) {
     DynamicTileScheduler<Shape::kItemRows> scheduler;
     for (RingCursor<Shape::kOpenItems> open;; open.advance()) {
-      WorkItem item;
-      QueryRange queries{};
-      if (!scheduler.find(p_, order_, ticket, item, queries)) break;
-      const int request = item.first.outer;
-      item.visibility = Visibility::of(p_.mask, p_.queries, request, queries,
-                                       p_.sources[0].pages.of(request, p_.faults), p_.faults);
+      TicketWork work;
+      if (!scheduler.find(p_, order_, ticket, work)) break;
+      const WorkItem item{
+          {work.request, work.first, work.head * order_.splits.value() + work.split},
+          work.rows,
+          work.split,
+          work.head,
+          Visibility::of(p_.mask, p_.queries, work.request, work.all,
+                         p_.sources[0].pages.of(work.request, p_.faults), p_.faults)};
       if (elect_one()) pipeline_.items[open.index] = item;
       load_queries(item);
       load_tiles(item);
@@ -57,8 +62,8 @@ class Producer {
       if (elect_one()) {
         pipeline_.labels[key_.index].kind = Label::kQueries;
         fetch<Shape::kPipelineConsumers / Shape::kQueryStages>(
-            pipeline_.keys[key_.index], maps_.q[0], maps_.q[1], boxes,
-            pipeline_.key_ring.full[key_.index], kEvictFirst);
+            pipeline_.keys[key_.index], maps_.q, boxes, pipeline_.key_ring.full[key_.index],
+            kEvictFirst);
       }
       key_.advance();
       boxes.tokens[0] = boxes.tokens[1];
@@ -83,9 +88,38 @@ class Producer {
                         visibility.end(p_.mask, item.first.token)};
     const int request = item.first.outer;
     const int kv_head = order_.heads_per_kv.quotient(item.head);
-    const auto load = [&](Span one, Span two) { load_tile(request, kv_head, unmasked, one, two); };
+    const auto load = [&](Span one, Span two, bool has_bias = false) {
+      load_tile(request, kv_head, unmasked, one, two, has_bias);
+    };
 
-    if constexpr (!Shape::kListed) {
+    if constexpr (Shape::kBiased) {
+      // Each lane looks one of the next tiles up in the map. If all are hidden, one is loaded
+      // anyway.
+      const Span share = share_of(wanted, item.split);
+      const int origin = visibility.keys.begin;
+      const int query = item.first.token - visibility.first_token;
+      bool has_loaded = false;
+      int first = share.begin;
+      do {
+        const int own = first + lane_index() * kTileRows;
+        const uint32_t bits =
+            bias_map_.of_tile(p_.bias, {request, query, item.head}, query + item.rows - 1,
+                              {own - origin, min(own + kTileRows, share.end) - origin});
+        uint32_t left =
+            __ballot_sync(kAllLanes, own < share.end && (bits & BiasMap::kShowsKeys) != 0);
+        const uint32_t biased = __ballot_sync(kAllLanes, (bits & BiasMap::kAdds) != 0);
+        if (!has_loaded && left == 0 && first + kWarpLanes * kTileRows >= share.end) left = 1;
+        for (; left != 0; left &= left - 1) {
+          const int lane = __ffs(static_cast<int>(left)) - 1;
+          const int begin = first + lane * kTileRows;
+          const int middle = min(begin + kBoxRows, share.end);
+          load({begin, middle}, {middle, min(begin + kTileRows, share.end)},
+               (biased >> lane & 1) != 0);
+          has_loaded = true;
+        }
+        first += kWarpLanes * kTileRows;
+      } while (first < share.end);
+    } else if constexpr (!Shape::kListed) {
       const Span share = share_of(wanted, item.split);
       int first = share.begin;
       do {
@@ -124,13 +158,13 @@ class Producer {
   }
 
   // Loads a K tile and the V tile before it, since a consumer uses those two together.
-  MLA_DEVICE void load_tile(int request, int kv_head, Span unmasked, Span one, Span two) {
+  MLA_DEVICE void load_tile(int request, int kv_head, Span unmasked, Span one, Span two,
+                            bool has_bias) {
     const auto is_whole = [&](Span box) {
       return box.end - box.begin == kBoxRows && box.begin >= unmasked.begin &&
              box.end <= unmasked.end;
     };
     const int skipped = request * static_cast<int>(p_.sources[0].pages.table_stride);
-    // An empty box is entirely out of bounds, so its coordinates do not matter.
     const Boxes boxes{
         request,
         kv_head,
@@ -140,8 +174,9 @@ class Producer {
       pipeline_.labels[key_.index] = {
           is_whole(one) && (kTileBoxes == 1 || is_whole(two)) ? Label::kKeys : Label::kMaskedKeys,
           {one.end, two.end},
-          {static_cast<int16_t>(one.end - one.begin), static_cast<int16_t>(two.end - two.begin)}};
-      fetch<kTileBoxes>(pipeline_.keys[key_.index], maps_.k[0], maps_.k[1], boxes,
+          {static_cast<uint8_t>(one.end - one.begin), static_cast<uint8_t>(two.end - two.begin)},
+          has_bias};
+      fetch<kTileBoxes>(pipeline_.keys[key_.index], maps_.k, boxes,
                         pipeline_.key_ring.full[key_.index], kEvictNormal);
     }
     key_.advance();
@@ -153,7 +188,7 @@ class Producer {
     if (pending_.head < 0) return;
     pipeline_.value_ring.empty[value_.index].sleep_until(value_.parity ^ 1);
     if (elect_one())
-      fetch<kTileBoxes>(pipeline_.values[value_.index], maps_.v, maps_.v, pending_,
+      fetch<kTileBoxes>(pipeline_.values[value_.index], maps_.v, pending_,
                         pipeline_.value_ring.full[value_.index], kEvictNormal);
     value_.advance();
   }
@@ -163,28 +198,18 @@ class Producer {
   }
 
   template <int kBoxes, class AnyTile>
-  MLA_DEVICE void fetch(AnyTile& tile, const RowMap& main_map, const RowMap& last,
-                        const Boxes& boxes, Barrier& full, uint64_t policy) const {
-    constexpr int kAtoms = AnyTile::kAtoms;
-    full.arrive_expecting(kBoxes * kAtoms * kBoxBytes);
+  MLA_DEVICE static void fetch(AnyTile& tile, const auto& maps, const Boxes& boxes, Barrier& full,
+                               uint64_t policy) {
+    full.arrive_expecting(kBoxes * AnyTile::kAtoms * kBoxBytes);
     MLA_UNROLL
-    for (int box = 0; box < kBoxes; ++box) {
-      const Span tokens = boxes.tokens[box];
-      MLA_UNROLL
-      for (int atom = 0; atom < kAtoms; ++atom) {
-        const bool is_own = atom == kAtoms - 1 && &last != &main_map;
-        const RowMap& rows = is_own ? last : main_map;
-        tma_load(smem_address(&tile.columns[atom]) + box * kBoxBytes, rows.map,
-                 {is_own ? maps_.last_col : atom * kAtomCols, tokens.end - tokens.begin - kBoxRows,
-                  tokens.begin, boxes.head * rows.head_step, boxes.outer * rows.request_step},
-                 full, policy);
-      }
-    }
+    for (int box = 0; box < kBoxes; ++box)
+      tile.load(box, maps, {boxes.outer, boxes.head, boxes.tokens[box]}, full, policy);
   }
 
   const Problem& p_;
   const Maps& maps_;
   const WorkOrder& order_;
+  const BiasMap& bias_map_;
   Shape::Pipeline& pipeline_;
   RingCursor<Shape::kKeySlots> key_;
   RingCursor<Shape::kValueSlots> value_;

@@ -12,18 +12,14 @@ namespace mla {
 struct AlignedQueries {
   QuantizedTensor from;
   Tensor to;
-  int rows = 0;
+  RowOrder rows;
   int d_qk = 0;
-  Divisor heads;
-  Divisor q_len;  // all of the tokens, in a ragged call
 
-  int64_t count() const { return int64_t{rows} * (d_qk / kChunkValues); }
+  int64_t count() const { return int64_t{rows.count} * (d_qk / kChunkValues); }
 
   MLA_INLINE void operator()(int64_t index) const {
     const auto [row, chunk] = Cell(index, d_qk / kChunkValues);
-    const int token = heads.quotient(static_cast<int>(row));
-    const RowIndex at{q_len.quotient(token), q_len.remainder(token),
-                      heads.remainder(static_cast<int>(row))};
+    const RowIndex at = rows.locate(static_cast<int>(row));
     const Chunk codes = QuantizedRow(from, at).load(chunk * kChunkValues, d_qk, false);
     char* place = to.row(at) + chunk * bits_of(from.scheme.latent);
     if (bits_of(from.scheme.latent) == 16) {

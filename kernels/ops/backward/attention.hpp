@@ -5,13 +5,16 @@
 //   dS = P * (dP - sum of P * dP + d_lse)     d_q = sum over keys of dS * key * softmax_scale
 //   d_v = sum over rows of P * d_out          d_k = sum over rows of dS * q * softmax_scale
 //
-// A kernel takes a few query rows at a time through all their keys, three times. The first sweep
-// recomputes the softmax and the sum of P * dP, since taking that sum from the rounded output would
-// spoil dS wherever one key leads. The second gives d_q and the bounds of key_sums.hpp. The third,
-// which follows all of those, adds to d_k and d_v.
+// A kernel makes three sweeps over the pairs of a query and a key. The first recomputes the softmax
+// and the sum of P * dP, since taking that sum from the rounded output would spoil dS wherever one
+// key leads. The second gives d_q, and the third d_k and d_v. The portable kernels add those two up
+// as key_sums.hpp says, with bounds from the second sweep.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/common/kernel.hpp"
+#include "kernels/common/numeric/alignment.hpp"
 #include "kernels/common/numeric/quantized_row.hpp"
 #include "kernels/common/scheduler/tile_scheduler.hpp"
 #include "kernels/ops/backward/key_sums.hpp"
@@ -42,6 +45,67 @@ struct RowGradient {
         weight * normalizer * fmaf(kept, dp - mean_dp - mean_dp_rest, d_lse) * slope;
     return weight == 0 ? 0.0F : if_seen;
   }
+};
+
+// A RowGradient in the form that takes a mainloop the fewest instructions, for a call with no bias
+// or soft-capping. A row that sees no key has an `offset` of -infinity.
+struct alignas(16) RowFactors {
+  struct alignas(8) Exponent {
+    float top;  // a score, which is subtracted first so that huge ones cancel exactly
+    float offset;
+
+    // Returns P times the share that the sink leaves.
+    MLA_INLINE float weight(float score, float scale_log2) const {
+      return fast_exp2(fmaf(score - top, scale_log2, offset));
+    }
+  } exponent;
+
+  struct alignas(8) Mean {
+    float dp;
+    float shift;
+
+    // Returns dS, without the softmax scale.
+    MLA_INLINE float d_score(float weight, float own_dp) const {
+      return weight * (own_dp - dp + shift);
+    }
+  } mean;
+
+  // `top2` is the logit of the score `top`.
+  MLA_INLINE static RowFactors of(const RowGradient& row, float top, float top2) {
+    // With less than this, d_lse would overflow when it is divided.
+    constexpr float kLeastKept = 0x1p-80F;
+    if (!row.sees_keys()) return {{0, -kInfinity}, {0, 0}};
+    const float kept = fmaxf(row.kept, kLeastKept);
+    return {{top, top2 - row.max2 + fast_log2(row.normalizer) + fast_log2(kept)},
+            {row.mean_dp, row.d_lse / kept - row.mean_dp_rest}};
+  }
+
+  MLA_INLINE bool is_finite() const { return (exponent.top + mean.dp + mean.shift) * 0 == 0; }
+};
+
+// A row of dS or P is multiplied by a power of two before it is rounded to fp16, since gradients
+// are often far below its range. The power only ever falls. bf16 needs none.
+template <class T>
+class OperandScale {
+ public:
+  static constexpr bool kIsNeeded = std::is_same_v<T, Fp16>;
+
+  // Takes the row's largest magnitude in the next tile. Returns the factor for what has been
+  // accumulated so far.
+  MLA_INLINE float fit(float largest) {
+    constexpr float kCeiling = 0x1p15F;
+    constexpr int kFittedLog2 = 12;
+    const int before = log2_;
+    if (largest * factor() > kCeiling)
+      log2_ = kFittedLog2 + 127 - static_cast<int>(bit_cast<uint32_t>(largest) >> 23);
+    return power_of_two(max(log2_ - before, -126));
+  }
+
+  MLA_INLINE float factor() const { return kIsNeeded ? power_of_two(log2_) : 1; }
+  MLA_INLINE float inverse() const { return kIsNeeded ? power_of_two(-log2_) : 1; }
+
+ private:
+  int log2_ = 60;
 };
 
 // A score as a logit in base 2.
@@ -79,21 +143,30 @@ struct AttentionBackward {
   Tensor d_q;
   Tensor d_keys[2];  // by KeySums::Part. A cache has only the first
   float* d_sinks = nullptr;
+  bool allows_rounded_output = false;  // see MLA_PRODUCTS_FAST_BACKWARD
 
   // Optional, with block lists: of each `q_block_tokens` queries, how many take part.
   const int32_t* q_sizes = nullptr;
   int64_t q_sizes_stride = 0;
   int q_block_tokens = kBlockTokens;
 
-  RowGradient* rows = nullptr;  // [tokens, heads]
+  RowGradient* rows = nullptr;    // [tokens, heads]
+  RowFactors* factors = nullptr;  // the same
   KeySums sums;
   char* scratch = nullptr;  // what a kernel's `scratch_bytes` asks for
 
   MLA_INLINE Code code() const { return packing_of(p.format).scheme.latent; }
   MLA_INLINE int kv_heads() const { return p.kv_repeats.quotient(p.kv_heads.value()); }
 
-  MLA_INLINE RowGradient& row(RowIndex at) const {
-    return rows[(at.outer * p.queries.q_len + at.token) * p.heads() + at.head];
+  MLA_INLINE int row_number(RowIndex at) const {
+    return (at.outer * p.queries.q_len + at.token) * p.heads() + at.head;
+  }
+  MLA_INLINE RowGradient& row(RowIndex at) const { return rows[row_number(at)]; }
+
+  // Whether every row of the call and of its gradients is whole, aligned chunks.
+  bool is_all_aligned() const {
+    return p.aligned && is_aligned(d_out) && is_aligned(d_q) && is_aligned(d_keys[0]) &&
+           is_aligned(d_keys[1]);
   }
 
   // Ends a row's first sweep, which has added up its weights, and its weights times dP.
@@ -162,7 +235,6 @@ struct AttentionBackward {
     return true;
   }
 
- private:
   // Returns how many consecutive queries of a request take part, from query `first` on.
   MLA_INLINE int queries_from(int request, int first) const {
     if (q_sizes == nullptr) return kMaxKeys;
@@ -185,5 +257,10 @@ Kernel backward_kernel();
 namespace gpu::hip {
 Kernel backward_kernel();
 }
+
+namespace gpu::hopper {
+Kernel backward_kernel();
+Kernel sparse_backward_kernel();
+}  // namespace gpu::hopper
 
 }  // namespace mla

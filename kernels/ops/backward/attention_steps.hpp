@@ -22,7 +22,7 @@ struct ClearRows {
 struct ClearSums {
   KeySums sums;
 
-  int64_t count() const { return sums.rows() * (sums.width + 1); }
+  int64_t count() const { return sums.rows() * sums.row_words(); }
   MLA_INLINE void operator()(int64_t index) const { sums.words[index] = 0; }
 };
 
@@ -51,18 +51,36 @@ struct StoreKeyGradients {
   }
 };
 
+// Sums the rows' d_sink over the tokens, in two rounds. The first leaves the sum of each run of
+// tokens in its first row, and the second adds those up.
 struct SumSinkGradients {
+  static constexpr int kRunTokens = 256;
+
   AttentionBackward b;
+  bool is_second;
 
-  int64_t count() const { return b.d_sinks != nullptr ? b.p.heads() : 0; }
+  MLA_INLINE int runs() const {
+    return is_second ? 1 : ceil_div(b.p.queries.tokens, int{kRunTokens});
+  }
+  int64_t count() const { return b.d_sinks != nullptr ? int64_t{runs()} * b.p.heads() : 0; }
 
-  MLA_INLINE void operator()(int64_t head) const {
+  MLA_INLINE void operator()(int64_t index) const {
+    const auto [run, head] = Cell(index, b.p.heads());
+    const int64_t first = run * kRunTokens;
+    const int64_t end =
+        is_second ? b.p.queries.tokens : min<int64_t>(first + kRunTokens, b.p.queries.tokens);
     double sum = 0;
-    for (int64_t token = 0; token < b.p.queries.tokens; ++token)
+    for (int64_t token = first; token < end; token += is_second ? kRunTokens : 1)
       sum += b.rows[token * b.p.heads() + head].d_sink;
-    b.d_sinks[head] = static_cast<float>(sum);
+    (is_second ? b.d_sinks[head] : b.rows[first * b.p.heads() + head].d_sink) =
+        static_cast<float>(sum);
   }
 };
+
+template <class ForEachItem>
+void sum_sink_gradients(const AttentionBackward& b, ForEachItem for_each_item) {
+  for (const bool is_second : {false, true}) for_each_item(SumSinkGradients{b, is_second});
+}
 
 // Runs a whole call, for as many KV heads at a time as its sums have room for. `sweep` makes all
 // three sweeps for those heads.
@@ -75,7 +93,7 @@ void differentiate_attention(AttentionBackward b, Sweep sweep, ForEachItem for_e
     if (b.p.queries.tokens > 0) sweep(b);
     for_each_item(StoreKeyGradients{b});
   }
-  for_each_item(SumSinkGradients{b});
+  sum_sink_gradients(b, for_each_item);
 }
 
 }  // namespace mla

@@ -40,9 +40,10 @@ class FixedPoint {
 // The sums of every key, for a few KV heads.
 struct KeySums {
   enum Part : int { kKey, kValue };
+  static constexpr int kBoundWords = 4;  // which keep the sums aligned to 32 bytes
 
-  // A row is one word of two bounds, and then `width` sums. In a cache a value is the first columns
-  // of its key, so the two parts have the same bound and sums.
+  // A row starts with its two bounds, in words of their own, and then has `width` sums. In a cache
+  // a value is the first columns of its key, so the two parts have the same bound and sums.
   uint64_t* words = nullptr;
   int width = 0;
   int value_col = 0;
@@ -51,6 +52,7 @@ struct KeySums {
   int first_head = 0;
   int heads = 0;
 
+  MLA_INLINE int row_words() const { return kBoundWords + width; }
   int64_t rows() const { return slots * heads; }
 
   MLA_INLINE int64_t row_of(KeySlot slot, int kv_head) const {
@@ -58,11 +60,11 @@ struct KeySums {
   }
 
   MLA_INLINE uint32_t* bound(int64_t row, Part part) const {
-    return reinterpret_cast<uint32_t*>(words + row * (width + 1)) + (value_col > 0 ? part : kKey);
+    return reinterpret_cast<uint32_t*>(words + row * row_words()) + (value_col > 0 ? part : kKey);
   }
 
   MLA_INLINE uint64_t* sums(int64_t row, Part part) const {
-    return words + row * (width + 1) + 1 + (part == kValue ? value_col : 0);
+    return words + row * row_words() + kBoundWords + (part == kValue ? value_col : 0);
   }
 };
 

@@ -15,6 +15,10 @@ namespace mla {
 
 inline constexpr int kScanChunkSteps = 16;
 
+// A block of the tiled GPU kernel has this many channels of a group, and room for this many states.
+inline constexpr int kTiledScanChannels = 32;
+inline constexpr int kTiledScanStates = 16;
+
 // A number for each step of a chunk. Steps past a sequence's end have zeros, which change no state.
 using ChunkSteps = Vector<float, kScanChunkSteps>;
 
@@ -96,6 +100,20 @@ struct ScanBackward {
   int32_t* owners = nullptr;          // [slots], the request whose chunk it is, or -1
   ChannelChunk* channels = nullptr;   // [slots, channels]
   Checkpoint* checkpoints = nullptr;  // [slots, channels, states]
+
+  // The tiled GPU kernel takes these two in place of `channels`: see tiled_scan.hpp.
+  float* block_sums = nullptr;    // [slots, blocks, states, 2 * kScanChunkSteps]
+  float* request_sums = nullptr;  // [batch, channels, states + 2]
+
+  // Whether a call's shape suits that kernel.
+  bool suits_tiles() const {
+    return s.states <= kTiledScanStates && s.delta_channels.value() == 1 &&
+           s.group_channels.value() >= kTiledScanChannels / 2;
+  }
+  MLA_INLINE int group_blocks() const {
+    return ceil_div(s.group_channels.value(), int{kTiledScanChannels});
+  }
+  MLA_INLINE int blocks() const { return s.groups() * group_blocks(); }
 
   MLA_INLINE static int chunks(int steps) { return ceil_div(steps, int{kScanChunkSteps}); }
 

@@ -47,7 +47,7 @@ struct Variant {
   MLA_DEVICE static void move_row(int width, Load load, Prepare prepare, Store store) {
     const int lane_col = thread_index() % kRowLanes * kChunkValues;
     MLA_NO_UNROLL
-    for (int done = 0; done < kMaxDqk; done += kSteps * kStepCols) {
+    for (int done = 0; done < width; done += kSteps * kStepCols) {
       decltype(load(0)) loaded[kSteps];
       MLA_UNROLL
       for (int step = 0; step < kSteps; ++step)

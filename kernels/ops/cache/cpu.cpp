@@ -14,7 +14,7 @@ constexpr int kMinRows = 16;
 void append_row(const Append& a, int index) {
   AppendedRow row(a, index, packing_or_q8(a.cache.format), a.aligned);
   if (!row.locate_slot()) return;
-  std::array<Values, kMaxDqk / kChunkValues> chunks;
+  std::array<Values, kWideDqk / kChunkValues> chunks;
   const int count = ceil_div(a.d_qk, kChunkValues);
   for (int first = 0; first < count; first += row.group_chunks()) {
     const int end = min(first + row.group_chunks(), count);

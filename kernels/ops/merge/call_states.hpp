@@ -6,20 +6,12 @@
 
 namespace mla {
 
-// Returns a tensor with a row of `row_bytes` for each of the call's tokens and heads.
-inline Tensor packed_rows(const Problem& p, char* data, int64_t row_bytes) {
-  return {data, row_bytes * p.heads() * p.queries.q_len, row_bytes * p.heads(), row_bytes};
-}
-
 // `max_logits` are those of the states, in the layout of their LSE.
 inline StateMerge merge_into_results(const Problem& p, const States& states,
                                      const char* max_logits) {
-  const bool is_ragged = p.queries.offsets != nullptr;
   StateMerge m;
-  m.rows = p.queries.tokens * p.heads();
+  m.rows = p.row_order();
   m.d_v = p.d_v;
-  m.heads = Divisor(p.heads());
-  m.q_len = Divisor(is_ragged ? p.queries.tokens : p.queries.q_len);
   m.row_chunks = Divisor(ceil_div(p.d_v, kChunkValues));
   m.aligned = p.aligned;
   m.rounding = p.rounding;
@@ -47,9 +39,9 @@ class TwoPasses {
   TwoPasses(const Problem& whole, char* states) : whole_(whole) {
     states_.count = kPasses;
     states_.code = whole.out_code();
-    states_.out = packed_rows(whole, states, row_bytes(whole));
+    states_.out = whole.packed_rows(states, row_bytes(whole));
     states_.out_step = rows_of(whole) * row_bytes(whole);
-    states_.lse = packed_rows(whole, advanced(states, kPasses * states_.out_step), sizeof(float));
+    states_.lse = whole.packed_rows(advanced(states, kPasses * states_.out_step), sizeof(float));
     states_.lse_step = rows_of(whole) * int64_t{sizeof(float)};
     max_logits_ = advanced(states_.lse.data, kPasses * states_.lse_step);
   }

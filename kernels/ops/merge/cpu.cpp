@@ -6,7 +6,7 @@ namespace mla::cpu {
 
 void merge_states(const StateMerge& m, Device& device, void* /*stream*/) {
   constexpr int kThreadRows = 16;  // Fewer rows are not worth waking a thread for.
-  share_out(device, m.rows, kThreadRows, [&](int begin, int end) {
+  share_out(device, m.rows.count, kThreadRows, [&](int begin, int end) {
     for (int index = begin; index < end; ++index) {
       MergedRow row(m, index);
       if (!row.exists()) continue;

@@ -16,7 +16,7 @@ __global__ __launch_bounds__(kThreads) void states_kernel(const MLA_GRID_CONSTAN
   const int col = m.row_chunks.remainder(thread_index()) * kChunkValues;
   wait_for_prior_kernel();
   allow_next_kernel();
-  MergedRow row(m, within < block_rows ? spread_index() * block_rows + within : m.rows);
+  MergedRow row(m, within < block_rows ? spread_index() * block_rows + within : m.rows.count);
   if (row.exists()) row.merge(col);
   __syncthreads();
   if (row.exists() && col == 0) row.store_statistics();
@@ -28,8 +28,8 @@ std::string load_states(Device& device) { return gpu::load(device, states_kernel
 
 void merge_states(const StateMerge& m, Device& device, void* stream) {
   const int block_rows = kThreads / m.row_chunks.value();
-  gpu::launch(device, stream, {gpu::spread(ceil_div(m.rows, block_rows)), kThreads}, states_kernel,
-              m, block_rows);
+  gpu::launch(device, stream, {gpu::spread(ceil_div(m.rows.count, block_rows)), kThreads},
+              states_kernel, m, block_rows);
 }
 
 }  // namespace mla::gpu

@@ -24,10 +24,8 @@ struct States {
 };
 
 struct StateMerge {
-  int rows = 0;
+  RowOrder rows;
   int d_v = 0;
-  Divisor heads;
-  Divisor q_len;
   Divisor row_chunks;
   bool aligned = false;  // every row is whole, aligned chunks
   bool empty_lse_is_positive = false;
@@ -52,12 +50,11 @@ struct StateMerge {
 // A row is read whole before any of it is written, so that the result can replace a state.
 class MergedRow {
  public:
-  MLA_INLINE MergedRow(const StateMerge& m, int row) : m_(m) {
-    const int token = m.heads.quotient(row);
-    at_ = {m.q_len.quotient(token), m.q_len.remainder(token), m.heads.remainder(row)};
-    exists_ =
-        row < m.rows && (m.queries.offsets == nullptr || m.queries.owner_of(token, m.batch) >= 0);
-  }
+  MLA_INLINE MergedRow(const StateMerge& m, int row)
+      : m_(m),
+        at_(m.rows.locate(row)),
+        exists_(row < m.rows.count && (m.queries.offsets == nullptr ||
+                                       m.queries.owner_of(m.rows.token(row), m.batch) >= 0)) {}
 
   MLA_INLINE bool exists() const { return exists_; }
 

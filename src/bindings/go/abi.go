@@ -121,9 +121,10 @@ const (
 type Products int32
 
 const (
-	ProductsExact Products = 0
-	ProductsFp8   Products = 1
-	ProductsInt16 Products = 2
+	ProductsExact        Products = 0
+	ProductsFp8          Products = 1
+	ProductsInt16        Products = 2
+	ProductsFastBackward Products = 3
 )
 
 // IndexKind has the constants MLA_INDEX_*.
@@ -715,6 +716,7 @@ type PrefillBackwardArgs struct {
 	DSinks         Address
 	Workspace      Address
 	WorkspaceBytes uint64
+	Kernel         KernelName
 }
 
 func (given *PrefillBackwardArgs) pinned(pins *runtime.Pinner) *PrefillBackwardArgs {

@@ -147,6 +147,7 @@ class Products(enum.IntEnum):
     EXACT = 0
     FP8 = 1
     INT16 = 2
+    FAST_BACKWARD = 3
 
 
 class IndexKind(enum.IntEnum):
@@ -668,6 +669,7 @@ class PrefillBackwardArgs(Struct):
     d_sinks: int | None = field(default=ct.c_void_p)
     workspace: int | None = field(default=ct.c_void_p)
     workspace_bytes: int = field(default=ct.c_uint64)
+    kernel: bytes | None = field(default=ct.c_char_p)
 
 
 @struct

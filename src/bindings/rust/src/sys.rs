@@ -82,6 +82,7 @@ pub type mla_products = i32;
 pub const MLA_PRODUCTS_EXACT: mla_products = 0;
 pub const MLA_PRODUCTS_FP8: mla_products = 1;
 pub const MLA_PRODUCTS_INT16: mla_products = 2;
+pub const MLA_PRODUCTS_FAST_BACKWARD: mla_products = 3;
 
 pub type mla_index_kind = i32;
 pub const MLA_INDEX_SLOT: mla_index_kind = 0;
@@ -483,6 +484,7 @@ structs! {
         d_sinks: *mut f32,
         workspace: *mut c_void,
         workspace_bytes: u64,
+        kernel: *const c_char,
     }
     mla_vsa_backward_args {
         struct_size: u32,

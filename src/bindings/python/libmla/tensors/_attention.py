@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._abi import AttentionArgs, Cache, Format
-from ._attention_args import describe_decode, describe_prefill
+from ._attention_args import default_d_v, describe_decode, describe_prefill
 from ._cache import CacheOptions
 from ._call import context_for
 from ._description import E4M3, Inputs
@@ -32,7 +32,7 @@ class AttentionOptions(CacheOptions, total=False):
     sinks: Tensor | None  # [heads] of float32
 
     # Keys in a cache.
-    d_v: int | None  # a key's first values, which are its value; default min(d_qk, 512)
+    d_v: int | None  # a key's first values, which are its value; the default is mla_cache's
     kv_lens: Tensor | None  # [batch], the new tokens included
     kv_starts: Tensor | None  # [batch], keys to skip at the start of each request
     page_table: Tensor | None  # [batch, pages], or flat with page_offsets
@@ -93,7 +93,7 @@ class AttentionOptions(CacheOptions, total=False):
     plan: Tensor | None
 
     batch_invariant: bool | None
-    products: str | None  # "exact", "fp8" or "int16"
+    products: str | None  # "exact", "fp8", "int16" or "fast_backward"
     kernel: str | None
 
     # Results.
@@ -118,7 +118,7 @@ def _allocate(inputs: Inputs) -> None:
         elif "d_v" in inputs:
             d_v = max(inputs["d_v"], 0)
         else:
-            d_v = min(d_qk + (inputs["q_rope"].shape[-1] if "q_rope" in inputs else 0), 512)
+            d_v = default_d_v(d_qk + (inputs["q_rope"].shape[-1] if "q_rope" in inputs else 0))
         inputs["out"] = q.new_empty((*rows, d_v), dtype=inputs.get("out_dtype", dtype))
     if "lse" not in inputs:
         shape = (*rows[:-2], rows[-1], rows[-2]) if inputs.get("transposed_lse") else rows

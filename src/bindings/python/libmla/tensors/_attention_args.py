@@ -53,6 +53,10 @@ _NEEDS = {
 }
 
 
+def default_d_v(d_qk: int) -> int:
+    return min(d_qk, 1024 if d_qk > 576 else 512)
+
+
 def _selection(
     call: Description, pages: Any, cache: Cache, batch: int, prefix: str, is_decode: bool
 ) -> Selection:
@@ -77,7 +81,7 @@ def _cached_keys(
 ) -> int:
     """Returns d_v."""
     inputs = call.inputs
-    d_v: int = inputs.get("d_v", min(d_qk, 512))
+    d_v: int = inputs.get("d_v", default_d_v(d_qk))
     cache = call.paged_cache("cache", d_qk, d_v, d_rope)
     if not 0 < d_v <= d_qk:
         raise ValueError(f"d_v is {d_v}; it must be 1 to {d_qk}")

@@ -17,7 +17,6 @@ from ._operator import Operator
 # Options that do not change what a call means.
 _IGNORED = [
     "kernel",
-    "products",
     "rounding",
     "out_dtype",
     "max_logits",

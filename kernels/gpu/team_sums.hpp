@@ -3,7 +3,7 @@
 
 #include "kernels/gpu/wave.hpp"
 
-namespace mla::gpu::hip {
+namespace mla::gpu {
 
 // Each of kLanes adjacent lanes has a part of kLanes sums. Lane i of those returns the whole of sum
 // i. In each round a lane keeps half of its sums, and gives the other half to its partner.
@@ -23,4 +23,4 @@ MLA_DEVICE float sum_transposed(float (&sums)[kLanes]) {
   return sums[0];
 }
 
-}  // namespace mla::gpu::hip
+}  // namespace mla::gpu

@@ -4,16 +4,10 @@
 #pragma once
 
 #include "kernels/common/scheduler/plan.hpp"
+#include "kernels/hopper/dynamic_scheduler.cuh"
 #include "kernels/ops/merge/call_states.hpp"
 
 namespace mla::gpu::hopper::prefill {
-
-// Lengths are on the device, so this is the mean of the rows that the requests have room for.
-inline int typical_keys(const Problem& p) {
-  const PagedKeys& rows = p.sources[0].pages;
-  const bool is_shared_out = rows.offsets != nullptr || rows.starts != nullptr;
-  return ceil_div(rows.table_len, is_shared_out ? max(p.batch, 1) : 1);
-}
 
 class SplitKv {
  public:
@@ -78,8 +72,8 @@ class SplitKv {
   States states() const {
     constexpr int64_t kLseBytes = sizeof(float);
     const int64_t out_bytes = p_.d_v * int64_t{sizeof(float)};
-    return {.out = packed_rows(p_, s_.partials, splits_ * out_bytes),
-            .lse = packed_rows(p_, s_.partials + rows() * splits_ * out_bytes, splits_ * kLseBytes),
+    return {.out = p_.packed_rows(s_.partials, splits_ * out_bytes),
+            .lse = p_.packed_rows(s_.partials + rows() * splits_ * out_bytes, splits_ * kLseBytes),
             .out_step = out_bytes,
             .lse_step = kLseBytes,
             .count = splits_,

@@ -1,0 +1,107 @@
+// hopper_sparse_backward: the gradients of attention over lists of keys in a bf16 cache, for
+// sm_90a. One block of two warpgroups fills an SM, and the blocks take the work items in turn.
+// pipeline.cuh describes those, and statistics.cuh and gradients.cuh each a launch.
+#include <bit>
+
+#include "kernels/gpu/item_steps.hpp"
+#include "kernels/gpu/kernels.hpp"
+#include "kernels/hopper/sparse_backward/gradients.cuh"
+#include "kernels/hopper/sparse_backward/statistics.cuh"
+#include "kernels/ops/backward/attention_steps.hpp"
+
+namespace mla::gpu::hopper {
+namespace sparse_backward {
+namespace {
+
+static_assert(sizeof(SharedStorage) <= kMaxSmemBytes, "a block must fit one SM");
+
+MLA_INLINE int stored_tiles(const Problem& p) {
+  return max(ceil_div(p.sources[0].selection.topk, int{kSide}), 1);
+}
+
+MLA_DEVICE void for_each_item(const AttentionBackward& b, auto body) {
+  wait_for_prior_kernel();
+  MLA_NO_UNROLL
+  for (auto index = static_cast<int>(blockIdx.x); index < WorkItem::count(b);
+       index += static_cast<int>(gridDim.x)) {
+    const WorkItem item(b, index);
+    if (uniform(item.heads()) > 0) body(item);
+  }
+}
+
+__global__ __launch_bounds__(kThreads,
+                             1) void statistics_kernel(const __grid_constant__ AttentionBackward b,
+                                                       const float bound_factor) {
+  for_each_item(
+      b, [&](const WorkItem& item) MLA_INLINE_LAMBDA { find_statistics(b, item, bound_factor); });
+}
+
+__global__ __launch_bounds__(kThreads,
+                             1) void gradients_kernel(const __grid_constant__ AttentionBackward b) {
+  StoredTile* stored = reinterpret_cast<StoredTile*>(b.scratch) + blockIdx.x * stored_tiles(b.p);
+  for_each_item(b,
+                [&](const WorkItem& item) MLA_INLINE_LAMBDA { Gradients(b, item, stored).run(); });
+}
+
+std::string load(Device& device) {
+  std::string reason = load_sm90(device);
+  if (reason.empty())
+    reason = load_item_steps<ClearRows, ClearSums, StoreKeyGradients, SumSinkGradients>(device);
+  if (reason.empty()) reason = gpu::load(device, statistics_kernel, sizeof(SharedStorage));
+  return reason.empty() ? gpu::load(device, gradients_kernel, sizeof(SharedStorage)) : reason;
+}
+
+const char* shape_limits(const Problem& p) {
+  if (!p.queries.sparse()) return "the call has no lists of keys";
+  return p.sources[0].selection.topk > kMaxListKeys ? "a list has over 4,096 keys" : nullptr;
+}
+
+const char* limits(const AttentionBackward& b) {
+  const Problem& p = b.p;
+  if (!b.is_all_aligned()) return reason_for(Feature::kUnalignedRows);
+  if (min(p.q.rope_col, p.sources[0].rows.rope_col) < p.d_qk)
+    return reason_for(Feature::kSeparateRope);
+  return shape_limits(p);
+}
+
+size_t scratch_bytes(const AttentionBackward& b) {
+  return shape_limits(b.p) == nullptr ? stored_tiles(b.p) * sizeof(StoredTile) : 0;
+}
+
+// A key's terms from one work item add up to at most its bound. So a sum has room for its bound to
+// be lowered by the bits that the number of items leaves.
+float bound_factor(int items) {
+  constexpr int kSpareBits = 32;
+  constexpr int kAmpleBits = 20;
+  return power_of_two(
+      -min<int>(kSpareBits - std::bit_width(static_cast<unsigned>(items)), kAmpleBits));
+}
+
+void run(const AttentionBackward& call, Device& device, void* stream) {
+  const auto sweep = [&](const AttentionBackward& b) {
+    const int items = WorkItem::count(b);
+    const Grid grid{dim3(min(items, device.properties().compute_units)), kThreads,
+                    sizeof(SharedStorage)};
+    gpu::launch(device, stream, grid, statistics_kernel, b, bound_factor(items));
+    gpu::launch(device, stream, grid, gradients_kernel, b);
+  };
+  differentiate_attention(call, sweep, ForEachItem{device, stream});
+}
+
+}  // namespace
+}  // namespace sparse_backward
+
+Kernel sparse_backward_kernel() {
+  constexpr Features kFeatures =
+      kBasicAttention | Features{Feature::kBf16Keys, Feature::kPagedCache, Feature::kSlotLists,
+                                 Feature::kPositionLists, Feature::kListLengths};
+  return {"hopper_sparse_backward",
+          "attention's gradients: wgmma on sm_90; lists of keys in a bf16 cache", Platform::kCuda,
+          sparse_backward::load,
+          Steps<AttentionBackward>{.supports = kFeatures,
+                                   .run = sparse_backward::run,
+                                   .scratch_bytes = sparse_backward::scratch_bytes,
+                                   .limits = sparse_backward::limits}};
+}
+
+}  // namespace mla::gpu::hopper
