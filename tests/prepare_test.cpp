@@ -176,6 +176,44 @@ TEST_P(PrepareTest, TheFloorOfAScale) {
   EXPECT_EQ(scales(MLA_FORMAT_E2M1, MLA_FORMAT_FP4_68, 0), std::pair(-126, -126));
 }
 
+// On a GPU a call of this many rows has a kernel of its own. Repeating its first tokens in a small
+// call must change no byte.
+TEST_P(PrepareTest, ALargeCallHasTheBitsOfASmallOne) {
+  constexpr int kHeads = 30;
+  const int tokens = 3 * client().device().compute_units;
+  for (const mla_rope_pairing pairing : {MLA_ROPE_INTERLEAVED, MLA_ROPE_HALVES}) {
+    PrepareCase host(
+        {.q_lens = {tokens},
+         .transforms = {
+             {.heads = kHeads,
+              .width = 200,
+              .norm = MLA_NORM_LAYER,
+              .norm_width = 136,
+              .weight_format = MLA_FORMAT_BF16},
+             {.heads = kHeads,
+              .width = 128,
+              .turn = MLA_TURN_LAST,
+              .pairing = pairing,
+              .hadamard = 128,
+              .out_format = MLA_FORMAT_E4M3,
+              .scales = Scales::kFolded},
+             {.heads = kHeads,
+              .width = 256,
+              .norm = MLA_NORM_RMS,
+              .turn = MLA_TURN_FIRST,
+              .pairing = pairing},
+             {.norm = MLA_NORM_RMS, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_584},
+             {.width = 576, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_656},
+             {.width = 128, .hadamard = 32, .cache_format = MLA_FORMAT_FP8_132}}});
+    Device device(client(), host);
+    finish(device, host);
+    expect_right(host);
+    device.args.tokens = 2;
+    device.run();
+    EXPECT_TRUE(device.holds(host));
+  }
+}
+
 TEST_P(PrepareTest, InPlace) {
   PrepareCase host({.q_lens = {20},
                     .transforms = {{.heads = 3,

@@ -5,10 +5,13 @@
 
 namespace mla {
 
-// `col` is a multiple of 8. An `aligned` row starts on a multiple of 16 bytes.
-MLA_INLINE Values read_chunk(const char* row, int col, Code code, bool aligned) {
+// `col` is a multiple of 8. An `aligned` row starts on a multiple of 16 bytes. Unless the chunk
+// `exists`, it is zeros. That leaves a kernel one predicated load, which others can overlap.
+MLA_INLINE Values read_chunk(const char* row, int col, Code code, bool aligned,
+                             bool exists = true) {
   Values values;
   if (code == Code::kFloat) {
+    if (!exists) return {};
     const float* first = reinterpret_cast<const float*>(row) + col;
     if (aligned) values = *reinterpret_cast<const Values*>(first);
     MLA_UNROLL
@@ -18,7 +21,9 @@ MLA_INLINE Values read_chunk(const char* row, int col, Code code, bool aligned) 
     return values;
   }
   const Chunk codes =
-      QuantizedRow(const_cast<char*>(row) + col * kValueBytes).load(0, kChunkValues, aligned);
+      exists
+          ? QuantizedRow(const_cast<char*>(row) + col * kValueBytes).load(0, kChunkValues, aligned)
+          : Chunk{};
   return code == Code::kBf16 ? decode(codes, Code::kBf16, {}) : decode(codes, Code::kFp16, {});
 }
 

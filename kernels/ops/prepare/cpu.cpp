@@ -23,9 +23,13 @@ class ArrayLanes {
   }
 
   template <class Body>
-  float sum(Body body) {
+  float sum(int width, Body body) {
     float total = 0;
-    each([&](int col, Values& /*own*/) { total += body(col); });
+    each([&](int first, Values& /*own*/) {
+      float own = 0;
+      for (int col = first; col < width; col += kStepWidth) own = body(col, own);
+      total += own;
+    });
     return total;
   }
 

@@ -1,10 +1,10 @@
-// mla_prepare on a GPU. Each transform has a range of the blocks. Sixteen lanes serve a row, and a
-// norm reads it again from cache.
+// mla_prepare on a GPU. Each transform has a range of the blocks. Sixteen threads serve a row, or
+// in a large call four, which then share out its setup and its shuffles over four times the values.
+// A norm reads the row again from cache.
 //
 // With a pool, a block has some consecutive tokens, of which only those that end a group have a
 // row. A scan lists those. In each round, all threads then pool up to sixteen rows into smem, and
 // after a barrier sixteen lanes take each. Another barrier ends the round.
-#include <algorithm>
 #include <array>
 #include <span>
 
@@ -24,37 +24,93 @@ MLA_DEVICE Values chunk_of_lane(Values own, int mask) {
   return own;
 }
 
-// See row.hpp.
+// The Lanes of row.hpp, of which a thread is kOwn. A row's bits do not depend on that number.
+template <int kOwn>
 class ThreadLanes {
  public:
+  static constexpr int kRowThreads = kStepLanes / kOwn;
+
   template <class Body>
   MLA_DEVICE void each(Body body) {
-    body(col(), own_);
+    MLA_UNROLL
+    for (int i = 0; i < kOwn; ++i) body(col(i), own_[i]);
   }
 
+  // `mask` is 0 or a power of two.
   template <class Body>
   MLA_DEVICE void exchange(int mask, Body body) {
-    body(col(), own_, mask == 0 ? Values(own_) : chunk_of_lane(own_, mask));
+    if (mask < kRowThreads) {
+      each([&](int at, Values& own) MLA_INLINE_LAMBDA {
+        body(at, own, mask == 0 ? Values(own) : chunk_of_lane(own, mask));
+      });
+    }
+    MLA_UNROLL
+    for (int apart = 1; apart < kOwn; apart *= 2) {
+      if (mask != apart * kRowThreads) continue;
+      MLA_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        if ((i & apart) != 0) continue;
+        const Values before = scaled(own_[i], 1);
+        body(col(i), own_[i], own_[i | apart]);
+        body(col(i | apart), own_[i | apart], before);
+      }
+    }
   }
 
   template <class Body>
-  MLA_DEVICE float sum(Body body) {
-    float total = body(col());
+  MLA_DEVICE float sum(int width, Body body) {
+    float sums[kOwn] = {};
+    MLA_UNROLL_TWICE
+    for (int first = 0; first < width; first += kStepWidth) {
+      MLA_UNROLL
+      for (int i = 0; i < kOwn; ++i) sums[i] = body(first + col(i), sums[i]);
+    }
     MLA_UNROLL
-    for (int mask = 1; mask < kStepLanes; mask *= 2) total += shuffle_xor(total, mask);
-    return total;
+    for (float& sum : sums) {
+      MLA_UNROLL
+      for (int mask = 1; mask < kRowThreads; mask *= 2) sum += shuffle_xor(sum, mask);
+    }
+    over_own(sums, kOwn, [](float a, float b) { return a + b; });
+    return sums[0];
   }
 
   template <class Body>
   MLA_DEVICE void with_largest(int lanes, Body body) {
-    body(col(), own_, max_among<kStepLanes>(lanes, largest_magnitude(own_)));
+    uint32_t largest[kOwn];
+    MLA_UNROLL
+    for (int i = 0; i < kOwn; ++i) largest[i] = largest_magnitude(own_[i]);
+    over_own(largest, lanes / kRowThreads, [](uint32_t a, uint32_t b) { return max(a, b); });
+    MLA_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      const bool is_new_group = i == 0 || i * kRowThreads % lanes == 0;
+      largest[i] =
+          is_new_group ? max_among<kRowThreads>(lanes, largest[i]) : largest[max(i - 1, 0)];
+      body(col(i), own_[i], largest[i]);
+    }
   }
 
  private:
-  MLA_DEVICE static int col() { return thread_index() % kStepLanes * kChunkValues; }
+  MLA_DEVICE static int col(int index) {
+    return (index * kRowThreads + thread_index() % kRowThreads) * kChunkValues;
+  }
 
-  Values own_{};
+  // Leaves in the first of each `count` values what they come to, as a tree.
+  template <class Value, class Operation>
+  MLA_DEVICE static void over_own(Value (&values)[kOwn], int count, Operation operation) {
+    MLA_UNROLL
+    for (int apart = 1; apart < kOwn; apart *= 2) {
+      MLA_UNROLL
+      for (int i = 0; i < kOwn; i += 2 * apart) {
+        if (apart < count) values[i] = operation(values[i], values[i + apart]);
+      }
+    }
+  }
+
+  Values own_[kOwn] = {};
 };
+
+// The lanes that a thread is in a large call.
+constexpr int kManyLanes = 4;
 
 // The commonest targets of a transform, which have kernels that know their formats. Those take a
 // fraction of the instructions and registers.
@@ -77,11 +133,11 @@ MLA_INLINE Common common_target(const Transform& t) {
 
 // The whole wave must call this. With kIsCommon, the transform has a common target, and `source`
 // has the format `code`.
-template <bool kIsCommon>
+template <bool kIsCommon, int kOwn = 1>
 MLA_DEVICE void run_row(const TransformedRow& row, const Transform& t, const char* source,
                         Code code) {
   if (!any_lane(row.is_written())) return;
-  ThreadLanes lanes;
+  ThreadLanes<kOwn> lanes;
   if constexpr (!kIsCommon) {
     row.run(lanes, source, RowFormats::of(t));
   } else {
@@ -97,16 +153,17 @@ MLA_DEVICE void run_row(const TransformedRow& row, const Transform& t, const cha
   }
 }
 
-template <bool kIsCommon>
+template <bool kIsCommon, int kOwn>
 MLA_DEVICE void transform_rows(const Prepare& p, const Transform& t, int block) {
-  const int index = block * kBlockRows + thread_index() / kStepLanes;
+  constexpr int kRowThreads = ThreadLanes<kOwn>::kRowThreads;
+  const int index = block * kOwn * kBlockRows + thread_index() / kRowThreads;
   // A lane's steps would otherwise each wait for DRAM in turn, and the first for the position too.
   const char* source = t.values.row({0, t.heads.quotient(index), t.heads.remainder(index)});
   const int bytes = index < t.rows ? t.width * bits_of(t.code) / 8 : 0;
-  for (int byte = thread_index() % kStepLanes * kCacheLineBytes; byte < bytes;
-       byte += kStepLanes * kCacheLineBytes)
+  for (int byte = thread_index() % kRowThreads * kCacheLineBytes; byte < bytes;
+       byte += kRowThreads * kCacheLineBytes)
     prefetch_to_l2(source + byte);
-  run_row<kIsCommon>(TransformedRow(p, t, index), t, source, Code::kBf16);
+  run_row<kIsCommon, kOwn>(TransformedRow(p, t, index), t, source, Code::kBf16);
 }
 
 struct PoolStorage {
@@ -186,7 +243,7 @@ struct BlockRanges {
   int pooled_tokens[kMaxTransforms];  // the tokens of each block, if the transform has a pool
 };
 
-template <bool kHasPools, bool kIsCommon>
+template <bool kHasPools, bool kIsCommon, int kOwn = 1>
 __global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTANT Prepare call,
                                                            const BlockRanges ranges) {
   // AMD's compiler would copy the parameter to scratch memory to index it.
@@ -209,7 +266,7 @@ __global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTA
     if (t.pool.exists())
       return pool_tokens<kIsCommon>(p, t, block * tokens, min(t.rows - block * tokens, tokens));
   }
-  transform_rows<kIsCommon>(p, t, block);
+  transform_rows<kIsCommon, kOwn>(p, t, block);
 }
 
 struct Form {
@@ -223,33 +280,48 @@ Form form_for(bool has_pools) {
                    : Form{prepare_kernel<false, kIsCommon>, 0};
 }
 
+Form large_form() { return {prepare_kernel<false, true, kManyLanes>, 0}; }
+
 }  // namespace
 
 std::string load_prepare(Device& device) {
   static_assert(sizeof(Prepare) + sizeof(BlockRanges) <= 4096, "a kernel's parameters have 4 KiB");
   const std::string reason =
       load_all(device, std::array{form_for<false>(false), form_for<false>(true),
-                                  form_for<true>(false), form_for<true>(true)});
+                                  form_for<true>(false), form_for<true>(true), large_form()});
   return reason.empty() ? load_row_step<SaveTokens>(device) : reason;
 }
 
 void prepare(const Prepare& p, Device& device, void* stream) {
   const std::span transforms(p.transforms, p.count);
+  bool has_pools = false;
+  bool is_common = true;
+  int64_t rows = 0;
+  int widest = 0;
+  for (const Transform& t : transforms) {
+    has_pools = has_pools || t.pool.exists();
+    is_common = is_common && common_target(t) != Common::kNone;
+    rows += t.rows;
+    widest = max(widest, t.width);
+  }
+  constexpr int kAmpleBlocks = 4;  // for each SM or CU
+  // The wider rows of so many blocks would leave L2 before a norm had read them twice.
+  const bool is_large =
+      is_common && !has_pools && widest <= kMaxDqk &&
+      rows >= int64_t{kAmpleBlocks} * kManyLanes * kBlockRows * device.properties().compute_units;
+  const int block_rows = is_large ? kManyLanes * kBlockRows : kBlockRows;
   BlockRanges ranges{};
   int blocks = 0;
-  bool has_pools = false;
   for (int i = 0; i < kMaxTransforms; ++i) {
     const Transform& t = p.transforms[i];
     // A block has a round's worth of groups, if that leaves enough blocks to fill the GPU.
     const int tokens = ranges.pooled_tokens[i] =
         clamp(t.rows / (4 * device.properties().compute_units), 1,
               clamp(kBlockRows * t.pool.ratio, 1, kThreads));
-    ranges.ends[i] = blocks += ceil_div(t.rows, t.pool.exists() ? tokens : kBlockRows);
-    has_pools = has_pools || t.pool.exists();
+    ranges.ends[i] = blocks += ceil_div(t.rows, t.pool.exists() ? tokens : block_rows);
   }
-  const bool is_common = std::ranges::all_of(
-      transforms, [](const Transform& t) { return common_target(t) != Common::kNone; });
-  const Form form = is_common ? form_for<true>(has_pools) : form_for<false>(has_pools);
+  const Form usual = is_common ? form_for<true>(has_pools) : form_for<false>(has_pools);
+  const Form form = is_large ? large_form() : usual;
   launch(device, stream, {spread(blocks), kThreads, form.smem_bytes}, form.kernel, p, ranges);
   for (const Transform& t : transforms) {
     const SaveTokens saves{t.pool, p.positions};

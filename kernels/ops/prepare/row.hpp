@@ -1,12 +1,12 @@
 // Taking one row of a transform through its norm, RoPE, Hadamard rotation and store.
 //
 // A back end supplies `Lanes`, which are kStepLanes lanes that each hold a chunk of the present
-// step. On a GPU they are threads, and on the CPU an array. In these, `col` is a lane's first
-// column within the step:
+// step. On a GPU a thread is one or four of them, and on the CPU they are an array. In these, `col`
+// is a lane's first column within the step:
 //
 //   each(f)             calls f(col, own)
 //   exchange(mask, f)   calls f(col, own, other), where `other` is what lane ^ mask held before
-//   sum(f)              returns the total of f(col)
+//   sum(width, f)       returns the lanes' total of s = f(first + col, s), over the steps of a row
 //   with_largest(n, f)  calls f(col, own, largest_magnitude() over the lane's group of n lanes)
 #pragma once
 
@@ -64,8 +64,7 @@ class TransformedRow {
   template <class Lanes>
   MLA_DEVICE void run(Lanes& lanes, const char* source, const RowFormats& formats) const {
     const auto read = [&](int col) MLA_INLINE_LAMBDA {
-      return is_wanted_ && col < t_.width ? read_chunk(source, col, formats.code, formats.aligned)
-                                          : Values{};
+      return read_chunk(source, col, formats.code, formats.aligned, is_wanted_ && col < t_.width);
     };
     const Moments moments = measure(lanes, read);
     const QuantizedRow target(t_.target,
@@ -73,8 +72,8 @@ class TransformedRow {
                               formats.packing.scheme);
     MLA_NO_UNROLL
     for (int first = 0; first < t_.width; first += kStepWidth) {
+      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA { own = read(first + col); });
       lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
-        own = read(first + col);
         if (is_wanted_ && first + col < t_.norm.width)
           normalize(first + col, moments, formats.aligned, own);
       });
@@ -103,16 +102,13 @@ class TransformedRow {
     if (t_.norm.width == 0) return moments;
     MLA_NO_UNROLL
     for (int power = t_.norm.subtracts_mean ? 1 : 2; power <= 2; ++power) {
-      const float total = lanes.sum([&](int first) MLA_INLINE_LAMBDA {
-        float sum = 0;
-        MLA_UNROLL_TWICE
-        for (int col = first; col < t_.norm.width; col += kStepWidth) {
-          const Values values = read(col);
-          MLA_UNROLL
-          for (const float value : values.at)
-            sum = fmaf(value - moments.mean, power == 2 ? value - moments.mean : 1, sum);
-        }
-        return sum;
+      const float total = lanes.sum(t_.norm.width, [&](int col, float before) MLA_INLINE_LAMBDA {
+        const Values values = read(col);
+        float sum = before;
+        MLA_UNROLL
+        for (const float value : values.at)
+          sum = fmaf(value - moments.mean, power == 2 ? value - moments.mean : 1, sum);
+        return col < t_.norm.width ? sum : before;
       });
       const float mean = total / static_cast<float>(t_.norm.width);
       if (power == 1) moments.mean = mean;
