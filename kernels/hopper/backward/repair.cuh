@@ -35,7 +35,8 @@ class RowRepair {
     const Tensor& d_v = b_.d_keys[KeySums::kValue];
     if (!has_nan(d_k, key.at, p_.d_qk) && !has_nan(d_v, key.at, p_.d_v)) return;
     // The first round only looks for a spoilt query, which is far quicker than the sums.
-    for (const bool adds : {false, true}) {
+    for (int round = 0; round < 2; ++round) {
+      const bool adds = round == 1;
       for (int index = 0; index < group() * queries_.count; ++index) {
         const RowIndex at{request_, queries_.first_token + index / group(),
                           key.at.head * group() + index % group()};
