@@ -130,7 +130,7 @@ struct SummarizeRows {
       const Values dp = eight_at(b.d_scores + index * v.padded_keys() + first);
       MLA_UNROLL
       for (int i = 0; i < kChunkValues; ++i) {
-        if (first + i >= v.keys.count) break;
+        if (first + i >= v.keys.count) continue;
         weighted_dp *= softmax.raise_max(logits.at[i]);
         weighted_dp = fmaf(softmax.add(logits.at[i]), dp.at[i], weighted_dp);
       }
