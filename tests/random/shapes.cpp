@@ -252,7 +252,7 @@ Shape draw_backward_shape(Trial& trial) {
   for (;;) {
     const Shape s = draw_attention_shape(trial);
     if (s.prefill && reference::is_16_bit(s.format) && !s.e4m3_q && !s.float_q && !s.float_out &&
-        s.second.format == 0)
+        s.second.format == 0 && s.d_qk <= 576 && s.d_v <= 512)
       return s;
   }
 }
