@@ -131,7 +131,7 @@ test_wheel() {
     python3 -m venv --system-site-packages venv
     venv/bin/pip install --quiet ./libmla-*.whl
   fi
-  venv/bin/python -m pytest -q -p no:cacheprovider -rs "$@"
+  venv/bin/python -m pytest -q -p no:cacheprovider --basetemp "$work/pytest" -rs "$@"
 }
 
 route_python() { test_wheel "$root/tests/python"; }
