@@ -176,6 +176,14 @@ TEST_P(AnyKernelTest, BiasOfWholeTilesInEveryFormat) {
                                  .causal = format == MLA_FORMAT_BF16,
                                  .bias = {.format = format, .multiple = 8}}));
     }
+    // A block of a decode holds several tokens, or only some of one token's heads.
+    for (const int heads : {6, is_simulated() ? 17 : 100}) {
+      shapes.push_back({.kv_lens = {is_simulated() ? 70 : 2000, 130},
+                        .q_len = 3,
+                        .heads = heads,
+                        .causal = format == MLA_FORMAT_BF16,
+                        .bias = {.format = format}});
+    }
   }
   check_accepted(shapes, 60);
 }

@@ -1,6 +1,7 @@
 // Plans that are absent, shared or stale.
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "src/harness/replay.hpp"
 #include "src/harness/transfer.hpp"
@@ -112,25 +113,55 @@ TEST_P(KernelTest, UnitsOfFewPartsAndOfMany) {
   }
 }
 
-// One worker gets far more than the others, who do not wait for it forever.
+// Hopper's kernels replace a plan that they find stale. They cannot tell if the requests that trade
+// their keys are 128 apart. One worker then gets far more than the others, who do not wait for it
+// forever.
 TEST_P(KernelTest, BitsRepeatWhenAPlanIsFarOutOfDate) {
   const int planned = compute_units() * 64;
-  for (const int heads : {2, 72}) {
-    if (heads > 2 && compute_units() < 64) break;
-    const DeviceCase planner(client(), RandomCase(fitted({.kv_lens = {planned}, .heads = heads})),
+  const bool is_large = compute_units() >= 64;
+  for (const auto& [heads, apart] : {std::pair{2, 1}, {72, 1}, {2, 128}, {72, 128}}) {
+    if ((heads > 2 || apart > 1) && !is_large) break;
+    std::vector lengths(apart + 1, 0);
+    lengths.front() = planned;
+    lengths.back() = 2 * planned;
+    const DeviceCase planner(client(), RandomCase(fitted({.kv_lens = lengths, .heads = heads})),
                              kernel());
     planner.plan();
-    RandomCase host(fitted({.kv_lens = {planned * 3}, .heads = heads}));
+    lengths.front() += std::exchange(lengths.back(), 0);
+    RandomCase host(fitted({.kv_lens = lengths, .heads = heads}));
     DeviceCase device(client(), host, kernel());
     device.args.plan = planner.args.plan;
     device.attend();
-    check_results(device, host);
+    check_results(device, host, 0, 4);
     const auto first = host.bytes(Array::kOut);
     device.poison_results();
     device.attend();
     device.download_results(host);
     EXPECT_TRUE(host.bytes(Array::kOut) == first);
   }
+}
+
+// The bits of a split sum depend on the plan, so they show which plan a call followed.
+TEST_P(KernelTest, HopperReplacesStalePlansAlike) {
+  if (!std::string_view(kernel()).starts_with("hopper")) GTEST_SKIP() << "it follows any plan";
+  const auto skewed = [&](int long_request) {
+    std::vector lengths(200, 70);
+    lengths[long_request] = 20000;
+    return fitted({.kv_lens = lengths, .q_len = 2, .heads = 8, .causal = true});
+  };
+  RandomCase host(skewed(40));
+  DeviceCase device(client(), host, kernel());
+  std::vector<std::vector<std::byte>> results;
+  for (const int long_request : {0, 199}) {
+    const DeviceCase planner(client(), RandomCase(skewed(long_request)), kernel());
+    planner.plan();
+    device.args.plan = planner.args.plan;
+    device.poison_results();
+    device.attend();
+    check_results(device, host, 0, 4);
+    results.emplace_back(host.bytes(Array::kOut).begin(), host.bytes(Array::kOut).end());
+  }
+  EXPECT_TRUE(results[0] == results[1]);
 }
 
 TEST_P(KernelTest, ThreadsShareAContext) {

@@ -183,6 +183,9 @@ TEST_P(KernelTest, SecondCache) {
                   with({MLA_FORMAT_FP8_528}, {MLA_FORMAT_FP4_288_SPLIT}, 4),
                   with({MLA_FORMAT_FP8_528_F32}, {MLA_FORMAT_FP8_528_F32}, 24),
                   with({MLA_FORMAT_FP8_528_F32}, {MLA_FORMAT_FP8_528}, 4),
+                  with({MLA_FORMAT_BF16}, {MLA_FORMAT_FP8_584}, 64),
+                  with({MLA_FORMAT_FP8_528}, {MLA_FORMAT_BF16}, 24),
+                  with({MLA_FORMAT_BF16}, {MLA_FORMAT_FP8_528_SPLIT}, 4),
                   with({MLA_FORMAT_BF16}, {MLA_FORMAT_E5M2}, 4),
                   with({MLA_FORMAT_E4M3}, {MLA_FORMAT_FP16}, 4)});
 }
@@ -255,7 +258,7 @@ TEST_P(KernelTest, SparseFullBlocksInEveryBlockFormat) {
   };
   check_accepted(
       {with(MLA_FORMAT_FP8_656, MLA_FORMAT_FP8_656), with(MLA_FORMAT_FP8_584, MLA_FORMAT_FP8_528),
-       with(MLA_FORMAT_FP8_528, MLA_FORMAT_FP4_288),
+       with(MLA_FORMAT_FP8_528, MLA_FORMAT_FP4_288), with(MLA_FORMAT_FP8_584, MLA_FORMAT_BF16),
        with(MLA_FORMAT_FP8_528_SPLIT, MLA_FORMAT_FP4_288_SPLIT),
        with(MLA_FORMAT_FP8_528_F32, MLA_FORMAT_FP8_528_F32)},
       256);

@@ -159,7 +159,7 @@ inline constexpr Features kQuantizedIndexKeys{
 
 // What only kernels that compute in float32 support.
 inline constexpr Features kFloatAttention{Feature::kFloatQueries, Feature::kFloatOutput,
-                                          Feature::kQ8Keys, Feature::kSoftcap};
+                                          Feature::kQ8Keys};
 
 // The portable GPU kernel and the CPU kernels support every feature, so that no valid call is left
 // without a kernel.
@@ -167,6 +167,7 @@ inline constexpr Features kPortableAttention =
     kBasicAttention | kCacheAttention | k16BitKeys | kQuantizedLatentKeys | kQuantizedIndexKeys |
     kFloatAttention | Features{Feature::kE4m3Queries, Feature::kUncachedKeys,  Feature::kBlockLists,
                                Feature::kFnuz,        Feature::kUnalignedRows, Feature::kBias,
-                               Feature::kFp4Of68Keys, Feature::kFp4Of352Keys,  Feature::kWideKeys};
+                               Feature::kFp4Of68Keys, Feature::kFp4Of352Keys,  Feature::kWideKeys,
+                               Feature::kSoftcap};
 
 }  // namespace mla

@@ -87,9 +87,9 @@ template <>
 struct Steps<AttentionBackward> {
   Features supports;
   void (*run)(const AttentionBackward&, Device&, void* stream);
-  // Optional. Returns the bytes of workspace for each of the device's compute units, which must
-  // depend on the call's shape alone.
-  size_t (*scratch_bytes)(const AttentionBackward&) = nullptr;
+  // Optional. Returns the bytes of workspace that the kernel needs for itself, which must depend on
+  // the call's shape and mode alone.
+  size_t (*scratch_bytes)(const AttentionBackward&, const Device&) = nullptr;
   const char* (*limits)(const AttentionBackward&) = nullptr;
 };
 

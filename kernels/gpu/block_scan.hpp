@@ -52,6 +52,14 @@ MLA_DEVICE Prefix sum_lanes(int value) {
   return sum;
 }
 
+MLA_DEVICE int sum_over_wave(int value) {
+#if MLA_GPU_CUDA
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  return sum_lanes(value).total;
+#endif
+}
+
 // A prefix sum over a block, whose state is in smem. sum() contains a barrier, and another barrier
 // must separate two calls.
 template <int kThreads>
@@ -63,20 +71,12 @@ class BlockScan {
     if (lane_index() == 0) waves_[wave] = lanes.total;
     __syncthreads();
     const int own = lane_index() < kWaves ? waves_[lane_index()] : 0;
-    return {total(lane_index() < wave ? own : 0) + lanes.before, total(own)};
+    return {sum_over_wave(lane_index() < wave ? own : 0) + lanes.before, sum_over_wave(own)};
   }
 
  private:
   static constexpr int kWaves = kThreads / kWaveLanes;
   static_assert(kWaves <= kWaveLanes, "a lane reads one wave's sum");
-
-  MLA_DEVICE static int total(int value) {
-#if MLA_GPU_CUDA
-    return __reduce_add_sync(kAllLanes, value);
-#else
-    return sum_lanes(value).total;
-#endif
-  }
 
   int waves_[kWaves];
 };

@@ -1,4 +1,4 @@
-// The blocks of a thread block cluster, which can write each other's smem. Only NVIDIA GPUs from
+// The blocks of a thread block cluster, which can read each other's smem. Only NVIDIA GPUs from
 // sm_90 on have clusters of more than one block.
 #pragma once
 
@@ -14,11 +14,18 @@ struct Cluster {
   MLA_DEVICE static int blocks() { return static_cast<int>(__clusterSizeInBlocks()); }
   MLA_DEVICE static int rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
 
-  // A barrier for all of the cluster's threads. One must come before any write to another block,
-  // which may not have started yet.
+  // A barrier for all of the cluster's threads, which publishes what each wrote to its own block's
+  // smem. One must come before any read of another block, and one after the last.
   MLA_DEVICE static void sync() {
     if (blocks() == 1) return __syncthreads();
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    // The usual barrier would also wait for global memory.
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+            : "memory");
+#else
     __cluster_barrier_arrive();
+#endif
     __cluster_barrier_wait();
   }
 

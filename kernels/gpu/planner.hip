@@ -6,6 +6,7 @@
 #include "kernels/common/scheduler/planner.hpp"
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/kernels.hpp"
+#include "kernels/gpu/plan_notes.hpp"
 #include "kernels/gpu/wave.hpp"
 #include "src/runtime/gpu_launch.hpp"
 
@@ -66,12 +67,25 @@ MLA_DEVICE void write_boundaries(const Problem& p, const Schedule& s) {
   const auto& smem = smem_as<SharedStorage>();
   const int run_length = ceil_div(s.end_request - s.first_request, kThreads);
 
-  const Shares shares(p, s, [&](Pricing pricing) { return scan_runs(p, s, pricing, run_length); });
+  static_assert(kShareNote < kThreads, "a thread writes at most one note");
+  float note = 0;
+  if (thread_index() < kNotedSlots && has_plan_notes(p))
+    note = load_of_slot(p, s, thread_index(), [](const int32_t* from) { return *from; });
+
+  const Shares shares(p, s, [&](Pricing pricing) {
+    const Cost cost = scan_runs(p, s, pricing, run_length);
+    // The first pricing counts tiles.
+    if (thread_index() == kShareNote && note == 0)
+      note = static_cast<float>(cost.total) * fast_reciprocal(static_cast<float>(s.workers));
+    return cost;
+  });
   __syncthreads();
-  for (int index = thread_index(); index < kPlanBoundaries; index += kThreads) {
+  for (int index = thread_index(); index < kPlanBoundaries; index += kThreads, note = 0) {
     const int run = index < shares.count() ? find_run(smem, shares.start(index)) : 0;
     BoundaryFinder finder{s.first_request + run * run_length, smem.run_starts[run]};
-    store_boundary(p, s, index, finder.advance_to(p, s, shares, index));
+    SplitBoundary boundary = finder.advance_to(p, s, shares, index);
+    boundary.note = note;
+    store_boundary(p, s, index, boundary);
   }
 }
 

@@ -28,14 +28,15 @@ class FusedCombine {
   // Runs the producer warpgroup: its mainloop, and then the preparation of the combine. The
   // mainloop gets `is_simple` as a constant. A simple call has its own copy of the code to the end,
   // since a short call stalls on every jump to cold code.
-  MLA_DEVICE void produce_and_prepare(const Problem& p, const Schedule& s, bool is_simple,
-                                      auto producer_mainloop) {
+  MLA_DEVICE void produce_and_prepare(const Problem& p, const Schedule& s, PlanCheck& plan_check,
+                                      bool is_simple, auto producer_mainloop) {
     if (!is_simple) {
       producer_mainloop(std::false_type());
-      prepare(p, s);
+      prepare(p, plan_check.followed(s));
     } else {
       producer_mainloop(std::true_type());
-      prepare(p.as_simple(p.queries.sparse() ? Listing::kKeys : Listing::kNone), s);
+      prepare(p.as_simple(p.queries.sparse() ? Listing::kKeys : Listing::kNone),
+              plan_check.followed(s));
     }
   }
 

@@ -1,10 +1,11 @@
-// An fp16 mask that all heads share, in the Hopper kernels for 16-bit caches: see
-// gpu/fp16_mask.hpp.
+// A bias in the Hopper kernels for 16-bit caches. One that is fp16 and shared by the heads is taken
+// as a mask: see gpu/fp16_mask.hpp. With any other, every tile is mixed.
 #pragma once
 
 #include "kernels/common/scheduler/split.hpp"
 #include "kernels/gpu/fp16_mask.hpp"
 #include "kernels/gpu/sm90/ptx.cuh"
+#include "kernels/gpu/sm90/tile.hpp"
 
 namespace mla::gpu::hopper {
 
@@ -15,30 +16,55 @@ struct alignas(4) MaskExtent {
   uint8_t first_rows;  // the block's rows that belong to its first token
 };
 
+MLA_DEVICE int bias_value_bytes(const Problem& p) {
+  return p.bias.code == Code::kFloat ? int{sizeof(float)} : kValueBytes;
+}
+
+MLA_DEVICE float max_keeping_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
 struct MaskRow {
-  const uint16_t* values;
+  const char* values;
   int count;  // later keys get nothing added
 
-  MLA_DEVICE float add(const Problem& p, float score, int key) const {
-    return add_mask(p, score, key < count ? load_global(values + key) : 0);
+  // Returns the bits of a key's value.
+  template <class Word = uint16_t>
+  MLA_DEVICE Word read(int key) const {
+    return key < count ? load_global(reinterpret_cast<const Word*>(values) + key) : Word{0};
   }
 };
 
 // The mask of a block's rows in one tile.
 struct MaskTile {
-  const uint16_t* values;  // of the block's first token, from the tile's first key
+  const char* values;  // of the block's first row, from the tile's first key
   MaskExtent extent;
 
-  MLA_DEVICE const uint16_t* of_token(const Problem& p, int token) const {
-    return values + token * (p.bias.values.token_stride / kValueBytes);
+  MLA_DEVICE const char* of_token(const Problem& p, int token) const {
+    return values + token * p.bias.values.token_stride;
   }
 
   // Returns the mask of a row of the block, from a key of the tile on.
   MLA_DEVICE MaskRow row(const Problem& p, int index, int first_key) const {
+    const Divisor& heads = p.queries.heads_per_kv;
     const int later = index - extent.first_rows;
-    const int token = later < 0 ? 0 : 1 + p.queries.heads_per_kv.quotient(later);
-    return {of_token(p, token) + first_key,
+    const int token = later < 0 ? 0 : 1 + heads.quotient(later);
+    return {of_token(p, token) + (index - token * heads.value()) * p.bias.values.head_stride +
+                first_key * bias_value_bytes(p),
             token < int{extent.tokens} ? extent.keys - first_key : 0};
+  }
+
+  // Brings a row into L1, which a prefetch instruction would not, by copying a word of each sector
+  // to `scratch` in smem. Two lanes that are half a warp apart share the row.
+  MLA_DEVICE void touch(const Problem& p, int index, uint32_t scratch) const {
+    constexpr int kWordBytes = 4;
+    MaskRow own = row(p, index, unhoisted_lane_index() / kWarpRows * (kTileKeys / 2));
+    own.values += -reinterpret_cast<uintptr_t>(own.values) % kWordBytes;
+    MLA_NO_UNROLL
+    for (int key = 0; key < min(own.count - 2, kTileKeys / 2); key += kChunkValues)
+      cp_async_bytes<kWordBytes>(scratch, own.values + key * bias_value_bytes(p));
   }
 };
 
@@ -54,10 +80,11 @@ class MaskWalker {
     const Divisor heads = p.queries.heads_per_kv;
     const int covered = clamp(p.bias.q_len - first.token, 0, tokens);
     const int first_rows = min(heads.value() - heads.remainder(split.block.first_row), +kTileKeys);
-    tile_ = {reinterpret_cast<const uint16_t*>(p.bias.values.row(first)) + col,
+    tile_ = {p.bias.values.row(first) + int64_t{col} * bias_value_bytes(p),
              {0, static_cast<uint8_t>(covered), static_cast<uint8_t>(first_rows)}};
     cols_ = p.bias.kv_len - col;
-    is_readable_ = is_mask_aligned(p, col) && col >= 0 && covered == tokens;
+    is_readable_ = has_fp16_mask(p) && p.bias.values.head_stride == 0 && is_mask_aligned(p, col) &&
+                   col >= 0 && covered == tokens;
     if (!run.empty() && (covered < tokens || cols_ < run.end - run.begin))
       p.faults.raise(Fault::kExtent);
   }
@@ -72,7 +99,7 @@ class MaskWalker {
     MaskSummary own(is_readable_ && last >= 0 && col + last + kChunkValues <= cols_);
     MLA_NO_UNROLL
     for (int half = 0; half < 2 * tile_.extent.tokens && !own.is_mixed(); ++half) {
-      const uint16_t* values = tile_.of_token(p, half / 2) + col;
+      const auto* values = reinterpret_cast<const uint16_t*>(tile_.of_token(p, half / 2)) + col;
       MLA_UNROLL
       for (int i = 0; i < kTileKeys / 2; i += kChunkValues)
         own.read(values + min(half % 2 * (kTileKeys / 2) + i, last));
@@ -85,8 +112,8 @@ class MaskWalker {
   MLA_DEVICE bool is_mixed() const { return (mixed_ >> place_ & 1U) != 0; }
   MLA_DEVICE const MaskTile& tile() const { return tile_; }
 
-  MLA_DEVICE void advance() {
-    tile_.values += kTileKeys;
+  MLA_DEVICE void advance(const Problem& p) {
+    tile_.values += kTileKeys * bias_value_bytes(p);
     cols_ -= kTileKeys;
     place_ = (place_ + 1) % kWarpLanes;
   }

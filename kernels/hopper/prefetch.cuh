@@ -16,11 +16,10 @@ MLA_DEVICE void prefetch_query(const Problem& p, RowIndex at, int thread, int th
     prefetch_to_l2(first + byte);
 }
 
-// Prefetches the block's first keys to L2. The PV consumers call it, since they are idle until the
-// first tile is ready.
+// Prefetches the block's first keys to L2. The left PV consumer calls it, since it is idle until
+// the first tile is ready.
 MLA_DEVICE void prefetch_first_keys(const Problem& p, const Schedule& s, uint64_t policy) {
-  constexpr int kWarps = kSides * kGroupWarps;
-  const int turn = lane_index() * kWarps + static_cast<int>(threadIdx.x / kWarpLanes);
+  const int turn = lane_index() * kGroupWarps + warp_in_group();
   gpu::prefetch_first_keys(p, s, turn,
                            [&](const char* row, int bytes) { bulk_prefetch(row, bytes, policy); });
 }

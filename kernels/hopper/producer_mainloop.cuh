@@ -8,6 +8,7 @@
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/sm90/wgmma.cuh"
 #include "kernels/hopper/mask_walker.cuh"
+#include "kernels/hopper/plan_check.cuh"
 
 namespace mla::gpu::hopper {
 
@@ -29,7 +30,7 @@ struct alignas(16) TileLabel {
     kMasked = 2,  // some row does not see a key that is present; the stage has the mask bits
     kStop = 4,    // no tile: the block has no more work
     kBreak = 8,   // with kLast: the next tile starts a fixed-size split with the same Q
-    kMixed = 16,  // with kMasked: the call's fp16 mask must be added
+    kMixed = 16,  // with kMasked: the call's bias must be added
   };
 
   uint16_t present[kGroupWarps];  // one bit a key; an absent key's row is zeros
@@ -78,13 +79,17 @@ MLA_DEVICE KeyRun uniform(KeyRun run) {
 // loaded. If the producer takes a mask, the tiles which that hides are left out, or if they end a
 // split, have no keys.
 template <bool kSparse, bool kIsSimple, class Producer>
-MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer producer) {
+MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, PlanCheck& plan_check,
+                                  Producer producer) {
   // Consumers need not wait for the prior kernel themselves, since they use global memory only
   // after the producer has signaled them.
   wait_for_prior_kernel();
   allow_next_kernel();
   const int warp = uniform(warp_in_group());
   TileScheduler scheduler(p, s, static_cast<int>(blockIdx.y));
+  // The wait for the verdict costs little, since the check leaves the lengths in L1.
+  if (!kSparse && plan_check.is_stale(s)) [[unlikely]]
+    scheduler = TileScheduler(p, plan_check.followed(s), static_cast<int>(blockIdx.y));
   for (;;) {
     Split split{};
     bool found = false;
@@ -163,7 +168,7 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, Producer 
                         flags | (mask.is_mixed() ? TileLabel::kMasked | TileLabel::kMixed : 0U),
                         key, &mask.tile());
         }
-        mask.advance();
+        mask.advance(p);
       } else {
         producer.load(from, slot, kv_head, flags, key);
       }

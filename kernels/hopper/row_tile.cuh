@@ -64,17 +64,18 @@ struct RowTile {
   }
 };
 
-// The barriers of a ring of stages that one producer thread fills.
+// The barriers of a ring of stages.
 template <int kSlots>
 struct StageBarriers {
   Barrier full[kSlots];
   Barrier empty[kSlots];
 
-  // `consumers` is the number of warpgroups that read each stage.
-  MLA_DEVICE void init(int consumers) {
+  // `consumers` is the number of warpgroups that read each stage, and `fillers` that of the threads
+  // that fill it.
+  MLA_DEVICE void init(int consumers, int fillers = 1) {
     MLA_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(1);
+      full[slot].init(fillers);
       empty[slot].init(consumers * kGroupThreads);
     }
   }

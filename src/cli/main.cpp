@@ -37,7 +37,7 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --split none|q|cache|both  --mask none|causal  --window N
                      --shared N
                      --mode invariant|undeclared|fp8_products|int16_products|fast_backward
-                     --bias zeros|random|band  --sinks yes  --softcap N  --table csr
+                     --bias zeros|random|band|per_head  --sinks yes  --softcap N  --table csr
                      --layout padded|head_major|misaligned|misaligned_q
                      --second FORMAT  --second-topk N
                      --overlap PERCENT  --prompt N  --token-room N  --plan fresh|stale  --sms N

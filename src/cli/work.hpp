@@ -38,7 +38,9 @@ struct Work {
       flops += 2 * (visible + second) * (shape.d_qk + shape.d_v) * shape.heads;
       int reach = has_window ? std::min(length, shape.window_left + q_len) : length;
       if (shape.bias.values == harness::BiasValues::kBand) reach /= harness::kBiasBands;
-      if (shape.bias.format != 0) bytes += kWide * length * q_len;
+      if (shape.bias.format != 0)
+        bytes += (shape.bias.format == MLA_FORMAT_FP32 ? 2 * kWide : kWide) * length * q_len *
+                 (shape.bias.by_head ? shape.heads : 1);
       bytes += std::min<double>(reach, visible) * token_bytes(shape) +
                (row_bytes * shape.heads + 4.0 * (shape.topk + shape.second.topk)) * q_len;
       if (second > 0)

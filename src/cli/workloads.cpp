@@ -192,7 +192,11 @@ void read_visibility(const Fields& fields, size_t op, harness::Shape& shape) {
     shape.mask = MLA_MASK_WINDOW;
     shape.window_left = window - 1;
   }
-  if (const size_t bias = fields.choice("bias", {"none", "random", "zeros", "band"}); bias > 0) {
+  constexpr size_t kPerHead = 4;
+  const size_t bias = fields.choice("bias", {"none", "random", "zeros", "band", "per_head"});
+  if (bias == kPerHead) {
+    shape.bias = {.format = MLA_FORMAT_FP32, .multiple = kBlockKeys};
+  } else if (bias > 0) {
     shape.bias = {.format = MLA_FORMAT_FP16,
                   .by_head = false,
                   .values = static_cast<harness::BiasValues>(bias - 1),

@@ -44,6 +44,8 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
   if (step < problem.batch) plan = nullptr;
 
   Schedule schedule = make_schedule(problem, tiling, plan != nullptr ? plan : workspace);
+  if (plan != nullptr && has_plan_notes(problem))
+    schedule.spare_boundaries = reinterpret_cast<SplitBoundary*>(workspace);
   schedule.partials = workspace + layout.partials;
   schedule.partial_max = reinterpret_cast<float*>(workspace + layout.partial_max);
   schedule.scratch = workspace + layout.scratch;
@@ -65,6 +67,16 @@ size_t workspace_bytes(const Context& context, const Problem& problem) {
   const bool may_cascade = problem.prefix.groups > 0 && !problem.is_prefill;
   return WorkspaceLayout::kAlignment + pass_bytes(context, problem) +
          (may_cascade ? TwoPasses::states_bytes(problem) : 0);
+}
+
+size_t scratch_bytes(const Context& context, const AttentionBackward& call) {
+  size_t bytes = 0;
+  for (const Kernel& kernel : kernel_table()) {
+    if (!kernel.serves<AttentionBackward>() || !context.unavailable(kernel).empty()) continue;
+    if (const auto own_bytes = kernel.on<AttentionBackward>().scratch_bytes)
+      bytes = std::max(bytes, own_bytes(call, context.device()));
+  }
+  return bytes;
 }
 
 void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,

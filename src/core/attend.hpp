@@ -8,6 +8,9 @@ namespace mla {
 // Returns a workspace size that is enough for any kernel that the context can run.
 size_t workspace_bytes(const Context& context, const Problem& problem);
 
+// The same for what a backward kernel needs for itself. A call's layout may change its kernel.
+size_t scratch_bytes(const Context& context, const AttentionBackward& call);
+
 void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
                void* stream);
 

@@ -6,7 +6,8 @@
 // batch-invariant mode, boundaries count fixed-size splits instead of tiles: see fixed_splits.hpp.
 //
 // A boundary only says where to stop. Lengths always come from the call itself, so every sorted
-// list divides every batch correctly, and a stale plan is merely slow.
+// list divides every batch correctly, and a stale plan costs only balance. gpu/plan_notes.hpp says
+// how a kernel can tell that its plan is stale.
 #pragma once
 
 #include "kernels/common/attention/problem.hpp"
@@ -26,7 +27,7 @@ struct alignas(16) SplitBoundary {
   int32_t request;
   int32_t group;  // the work item within the request, by KV head, then matrix, then row group
   int32_t tile;
-  int32_t padding = 0;
+  float note = 0;  // no part of the boundary: see gpu/plan_notes.hpp
 
   MLA_INLINE bool same_work_item(const SplitBoundary& other) const {
     return request == other.request && group == other.group;
@@ -44,6 +45,13 @@ struct alignas(16) SplitBoundary {
   }
 };
 
+// Whether a call's plan has notes. The others' loads depend little on their lengths, or not on
+// those alone.
+MLA_INLINE bool has_plan_notes(const Problem& p) {
+  return p.queries.listing == Listing::kNone && p.prefix.pass == Pass::kOnly && !p.invariant &&
+         p.sources[0].pages.lengths != nullptr;
+}
+
 // How one launch is laid over the chip. A worker is a set of blocks that share KV: they read the
 // same tiles at the same time, each for its own query rows, so that DRAM delivers those tiles once.
 struct Schedule {
@@ -55,6 +63,9 @@ struct Schedule {
   int work_item_cost = 0;  // the cost of a work item's prologue and epilogue, in tiles
   int spare_workers = 0;   // see Tiling::spare_blocks
   SplitBoundary* boundaries = nullptr;
+  // Room in the workspace with which a kernel may replace a stale plan. It is null if the call has
+  // just made its plan, or that has no notes.
+  SplitBoundary* spare_boundaries = nullptr;
   int first_request = 0;  // the launch serves requests first_request to end_request
   int end_request = 0;
   bool is_plain = false;   // see Problem::as_plain

@@ -61,6 +61,21 @@ MLA_DEVICE void bulk_add(uint64_t* destination, uint32_t source, int bytes, uint
       : "memory");
 }
 
+// The same for floats.
+MLA_DEVICE void bulk_add(Quad* destination, uint32_t source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      " cp.async.bulk.commit_group;" ::"l"(destination),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
+// Adds four floats to those in global memory, each atomically.
+MLA_DEVICE void add_atomically(Quad* destination, const Quad& terms) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(terms.at[0]),
+               "f"(terms.at[1]), "f"(terms.at[2]), "f"(terms.at[3]));
+}
+
 // Returns once this thread's bulk_add() calls have read their smem.
 MLA_DEVICE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

@@ -174,6 +174,15 @@ MLA_DEVICE void mma_add(Accumulator<128>& d, Descriptor a, Descriptor b) {
             MLA_OUT32("+f", d.values, 32) : "l"(a.bits()), "l"(b.bits()), "n"(int{kUntransposed}))
 }
 
+// d += a^T b, where the rows of both are their depth. Without `adds`, d = a^T b.
+template <class T>
+MLA_DEVICE void mma_add_down(Accumulator<64>& d, Descriptor a, Descriptor b, bool adds) {
+  MLA_WGMMA(T, "%34", "m64n64k16",
+            "{" MLA_FIRST32
+            "}, %32, %33, adds, 1, 1, 1, 1;}" : MLA_OUT32("+f", d.values, 0) : "l"(a.bits()),
+            "l"(b.bits()), "r"(int{adds}))
+}
+
 // NOLINTEND(bugprone-branch-clone)
 
 #undef MLA_IN

@@ -83,7 +83,7 @@ class QkConsumer {
       const MaskRow row = mask.row(p_, query_row(lane, i), warp_ * kWarpRows + lane / 4);
       MLA_UNROLL
       for (int half = 0; half < 2; ++half)
-        scores.at(half, i) = row.add(p_, scores.at(half, i), half * kBandRows);
+        scores.at(half, i) = gpu::add_mask(p_, scores.at(half, i), row.read(half * kBandRows));
     }
   }
 

@@ -31,14 +31,20 @@ static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGro
                   64 * 1024,
               "the warpgroups share out the SM's whole register file");
 
-// Prefetches the first two KV tiles to L2, with one box from each of the PV consumers' eight warps.
+// Prefetches the first two KV tiles to L2. Each half of each warp of a warpgroup finds one box.
 MLA_DEVICE void prefetch_first_boxes(const Problem& p, const Schedule& s,
                                      const QuantizedMap& codes) {
-  const auto warp = static_cast<int>(threadIdx.x / kWarpLanes);
-  const KeySlot slot = first_slot(p, s, warp);
-  const BoxOrigin box{0, uniform(slot.token), 0, uniform(slot.page), 0};
-  if (uniform(slot.page) >= 0 && has_prefetch_turn(s, warp) && elect_one())
-    tma_prefetch(codes.map, box, codes.policy);
+  const int warp = uniform(warp_in_group());
+  const KeySlot slot = first_slot(p, s, warp + lane_index() / kWarpRows * kGroupWarps);
+  MLA_NO_UNROLL
+  for (int tile = 0; tile < 2; ++tile) {
+    const auto of_tile = [&](int own) {
+      return uniform(__shfl_sync(kAllLanes, own, tile * kWarpRows));
+    };
+    const BoxOrigin box{0, of_tile(slot.token), 0, of_tile(slot.page), 0};
+    if (box.at[3] >= 0 && has_prefetch_turn(s, warp + tile * kGroupWarps) && elect_one())
+      tma_prefetch(codes.map, box, codes.policy);
+  }
 }
 
 template <class Formats, int kRows>
@@ -60,13 +66,13 @@ __global__ __launch_bounds__(kThreads,
   if (group == kProducerGroup) {
     shrink_registers<kProducerRegisters>();
     smem.fused_combine.produce_and_prepare(
-        p, s, s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
+        p, s, smem.plan_check, s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
           if (p.queries.sparse()) {
             producer_mainloop<true, is_simple.value>(
-                p, s, Producer<Formats, kRows, true>(p, codes, smem));
+                p, s, smem.plan_check, Producer<Formats, kRows, true>(p, codes, smem));
           } else {
             producer_mainloop<false, is_simple.value>(
-                p, s, Producer<Formats, kRows, false>(p, codes, smem));
+                p, s, smem.plan_check, Producer<Formats, kRows, false>(p, codes, smem));
           }
         });
     return;
@@ -78,6 +84,8 @@ __global__ __launch_bounds__(kThreads,
   } else {
     if (p.queries.sparse()) {
       prefetch_first_queries<kRows>(p, s);
+    } else if (group == kRight) {
+      smem.plan_check.run(p, s);
     } else if (codes.has_prologue_keys) {
       prefetch_first_boxes(p, s, codes);
     } else if (p.aligned) {
@@ -196,14 +204,13 @@ bool is_short_call(const Problem& p, int blocks) {
 
 Tiling tiling(const Problem& p, const Device& device) {
   const int blocks = device.properties().compute_units;
-  const bool has_two_passes = has_unlike_caches(p);
-  int rows = has_two_passes ? kMmaRows / 2 : kMinRows;  // hopper_wgmma has no fewer
+  int rows = has_unlike_caches(p) ? kMmaRows / 2 : kMinRows;  // hopper_wgmma has no fewer
   const int most = !has_full_widths(p)        ? kMaxPaddedRows
                    : is_short_call(p, blocks) ? kMmaRows / 2
                                               : kMmaRows;
   while (rows < min(p.deciding_rows(p.typical_rows()), most)) rows *= 2;
   // The states of two passes follow the blocks' counters in the scratch.
-  const size_t states = has_two_passes ? TwoPasses::states_bytes(p) : 0;
+  const size_t states = needs_two_passes(p) ? TwoPasses::states_bytes(p) : 0;
   // A work item's prologue and epilogue take about as long as two tiles.
   return {rows,
           blocks,
@@ -216,7 +223,7 @@ Tiling tiling(const Problem& p, const Device& device) {
 // Two passes follow the plan of the one with the longer lists.
 void plan(const Launch& launch) {
   const Problem& p = launch.problem;
-  if (!has_unlike_caches(p)) return gpu::plan(launch);
+  if (!needs_two_passes(p)) return gpu::plan(launch);
   const int longer = p.sources[1].selection.topk > p.sources[0].selection.topk ? 1 : 0;
   run_on(only_cache(p, longer), launch, gpu::plan);
 }
@@ -255,6 +262,7 @@ void launch_once(const Launch& launch) {
 
 void attend(const Launch& launch) {
   if (!has_unlike_caches(launch.problem)) return launch_once(launch);
+  if (!needs_two_passes(launch.problem)) return wgmma_kernel().on().attend(launch);
   const TwoPasses passes(
       launch.problem,
       launch.schedule.scratch + launch.device.properties().compute_units * kCounterBytes);

@@ -59,6 +59,7 @@ struct SharedStorage {
   Barrier normalizers_full[kOpenSplits];
   Barrier queries_issued;
   FusedCombine fused_combine;
+  PlanCheck plan_check;
   RowView views[kMmaRows];  // each row's mask, for the producer alone
 
   // See QueryStore::convert. With 16 rows, two warps each find a row's exponent in half of it.
@@ -79,6 +80,7 @@ struct SharedStorage {
     MLA_UNROLL
     for (Barrier& barrier : normalizers_full) barrier.init(kGroupThreads);
     queries_issued.init(kGroupThreads);
+    plan_check.init();
   }
 
   // Zeroes the tiles, since no copy of a single row writes its padding. The whole block must call

@@ -1,5 +1,6 @@
-// Two caches whose formats no one kernel reads, such as bf16 beside FP8. Each cache then gets a
-// pass of its own kernel, and a third launch merges their states. Both passes follow one plan.
+// Two caches that hopper_quantized cannot read together, such as bf16 beside FP8. Either
+// hopper_wgmma dequantizes one of them as it loads it, or each gets a pass of its own kernel and a
+// third launch merges their states. Both passes follow one plan.
 #pragma once
 
 #include "kernels/common/kernel.hpp"
@@ -15,6 +16,16 @@ inline bool has_unlike_caches(const Problem& p) {
   if (p.source_count == 1 || (is_16_bit(first.format) && is_16_bit(second.format))) return false;
   return !packing_of(first.format).is_block() || !packing_of(second.format).is_block() ||
          (first.scheme.scale == Code::kFloat) != (second.scheme.scale == Code::kFloat);
+}
+
+// Whether the call has two such caches, and hopper_wgmma cannot read them either. That takes a bf16
+// cache beside a 512-wide one whose values bf16 holds exactly: see wgmma/fp8_rows.cuh.
+inline bool needs_two_passes(const Problem& p) {
+  const auto suits = [](const QuantizedTensor& rows) {
+    return rows.format == Format::kBf16 ||
+           (rows.scheme.latent == Code::kE4m3 && rows.scheme.scale == Code::kE8m0);
+  };
+  return has_unlike_caches(p) && !(suits(p.sources[0].rows) && suits(p.sources[1].rows));
 }
 
 // Returns the call with only one of its caches. The mask applies to the first alone.

@@ -50,24 +50,29 @@ __global__ __launch_bounds__(kThreads,
     // Multicast serves long calls, whose mainloop is faster without a second copy for simple calls
     // in the kernel.
     smem.fused_combine.produce_and_prepare(
-        p, s, !kMulticast && !OwnProducer::kTakesMask && s.is_simple,
+        p, s, smem.plan_check, !kMulticast && !OwnProducer::kTakesMask && s.is_simple,
         [&](auto is_simple) __attribute__((always_inline)) {
-          producer_mainloop<kKeys == Keys::kListed, is_simple.value>(p, s,
-                                                                     OwnProducer(p, maps, smem));
+          constexpr bool kDequantizes =
+              kCanDequantize<T, W, kKeys, Consumers::kSwapAb> && !is_simple.value;
+          producer_mainloop<kKeys == Keys::kListed, is_simple.value>(
+              p, s, smem.plan_check,
+              Producer<W, kKeys, Consumers::kSwapAb, kDequantizes>(p, s, maps, smem));
         });
   } else {
     if (group == kQkGroup) {
-      OwnProducer(p, maps, smem).load_prologue_queries(s);
+      OwnProducer(p, s, maps, smem).load_prologue_queries();
       grow_registers<kQkRegisters>();
       typename Consumers::template QkConsumer<T, W, kKeys>(p, s, smem,
                                                            kKeys != Keys::kListed && maps.usable)
           .mainloop();
       FusedCombine::join_as_qk_consumer();
     } else {
-      if (!has_prologue_keys) {
+      if (group == kRight) {
+        if constexpr (kKeys != Keys::kListed) smem.plan_check.run(p, s);
+      } else if (has_prologue_keys) {
+        OwnProducer(p, s, maps, smem).load_prologue_keys();
+      } else {
         prefetch_first_keys(p, s, maps.policy);
-      } else if (group == 0) {
-        OwnProducer(p, maps, smem).load_prologue_keys(s);
       }
       grow_registers<kPvRegisters>();
       PvConsumer<typename Consumers::template PvProduct<T, W>>(p, s, smem, group)
@@ -148,8 +153,10 @@ const char* limits_16_bit(const Problem& p) {
       return "a key is not a multiple of 64 columns that include V, and then a RoPE part of at "
              "most 64";
   }
-  if (p.bias.exists() && (!can_add_mask(p) || p.bias.values.head_stride != 0))
-    return "the bias is not an fp16 mask that all heads share";
+  if (p.bias.exists() && p.queries.sparse()) return "the call has both a bias and lists";
+  if (Consumers::kSwapAb && p.bias.exists() && !has_fp16_mask(p)) return "the bias is not fp16";
+  if (has_fp16_mask(p) && !can_add_mask(p))
+    return "the softmax scale is too small for an fp16 bias";
   // Tiles are aligned to pages, so the first tile's mask would start before its row of the bias.
   if (p.bias.exists() && p.sources[0].pages.starts != nullptr)
     return "the call has both a bias and kv_starts";

@@ -17,7 +17,7 @@
 
 namespace mla::gpu::hopper {
 
-// kPagedMasked is for calls with an fp16 mask. With kListed, every row sees every key of a tile.
+// kPagedMasked is for calls with a bias. With kListed, every row sees every key of a tile.
 enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed };
 
 // The widths of a kernel variant's tiles. With kIsPadded a call may be narrower, and the producer
@@ -109,6 +109,7 @@ struct SharedStorage {
 
   Staging stagings[kSides * kGroupWarps];
   FusedCombine fused_combine;
+  PlanCheck plan_check;
 
   TileLabel labels[kStages];
   uint64_t seen[kStages][kMmaRows];  // each row's mask bits, if the label has kMasked
@@ -117,9 +118,8 @@ struct SharedStorage {
   OpenSplit splits[kOpenSplits];
   RowView views[kMmaRows];    // each row's mask, for the producer alone
   bool has_prologue_queries;  // the QK consumer has loaded the first split's Q
-  bool
-      // A PV consumer has loaded a warp's rows of the first KV tile.
-      has_prologue_keys[kGroupWarps];
+  // A PV consumer has loaded a warp's rows of the first KV tile.
+  bool has_prologue_keys[kGroupWarps];
 
   Barrier prologue_issued;  // protects the two flags above
   Barrier full[kStages][kSides];
@@ -128,7 +128,7 @@ struct SharedStorage {
   // With multicast, counts both blocks, since each writes to the other's smem.
   Barrier empty[kStages][kSides];
 
-  const uint16_t* mask_values[kStages];  // see MaskTile; set if the label has kMixed
+  const char* mask_values[kStages];  // see MaskTile; set if the label has kMixed
 
   // Returns the room of a tile's side as a half of the variant's width.
   template <class W>
@@ -150,6 +150,7 @@ struct SharedStorage {
       }
     }
     prologue_issued.init(prologue_groups * kGroupThreads);
+    plan_check.init();
     publish_barriers();
   }
 };

@@ -8,17 +8,23 @@
 
 #include "kernels/hopper/prefetch.cuh"
 #include "kernels/hopper/tensor_map.hpp"
-#include "kernels/hopper/wgmma/pipeline.cuh"
+#include "kernels/hopper/wgmma/fp8_rows.cuh"
 
 namespace mla::gpu::hopper {
 
-template <class W, Keys kKeys, bool kSwapAb>
+// The variant whose producer also takes a cache that Fp8Rows can read.
+template <class T, class W, Keys kKeys, bool kSwapAb>
+inline constexpr bool kCanDequantize =
+    std::is_same_v<T, Bf16> && kKeys == Keys::kListed && !W::kHasRope && !kSwapAb;
+
+template <class W, Keys kKeys, bool kSwapAb, bool kDequantizes = false>
 class Producer {
   static constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
 
  public:
-  MLA_DEVICE Producer(const Problem& p, const CacheMaps& maps, SharedStorage& smem)
-      : p_(p), maps_(maps), smem_(smem), warp_(uniform(warp_in_group())) {}
+  MLA_DEVICE Producer(const Problem& p, const Schedule& s, const CacheMaps& maps,
+                      SharedStorage& smem)
+      : p_(p), s_(s), maps_(maps), smem_(smem), warp_(uniform(warp_in_group())) {}
 
   // A block of a multicast cluster must load its share of the keys even if it has no query rows.
   static constexpr bool kNeedsEverySplit = kMulticast;
@@ -52,10 +58,10 @@ class Producer {
   // Loads the first split's Q, so that it need not wait for the tile scheduler, nor the first keys
   // for it. The QK consumer calls this before its mainloop. Each warp puts its rows where open()
   // would.
-  MLA_DEVICE void load_prologue_queries(const Schedule& s) {
+  MLA_DEVICE void load_prologue_queries() {
     const RowBlock block =
-        first_rows(p_, s, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
-    const bool fetches = any_lane(block.rows > 0);
+        first_rows(p_, s_, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
+    const bool fetches = any_lane(block.rows > 0) && !smem_.plan_check.is_stale(s_);
     if (warp_ == 0 && elect_one()) smem_.has_prologue_queries = fetches;
     smem_.prologue_issued.arrive();
     if (fetches) {
@@ -72,21 +78,18 @@ class Producer {
   // Starts the TMA loads of the first KV tile, as load() would. A PV consumer calls this before its
   // mainloop. Each warp first prefetches a guess at its keys to L2, since the prior kernel may take
   // a while yet.
-  MLA_DEVICE void load_prologue_keys(const Schedule& s) {
+  MLA_DEVICE void load_prologue_keys() {
     Box box{};
     MLA_NO_UNROLL
     for (bool is_guess = true;; is_guess = false) {
-      const KeySlot slot = first_slot(p_, s, warp_);
+      const KeySlot slot = first_slot(p_, s_, warp_);
       box = {uniform(slot.page), uniform(slot.token) / kBandRows, 0};
       if (!is_guess) break;
-      if (box.page >= 0 && has_prefetch_turn(s, warp_) && elect_one()) {
-        prefetch(box, kLeft);
-        if constexpr (kHasRope) tma_prefetch(maps_.rope, rope_origin(box), maps_.policy);
-        prefetch(box, kRight);
-      }
+      if (box.page >= 0 && has_prefetch_turn(s_, warp_) && elect_one()) prefetch_tile(box);
       wait_for_prior_kernel();
     }
     cursor_ = cursor_.next();
+    if (smem_.plan_check.is_stale(s_)) box.page = -1;
     if (elect_one()) {
       if (box.page >= 0) {
         fetch_left(box);
@@ -120,11 +123,21 @@ class Producer {
       smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
       smem_.seen[cursor_.stage][lane_row()] = smem_.views[lane_row()].seen(first_key);
+    // The QK consumer has few loads in flight, so it must find its bias in L1. It writes the
+    // stage's factors only after the tile has landed.
+    if (kTakesMask && !kSwapAb && (flags & TileLabel::kMixed) != 0) {
+      mask->touch(p_, lane_row(), smem_address(&smem_.factors[cursor_.stage][lane_row()]));
+      smem_.full[cursor_.stage][kLeft].await_chunks();
+    }
     if (kTakesMask && warp_ == 0 && elect_one()) {
       smem_.mask_values[cursor_.stage] = mask->values;
       smem_.labels[cursor_.stage].mask = mask->extent;
     }
     if (elect_one()) smem_.labels[cursor_.stage].present[warp_] = present;
+    if (kDequantizes && !is_16_bit(source.rows.format)) {
+      dequantize_tile(Fp8Rows(source.rows, {slot.page, slot.token, kv_head}, present, warp_));
+      return;
+    }
     if (!by_tma) {
       gather_tile(source.rows.row({slot.page, slot.token, kv_head}), present, kEvictNormal);
       return;
@@ -235,6 +248,12 @@ class Producer {
     tma_prefetch(maps_.halves, origin(box, side), maps_.policy);
   }
 
+  MLA_DEVICE void prefetch_tile(Box box) const {
+    prefetch(box, kLeft);
+    if constexpr (kHasRope) tma_prefetch(maps_.rope, rope_origin(box), maps_.policy);
+    prefetch(box, kRight);
+  }
+
   // Fills the warp's tile rows, where lane r gives the address of row r. Rows whose bit in
   // `present` is clear get zeros.
   template <int kRows = kWarpRows>
@@ -244,6 +263,19 @@ class Producer {
     acquire_right();
     gather_right<kRows>(mine, present, policy);
     publish_gathered(kRight);
+    cursor_ = cursor_.next();
+  }
+
+  MLA_DEVICE void dequantize_tile(const Fp8Rows& rows) {
+    rows.fetch(smem_.halves[cursor_.half(kLeft)], kLeft);
+    acquire_right();
+    rows.fetch(smem_.halves[cursor_.half(kRight)], kRight);
+    MLA_NO_UNROLL
+    for (int side = 0; side < kSides; ++side) {
+      side == kLeft ? cp_async_wait<1>() : cp_async_wait<0>();
+      rows.dequantize(smem_.halves[cursor_.half(side)], side);
+      publish(static_cast<Side>(side), 0);
+    }
     cursor_ = cursor_.next();
   }
 
@@ -297,6 +329,7 @@ class Producer {
   }
 
   const Problem& p_;
+  const Schedule& s_;
   const CacheMaps& maps_;
   SharedStorage& smem_;
   int warp_;

@@ -86,9 +86,10 @@ class QkConsumer {
   static_assert(kSmemSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
   template <int kAtoms>
-  MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int step) {
-    return hopper::fragment_address(part, warp_in_group() * kWarpRows + lane_index() % kWarpRows,
-                                    lane_index(), step);
+  MLA_DEVICE static uint32_t fragment_address(const Part<kAtoms>& part, int thread, int step) {
+    const int lane = thread % kWarpLanes;
+    const int warp = thread / kWarpLanes;
+    return hopper::fragment_address(part, warp * kWarpRows + lane % kWarpRows, lane, step);
   }
 
   MLA_DEVICE TileLabel label(int stage) const { return smem_.labels[stage].read(); }
@@ -130,14 +131,16 @@ class QkConsumer {
 
   MLA_DEVICE void take_queries() {
     wait_for(kRight);
+    // With a mask, there are no registers for the addresses that the compiler would hoist.
+    const int thread = kTakesMask ? unhoisted_thread_in_group() : thread_index() % kGroupThreads;
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Fragment fragment =
-          load_fragment(at_step<W>(smem_, cursor_, step, [](const auto& part, int within) {
-            return fragment_address(part, within);
+          load_fragment(at_step<W>(smem_, cursor_, step, [&](const auto& part, int within) {
+            return fragment_address(part, thread, within);
           }));
       if (step < kSmemSteps) {
-        store_fragment(fragment_address(smem_.q_rest, step), fragment);
+        store_fragment(fragment_address(smem_.q_rest, thread, step), fragment);
       } else {
         q_[step - kSmemSteps] = fragment;
       }
@@ -204,10 +207,17 @@ class QkConsumer {
       if ((tile.flags & TileLabel::kMasked) != 0) seen &= smem_.seen[cursor_.stage][own_row(half)];
       scores.hide(half, 0, seen);
     }
-    if (kTakesMask && (tile.flags & TileLabel::kMixed) != 0) add_mask(scores);
+    if (kTakesMask && (tile.flags & TileLabel::kMixed) != 0) add_bias(scores);
   }
 
-  MLA_DEVICE void add_mask(Scores& scores) const {
+  // A bias with the range of a float could overflow in the unit of scores. So with such a one,
+  // apply_mask() turns the scores into logits.
+  MLA_DEVICE bool is_bias_wide() const { return kTakesMask && p_.bias.code != Code::kFp16; }
+
+  // The factor from what apply_mask() leaves to a logit.
+  MLA_DEVICE float scale() const { return is_bias_wide() ? 1.0F : p_.scale_log2; }
+
+  MLA_DEVICE void add_bias(Scores& scores) const {
     MLA_UNROLL
     for (int half = 0; half < 2; ++half) {
       // Nothing here may be kept from before, since the mainloop has no registers for it.
@@ -216,22 +226,54 @@ class QkConsumer {
       const MaskTile mask{smem_.mask_values[cursor_.stage], smem_.labels[cursor_.stage].mask};
       const MaskRow row = mask.row(p_, block_row(thread / kWarpLanes, half, thread / 4 % kBandRows),
                                    thread % 4 * 2);
-      // For the same reason, this loop rotates the scores instead of being unrolled.
-      MLA_NO_UNROLL
-      for (int key = 0; key < kTileKeys; key += value_column(2)) {
-        const float masked[2] = {row.add(p_, scores.at(half, 0), key),
-                                 row.add(p_, scores.at(half, 1), key + 1)};
+      if (!any_lane(row.count > 0)) {
         MLA_UNROLL
         for (int i = 0; i < Scores::kPerRow; ++i)
-          scores.at(half, i) = i + 2 < Scores::kPerRow ? scores.at(half, i + 2) : masked[i % 2];
+          scores.at(half, i) *= is_bias_wide() ? p_.scale_log2 : 1;
+      } else if (p_.bias.code == Code::kFloat) {
+        add_row<uint32_t>(scores, half, row);
+      } else {
+        add_row<uint16_t>(scores, half, row);
       }
     }
+  }
+
+  // The mainloop has no registers for unrolling this loop, so it rotates the scores.
+  template <class Word>
+  MLA_DEVICE void add_row(Scores& scores, int half, MaskRow row) const {
+    constexpr int kAtOnce = 4;
+    MLA_NO_UNROLL
+    for (int turn = 0; turn < Scores::kPerRow / kAtOnce; ++turn) {
+      uint32_t bits[kAtOnce];
+      MLA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) bits[i] = row.read<Word>(value_column(i));
+      materialize(bits[0], bits[1], bits[2], bits[3]);  // so that no load waits for another
+      row = {row.values + value_column(kAtOnce) * sizeof(Word), row.count - value_column(kAtOnce)};
+      float biased[kAtOnce];
+      MLA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float wide = bit_cast<float>(bits[i] << (32 - 8 * sizeof(Word)));
+        biased[i] = with_bias(scores.at(half, i),
+                              sizeof(Word) == 4 || is_bias_wide() ? wide : Fp16::decode(bits[i]));
+      }
+      MLA_UNROLL
+      for (int i = 0; i < Scores::kPerRow; ++i)
+        scores.at(half, i) =
+            i + kAtOnce < Scores::kPerRow ? scores.at(half, i + kAtOnce) : biased[i % kAtOnce];
+    }
+  }
+
+  MLA_DEVICE float with_bias(float score, float bias) const {
+    const float sum =
+        fmaf(bias, kLog2e * fast_reciprocal(scale()), score * (is_bias_wide() ? p_.scale_log2 : 1));
+    // Frameworks hide keys with the lowest float, which must not overflow.
+    return fminf(score, bias) == -kInfinity ? -kInfinity : max_keeping_nan(sum, -FLT_MAX);
   }
 
   // Returns the largest logit in the lane's share of a row.
   MLA_DEVICE float largest_logit(Scores& scores, int half) const {
     return rounded_logit(max_of<Scores::kPerRow>([&](int i) { return scores.at(half, i); }),
-                         p_.scale_log2);
+                         scale());
   }
 
   // Whether any row of the warp may need a new reference, or centering.
@@ -257,7 +299,7 @@ class QkConsumer {
     const float reference = fmaxf(row.softmax.reference, tile_max);
     const float factor = row.softmax.move_reference(reference);
     row.rounded_sum *= factor;
-    const float limit = (reference + Rule::kCeiling) * fast_reciprocal(p_.scale_log2);
+    const float limit = (reference + Rule::kCeiling) * fast_reciprocal(scale());
     // `top` misses a negative maximum, so a call that wants max logits has those from here.
     const bool may_lag = p_.max_logits.data != nullptr ? reference >= 0 : limit > 0;
     row.limit = may_lag && !is_huge(reference) ? bit_cast<int>(limit) : INT32_MIN;
@@ -279,7 +321,7 @@ class QkConsumer {
         auto& softmax = rows[half].softmax;
         factors[half] = Rule::kFalls ? softmax.advance(tiles[half], row_maxima[half])
                                      : raise_reference(rows[half], tiles[half].max);
-        scores.center_row(half, softmax, p_.scale_log2);
+        scores.center_row(half, softmax, scale());
       }
     }
     MLA_UNROLL
@@ -298,13 +340,15 @@ class QkConsumer {
       for (int word = 0; word < 4; ++word) {
         Row& row = rows[word % 2];
         const int i = step * 4 + word / 2 * 2;
-        const float low = row.softmax.add(scores.at(word % 2, i), p_.scale_log2);
-        const float high = row.softmax.add(scores.at(word % 2, i + 1), p_.scale_log2);
+        const float low = row.softmax.add(scores.at(word % 2, i), scale());
+        const float high = row.softmax.add(scores.at(word % 2, i + 1), scale());
         const uint32_t pair = weights.words[word] = T::encode_pair(low, high);
         if constexpr (kSumsRounded)
           row.rounded_sum += T::decode(static_cast<uint16_t>(pair)) + T::decode(pair >> 16);
       }
-      store_fragment(fragment_address(smem_.ropes[cursor_.stage], step), weights);
+      store_fragment(
+          fragment_address(smem_.ropes[cursor_.stage], thread_index() % kGroupThreads, step),
+          weights);
     }
   }
 
@@ -313,7 +357,7 @@ class QkConsumer {
   MLA_DEVICE float max_logit(const Row& row) const {
     if constexpr (Rule::kFalls) return row.softmax.max_logit;
     const float reference = row.softmax.reference;
-    return reference >= 0 ? bit_cast<float>(row.top) * p_.scale_log2 : reference;
+    return reference >= 0 ? bit_cast<float>(row.top) * scale() : reference;
   }
 
   // Finishes a split's softmax. At a break, the next tile's Q K^T publishes the last tile, as it
