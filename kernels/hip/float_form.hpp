@@ -1,5 +1,5 @@
 // The float form of the portable kernel, for calls that 16-bit matrix instructions cannot serve
-// exactly, and for soft-capping. Its functions are those of a kernel's Steps.
+// exactly. Its functions are those of a kernel's Steps.
 #pragma once
 
 #include "kernels/common/kernel.hpp"
@@ -7,7 +7,7 @@
 namespace mla::gpu::hip::floats {
 
 inline bool is_needed(const Problem& p) {
-  return p.q.format == Format::kFloat || p.has_float_output || p.softcap_log2 > 0 ||
+  return p.q.format == Format::kFloat || p.has_float_output ||
          p.sources[0].rows.format == Format::kQ8 || p.sources[1].rows.format == Format::kQ8;
 }
 

@@ -172,7 +172,7 @@ struct Compiled {
 // Whether the one form for wide keys can serve a call.
 inline bool suits_wide_form(const Problem& p) {
   return p.is_all_16_bit() && has_widths<WideWidths>(p) && has_whole_slices(p) &&
-         !p.bias.exists() && p.queries.listing != Listing::kBlocks;
+         !p.bias.exists() && p.softcap_log2 == 0 && p.queries.listing != Listing::kBlocks;
 }
 
 // Returns the kind of form that serves a call. form_for() then chooses its rows.
@@ -183,7 +183,7 @@ inline Keys keys_of(const Problem& p) {
   const bool has_352_layout =
       p.sources[0].rows.scheme.has_352_layout || p.sources[1].rows.scheme.has_352_layout;
   if (!has_whole_slices(p) || has_352_layout || (p.bias.exists() && !takes_bias) ||
-      p.queries.listing == Listing::kBlocks)
+      p.softcap_log2 > 0 || p.queries.listing == Listing::kBlocks)
     return general;
   if (p.is_all_16_bit() && has_widths<ExpandedWidths>(p))
     return takes_bias ? Keys::kMaskedExpanded : Keys::kExpanded;

@@ -150,20 +150,24 @@ class GeneralAttention {
   }
 
   MLA_DEVICE void apply_softmax(Scores (&scores)[1], int first_key) {
-    accumulator_.apply_softmax(scores, Logits(p_, p_.bias.exists() ? 1 : scale_log2_),
+    const bool has_logits = p_.bias.exists() || p_.softcap_log2 > 0;
+    accumulator_.apply_softmax(scores, Logits(p_, has_logits ? 1 : scale_log2_),
                                [&](int row, LineWeights& line) MLA_INLINE_LAMBDA {
                                  hide_unseen(line, smem_.views[row], first_key);
-                                 if (p_.bias.exists()) add_bias(row, first_key, line);
+                                 if (has_logits) to_logits(row, first_key, line);
                                });
   }
 
-  // Turns scores into logits and adds the bias. The loop rotates the array instead of being
+  // Turns scores into logits, with any cap and bias. The loop rotates the array instead of being
   // unrolled, to keep the code small.
-  MLA_DEVICE void add_bias(int row, int first_key, LineWeights& scores) const {
-    const bool is_mixed = !has_fp16_mask(p_) || smem_.mask.is_mixed(first_key);
+  MLA_DEVICE void to_logits(int row, int first_key, LineWeights& scores) const {
+    const bool is_mixed =
+        p_.bias.exists() && (!has_fp16_mask(p_) || smem_.mask.is_mixed(first_key));
     MLA_NO_UNROLL
     for (int turn = 0; turn < kLaneKeys; ++turn) {
       float logit = scores[0] * scale_log2_;
+      if (p_.softcap_log2 > 0 && logit != -kInfinity)
+        logit = soft_capped(logit, p_.softcap_log2, [](float x) { return fast_exp2(x); });
       if (is_mixed && logit != -kInfinity)
         logit = split_.add_bias(p_, logit, row, first_key + key_of(turn));
       MLA_UNROLL
