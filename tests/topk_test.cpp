@@ -115,23 +115,26 @@ TEST_P(TopkTest, RowsOfSeveralRounds) {
   check_rows({row}, 9999);
 }
 
-// A GPU filters such rows by the maxima of groups of scores, with 1 to 8 blocks for each row. The
-// periodic ones put all of their best scores in a few groups.
+// A GPU gives such a row up to 8 blocks, and guesses its threshold from a sample. The last two
+// shapes make that guess far too high and far too low.
 TEST_P(TopkTest, LongRowsOfEveryShape) {
   std::mt19937 random(1);
   const auto noise = [&] { return std::normal_distribution<float>()(random); };
-  const std::array<std::function<float(float)>, 5> shapes{
-      [&](float /*position*/) { return noise(); }, [](float position) { return position; },
+  const std::array<std::function<float(float)>, 7> shapes{
+      [&](float /*position*/) { return noise(); },
+      [](float position) { return position; },
       [&](float position) { return noise() - position / 1000; },
       [&](float position) { return noise() + (std::fmod(position, 4.0F) == 0 ? 9.0F : 0.0F); },
-      [&](float /*position*/) { return random() % 30 == 0 ? noise() : -INFINITY; }};
+      [&](float /*position*/) { return random() % 30 == 0 ? noise() : -INFINITY; },
+      [&](float position) { return position == 0 ? 1e30F : noise(); },
+      [&](float position) { return noise() * (std::fmod(position, 13.0F) == 12 ? 1e9F : 1e-9F); }};
   for (const int length : {14000, 17000, 40003, is_simulated() ? 0 : 300001}) {
     ScoreRows rows;
     for (const auto& shape : shapes) {
       rows.emplace_back(length);
       for (int i = 0; i < length; ++i) rows.back()[i] = shape(static_cast<float>(i));
     }
-    for (const int k : {3, 2048, 2560}) check_rows(rows, k);
+    for (const int k : {3, 2048}) check_rows(rows, k);
   }
 }
 

@@ -37,7 +37,7 @@ void list_row(const Topk& t, int row) {
   for (int position = 0; position < std::ssize(scores) && count < t.k; ++position) {
     const uint32_t rank = rank_of(scores[position]);
     if (threshold.is_below(rank) || (threshold.holds(rank) && within++ < threshold.wanted()))
-      list[count++] = t.tables != nullptr ? t.slot(row, position) : position;
+      list[count++] = t.tables != nullptr ? t.slot(t.tables[row], position) : position;
   }
   std::fill(list + count, list + t.k, -1);
   if (t.counts != nullptr) t.counts[row] = count;

@@ -1,165 +1,215 @@
-// An exact radix select by one block of a GPU, which reads its scores again in every pass. Each
-// thread has the counts of four digits. The last pass leaves each thread a run of indices as bits,
-// so that the list comes out in order.
+// An exact radix select of one row by the blocks of a cluster, each of which has a share of the
+// row.
 //
-// Smem holds those counts, the waves' sums, and the digit that a pass has found. The barriers of a
-// pass separate counting, summing, and finding that digit.
+// A block takes its share in rounds of kOwn scores for each thread. If there is only one round, the
+// scores stay in registers, and the row is read once. A sample of the row places the first pass's
+// digits, so that two passes mostly settle the threshold. The passes also tell each block how many
+// scores the blocks before it choose, so it then writes its part of the list alone.
+//
+// Smem holds two histograms that the passes use in turn, and what the latest pass found. A pass has
+// the barriers of ClusterHistogram::publish(), and one that publishes `progress`.
 #pragma once
 
-#include "kernels/gpu/block_scan.hpp"
+#include "kernels/gpu/dependent_launch.hpp"
+#include "kernels/gpu/team_sums.hpp"
+#include "kernels/ops/topk/cluster_histogram.hpp"
 #include "kernels/ops/topk/topk.hpp"
 
 namespace mla::gpu {
 
-// The histogram passes of a radix select.
-template <int kDigitBits>
-class RadixPasses {
- public:
-  static constexpr int kOwnDigits = 4;
-  static constexpr int kThreads = (1 << kDigitBits) / kOwnDigits;
-
-  // Narrows `threshold` until it is settled for `length` scores, or at most `slack` more than are
-  // wanted reach its range. count_digits(counts) adds the thread's scores to the histogram.
-  template <class CountDigits>
-  MLA_DEVICE void narrow(Threshold<kDigitBits>& threshold, int length, int slack,
-                         CountDigits count_digits) {
-    const int own = kThreads - 1 - thread_index();
-    counts_[own] = {};
-    __syncthreads();
-    for (int count = length; threshold.is_unsettled(count - slack);) {
-      count_digits(reinterpret_cast<int*>(counts_));
-      __syncthreads();
-      const Vector<int, kOwnDigits> counts = counts_[own];
-      counts_[own] = {};
-      Prefix above = scan_.sum(counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3]);
-      if (above.total <= threshold.wanted()) return;
-      MLA_UNROLL
-      for (int i = kOwnDigits - 1; i >= 0; above.before += counts.at[i--]) {
-        if (above.before < threshold.wanted() && above.before + counts.at[i] >= threshold.wanted())
-          found_ = {own * kOwnDigits + i, above.before, counts.at[i]};
-      }
-      __syncthreads();
-      count = found_.count;
-      threshold.narrow(found_.digit, found_.above);
-    }
-  }
-
- private:
-  // The histogram. Its last few bins may take the scores outside the range, which can be faster
-  // than branching around them.
-  Vector<int, kOwnDigits> counts_[kThreads + kWaveLanes / kOwnDigits];
-  BlockScan<kThreads> scan_;
-  struct {
-    int digit;
-    int above;
-    int count;
-  } found_;
-};
-
-template <int kDigitBits>
+template <int kDigitBits, int kOwn>
 class RowSearch {
+  using Histogram = ClusterHistogram<1 << kDigitBits>;
+  using Range = Threshold<kDigitBits>;
+
+  struct Progress {
+    Range threshold;
+    int earlier_above;  // the scores of earlier blocks that are above its range
+    ClusterCount ties;  // those within it
+    bool is_settled;
+  };
+
  public:
-  static constexpr int kThreads = RadixPasses<kDigitBits>::kThreads;
+  static constexpr int kThreads = Histogram::kThreads;
+  static constexpr int kRoundScores = kOwn * kThreads;
 
   struct SharedStorage {
-    RadixPasses<kDigitBits> passes;
-    BlockScan<kThreads> ties;
-    BlockScan<kThreads> chosen;
+    Histogram histograms[2];
+    BlockScan<kThreads> scans[2];
+    Range first_range;
+    Progress progress;
   };
 
-  MLA_DEVICE RowSearch(SharedStorage& smem, const Topk& t, int row)
-      : smem_(smem),
-        scores_(t.scores + row * t.scores_stride),
-        length_(t.length(row)),
-        threshold_(t.k) {}
-
-  MLA_DEVICE void find_threshold() {
-    smem_.passes.narrow(threshold_, length_, 0,
-                        [&](int* counts) MLA_INLINE_LAMBDA { count_digits(counts); });
-  }
-
-  // Writes the chosen positions in order, and returns their number.
-  MLA_DEVICE int list(int32_t* positions, int k) const {
-    int wanted = threshold_.wanted();
-    int listed = 0;
-    MLA_NO_UNROLL
-    for (int first = 0; first < length_; first += kThreads * kWaveLanes) {
-      const int wave_runs = min(round_up(ceil_div(length_ - first, kThreads), kAtOnce), kWaveLanes);
-      const int begin = first + wave_index() * wave_runs * kWaveLanes;
-      auto [bits, ties] = classify(begin, wave_runs);
-      const Prefix tied = smem_.ties.sum(count_bits(ties));
-      for (int taken = tied.before; ties != 0 && taken < wanted; ++taken, ties &= ties - 1)
-        bits |= ties & -ties;
-      const Prefix chosen = smem_.chosen.sum(count_bits(bits));
-      // More than k can be chosen only if something overwrites the scores during the call.
-      for (int next = listed + chosen.before; bits != 0 && next < k; bits &= bits - 1)
-        positions[next++] = begin + lane_index() * kWaveLanes + lowest_lane(bits);
-      wanted -= tied.total;
-      listed += chosen.total;
-    }
-    return min(listed, k);
+  // Every thread of the cluster must call it. It waits for the prior kernel.
+  MLA_DEVICE static void run(const Topk& t, int row) {
+    smem().histograms[0].clear();
+    __syncthreads();
+    wait_for_prior_kernel();
+    allow_next_kernel();
+    RowSearch search(t, row);
+    search.write_list(search.find_threshold());
+    // The other blocks may still be reading this one's histogram.
+    if (Cluster::blocks() > 1) Cluster::sync();
   }
 
  private:
-  static constexpr int kAtOnce = 8;
-  using Ranks = Vector<uint32_t, kAtOnce>;
+  static constexpr int kWaveScores = kOwn * kWaveLanes;
+  static_assert(kOwn <= kWaveLanes, "each lane lists at most one of its wave's runs of scores");
 
-  // Loads the ranks of the wave's next kAtOnce runs of kWaveLanes scores.
-  MLA_DEVICE Ranks load_ranks(int first) const {
-    const float* own = scores_ + first + lane_index();
-    float scores[kAtOnce];
-    if (first + kAtOnce * kWaveLanes <= length_) {
+  MLA_DEVICE static SharedStorage& smem() { return smem_as<SharedStorage>(); }
+
+  MLA_DEVICE RowSearch(const Topk& t, int row)
+      : t_(t),
+        row_(row),
+        scores_(t.scores + row * t.scores_stride),
+        pages_(t.tables != nullptr ? t.tables[row] : nullptr),
+        length_(t.length(row)) {
+    const int size = round_up(ceil_div(length_, Cluster::blocks()), kWaveScores);
+    share_ = {Cluster::rank() * size, min((Cluster::rank() + 1) * size, length_)};
+  }
+
+  MLA_DEVICE bool is_held() const { return share_.end - share_.begin <= kRoundScores; }
+
+  // Returns where the wave's scores start, in the round that starts at `first`.
+  MLA_DEVICE static int wave_begin(int first) { return first + wave_index() * kWaveScores; }
+
+  // Loads the ranks of the wave's kOwn runs of kWaveLanes scores.
+  MLA_DEVICE void load(int begin) {
+    const float* own = scores_ + begin + lane_index();
+    float scores[kOwn];
+    if (kWaveScores <= share_.end - begin) {
       MLA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) scores[i] = own[i * kWaveLanes];
+      for (int i = 0; i < kOwn; ++i) scores[i] = own[i * kWaveLanes];
     } else {
       MLA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
+      for (int i = 0; i < kOwn; ++i)
         scores[i] =
-            i * kWaveLanes < length_ - first - lane_index() ? own[i * kWaveLanes] : -kInfinity;
+            i * kWaveLanes < share_.end - begin - lane_index() ? own[i * kWaveLanes] : -kInfinity;
     }
-    Ranks ranks;
     MLA_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) ranks.at[i] = rank_of(scores[i]);
-    return ranks;
+    for (int i = 0; i < kOwn; ++i) ranks_[i] = rank_of(scores[i]);
   }
 
-  MLA_DEVICE void count_digits(int* counts) const {
-    const int spare = Threshold<kDigitBits>::kDigits + lane_index();
+  // The highest of a wave's samples is near the threshold, unless much of the row is chosen.
+  MLA_DEVICE Range first_range(float sample) const {
+    const float highest =
+        over_lanes<kWaveLanes>(sample, [](float a, float b) { return fmaxf(a, b); });
+    return length_ / 4 > t_.k ? Range(t_.k, rank_of(highest)) : Range(t_.k);
+  }
+
+  MLA_DEVICE Progress find_threshold() {
+    const float sample = length_ > 0 ? scores_[length_ / kWaveLanes * lane_index()] : 0;
+    if (is_held() && wave_begin(share_.begin) < share_.end) load(wave_begin(share_.begin));
+    Range threshold = first_range(sample);
+    if (thread_index() == 0) {
+      smem().first_range = threshold;
+      smem().progress = {threshold, 0, {}, false};
+    }
     MLA_NO_UNROLL
-    for (int first = wave_index() * kAtOnce * kWaveLanes; first < length_;
-         first += kAtOnce * kThreads) {
-      const Ranks ranks = load_ranks(first);
-      MLA_UNROLL
-      for (const uint32_t rank : ranks.at)
-        atomicAdd(counts + (threshold_.holds(rank) ? threshold_.digit(rank) : spare), 1);
+    for (int pass = 0;; ++pass) {
+      Histogram& histogram = smem().histograms[pass % 2];
+      MLA_NO_UNROLL
+      for (int begin = wave_begin(share_.begin); begin < share_.end; begin += kRoundScores) {
+        if (!is_held()) load(begin);
+        count_digits(threshold, histogram);
+      }
+      histogram.publish();
+      smem().histograms[(pass + 1) % 2].clear();
+      if (wave_index() == 0) advance(histogram, threshold.wanted(), pass == 0);
+      __syncthreads();
+      if (smem().progress.is_settled) return smem().progress;
+      threshold = smem().progress.threshold;
     }
   }
 
-  struct Classes {
-    LaneBits above = 0;
-    LaneBits within = 0;
-  };
-
-  // Classifies the wave's runs of scores. Lane i gets the bits of run i.
-  MLA_DEVICE Classes classify(int begin, int runs) const {
-    Classes own;
-    MLA_NO_UNROLL
-    for (int run = 0; run < runs && begin + run * kWaveLanes < length_; run += kAtOnce) {
-      const Ranks ranks = load_ranks(begin + run * kWaveLanes);
+  // After the first pass few ranks are in the range, so it skips runs that have none.
+  MLA_DEVICE void count_digits(const Range& threshold, Histogram& histogram) const {
+    constexpr int kTogether = 8;
+    MLA_UNROLL
+    for (int first = 0; first < kOwn; first += kTogether) {
+      bool holds_any = false;
       MLA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Classes all{lanes_where(threshold_.is_below(ranks.at[i])),
-                          lanes_where(threshold_.holds(ranks.at[i]))};
-        if (lane_index() - run == i) own = all;
-      }
+      for (int i = first; i < first + kTogether; ++i) holds_any |= threshold.holds(ranks_[i]);
+      if (!any_lane(holds_any)) continue;
+      MLA_UNROLL
+      for (int i = first; i < first + kTogether; ++i)
+        histogram.count(threshold.digit(ranks_[i]), threshold.holds(ranks_[i]));
+    }
+  }
+
+  // One whole wave must call it.
+  MLA_DEVICE static void advance(Histogram& histogram, int wanted, bool is_first) {
+    Progress& progress = smem().progress;
+    // The blocks must agree on the number of passes, even if something overwrites their samples.
+    Range threshold = is_first ? Cluster::in_block(0, smem().first_range) : progress.threshold;
+    const FoundDigit found = histogram.find(wanted);
+    if (lane_index() != 0) return;
+    if (found.digit >= 0) {
+      threshold.narrow(found.digit, found.above.all);
+      progress = {threshold, progress.earlier_above + found.above.earlier, found.own,
+                  !threshold.is_unsettled(found.own.all)};
+    } else if (is_first && threshold.can_fall()) {
+      threshold.fall(found.above.all);
+      progress = {threshold, found.above.earlier, {}, false};
+    } else {
+      progress = {threshold, progress.earlier_above, found.above, true};
+    }
+  }
+
+  // Lane i gets a bit for each rank of the wave's run i that passes the test.
+  template <class Test>
+  MLA_DEVICE LaneBits classify(int begin, Test test) const {
+    LaneBits own = 0;
+    if (begin >= share_.end) return own;
+    MLA_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      const LaneBits run = lanes_where(test(ranks_[i]));
+      if (lane_index() == i) own = run;
     }
     return own;
   }
 
-  SharedStorage& smem_;
+  MLA_DEVICE void write_list(const Progress progress) {
+    const Range& threshold = progress.threshold;
+    int32_t* list = t_.indices + row_ * t_.indices_stride;
+    const int count = t_.k - max(threshold.wanted() - progress.ties.all, 0);
+    const int own = Cluster::rank() * kThreads + thread_index();
+    if (own == 0 && t_.counts != nullptr) t_.counts[row_] = count;
+    MLA_NO_UNROLL
+    for (int i = count + own; i < t_.k; i += Cluster::blocks() * kThreads) list[i] = -1;
+
+    int listed = progress.earlier_above + min(progress.ties.earlier, threshold.wanted());
+    int ties_left = threshold.wanted() - progress.ties.earlier;
+    int scans = 0;  // two take turns, since a scan needs a barrier between its uses
+    MLA_NO_UNROLL
+    for (int first = share_.begin; first < share_.end; first += kRoundScores) {
+      const int begin = wave_begin(first);
+      if (!is_held() && begin < share_.end) load(begin);
+      LaneBits bits = classify(begin, [&](uint32_t rank) { return threshold.is_reached_by(rank); });
+      if (progress.ties.all > threshold.wanted()) [[unlikely]] {
+        LaneBits ties = classify(begin, [&](uint32_t rank) { return threshold.holds(rank); });
+        const Prefix tied = smem().scans[scans++ % 2].sum(count_bits(ties));
+        for (int taken = tied.before; ties != 0 && taken < ties_left; ++taken) ties &= ties - 1;
+        bits &= ~ties;
+        ties_left -= tied.total;
+      }
+      const Prefix chosen = smem().scans[scans++ % 2].sum(count_bits(bits));
+      // More than k can be chosen only if something overwrites the scores during the call.
+      for (int next = listed + chosen.before; bits != 0 && next < t_.k; bits &= bits - 1) {
+        const int position = begin + lane_index() * kWaveLanes + lowest_lane(bits);
+        list[next++] = pages_ != nullptr ? t_.slot(pages_, position) : position;
+      }
+      listed += chosen.total;
+    }
+  }
+
+  const Topk& t_;
+  int row_;
   const float* scores_;
+  const int32_t* pages_;
   int length_;
-  Threshold<kDigitBits> threshold_;
+  Span share_;
+  uint32_t ranks_[kOwn] = {};
 };
 
 }  // namespace mla::gpu

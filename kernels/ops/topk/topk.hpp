@@ -27,9 +27,8 @@ struct Topk {
     return clamp(given, 0, len);
   }
 
-  MLA_INLINE int slot(int row, int position) const {
-    return tables[row][page_size.quotient(position)] * page_size.value() +
-           page_size.remainder(position);
+  MLA_INLINE int slot(const int32_t* pages, int position) const {
+    return pages[page_size.quotient(position)] * page_size.value() + page_size.remainder(position);
   }
 };
 
@@ -46,30 +45,29 @@ MLA_INLINE uint32_t rank_of(float score) {
 template <int kDigitBits>
 class Threshold {
  public:
+  static_assert(kDigitBits >= 8, "a float must hold the other bits of a rank");
   static constexpr int kDigits = 1 << kDigitBits;
 
   MLA_INLINE explicit Threshold(int k) : wanted_(k) {}
 
-  // For scores of which none is under `least` or over `largest`. Its digits are as fine as that
-  // allows.
-  MLA_INLINE Threshold(int k, float least, float largest)
-      : low_(rank_of(least)), span_(max(rank_of(largest), low_) - low_), shift_(0), wanted_(k) {
-    // The exponent of the span as a float is its highest bit, or one more if it rounds up.
-    if (span_ >> kDigitBits > 0)
-      shift_ =
-          static_cast<int>(bit_cast<uint32_t>(static_cast<float>(span_)) >> 23) - 126 - kDigitBits;
-  }
+  // Starts with fine digits around a guess at the k-th rank: five binades under it, and three over.
+  // The last digit has all that is higher. If the range has under k ranks, fall() must follow.
+  MLA_INLINE Threshold(int k, uint32_t guess)
+      : low_(clamp(guess, kLowest + kUnderGuess, +kHighest) - kUnderGuess),
+        span_(kHighest - low_),
+        shift_(kBinadeLog2 + 3 - kDigitBits),
+        wanted_(k) {}
 
   MLA_INLINE int wanted() const { return wanted_; }
-  // The lowest score in the range.
-  MLA_INLINE float least() const {
-    return bit_cast<float>(low_ >= 0x80000000U ? low_ - 0x80000000U : ~low_);
-  }
   MLA_INLINE bool holds(uint32_t rank) const { return rank - low_ <= span_; }
   MLA_INLINE bool is_below(uint32_t rank) const {
     return rank - (low_ + span_ + 1) < kHighest - (low_ + span_);
   }
-  MLA_INLINE int digit(uint32_t rank) const { return static_cast<int>((rank - low_) >> shift_); }
+  // Whether either of those two is true.
+  MLA_INLINE bool is_reached_by(uint32_t rank) const { return rank - low_ <= kHighest - low_; }
+  MLA_INLINE int digit(uint32_t rank) const {
+    return static_cast<int>(min<uint32_t>((rank - low_) >> shift_, kDigits - 1));
+  }
 
   // Whether a range of `count` ranks still needs narrowing.
   MLA_INLINE bool is_unsettled(int count) const { return count > wanted_ && span_ > 0; }
@@ -77,15 +75,30 @@ class Threshold {
   // Narrows the range to one digit. `above` is the number of ranks with higher digits.
   MLA_INLINE void narrow(int digit, int above) {
     const uint32_t skipped = static_cast<uint32_t>(digit) << shift_;
-    low_ += skipped;
-    span_ = min(span_ - skipped, (1U << shift_) - 1);
-    shift_ = max(shift_ - kDigitBits, 0);
-    wanted_ -= above;
+    const uint32_t rest = span_ - skipped;
+    move_to(low_ + skipped, digit == kDigits - 1 ? rest : min(rest, (1U << shift_) - 1), above);
   }
+
+  MLA_INLINE bool can_fall() const { return low_ > kLowest; }
+
+  // Moves the range to all lower ranks. `above` is the number of ranks that it had.
+  MLA_INLINE void fall(int above) { move_to(kLowest, low_ - 1 - kLowest, above); }
 
  private:
   static constexpr uint32_t kLowest = 0x00800000U;   // the rank of the lowest finite score
   static constexpr uint32_t kHighest = 0xff800000U;  // the rank of +infinity
+  static constexpr int kBinadeLog2 = 23;
+  static constexpr uint32_t kUnderGuess = 5U << kBinadeLog2;
+
+  MLA_INLINE void move_to(uint32_t low, uint32_t span, int above) {
+    low_ = low;
+    span_ = span;
+    wanted_ -= above;
+    // With its low bits cleared a span is exact as a float, whose exponent is then its highest bit.
+    const uint32_t high_bits = span >> kDigitBits << kDigitBits;
+    const auto exponent = static_cast<int>(bit_cast<uint32_t>(static_cast<float>(high_bits)) >> 23);
+    shift_ = max(exponent - 126 - kDigitBits, 0);
+  }
 
   uint32_t low_ = kLowest;
   uint32_t span_ = kHighest - kLowest;
