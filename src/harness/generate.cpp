@@ -282,6 +282,13 @@ RandomCase::ByteRange RandomCase::append(size_t source, int request) {
     const std::span values = pool.draw.row(random_, shape_.d_qk);
     if (cache_of(source).format != MLA_FORMAT_FP8_132_SHUFFLED) {
       fill(values, row(pool.keys, page, slot, head), row(pool.ropes, page, slot, head));
+      // Rows are drawn from a few thousand. Unless that is wanted, index keys must not tie so
+      // often.
+      if (cache_of(source).format == MLA_FORMAT_FP8_132 && !shape_.uneven) {
+        const std::span codes = row(pool.keys, page, slot, head).first(shape_.d_qk);
+        for (int turn = 0; turn < 2; ++turn)
+          std::swap(codes[random_() % codes.size()], codes[random_() % codes.size()]);
+      }
       continue;
     }
     std::byte* start = row(pool.keys, page, 0, head).data();

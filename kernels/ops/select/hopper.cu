@@ -2,11 +2,13 @@
 // unless the caller allows FP8 products.
 //
 // A block is one warpgroup. Several share an SM, so that some multiply while the others wait for
-// memory. Each warp loads 32 keys straight into the A operands of two wgmmas, whose columns are the
+// memory. Each warp takes 32 keys at a time as the A operands of two wgmmas, whose columns are the
 // heads of one query.
 //
-// Smem holds the block's queries and weights. The two barriers come before and after they are
-// written.
+// Smem holds the next keys, which each warp copies and reads for itself; the block's runs of rows,
+// which the first barrier publishes; and a run's queries and weights, which have a barrier before
+// and after they are written.
+#include "kernels/gpu/block_scan.hpp"
 #include "kernels/gpu/dependent_launch.hpp"
 #include "kernels/gpu/kernels.hpp"
 #include "kernels/gpu/sm90/wgmma.cuh"
@@ -16,89 +18,141 @@
 namespace mla::gpu::hopper {
 namespace {
 
-constexpr int kMaxRows = 4;
 constexpr int kMaxHeads = 64;
 // An FP8 product keeps about 14 bits of its terms, so one that nearly cancels is coarse. With at
 // least this many heads, that does not show in a score.
 constexpr int kMinFp8Heads = 16;
 constexpr int kQuadLanes = 4;
 constexpr int kRowChunks = kSelectDepth / kChunkBytes;
-constexpr int kLaneChunks = kRowChunks / kQuadLanes;
+constexpr int kKeySteps = kSelectDepth / kStepBytes;  // of an FP8 product
 
 // fp16 operands take more registers.
 MLA_INLINE constexpr int blocks_per_sm(bool is_fp8) { return is_fp8 ? 4 : 3; }
 
+// The query tokens of a block. Their smem must leave room for that many blocks.
+MLA_INLINE constexpr int max_rows(bool is_fp8) { return is_fp8 ? 4 : 3; }
+
 template <int kHeads, bool kIsFp8>
 struct Query {
-  using Codes = Part<kIsFp8 ? 1 : 2, kHeads>;
   using Products = Accumulator<kHeads>;
 
-  Codes codes;
+  Part<kIsFp8 ? 1 : 2, kHeads> codes;
   // Each lane's head weights, in the order of its products.
   Vector<float, Products::kPerRow + 4> weights[kQuadLanes];
 };
 
-// A lane reads 16 adjacent codes of a key, where wgmma expects one word of every four. So the
-// queries' words are transposed to match.
+// A lane has four adjacent codes of every 16 of a key. In fp16, wgmma expects two of every 8, so
+// the queries' columns are permuted to match.
 template <int kHeads, bool kIsFp8>
 MLA_DEVICE void load_query(const Select& s, const RowRun& run, int index,
                            Query<kHeads, kIsFp8>& query) {
+  constexpr int kTurnHeads = kGroupThreads / kRowChunks;
   const int thread = unhoisted_thread_in_group();
+  const int chunk = thread % kRowChunks;
+  const char* first = s.q.latent.row(s.locate(run, index, 0));
+  Chunk chunks[kHeads / kTurnHeads] = {};
   MLA_UNROLL
-  for (int first = 0; first < kHeads; first += kGroupThreads / kRowChunks) {
-    const int head = first + thread / kRowChunks;
-    const int chunk = thread % kRowChunks;
-    const RowIndex at = s.locate(run, index, head);
-    const Chunk words =
-        head < s.heads ? reinterpret_cast<const Chunk*>(s.q.latent.row(at))[chunk] : Chunk{};
-    const auto store = [&](int atom, int place, uint32_t word) {
-      char* to = query.codes.bytes + atom * kAtomBytes + query.codes.chunk_offset(head, place);
-      reinterpret_cast<uint32_t*>(to)[chunk % 4] = word;
+  for (int turn = 0; turn < kHeads / kTurnHeads; ++turn) {
+    if (const int head = turn * kTurnHeads + thread / kRowChunks; head < s.heads)
+      chunks[turn] =
+          load_chunk(reinterpret_cast<const Chunk*>(first + head * s.q.latent.head_stride) + chunk,
+                     kEvictNormal);
+  }
+  const float weight = s.weight(s.locate(run, index, thread));
+  MLA_UNROLL
+  for (int turn = 0; turn < kHeads / kTurnHeads; ++turn) {
+    const auto store = [&](int place, const Chunk& words) {
+      const uint32_t offset =
+          query.codes.chunk_offset(turn * kTurnHeads + thread / kRowChunks, place % kRowChunks);
+      reinterpret_cast<Chunk&>(query.codes.bytes[place / kRowChunks * kAtomBytes + offset]) = words;
     };
-    MLA_UNROLL
-    for (int word = 0; word < 4; ++word) {
-      if constexpr (kIsFp8) {
-        store(0, chunk / 4 * 4 + word, words.at[word]);
-      } else {
-        store(chunk / 4, 2 * word, e4m3_pair_to_fp16(words.at[word], 0));
-        store(chunk / 4, 2 * word + 1, e4m3_pair_to_fp16(words.at[word], 1));
+    if constexpr (kIsFp8) {
+      store(chunk, chunks[turn]);
+    } else {
+      MLA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Chunk pairs;
+        MLA_UNROLL
+        for (int word = 0; word < 4; ++word)
+          pairs.at[word] = e4m3_pair_to_fp16(chunks[turn].at[word], half);
+        store(2 * chunk + half, pairs);
       }
     }
   }
-  const int head = thread;
-  if (head < kHeads)
-    query.weights[head % 8 / 2].at[head / 8 * 2 + head % 2] = s.weight(s.locate(run, index, head));
+  if (const int head = thread; head < kHeads)
+    query.weights[head % 8 / 2].at[head / 8 * 2 + head % 2] = weight;
 }
 
-// The four lanes of a quad share four keys: two rows of each wgmma. Each lane looks one of them up,
-// and writes its scores.
+// A lane's share of its warp's keys as two FP8 operands, and what it needs of its own key.
+struct Codes {
+  Fragment fragments[2][kKeySteps];
+  uint32_t scale;
+  bool is_present;
+};
+
+// The keys that are on their way to a block. The four lanes of a quad share four keys: two rows of
+// each wgmma. Each lane looks one of them up, and writes its scores.
+struct KeyStage {
+  Part<1, kGroupThreads> codes;
+  Vector<const char*, kRowChunks> rows[kGroupThreads / kRowChunks];
+  uint32_t scales[kGroupThreads];
+  bool is_present[kGroupThreads];
+
+  // Returns the index of the lane's own key among the block's keys.
+  MLA_DEVICE static int own_key() {
+    const int thread = unhoisted_thread_in_group();
+    return (thread & -kWarpLanes) + thread % kQuadLanes * kBandRows +
+           thread % kWarpLanes / kQuadLanes;
+  }
+
+  // Eight lanes copy each key, since L2 serves whole lines the fastest.
+  MLA_DEVICE void fetch(const Select& s, int key, KeySlot slot, uint64_t policy) {
+    const int thread = unhoisted_thread_in_group();
+    rows[key % kGroupThreads / kRowChunks].at[key % kRowChunks] =
+        QuantizedRow(s.keys, Select::place_of(slot)).start();
+    is_present[thread] = slot.present();
+    cp_async_bytes<sizeof(uint32_t)>(smem_address(&scales[thread]),
+                                     s.keys.scales.row(Select::place_of(slot)));
+    __syncwarp();
+    const auto band = rows[thread / kRowChunks];
+    const int offset =
+        thread % kRowChunks * (s.keys.scheme.is_shuffled ? kShuffledTokens : 1) * kChunkBytes;
+    const uint32_t first =
+        smem_address(&codes) + codes.chunk_offset(thread & -kBandRows, thread % kRowChunks);
+    MLA_UNROLL
+    for (int row = 0; row < kBandRows; ++row)
+      cp_async_chunk((first ^ row * kChunkBytes) + row * kAtomRowBytes, band.at[row] + offset, true,
+                     policy);
+  }
+
+  // Waits for the keys. The stage may then be filled again.
+  MLA_DEVICE Codes take() const {
+    cp_async_wait_all();
+    __syncwarp();
+    const int thread = unhoisted_thread_in_group();
+    Codes own{{}, scales[thread], is_present[thread]};
+    materialize(own.scale);
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kKeySteps; ++i) {
+      const int row = (thread & -kWarpLanes) + i / kKeySteps * kWarpRows + thread % kWarpRows;
+      own.fragments[i / kKeySteps][i % kKeySteps] =
+          load_fragment(fragment_address(codes, row, thread % kWarpLanes, i % kKeySteps));
+    }
+    return own;
+  }
+};
+
 template <bool kIsFp8>
 class QuadKeys {
  public:
-  // Returns the index of the lane's own key among the block's keys.
-  MLA_DEVICE static int own_key() {
-    return warp_in_group() * kWarpLanes + lane_index() % kQuadLanes * kBandRows +
-           lane_index() / kQuadLanes;
-  }
-
-  MLA_DEVICE QuadKeys(const Select& s, KeySlot slot, uint64_t policy) : scale_(s.scale_of(slot)) {
-    const auto own = bit_cast<uint64_t>(QuantizedRow(s.keys, Select::place_of(slot)).start());
-    const int step =
-        s.keys.scheme.is_shuffled ? kShuffledTokens : 1;  // chunks from one of a key to its next
+  MLA_DEVICE QuadKeys(const Select& s, const Codes& codes) : scale_(s.decode_scale(codes.scale)) {
     MLA_UNROLL
-    for (int key = 0; key < kQuadLanes; ++key) {
-      const auto* row = reinterpret_cast<const Chunk*>(
-          bit_cast<const char*>(__shfl_sync(kAllLanes, own, key, kQuadLanes)));
-      MLA_UNROLL
-      for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
-        const Chunk words =
-            load_chunk(row + (chunk * kQuadLanes + lane_index() % kQuadLanes) * step, policy);
-        MLA_UNROLL
-        for (int i = 0; i < kChunkWords; ++i) {
-          fragments_[key / 2][(chunk * kChunkWords + i) / 2].words[i % 2 * 2 + key % 2] =
-              kIsFp8 ? words.at[i % 4] : e4m3_pair_to_fp16(words.at[i / 2], i % 2);
-        }
-      }
+    for (int i = 0; i < 2 * kSteps * 4; ++i) {
+      const int step = i / 4 % kSteps;
+      const Fragment* own = codes.fragments[i / 4 / kSteps];
+      fragments_[i / 4 / kSteps][step].words[i % 4] =
+          kIsFp8 ? own[step % kKeySteps].words[i % 4]
+                 : e4m3_pair_to_fp16(own[step / 2].words[step % 2 * 2 + i % 2], i % 4 / 2);
     }
     negatives_ = __ballot_sync(kAllLanes, scale_ < 0) >> (lane_index() / kQuadLanes * kQuadLanes);
   }
@@ -152,8 +206,7 @@ class QuadKeys {
   }
 
  private:
-  static constexpr int kChunkWords = kIsFp8 ? 4 : 8;  // of operands, from a chunk of codes
-  static constexpr int kSteps = kLaneChunks * kChunkWords / 2;
+  static constexpr int kSteps = kIsFp8 ? kKeySteps : 2 * kKeySteps;
 
   // Reduces over two lanes: one gets the sum of their `first` values, and the other that of their
   // `second`.
@@ -167,56 +220,100 @@ class QuadKeys {
   Fragment fragments_[2][kSteps];
 };
 
-template <int kHeads, bool kIsFp8>
-MLA_DEVICE void score_run(const Select& s, const RowRun& run, int first_key, int key_step,
-                          uint64_t policy) {
+// The queries follow it.
+struct alignas(kAtomBytes) SharedStorage {
+  KeyStage stage;
+  // A row's entry is the run that it ends, or else has a count of 0. Its `keys` is always its own.
+  RowRun runs[max_rows(true)];
+  int first_key;
+};
+
+MLA_DEVICE SharedStorage& smem() {
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): it has none
   extern __shared__ __align__(kAtomBytes) char smem_base[];
-  auto* queries = reinterpret_cast<Query<kHeads, kIsFp8>*>(smem_base);
+  return *reinterpret_cast<SharedStorage*>(smem_base);
+}
+
+template <int kHeads, bool kIsFp8>
+MLA_DEVICE void score_run(const Select& s, const RowRun& run, int key_step, uint64_t policy) {
+  KeyStage& stage = smem().stage;
+  auto* queries = reinterpret_cast<Query<kHeads, kIsFp8>*>(&smem() + 1);
   const auto entry_of = [&](int key) { return s.pages.entry(run.pages, key, key < run.keys); };
   const auto slot_of = [&](int entry, int key) {
-    const KeySlot slot = s.pages.resolve(entry, key, key < run.keys, s.faults);
-    if (slot.present()) prefetch_to_l2(s.keys.latent.row(Select::place_of(slot)));
-    return slot;
+    return s.pages.resolve(entry, key, key < run.keys, s.faults);
   };
-  int key = first_key + QuadKeys<kIsFp8>::own_key();
+  int key = smem().first_key + KeyStage::own_key();
   int entry = entry_of(key + key_step);
-  KeySlot slot = slot_of(entry_of(key), key);
+  stage.fetch(s, key, slot_of(entry_of(key), key), policy);
+  // A short call has two spans for each block, and cannot wait for one after the other.
+  if (const KeySlot second = slot_of(entry, key + key_step); second.present()) {
+    prefetch_to_l2(s.keys.latent.row(Select::place_of(second)));
+    prefetch_to_l2(s.keys.scales.row(Select::place_of(second)));
+  }
   __syncthreads();
   MLA_NO_UNROLL
   for (int i = 0; i < run.count; ++i) load_query(s, run, i, queries[i]);
   fence_async_proxy();
   __syncthreads();
 
-  // A span's pages are looked up two iterations ahead, and its keys are prefetched one iteration
-  // ahead.
-  for (int first = first_key; first < run.keys; first += key_step, key += key_step) {
+  // A span's pages are looked up two iterations ahead, and its keys are copied one iteration ahead.
+  const auto has_span = [&](int key) { return (key & -kGroupThreads) < uniform(run.keys); };
+  for (; has_span(key); key += key_step) {
     const KeySlot next = slot_of(entry, key + key_step);
     entry = entry_of(key + 2 * key_step);
-    const QuadKeys<kIsFp8> keys(s, slot, policy);
+    const Codes codes = stage.take();
+    if (has_span(key + key_step)) stage.fetch(s, key, next, policy);
+    const QuadKeys<kIsFp8> keys(s, codes);
+    const int rows = uniform(run.count);
+    float* score = s.scores + run.first * s.scores_stride + key;
     MLA_NO_UNROLL
-    for (int i = 0; i < run.count; ++i)
-      s.store(run.first + i, key, slot, keys.scale(), keys.sum(queries[i]));
-    slot = next;
+    for (int i = 0; i < rows; ++i, score += s.scores_stride) {
+      const float own = Select::score(codes.is_present, keys.scale(), keys.sum(queries[i]));
+      if (key < (&run)[i + 1 - rows].keys) *score = own;
+    }
   }
+}
+
+// Fills SharedStorage::runs. One whole warp must call it.
+MLA_DEVICE void find_runs(const Select& s, const SelectGrid& grid) {
+  const int first_key = static_cast<int>(blockIdx.x) % grid.shares * kGroupThreads;
+  const int row = static_cast<int>(blockIdx.x) / grid.shares * grid.rows + lane_index();
+  RowRun own{row, 1, -1, 0, nullptr};
+  wait_for_prior_kernel();
+  if (lane_index() < grid.rows && row < s.rows)
+    own = grid.describes_rows ? s.describe_row(row) : s.described(row);
+  const uint32_t same = __match_any_sync(kAllLanes, own.request);
+  own.count = highest_lane(same) == lane_index() && own.keys > first_key ? count_bits(same) : 0;
+  own.first = row + 1 - own.count;
+  if (lane_index() < grid.rows) smem().runs[lane_index()] = own;
+  if (lane_index() == 0) smem().first_key = first_key;
 }
 
 template <int kHeads, bool kIsFp8>
 __global__ __launch_bounds__(kGroupThreads, blocks_per_sm(kIsFp8)) void score_kernel(
     const __grid_constant__ Select s, const SelectGrid grid, const uint64_t policy) {
+  prefetch_parameter(s);
+  if (thread_index() < kWarpLanes) find_runs(s, grid);
   wait_for_prior_kernel();
   allow_next_kernel();
-  const int first_row = static_cast<int>(blockIdx.x) / grid.shares * grid.rows;
-  const int first_key = static_cast<int>(blockIdx.x) % grid.shares * kGroupThreads;
-  s.for_each_run(first_row, min(first_row + grid.rows, s.rows), first_key,
-                 [&](const RowRun& run) MLA_INLINE_LAMBDA {
-                   score_run<kHeads, kIsFp8>(s, run, first_key, grid.shares * kGroupThreads,
-                                             policy);
-                 });
+  __syncthreads();
+  MLA_NO_UNROLL
+  for (int i = 0; i < grid.rows; ++i) {
+    if (uniform(smem().runs[i].count) > 0)
+      score_run<kHeads, kIsFp8>(s, smem().runs[i], grid.shares * kGroupThreads, policy);
+  }
 }
 
 struct Form {
   void (*kernel)(Select, SelectGrid, uint64_t);
   size_t row_bytes;
+
+  // Blocks that overlap the kernel before them would crowd onto the first SMs to have room. So they
+  // ask for too much smem for any more than `resident` to share one.
+  size_t smem_bytes(int rows, int resident) const {
+    return max(sizeof(SharedStorage) + rows * row_bytes,
+               kMaxSmemBytes / (resident + 1) + kAtomBytes);
+  }
 };
 
 template <bool kIsFp8>
@@ -231,7 +328,9 @@ std::string load(Device& device) {
   if (reason.empty()) reason = load_select_rows(device);
   for (const int heads : {1, kMaxHeads}) {
     for (const Form form : {form_for<false>(heads), form_for<true>(heads)}) {
-      if (reason.empty()) reason = gpu::load(device, form.kernel, kMaxRows * form.row_bytes);
+      if (reason.empty())
+        reason =
+            gpu::load(device, form.kernel, form.smem_bytes(max_rows(true), blocks_per_sm(false)));
     }
   }
   return reason;
@@ -242,14 +341,17 @@ const char* limits(const Select& s) {
 }
 
 void run(const Select& s, Device& device, void* stream) {
-  describe_rows(s, device, stream);
   const bool is_fp8 = s.allows_fp8_products && s.heads >= kMinFp8Heads;
-  const auto grid = SelectGrid::of(s, kMaxRows, kGroupThreads,
-                                   blocks_per_sm(is_fp8) * device.properties().compute_units);
+  const int resident = blocks_per_sm(is_fp8) * device.properties().compute_units;
+  auto grid = SelectGrid::of(s, max_rows(is_fp8), kGroupThreads, resident);
+  // Finding the request of a ragged row takes too long for every block to do it.
+  grid.describes_rows = grid.blocks <= resident && s.queries.offsets == nullptr;
+  if (!grid.describes_rows) describe_rows(s, device, stream);
   // Keys that are read once should leave L2 to the scores.
   const uint64_t policy = s.queries.tokens <= s.batch * grid.rows ? kEvictFirst : kEvictNormal;
   const Form form = is_fp8 ? form_for<true>(s.heads) : form_for<false>(s.heads);
-  gpu::launch(device, stream, {dim3(grid.blocks), kGroupThreads, grid.rows * form.row_bytes},
+  gpu::launch(device, stream,
+              {dim3(grid.blocks), kGroupThreads, form.smem_bytes(grid.rows, blocks_per_sm(is_fp8))},
               form.kernel, s, grid, policy);
 }
 

@@ -80,16 +80,22 @@ struct Select {
 
   MLA_INLINE int max_blocks() const { return ceil_div(max_keys, block_size.value()); }
 
-  MLA_INLINE void describe_row(int row) const {
+  // Returns the row as a run. It writes each entry once, so several blocks may describe the same
+  // row.
+  MLA_INLINE RowRun describe_row(int row) const {
     const int request = queries.owner_of(first_token + row, batch);
     requests[row] = request;
-    lengths[row] = seen_tokens[row] = 0;
-    if (request < 0) return;
+    if (request < 0) {
+      lengths[row] = seen_tokens[row] = 0;
+      tables[row] = nullptr;
+      return {row, 1, request, 0, nullptr};
+    }
     const QueryRange range = queries.of(request, faults);
     const int tokens = pages.lengths[request];
     const KeyRange own = pages.of(request, tokens < 0 ? tokens : ratio.quotient(tokens), faults);
     const int later = causal ? range.first_token + range.count - 1 - token(row, request) : 0;
-    seen_tokens[row] = max(tokens, later) - later;
+    const int seen = max(tokens, later) - later;
+    seen_tokens[row] = seen;
 
     int start = given_starts != nullptr ? given_starts[first_token + row] : 0;
     int end = given_ends != nullptr ? given_ends[first_token + row] : kMaxKeys;
@@ -97,7 +103,7 @@ struct Select {
       faults.raise(Fault::kKvStart);
       start = end = 0;
     }
-    end = min(end, min(ratio.quotient(seen_tokens[row]), own.end));
+    end = min(end, min(ratio.quotient(seen), own.end));
     int length = max(end - start, 0);
     // A list of candidates has no more blocks than the token sees before its padding.
     if (candidates != nullptr)
@@ -107,6 +113,12 @@ struct Select {
     starts[row] = start;
     ends[row] = end;
     tables[row] = own.pages;
+    return {row, 1, request, min(length, max_keys), own.pages};
+  }
+
+  // Returns what describe_row() did.
+  MLA_INLINE RowRun described(int row) const {
+    return {row, 1, requests[row], lengths[row], tables[row]};
   }
 
   // Returns the position of the key that has score `index` of a row, or -1 if there is none.
@@ -154,14 +166,20 @@ struct Select {
   // Returns the one scale of a key in an FP8 format, or 1 for a bf16 key.
   MLA_INLINE float scale_of(KeySlot slot) const {
     if (keys.scales.data == nullptr) return 1.0F;
-    const uint32_t word = *reinterpret_cast<const uint32_t*>(keys.scales.row(place_of(slot)));
+    return decode_scale(*reinterpret_cast<const uint32_t*>(keys.scales.row(place_of(slot))));
+  }
+
+  MLA_INLINE float decode_scale(uint32_t word) const {
     return keys.scheme.scale == Code::kE8m0 ? E8m0::decode(word & 0xffU) : bit_cast<float>(word);
   }
 
-  // Stores a score. `sum` is the sum over the heads of weight * doubled_relu().
+  // Returns a key's score. `sum` is the sum over the heads of weight * doubled_relu().
+  MLA_INLINE static float score(bool is_present, float scale, float sum) {
+    return is_present ? 0.5F * fabsf(scale) * sum : -kInfinity;
+  }
+
   MLA_INLINE void store(int row, int key, KeySlot slot, float scale, float sum) const {
-    if (key < lengths[row])
-      scores[row * scores_stride + key] = slot.present() ? 0.5F * fabsf(scale) * sum : -kInfinity;
+    if (key < lengths[row]) scores[row * scores_stride + key] = score(slot.present(), scale, sum);
   }
 
  private:
@@ -194,8 +212,7 @@ Kernel select_kernel();
 namespace gpu {
 Kernel select_kernel();
 
-// Every GPU selection kernel first runs describe_rows(), which calls Select::describe_row() for
-// each row.
+// describe_rows() calls Select::describe_row() for each row, which must precede the scoring.
 std::string load_select_rows(Device& device);
 void describe_rows(const Select& s, Device& device, void* stream);
 
@@ -210,6 +227,7 @@ struct SelectGrid {
   int rows;
   int shares;
   int blocks;
+  bool describes_rows = false;  // each block describes its own, which saves a launch
 };
 }  // namespace gpu
 
