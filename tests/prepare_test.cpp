@@ -178,7 +178,7 @@ TEST_P(PrepareTest, TheFloorOfAScale) {
 
 // On a GPU a call of this many rows has a kernel of its own. Repeating its first tokens in a small
 // call must change no byte.
-TEST_P(PrepareTest, ALargeCallHasTheBitsOfASmallOne) {
+TEST_P(PrepareTest, ManyTokensHaveTheBitsOfAFew) {
   constexpr int kHeads = 30;
   const int tokens = 3 * client().device().compute_units;
   for (const mla_rope_pairing pairing : {MLA_ROPE_INTERLEAVED, MLA_ROPE_HALVES}) {
@@ -205,6 +205,34 @@ TEST_P(PrepareTest, ALargeCallHasTheBitsOfASmallOne) {
              {.norm = MLA_NORM_RMS, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_584},
              {.width = 576, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_656},
              {.width = 128, .hadamard = 32, .cache_format = MLA_FORMAT_FP8_132}}});
+    Device device(client(), host);
+    finish(device, host);
+    expect_right(host);
+    device.args.tokens = 2;
+    device.run();
+    EXPECT_TRUE(device.holds(host));
+  }
+}
+
+// Each of these is the only transform of its call that is large enough for a launch of its own.
+TEST_P(PrepareTest, ATransformThatFillsTheGpu) {
+  const int values = 132000 * client().device().compute_units;
+  for (const TransformShape& large : std::initializer_list<TransformShape>{
+           {.heads = 30, .width = 512, .norm = MLA_NORM_RMS, .turn = MLA_TURN_LAST},
+           {.heads = 30,
+            .width = 128,
+            .turn = MLA_TURN_LAST,
+            .hadamard = 128,
+            .out_format = MLA_FORMAT_E4M3,
+            .scales = Scales::kFolded},
+           {.width = 512,
+            .norm = MLA_NORM_RMS,
+            .turn = MLA_TURN_LAST,
+            .cache_format = MLA_FORMAT_FP8_584},
+           {.width = 576, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_656},
+           {.width = 128, .norm = MLA_NORM_LAYER, .cache_format = MLA_FORMAT_FP8_132}}) {
+    PrepareCase host({.q_lens = {values / (large.heads * large.width) + 1},
+                      .transforms = {{.width = 64}, large}});
     Device device(client(), host);
     finish(device, host);
     expect_right(host);

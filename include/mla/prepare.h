@@ -2,7 +2,7 @@
  * hold here too.
  * SPDX-License-Identifier: MIT
  *
- * One call takes the tokens of a step through several transforms, in one launch. A transform has
+ * One call takes the tokens of a step through several transforms at once. A transform has
  * these stages, in this order. All but the last are optional, and nothing is rounded before it.
  *
  *   pool -> norm -> RoPE -> Hadamard rotation -> quantize and store

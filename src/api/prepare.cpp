@@ -368,6 +368,9 @@ Prepare describe(const mla_prepare_args& args, FaultFlags faults) {
                                    or_default<mla_format>(args.cos_sin_format, MLA_FORMAT_FP32));
   require_aligned("cos_sin", require_pointer("cos_sin", args.cos_sin), bits_of(p.cos_sin_code) / 8);
   p.cos_sin = static_cast<const char*>(args.cos_sin);
+  if (reinterpret_cast<uintptr_t>(p.cos_sin) % kChunkBytes != 0) {
+    for (Transform& t : p.transforms) t.aligned = t.aligned && t.turn.width == 0;
+  }
   p.max_positions = require_range("max_positions", args.max_positions, 1, INT_MAX);
   return p;
 }

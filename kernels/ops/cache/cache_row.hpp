@@ -39,9 +39,18 @@ struct CacheRow {
   int min_log2;           // see choose_scale()
   float whole_scale = 1;  // of a format without groups
 
-  // `largest` is largest_magnitude() over the chunk's scale group.
+  // Returns what store_scaled() needs of a scale group whose largest_magnitude() is `largest`.
+  MLA_INLINE uint32_t scale_code(uint32_t largest) const {
+    return packing.is_block() && !packing.is_q8 ? choose_scale(packing.scheme, largest, min_log2)
+                                                : largest;
+  }
+
   MLA_INLINE void store(int col, const Values& values, uint32_t largest) const {
-    if (packing.is_q8) return write_q8(row.start(), col, values, bit_cast<float>(largest));
+    store_scaled(col, values, scale_code(largest));
+  }
+
+  MLA_INLINE void store_scaled(int col, const Values& values, uint32_t code) const {
+    if (packing.is_q8) return write_q8(row.start(), col, values, bit_cast<float>(code));
     const QuantScheme& scheme = packing.scheme;
     if (!row.is_scaled(col)) {
       if (packing.trailing_bytes != 0 && col == packing.rope_col)
@@ -51,7 +60,6 @@ struct CacheRow {
     }
     float scale = whole_scale;
     if (packing.is_block()) {
-      const uint32_t code = choose_scale(scheme, largest, min_log2);
       if (col % (1 << scheme.group_log2) == 0) row.store_scale(col, code, packing.repeats_scale());
       scale = row.decode_scale(code);
     }

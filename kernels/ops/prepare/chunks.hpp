@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/gpu/dependent_launch.hpp"
 
 namespace mla {
 
@@ -25,6 +26,14 @@ MLA_INLINE Values read_chunk(const char* row, int col, Code code, bool aligned,
           ? QuantizedRow(const_cast<char*>(row) + col * kValueBytes).load(0, kChunkValues, aligned)
           : Chunk{};
   return code == Code::kBf16 ? decode(codes, Code::kBf16, {}) : decode(codes, Code::kFp16, {});
+}
+
+// Prefetches an array to a GPU's L2. `lanes` threads share out its cache lines.
+MLA_DEVICE void prefetch_values(const char* first, int count, Code code, int lane, int lanes) {
+  const int bytes = first != nullptr ? count * bits_of(code) / 8 : 0;
+  MLA_NO_UNROLL
+  for (int byte = lane * gpu::kCacheLineBytes; byte < bytes; byte += lanes * gpu::kCacheLineBytes)
+    gpu::prefetch_to_l2(first + byte);
 }
 
 MLA_INLINE void write_floats(float* row, int col, const Values& values, bool aligned) {

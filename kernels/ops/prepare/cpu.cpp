@@ -33,16 +33,17 @@ class ArrayLanes {
     return total;
   }
 
-  template <class Body>
-  void with_largest(int lanes, Body body) {
-    uint32_t largest = 0;
+  template <class Choose, class Body>
+  void by_group(int lanes, Choose choose, Body body) {
+    uint32_t chosen = 0;
     each([&](int col, Values& own) {
       if (const int lane = col / kChunkValues; (lane & (lanes - 1)) == 0) {
-        largest = 0;
+        uint32_t largest = 0;
         for (const Values& chunk : std::span(chunks_).subspan(lane, lanes))
           largest = max(largest, largest_magnitude(chunk));
+        chosen = choose(largest);
       }
-      body(col, own, largest);
+      body(col, own, chosen);
     });
   }
 
@@ -52,20 +53,21 @@ class ArrayLanes {
 
 void pool_token(const Prepare& p, const Transform& t, int token, ArrayLanes& lanes) {
   const PoolToken own = t.pool.find(token, p.positions);
-  const TransformedRow row(p, t, token, own.state != nullptr);
+  const RowPlace place = RowPlace::of(p, t, token, own.state != nullptr);
   std::array<Values, kMaxPoolWidth / kChunkValues> pooled;
-  for (int col = 0; col < t.width && row.is_wanted(); col += kChunkValues)
+  for (int col = 0; col < t.width && place.is_wanted; col += kChunkValues)
     pooled[col / kChunkValues] = t.pool.sum(own, col, 0, 1).mean();
-  if (row.is_written())
-    row.run(lanes, reinterpret_cast<const char*>(pooled.data()), RowFormats::of(t));
+  if (place.is_written)
+    TransformedRow(p, t, place)
+        .run(lanes, reinterpret_cast<const char*>(pooled.data()), RowFormats::of(t));
   if (t.pool.saves_at_once) t.pool.save(own, 0, 1);
 }
 
 void transform_token(const Prepare& p, const Transform& t, int token, ArrayLanes& lanes) {
   if (t.pool.exists()) return pool_token(p, t, token, lanes);
   for (int head = 0; head < t.heads.value(); ++head) {
-    const TransformedRow row(p, t, token * t.heads.value() + head);
-    if (row.is_written()) row.run(lanes, row.values(), RowFormats::of(t));
+    const RowPlace place = RowPlace::of(p, t, token * t.heads.value() + head);
+    if (place.is_written) TransformedRow(p, t, place).run(lanes, place.source, RowFormats::of(t));
   }
 }
 

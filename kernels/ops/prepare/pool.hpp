@@ -33,10 +33,38 @@ struct PoolSums {
     }
   }
 
+  // Adds kTokens tokens, for one more exponential than that. value(i) returns token i's values.
+  template <int kTokens, class Value>
+  MLA_DEVICE void add(const Values (&gates)[kTokens], Value value, bool is_first) {
+    const Values before = max;
+    MLA_UNROLL
+    for (int i = 0; i < kTokens * kChunkValues; ++i)
+      max.at[i / kTokens] = fmaxf(max.at[i / kTokens], gates[i % kTokens].at[i / kTokens]);
+    if (!is_first) {
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) {
+        const float decay = fast_exp2((before.at[i] - max.at[i]) * kLog2e);
+        weights.at[i] *= decay;
+        sums.at[i] *= decay;
+      }
+    }
+    MLA_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      const Values own = value(token);
+      MLA_UNROLL
+      for (int i = 0; i < kChunkValues; ++i) {
+        const float weight = fast_exp2((gates[token].at[i] - max.at[i]) * kLog2e);
+        weights.at[i] += weight;
+        sums.at[i] = fmaf(own.at[i], weight, sums.at[i]);
+      }
+    }
+  }
+
   MLA_INLINE Values mean() const {
     Values values;
     MLA_UNROLL
-    for (int i = 0; i < kChunkValues; ++i) values.at[i] = sums.at[i] / weights.at[i];
+    for (int i = 0; i < kChunkValues; ++i)
+      values.at[i] = sums.at[i] * fast_reciprocal(weights.at[i]);
     return values;
   }
 };
@@ -79,16 +107,16 @@ struct Pool {
 
   MLA_INLINE PoolToken find(int token, Integers positions) const {
     const int request = requests.owner_of(token, batch);
-    if (request < 0) return {};
+    if (request < 0) return {.token = token};
     const QueryRange range = requests.of(request, faults);
     const int earlier = token - range.first_token - request * requests.q_len;
     const int index = table_len > 0 ? 0 : state_indices[request];
     if (index >= states) faults.raise(Fault::kState);
-    if (index < 0 || index >= states) return {};
+    if (index < 0 || index >= states) return {.token = token};
     const int64_t first = positions[token - earlier];
     if (first < 0 || first >= kMaxKeys - earlier || positions[token] != first + earlier) {
       faults.raise(Fault::kPosition);
-      return {};
+      return {.token = token};
     }
     return {state + index * state_stride,
             state_indices + request * table_stride,
@@ -99,32 +127,19 @@ struct Pool {
   }
 
   // Sums eight columns over every `step`th token, from the `first`, of the span that ends at
-  // `last`.
-  MLA_INLINE PoolSums sum(const PoolToken& last, int col, int first, int step) const {
+  // `last`. With kHasPlain, the commonest batch has a copy of the code with no branch between its
+  // loads. That takes more registers, and gives the same bits.
+  template <bool kHasPlain = true>
+  MLA_DEVICE PoolSums sum(const PoolToken& last, int col, int first, int step) const {
     PoolSums total;
-    MLA_UNROLL_TWICE
-    for (int index = first; index < span; index += step) {
-      const int back = span - 1 - index;
-      if (back > last.position) continue;
-      const bool is_second = index >= ratio;
-      const int own_col = col + (is_second ? width : 0);
-      const bool is_new = back <= last.earlier;
-      const float* old = is_new ? nullptr : saved(last, back);
-      if (!is_new && old == nullptr) continue;
-      const auto read = [&](const Tensor& fresh, int part) MLA_INLINE_LAMBDA {
-        const char* from = is_new ? fresh.row({0, last.token - back, 0})
-                                  : reinterpret_cast<const char*>(old + part * row);
-        return read_chunk(from, own_col, is_new ? code : Code::kFloat, aligned);
-      };
-      PoolSums one{read(gates, 1), {{1, 1, 1, 1, 1, 1, 1, 1}}, read(values, 0)};
-      if (bias != nullptr) {
-        const float* own_bias = bias + (index - (is_second ? ratio : 0)) * row;
-        const Values added =
-            read_chunk(reinterpret_cast<const char*>(own_bias), own_col, Code::kFloat, aligned);
-        MLA_UNROLL
-        for (int i = 0; i < kChunkValues; ++i) one.max.at[i] += added.at[i];
+    MLA_NO_UNROLL
+    for (int index = first; index < span; index += kBatch * step) {
+      if (kHasPlain && aligned && code == Code::kBf16 && span - 1 - index <= last.earlier &&
+          index + (kBatch - 1) * step < span) {
+        add_batch<true>(last, col, index, step, index == first, total);
+      } else {
+        add_batch<false>(last, col, index, step, index == first, total);
       }
-      total.add(one);
     }
     return total;
   }
@@ -144,6 +159,72 @@ struct Pool {
   }
 
  private:
+  static constexpr int kBatch = 4;  // the tokens that share a rescale
+
+  // Where a token's eight values and gates are. Both are null if it takes no part.
+  struct Term {
+    const char* values = nullptr;
+    const char* gates = nullptr;
+    bool is_new = true;  // or else it was saved as floats by an earlier call
+  };
+
+  MLA_DEVICE Term find_term(const PoolToken& last, int col, int index, bool is_known_new) const {
+    const int back = span - 1 - index;
+    const int own_col = col + (index >= ratio ? width : 0);
+    if (!is_known_new && (back < 0 || back > last.position)) return {};
+    if (is_known_new || back <= last.earlier) {
+      const RowIndex at{0, last.token - back, 0};
+      const int offset = own_col * (is_known_new ? kValueBytes : bits_of(code) / 8);
+      return {values.row(at) + offset, gates.row(at) + offset, true};
+    }
+    const float* old = saved(last, back);
+    if (old == nullptr) return {};
+    return {reinterpret_cast<const char*>(old + own_col),
+            reinterpret_cast<const char*>(old + row + own_col), false};
+  }
+
+  // With kIsPlain, all of the batch's tokens are this call's, in aligned bf16.
+  template <bool kIsPlain>
+  MLA_DEVICE void add_batch(const PoolToken& last, int col, int first, int step, bool is_first,
+                            PoolSums& total) const {
+    // A GPU lacks the registers to have all of the batch's loads in flight.
+    MLA_NO_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Term term = find_term(last, col, first + i * step, kIsPlain);
+      if (term.values == nullptr) continue;
+      gpu::prefetch_to_l2(term.gates);
+      gpu::prefetch_to_l2(term.values);
+    }
+    Term terms[kBatch];
+    Chunk plain_values[kBatch] = {};
+    const auto read = [&](const char* from, bool is_new) MLA_INLINE_LAMBDA {
+      return kIsPlain ? read_chunk(from, 0, Code::kBf16, true)
+                      : read_chunk(from, 0, is_new ? code : Code::kFloat, aligned, from != nullptr);
+    };
+    Values logits[kBatch];
+    MLA_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * step;
+      terms[i] = find_term(last, col, index, kIsPlain);
+      if constexpr (kIsPlain) plain_values[i] = load_codes(terms[i].values, 16);
+      const bool exists = kIsPlain || terms[i].gates != nullptr;
+      const int own = (index < ratio ? index * row : (index - ratio) * row + width) + col;
+      const Values added = read_chunk(reinterpret_cast<const char*>(bias), own, Code::kFloat,
+                                      kIsPlain || aligned, exists && bias != nullptr);
+      logits[i] = read(terms[i].gates, terms[i].is_new);
+      MLA_UNROLL
+      for (int j = 0; j < kChunkValues; ++j)
+        logits[i].at[j] = exists ? logits[i].at[j] + added.at[j] : -kInfinity;
+    }
+    total.add(
+        logits,
+        [&](int i) MLA_INLINE_LAMBDA {
+          return kIsPlain ? decode(plain_values[i], Code::kBf16, {})
+                          : read(terms[i].values, terms[i].is_new);
+        },
+        is_first);
+  }
+
   // Returns where the values and then the gates of the token `back` positions before `own` are
   // saved, or null if it has no state or no page.
   MLA_INLINE float* saved(const PoolToken& own, int back) const {

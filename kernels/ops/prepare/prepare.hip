@@ -1,16 +1,19 @@
-// mla_prepare on a GPU. Each transform has a range of the blocks. Sixteen threads serve a row, or
-// in a large call four, which then share out its setup and its shuffles over four times the values.
-// A norm reads the row again from cache.
+// mla_prepare on a GPU. Each transform has a range of the blocks, or a launch of its own if it
+// fills the GPU by itself.
+//
+// A row with a common target and up to 1,024 columns is held: see held_row.hpp. Sixteen threads
+// take any other a step at a time, and its norm reads it again from cache.
 //
 // With a pool, a block has some consecutive tokens, of which only those that end a group have a
 // row. A scan lists those. In each round, all threads then pool up to sixteen rows into smem, and
 // after a barrier sixteen lanes take each. Another barrier ends the round.
+#include <algorithm>
 #include <array>
 #include <span>
 
 #include "kernels/gpu/block_scan.hpp"
 #include "kernels/gpu/row_steps.hpp"
-#include "kernels/ops/prepare/row.hpp"
+#include "kernels/ops/prepare/held_row.hpp"
 
 namespace mla::gpu {
 namespace {
@@ -18,152 +21,74 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBlockRows = kThreads / kStepLanes;
 
-MLA_DEVICE Values chunk_of_lane(Values own, int mask) {
-  MLA_UNROLL
-  for (float& value : own.at) value = shuffle_xor(value, mask);
-  return own;
+// The second launch bound of a kernel. It limits the registers on NVIDIA GPUs, and would count
+// waves on AMD's.
+constexpr int resident_blocks(int blocks) { return MLA_GPU_CUDA ? blocks : 1; }
+
+// A short call would wait for DRAM at each of a row's arrays in turn, so it prefetches them.
+MLA_DEVICE void prefetch_norm(const Norm& norm) {
+  prefetch_values(norm.weight, norm.width, norm.code, thread_index(), kThreads);
+  prefetch_values(norm.bias, norm.width, norm.code, thread_index(), kThreads);
 }
 
-// The Lanes of row.hpp, of which a thread is kOwn. A row's bits do not depend on that number.
-template <int kOwn>
-class ThreadLanes {
- public:
-  static constexpr int kRowThreads = kStepLanes / kOwn;
+MLA_INLINE bool is_held(const Transform& t, bool is_common) {
+  return is_common && t.width <= kMaxHeldWidth;
+}
 
-  template <class Body>
-  MLA_DEVICE void each(Body body) {
-    MLA_UNROLL
-    for (int i = 0; i < kOwn; ++i) body(col(i), own_[i]);
+template <bool kIsCommon>
+MLA_DEVICE void transform_rows(const Prepare& p, const Transform& t, int block) {
+  if (is_held(t, kIsCommon)) {
+    const int threads_log2 = HeldRow::threads_log2(t);
+    const int index = block * (kThreads >> threads_log2) + (thread_index() >> threads_log2);
+    HeldRow row(t, threads_log2, RowPlace::values_of(t, index));
+    const RowPlace place = RowPlace::of(p, t, index);
+    if (!any_lane(place.is_written)) return;
+    if (!place.is_wanted) row.clear();
+    return row.run({p, t, place},
+                   [&](auto body) MLA_INLINE_LAMBDA { with_common_formats(t, Code::kBf16, body); });
   }
+  const int index = block * kBlockRows + thread_index() / kStepLanes;
+  prefetch_values(RowPlace::values_of(t, index), t.width, t.code, thread_index() % kStepLanes,
+                  kStepLanes);
+  const RowPlace place = RowPlace::of(p, t, index);
+  if (!any_lane(place.is_written)) return;
+  ThreadLanes<1> lanes;
+  TransformedRow(p, t, place)
+      .run(lanes, place.source,
+           kIsCommon ? common_formats(t, Common::kBf16, Code::kBf16) : RowFormats::of(t));
+}
 
-  // `mask` is 0 or a power of two.
-  template <class Body>
-  MLA_DEVICE void exchange(int mask, Body body) {
-    if (mask < kRowThreads) {
-      each([&](int at, Values& own) MLA_INLINE_LAMBDA {
-        body(at, own, mask == 0 ? Values(own) : chunk_of_lane(own, mask));
-      });
-    }
-    MLA_UNROLL
-    for (int apart = 1; apart < kOwn; apart *= 2) {
-      if (mask != apart * kRowThreads) continue;
-      MLA_UNROLL
-      for (int i = 0; i < kOwn; ++i) {
-        if ((i & apart) != 0) continue;
-        const Values before = scaled(own_[i], 1);
-        body(col(i), own_[i], own_[i | apart]);
-        body(col(i | apart), own_[i | apart], before);
-      }
-    }
-  }
-
-  template <class Body>
-  MLA_DEVICE float sum(int width, Body body) {
-    float sums[kOwn] = {};
-    MLA_UNROLL_TWICE
-    for (int first = 0; first < width; first += kStepWidth) {
-      MLA_UNROLL
-      for (int i = 0; i < kOwn; ++i) sums[i] = body(first + col(i), sums[i]);
-    }
-    MLA_UNROLL
-    for (float& sum : sums) {
-      MLA_UNROLL
-      for (int mask = 1; mask < kRowThreads; mask *= 2) sum += shuffle_xor(sum, mask);
-    }
-    over_own(sums, kOwn, [](float a, float b) { return a + b; });
-    return sums[0];
-  }
-
-  template <class Body>
-  MLA_DEVICE void with_largest(int lanes, Body body) {
-    uint32_t largest[kOwn];
-    MLA_UNROLL
-    for (int i = 0; i < kOwn; ++i) largest[i] = largest_magnitude(own_[i]);
-    over_own(largest, lanes / kRowThreads, [](uint32_t a, uint32_t b) { return max(a, b); });
-    MLA_UNROLL
-    for (int i = 0; i < kOwn; ++i) {
-      const bool is_new_group = i == 0 || i * kRowThreads % lanes == 0;
-      largest[i] =
-          is_new_group ? max_among<kRowThreads>(lanes, largest[i]) : largest[max(i - 1, 0)];
-      body(col(i), own_[i], largest[i]);
-    }
-  }
-
- private:
-  MLA_DEVICE static int col(int index) {
-    return (index * kRowThreads + thread_index() % kRowThreads) * kChunkValues;
-  }
-
-  // Leaves in the first of each `count` values what they come to, as a tree.
-  template <class Value, class Operation>
-  MLA_DEVICE static void over_own(Value (&values)[kOwn], int count, Operation operation) {
-    MLA_UNROLL
-    for (int apart = 1; apart < kOwn; apart *= 2) {
-      MLA_UNROLL
-      for (int i = 0; i < kOwn; i += 2 * apart) {
-        if (apart < count) values[i] = operation(values[i], values[i + apart]);
-      }
-    }
-  }
-
-  Values own_[kOwn] = {};
+struct LargeStorage {
+  RowPlace places[kThreads];
 };
 
-// The lanes that a thread is in a large call.
-constexpr int kManyLanes = 4;
-
-// The commonest targets of a transform, which have kernels that know their formats. Those take a
-// fraction of the instructions and registers.
-enum class Common { kNone, kBf16, kE4m3Out, kFp8Of584, kFp8Of656, kFp8Of132 };
-
-MLA_INLINE Common common_target(const Transform& t) {
-  const QuantScheme& scheme = t.packing.scheme;
-  if (!t.aligned || scheme.fnuz || t.packing.is_q8 || (!t.pool.exists() && t.code != Code::kBf16))
-    return Common::kNone;
-  if (scheme.latent == Code::kBf16) return Common::kBf16;
-  if (!t.slots.exists()) {
-    const bool has_step_scales =
-        scheme.scale == Code::kFloat && 1 << scheme.group_log2 == kStepWidth;
-    return scheme.latent == Code::kE4m3 && has_step_scales ? Common::kE4m3Out : Common::kNone;
+// Serves a call's first transform, whose fields are then constant operands. Finding a row's place
+// takes nearly as many instructions as the rest. So one thread finds each of a block's `rows`, and
+// after a barrier they are held in turns.
+template <Common kTarget>
+__global__ __launch_bounds__(kThreads, resident_blocks(3)) void large_kernel(
+    const MLA_GRID_CONSTANT Prepare p, const int threads_log2, const int rows) {
+  auto& places = smem_as<LargeStorage>().places;
+  const Transform& t = p.transforms[0];
+  const int first = spread_index() * rows;
+  const int own = thread_index() & (rows - 1);
+  prefetch_values(RowPlace::values_of(t, first + own), t.width, Code::kBf16, thread_index() / rows,
+                  kThreads / rows);
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  if (thread_index() < rows) {
+    const RowPlace place = RowPlace::of(p, t, first + own);
+    prefetch_values(place.angles, t.turn.width, p.cos_sin_code, 0, 1);
+    places[own] = place;
   }
-  if (t.target.format == Format::kFp8Of584) return Common::kFp8Of584;
-  if (t.target.format == Format::kFp8Of656) return Common::kFp8Of656;
-  return t.target.format == Format::kFp8Of132 ? Common::kFp8Of132 : Common::kNone;
-}
-
-// The whole wave must call this. With kIsCommon, the transform has a common target, and `source`
-// has the format `code`.
-template <bool kIsCommon, int kOwn = 1>
-MLA_DEVICE void run_row(const TransformedRow& row, const Transform& t, const char* source,
-                        Code code) {
-  if (!any_lane(row.is_written())) return;
-  ThreadLanes<kOwn> lanes;
-  if constexpr (!kIsCommon) {
-    row.run(lanes, source, RowFormats::of(t));
-  } else {
-    const auto run = [&](bool has_cache, const Packing& packing) MLA_INLINE_LAMBDA {
-      row.run(lanes, source, {code, true, has_cache, packing});
-    };
-    const Common target = common_target(t);
-    if (target == Common::kBf16) run(t.slots.exists(), packing_of(Format::kBf16));
-    if (target == Common::kE4m3Out) run(false, {packing_of(Format::kFp8Of132).scheme, kStepWidth});
-    if (target == Common::kFp8Of584) run(true, packing_of(Format::kFp8Of584));
-    if (target == Common::kFp8Of656) run(true, packing_of(Format::kFp8Of656));
-    if (target == Common::kFp8Of132) run(true, packing_of(Format::kFp8Of132));
+  __syncthreads();
+  MLA_NO_UNROLL
+  for (int row = thread_index() >> threads_log2; row < rows; row += kThreads >> threads_log2) {
+    if (!any_lane(places[row].is_written)) continue;
+    HeldRow(t, threads_log2, places[row].source)
+        .run({p, t, places[row]},
+             [&](auto body) MLA_INLINE_LAMBDA { body(common_formats(t, kTarget, Code::kBf16)); });
   }
-}
-
-template <bool kIsCommon, int kOwn>
-MLA_DEVICE void transform_rows(const Prepare& p, const Transform& t, int block) {
-  constexpr int kRowThreads = ThreadLanes<kOwn>::kRowThreads;
-  const int index = block * kOwn * kBlockRows + thread_index() / kRowThreads;
-  // A lane's steps would otherwise each wait for DRAM in turn, and the first for the position too.
-  const char* source = t.values.row({0, t.heads.quotient(index), t.heads.remainder(index)});
-  const int bytes = index < t.rows ? t.width * bits_of(t.code) / 8 : 0;
-  for (int byte = thread_index() % kRowThreads * kCacheLineBytes; byte < bytes;
-       byte += kRowThreads * kCacheLineBytes)
-    prefetch_to_l2(source + byte);
-  run_row<kIsCommon, kOwn>(TransformedRow(p, t, index), t, source, Code::kBf16);
 }
 
 struct PoolStorage {
@@ -177,21 +102,23 @@ struct PoolStorage {
 
 // Pools `rows` of the listed tokens, from the `first`. Adjacent lanes share out the span for each
 // chunk of columns. Their number depends on the span alone, and so do the bits of a sum.
+template <bool kIsCommon>
 MLA_DEVICE void pool_into_smem(const Prepare& p, const Transform& t, int first, int rows) {
   auto& smem = smem_as<PoolStorage>();
   const Pool& pool = t.pool;
   const int lanes_log2 = pool.span > 16 ? 2 : 1;
-  const int lane = thread_index() & ((1 << lanes_log2) - 1);
   const int chunks = pool.width / kChunkValues;
   MLA_NO_UNROLL
   for (int done = 0; done < rows * chunks; done += kThreads >> lanes_log2) {
-    const int item = done + (thread_index() >> lanes_log2);
+    const int thread = unhoisted_thread_index();
+    const int lane = thread & ((1 << lanes_log2) - 1);
+    const int item = done + (thread >> lanes_log2);
     if (!any_lane(item < rows * chunks)) break;
-    const PoolToken last = smem.tokens[smem.listed[first + min(item / chunks, rows - 1)]];
+    const PoolToken& last = smem.tokens[smem.listed[first + min(item / chunks, rows - 1)]];
     const bool is_wanted = item < rows * chunks && last.state != nullptr &&
-                           (t.slots.exists() || TransformedRow(p, t, last.token).is_wanted());
-    PoolSums sums =
-        pool.sum(last, item % chunks * kChunkValues, is_wanted ? lane : pool.span, 1 << lanes_log2);
+                           (t.slots.exists() || RowPlace::of(p, t, last.token).is_wanted);
+    PoolSums sums = pool.sum<kIsCommon>(last, item % chunks * kChunkValues,
+                                        is_wanted ? lane : pool.span, 1 << lanes_log2);
     MLA_NO_UNROLL
     for (int mask = 1; mask < 1 << lanes_log2; mask *= 2) {
       sums.add({chunk_of_lane(sums.max, mask), chunk_of_lane(sums.weights, mask),
@@ -208,15 +135,19 @@ MLA_DEVICE void pool_tokens(const Prepare& p, const Transform& t, int first_toke
   bool has_row = false;
   if (const int index = thread_index(); index < count) {
     const PoolToken token = smem.tokens[index] = pool.find(first_token + index, p.positions);
-    has_row = TransformedRow(p, t, first_token + index, token.state != nullptr).is_written();
+    const RowPlace row = RowPlace::of(p, t, first_token + index, token.state != nullptr);
+    has_row = row.is_written;
+    prefetch_values(row.angles, t.turn.width, p.cos_sin_code, 0, 1);
   }
   const Prefix place = smem.scan.sum(has_row ? 1 : 0);
   if (has_row) smem.listed[place.before] = thread_index();
   __syncthreads();
 
+  // The last threads save, since the first are the ones to pool a single row.
   const int row_chunks = pool.row / kChunkValues;
   MLA_NO_UNROLL
-  for (int i = thread_index(); pool.saves_at_once && i < count * row_chunks; i += kThreads)
+  for (int i = kThreads - 1 - thread_index(); pool.saves_at_once && i < count * row_chunks;
+       i += kThreads)
     pool.save(smem.tokens[i / row_chunks], i % row_chunks, row_chunks);
 
   const int chunks = pool.width / kChunkValues;
@@ -224,15 +155,26 @@ MLA_DEVICE void pool_tokens(const Prepare& p, const Transform& t, int first_toke
   MLA_NO_UNROLL
   for (int first = 0; first < place.total; first += most) {
     const int rows = min(place.total - first, most);
-    pool_into_smem(p, t, first, rows);
+    pool_into_smem<kIsCommon>(p, t, first, rows);
     __syncthreads();
-    const int own = min(thread_index() / kStepLanes, rows - 1);
+    const int thread = unhoisted_thread_index();
+    const int own = min(thread / kStepLanes, rows - 1);
     const int index = smem.listed[first + own];
-    const TransformedRow row(p, t,
-                             thread_index() < rows * kStepLanes ? first_token + index : t.rows,
-                             smem.tokens[index].state != nullptr);
-    run_row<kIsCommon>(row, t, reinterpret_cast<const char*>(smem.pooled + own * chunks),
-                       Code::kFloat);
+    const RowPlace row =
+        RowPlace::of(p, t, thread < rows * kStepLanes ? smem.tokens[index].token : t.rows,
+                     smem.tokens[index].state != nullptr);
+    const auto run = [&](const RowFormats& formats) MLA_INLINE_LAMBDA {
+      ThreadLanes<1> lanes;
+      TransformedRow(p, t, row).run(
+          lanes, reinterpret_cast<const char*>(smem.pooled + own * chunks), formats);
+    };
+    if (any_lane(row.is_written)) {
+      if constexpr (kIsCommon) {
+        with_common_formats(t, Code::kFloat, run);
+      } else {
+        run(RowFormats::of(t));
+      }
+    }
     __syncthreads();
   }
 }
@@ -243,9 +185,9 @@ struct BlockRanges {
   int pooled_tokens[kMaxTransforms];  // the tokens of each block, if the transform has a pool
 };
 
-template <bool kHasPools, bool kIsCommon, int kOwn = 1>
-__global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTANT Prepare call,
-                                                           const BlockRanges ranges) {
+template <bool kHasPools, bool kIsCommon>
+__global__ __launch_bounds__(kThreads, resident_blocks(kIsCommon ? 2 : 1)) void prepare_kernel(
+    const MLA_GRID_CONSTANT Prepare call, const BlockRanges ranges) {
   // AMD's compiler would copy the parameter to scratch memory to index it.
   const Prepare& p = unhoisted_first_parameter(call);
   int index = 0;
@@ -258,15 +200,17 @@ __global__ __launch_bounds__(kThreads) void prepare_kernel(const MLA_GRID_CONSTA
     block = spread_index() - ranges.ends[i];
     tokens = ranges.pooled_tokens[(i + 1) % kMaxTransforms];
   }
+  const Transform& t = p.transforms[min(index, kMaxTransforms - 1)];
+  prefetch_parameter(t);
+  prefetch_norm(t.norm);
   wait_for_prior_kernel();
   allow_next_kernel();
   if (index >= p.count) return;
-  const Transform& t = p.transforms[index];
   if constexpr (kHasPools) {
     if (t.pool.exists())
       return pool_tokens<kIsCommon>(p, t, block * tokens, min(t.rows - block * tokens, tokens));
   }
-  transform_rows<kIsCommon, kOwn>(p, t, block);
+  transform_rows<kIsCommon>(p, t, block);
 }
 
 struct Form {
@@ -280,36 +224,43 @@ Form form_for(bool has_pools) {
                    : Form{prepare_kernel<false, kIsCommon>, 0};
 }
 
-Form large_form() { return {prepare_kernel<false, true, kManyLanes>, 0}; }
-
-}  // namespace
-
-std::string load_prepare(Device& device) {
-  static_assert(sizeof(Prepare) + sizeof(BlockRanges) <= 4096, "a kernel's parameters have 4 KiB");
-  const std::string reason =
-      load_all(device, std::array{form_for<false>(false), form_for<false>(true),
-                                  form_for<true>(false), form_for<true>(true), large_form()});
-  return reason.empty() ? load_row_step<SaveTokens>(device) : reason;
+// In the order of Common.
+auto large_kernels() {
+  return std::array{large_kernel<Common::kBf16>, large_kernel<Common::kE4m3Out>,
+                    large_kernel<Common::kFp8Of584>, large_kernel<Common::kFp8Of656>,
+                    large_kernel<Common::kFp8Of132>};
 }
 
-void prepare(const Prepare& p, Device& device, void* stream) {
-  const std::span transforms(p.transforms, p.count);
+// Rows are held only if this is true. A held row's norm is summed in another order, so the choice
+// must not depend on the number of tokens.
+bool has_common_targets(const Prepare& p) {
+  return std::all_of(p.transforms, p.transforms + p.count,
+                     [](const Transform& t) { return common_target(t) != Common::kNone; });
+}
+
+bool is_large(const Prepare& p, const Transform& t, const Device& device) {
+  constexpr int kAmpleBlocks = 16;  // of one turn, for each SM or CU
+  return !t.pool.exists() && is_held(t, has_common_targets(p)) &&
+         t.rows / (kThreads >> HeldRow::threads_log2(t)) >=
+             kAmpleBlocks * device.properties().compute_units;
+}
+
+void launch_large(Prepare p, const Transform& t, Device& device, void* stream) {
+  constexpr int kTurns = 4;
+  const int threads_log2 = HeldRow::threads_log2(t);
+  const int rows = min(kTurns * kThreads >> threads_log2, kThreads);
+  p.transforms[0] = t;
+  launch(device, stream, {spread(ceil_div(t.rows, rows)), kThreads, sizeof(LargeStorage)},
+         large_kernels()[static_cast<int>(common_target(t)) - 1], p, threads_log2, rows);
+}
+
+// Serves all the transforms that are not large.
+void launch_together(const Prepare& p, Device& device, void* stream) {
+  const auto is_served = [&](int i) {
+    return i < p.count && !is_large(p, p.transforms[i], device);
+  };
+  const bool is_common = has_common_targets(p);
   bool has_pools = false;
-  bool is_common = true;
-  int64_t rows = 0;
-  int widest = 0;
-  for (const Transform& t : transforms) {
-    has_pools = has_pools || t.pool.exists();
-    is_common = is_common && common_target(t) != Common::kNone;
-    rows += t.rows;
-    widest = max(widest, t.width);
-  }
-  constexpr int kAmpleBlocks = 4;  // for each SM or CU
-  // The wider rows of so many blocks would leave L2 before a norm had read them twice.
-  const bool is_large =
-      is_common && !has_pools && widest <= kMaxDqk &&
-      rows >= int64_t{kAmpleBlocks} * kManyLanes * kBlockRows * device.properties().compute_units;
-  const int block_rows = is_large ? kManyLanes * kBlockRows : kBlockRows;
   BlockRanges ranges{};
   int blocks = 0;
   for (int i = 0; i < kMaxTransforms; ++i) {
@@ -318,11 +269,34 @@ void prepare(const Prepare& p, Device& device, void* stream) {
     const int tokens = ranges.pooled_tokens[i] =
         clamp(t.rows / (4 * device.properties().compute_units), 1,
               clamp(kBlockRows * t.pool.ratio, 1, kThreads));
-    ranges.ends[i] = blocks += ceil_div(t.rows, t.pool.exists() ? tokens : block_rows);
+    const int rows = is_held(t, is_common) ? kThreads >> HeldRow::threads_log2(t) : kBlockRows;
+    has_pools = has_pools || (is_served(i) && t.pool.exists());
+    if (is_served(i)) blocks += ceil_div(t.rows, t.pool.exists() ? tokens : rows);
+    ranges.ends[i] = blocks;
   }
-  const Form usual = is_common ? form_for<true>(has_pools) : form_for<false>(has_pools);
-  const Form form = is_large ? large_form() : usual;
-  launch(device, stream, {spread(blocks), kThreads, form.smem_bytes}, form.kernel, p, ranges);
+  const Form form = is_common ? form_for<true>(has_pools) : form_for<false>(has_pools);
+  if (blocks > 0)
+    launch(device, stream, {spread(blocks), kThreads, form.smem_bytes}, form.kernel, p, ranges);
+}
+
+}  // namespace
+
+std::string load_prepare(Device& device) {
+  static_assert(sizeof(Prepare) + sizeof(BlockRanges) <= 4096, "a kernel's parameters have 4 KiB");
+  std::string reason = load_all(device, std::array{form_for<false>(false), form_for<false>(true),
+                                                   form_for<true>(false), form_for<true>(true)});
+  for (const auto kernel : large_kernels()) {
+    if (reason.empty()) reason = load(device, kernel, sizeof(LargeStorage));
+  }
+  return reason.empty() ? load_row_step<SaveTokens>(device) : reason;
+}
+
+void prepare(const Prepare& p, Device& device, void* stream) {
+  const std::span transforms(p.transforms, p.count);
+  launch_together(p, device, stream);
+  for (const Transform& t : transforms) {
+    if (is_large(p, t, device)) launch_large(p, t, device, stream);
+  }
   for (const Transform& t : transforms) {
     const SaveTokens saves{t.pool, p.positions};
     if (t.pool.exists() && !t.pool.saves_at_once)

@@ -7,10 +7,10 @@
 //   each(f)             calls f(col, own)
 //   exchange(mask, f)   calls f(col, own, other), where `other` is what lane ^ mask held before
 //   sum(width, f)       returns the lanes' total of s = f(first + col, s), over the steps of a row
-//   with_largest(n, f)  calls f(col, own, largest_magnitude() over the lane's group of n lanes)
+//   by_group(n, g, f)   calls f(col, own, g(largest_magnitude() over the lane's group of n lanes))
 #pragma once
 
-#include "kernels/ops/prepare/prepare.hpp"
+#include "kernels/ops/prepare/row_place.hpp"
 
 namespace mla {
 
@@ -29,124 +29,177 @@ struct RowFormats {
 
 class TransformedRow {
  public:
-  // Rows from t.rows on are skipped, and those that are not `given` are left out.
-  MLA_DEVICE TransformedRow(const Prepare& p, const Transform& t, int row, bool given = true)
-      : p_(p), t_(t), row_(row), at_{0, t.heads.quotient(row), t.heads.remainder(row)} {
-    if (row >= t.rows) return;
-    is_wanted_ = given;
-    const bool has_position = t.turn.width > 0 || t.ratio.value() > 1;
-    const int64_t position = has_position ? p.positions[at_.token] : 0;
-    const bool is_in_range = position >= 0 && position < kMaxKeys;
-    const int within = is_in_range ? t.ratio.remainder(static_cast<int>(position)) : 0;
-    if (is_in_range && within != t.ratio.value() - 1) is_wanted_ = false;
-    if (t.slots.exists() && is_wanted_) {
-      slot_ = slot_to_write(t.pages, t.slots[at_.token], p.faults);
-      is_wanted_ = slot_.present();
-    }
-    if (is_wanted_ &&
-        (!is_in_range || (t.turn.width > 0 && position - within >= p.max_positions))) {
-      p.faults.raise(Fault::kPosition);
-      is_wanted_ = false;
-    }
-    is_written_ = is_wanted_ || !t.slots.exists();
-    if (is_wanted_ && t.turn.width > 0)
-      angles_ = p.cos_sin + (position - within) * t.turn.width * (bits_of(p.cos_sin_code) / 8);
-  }
+  MLA_DEVICE TransformedRow(const Prepare& p, const Transform& t, const RowPlace& place)
+      : p_(p), t_(t), place_(place) {}
 
-  // Whether the row's values are needed. One that is left out may still be written, as zeros.
-  MLA_DEVICE bool is_wanted() const { return is_wanted_; }
-  MLA_DEVICE bool is_written() const { return is_written_; }
-
-  MLA_DEVICE const char* values() const { return t_.values.row(at_); }
-
-  // `source` is values(), or a pooled row. Every lane of a wave must call this for the same
+  // `source` is the place's, or a pooled row. Every lane of a wave must call this for the same
   // transform, since lanes exchange values.
   template <class Lanes>
   MLA_DEVICE void run(Lanes& lanes, const char* source, const RowFormats& formats) const {
     const auto read = [&](int col) MLA_INLINE_LAMBDA {
-      return read_chunk(source, col, formats.code, formats.aligned, is_wanted_ && col < t_.width);
+      return read_chunk(source, col, formats.code, formats.aligned,
+                        place_.is_wanted && col < t_.width);
     };
-    const Moments moments = measure(lanes, read);
-    const QuantizedRow target(t_.target,
-                              formats.has_cache ? RowIndex{slot_.page, slot_.token, at_.head} : at_,
-                              formats.packing.scheme);
+    const Moments moments = measure([&](auto add) MLA_INLINE_LAMBDA {
+      return lanes.sum(t_.norm.width, [&](int col, float sum) MLA_INLINE_LAMBDA {
+        return add_chunk(col, read(col), sum, add);
+      });
+    });
     MLA_NO_UNROLL
     for (int first = 0; first < t_.width; first += kStepWidth) {
       lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA { own = read(first + col); });
-      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
-        if (is_wanted_ && first + col < t_.norm.width)
-          normalize(first + col, moments, formats.aligned, own);
-      });
-      if (first < t_.turn.first_col + t_.turn.width && first + kStepWidth > t_.turn.first_col)
-        apply_rope(lanes, first);
-      if (t_.hadamard > 0) apply_hadamard(lanes);
-      lanes.with_largest(group_chunks(formats.packing),
-                         [&](int col, const Values& own, uint32_t largest) MLA_INLINE_LAMBDA {
-                           if (is_written_ && first + col < t_.width)
-                             store(target, formats, first + col, own, largest);
-                         });
+      const bool turns =
+          first < t_.turn.first_col + t_.turn.width && first + kStepWidth > t_.turn.first_col;
+      transform_step(lanes, {first, turns, moments}, formats.aligned);
+      store_step(lanes, first, formats);
     }
   }
 
+  // The same where each step has lanes of its own, which already hold it from column `first` on, or
+  // zeros if it is not wanted.
+  // over_row(value) sums a value over all of the row's threads, and with_formats(f) calls f with
+  // the row's formats, which must be aligned.
+  template <class Lanes, class OverRow, class WithFormats>
+  MLA_DEVICE void run_held(Lanes& lanes, int first, OverRow over_row,
+                           WithFormats with_formats) const {
+    const Moments moments = measure([&](auto add) MLA_INLINE_LAMBDA {
+      float sum = 0;
+      lanes.each([&](int col, const Values& own)
+                     MLA_INLINE_LAMBDA { sum += add_chunk(first + col, own, 0, add); });
+      return over_row(sum);
+    });
+    transform_step(lanes, {first, t_.turn.width > 0, moments}, true);
+    with_formats([&](const RowFormats& formats)
+                     MLA_INLINE_LAMBDA { store_step(lanes, first, formats); });
+  }
+
  private:
+  static constexpr int kAngles = kChunkValues / 2;  // the cosines or sines that are read at once
+
   struct Moments {
     float mean = 0;
     float factor = 1;  // the reciprocal of the deviation
   };
 
-  // The variance is taken around the mean in a pass of its own, so that a large mean cannot swamp
-  // it.
-  template <class Lanes, class Read>
-  MLA_DEVICE Moments measure(Lanes& lanes, Read read) const {
+  struct Step {
+    int first;   // column
+    bool turns;  // whether any lane of the wave may have a RoPE column
+    Moments moments;
+  };
+
+  template <class Add>
+  MLA_DEVICE float add_chunk(int col, const Values& values, float before, Add add) const {
+    float sum = before;
+    MLA_UNROLL
+    for (const float value : values.at) sum = add(value, sum);
+    return col < t_.norm.width ? sum : before;
+  }
+
+  // total(add) folds the row's normed values with sum = add(value, sum). The variance is taken
+  // around the mean in a pass of its own, so that a large mean cannot swamp it.
+  template <class Total>
+  MLA_DEVICE Moments measure(Total total) const {
     Moments moments;
     if (t_.norm.width == 0) return moments;
-    MLA_NO_UNROLL
-    for (int power = t_.norm.subtracts_mean ? 1 : 2; power <= 2; ++power) {
-      const float total = lanes.sum(t_.norm.width, [&](int col, float before) MLA_INLINE_LAMBDA {
-        const Values values = read(col);
-        float sum = before;
-        MLA_UNROLL
-        for (const float value : values.at)
-          sum = fmaf(value - moments.mean, power == 2 ? value - moments.mean : 1, sum);
-        return col < t_.norm.width ? sum : before;
-      });
-      const float mean = total / static_cast<float>(t_.norm.width);
-      if (power == 1) moments.mean = mean;
-      if (power == 2) moments.factor = 1 / sqrtf(mean + t_.norm.epsilon);
+    const float share = fast_reciprocal(static_cast<float>(t_.norm.width));
+    float squares = 0;
+    if (t_.norm.subtracts_mean) [[unlikely]] {
+      const float mean = moments.mean = total([](float value, float sum) { return sum + value; }) /
+                                        static_cast<float>(t_.norm.width);
+      squares =
+          total([&](float value, float sum) { return fmaf(value - mean, value - mean, sum); });
+    } else {
+      squares = total([](float value, float sum) { return fmaf(value, value, sum); });
     }
+    moments.factor = 1 / sqrtf(fmaf(squares, share, t_.norm.epsilon));
     return moments;
   }
 
-  MLA_DEVICE void normalize(int col, Moments moments, bool aligned, Values& own) const {
-    const Norm& norm = t_.norm;
-    MLA_UNROLL
-    for (float& value : own.at) value = (value - moments.mean) * moments.factor;
-    if (norm.weight != nullptr) {
-      const Values weights = read_chunk(norm.weight, col, norm.code, aligned);
-      MLA_UNROLL
-      for (int i = 0; i < kChunkValues; ++i) own.at[i] *= weights.at[i];
-    }
-    if (norm.bias != nullptr) {
-      const Values biases = read_chunk(norm.bias, col, norm.code, aligned);
-      MLA_UNROLL
-      for (int i = 0; i < kChunkValues; ++i) own.at[i] += biases.at[i];
-    }
+  template <class Lanes>
+  MLA_DEVICE void transform_step(Lanes& lanes, const Step& step, bool aligned) const {
+    if (t_.norm.width > 0) normalize(lanes, step, aligned);
+    if (step.turns) apply_rope(lanes, step.first, aligned);
+    if (t_.hadamard > 0) apply_hadamard(lanes);
   }
 
   template <class Lanes>
-  MLA_DEVICE void apply_rope(Lanes& lanes, int first) const {
+  MLA_DEVICE void store_step(Lanes& lanes, int first, const RowFormats& formats) const {
+    const Packing& packing = formats.packing;
+    const RowPlace place = place_;
+    const CacheRow target{
+        place.target(t_, packing.scheme),
+        packing,
+        t_.width,
+        formats.aligned,
+        t_.min_scale_log2,
+        packing.is_block() || packing.scheme.scale == Code::kNone ? 1 : t_.target.whole_scale()};
+    const int written = place.is_written ? t_.width - first : 0;
+    const bool is_scale_unstored =
+        !formats.has_cache && packing.is_block() && t_.target.scales.data == nullptr;
+    lanes.by_group(
+        group_chunks(packing),
+        [&](uint32_t largest) MLA_INLINE_LAMBDA { return target.scale_code(largest); },
+        [&](int col, const Values& own, uint32_t code) MLA_INLINE_LAMBDA {
+          if (col < written) store(target, formats.has_cache, first + col, own, code);
+          if (col == 0 && first == 0 && place.folded != nullptr)
+            *place.folded =
+                place.head_weight * (is_scale_unstored ? target.row.decode_scale(code) : 1);
+        });
+  }
+
+  template <class Lanes>
+  MLA_DEVICE void normalize(Lanes& lanes, const Step& step, bool aligned) const {
+    const Norm& norm = t_.norm;
+    const int normed = place_.is_wanted ? norm.width - step.first : 0;
+    if (norm.subtracts_mean) [[unlikely]] {
+      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
+        MLA_UNROLL
+        for (float& value : own.at) value -= col < normed ? step.moments.mean : 0;
+      });
+    }
+    lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
+      own = scaled(own, col < normed ? step.moments.factor : 1);
+    });
+    const auto apply = [&](const char* given, auto operation) MLA_INLINE_LAMBDA {
+      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
+        if (col >= normed) return;
+        const Values other = read_chunk(given, step.first + col, norm.code, aligned);
+        MLA_UNROLL
+        for (int i = 0; i < kChunkValues; ++i) own.at[i] = operation(own.at[i], other.at[i]);
+      });
+    };
+    if (norm.weight != nullptr && norm.code == Code::kBf16 && aligned) {
+      // The commonest weights take no branch, so that the loads of a thread's chunks overlap.
+      constexpr uint32_t kOnes = 0x3f803f80;
+      lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
+        const Chunk codes = col < normed
+                                ? load_codes(norm.weight + (step.first + col) * kValueBytes, 16)
+                                : Chunk{kOnes, kOnes, kOnes, kOnes};
+        const Values weights = decode(codes, Code::kBf16, {});
+        MLA_UNROLL
+        for (int i = 0; i < kChunkValues; ++i) own.at[i] *= weights.at[i];
+      });
+    } else if (norm.weight != nullptr) {
+      apply(norm.weight, [](float value, float weight) { return value * weight; });
+    }
+    if (norm.bias != nullptr) [[unlikely]]
+      apply(norm.bias, [](float value, float bias) { return value + bias; });
+  }
+
+  template <class Lanes>
+  MLA_DEVICE void apply_rope(Lanes& lanes, int first, bool aligned) const {
     const Turn& turn = t_.turn;
     const int pairs = turn.width / 2;
     const auto start_of = [&](int col) MLA_INLINE_LAMBDA {
       const int start = first + col - turn.first_col;
-      return angles_ != nullptr && start < turn.width ? start : -1;
+      return place_.angles != nullptr && start < turn.width ? start : -1;
     };
     if (!turn.pairs_halves) {
       lanes.each([&](int col, Values& own) MLA_INLINE_LAMBDA {
         const int start = start_of(col);
         if (start < 0) return;
-        const auto cosines = read_angles<kChunkValues / 2>(start / 2);
-        const auto sines = scaled(read_angles<kChunkValues / 2>(pairs + start / 2), turn.sine_sign);
+        const auto cosines = read_angles(start / 2, aligned);
+        const auto sines = scaled(read_angles(pairs + start / 2, aligned), turn.sine_sign);
         const Values before = own;
         MLA_UNROLL
         for (int i = 0; i < kChunkValues; ++i)
@@ -155,27 +208,35 @@ class TransformedRow {
       });
       return;
     }
-    lanes.exchange(pairs / kChunkValues,
-                   [&](int col, Values& own, const Values& other) MLA_INLINE_LAMBDA {
-                     const int start = start_of(col);
-                     if (start < 0) return;
-                     const int angle = start < pairs ? start : start - pairs;
-                     const Values cosines = read_angles<kChunkValues>(angle);
-                     const Values sines = scaled(read_angles<kChunkValues>(pairs + angle),
-                                                 start < pairs ? -turn.sine_sign : turn.sine_sign);
-                     MLA_UNROLL
-                     for (int i = 0; i < kChunkValues; ++i)
-                       own.at[i] = fmaf(own.at[i], cosines.at[i], other.at[i] * sines.at[i]);
-                   });
+    lanes.exchange(
+        pairs / kChunkValues, [&](int col, Values& own, const Values& other) MLA_INLINE_LAMBDA {
+          const int start = start_of(col);
+          if (start < 0) return;
+          const int angle = start < pairs ? start : start - pairs;
+          MLA_UNROLL
+          for (int half = 0; half < kChunkValues; half += kAngles) {
+            const auto cosines = read_angles(angle + half, aligned);
+            const auto sines = scaled(read_angles(pairs + angle + half, aligned),
+                                      start < pairs ? -turn.sine_sign : turn.sine_sign);
+            MLA_UNROLL
+            for (int i = 0; i < kAngles; ++i)
+              own.at[half + i] =
+                  fmaf(own.at[half + i], cosines.at[i], other.at[half + i] * sines.at[i]);
+          }
+        });
   }
 
   // Reads consecutive values of the position's row of cos_sin, with one branch on their format.
-  template <int kCount>
-  MLA_DEVICE Vector<float, kCount> read_angles(int first) const {
-    Vector<float, kCount> values;
+  MLA_DEVICE Vector<float, kAngles> read_angles(int first, bool aligned) const {
+    Vector<float, kAngles> values;
     const auto read_as = [&](Code code) MLA_INLINE_LAMBDA {
+      const char* own = place_.angles + first * (bits_of(code) / 8);
+      if (aligned && code == Code::kFloat) {
+        values = *reinterpret_cast<const Vector<float, kAngles>*>(own);
+        return;
+      }
       MLA_UNROLL
-      for (int i = 0; i < kCount; ++i) values.at[i] = read_plain(angles_, first + i, code);
+      for (int i = 0; i < kAngles; ++i) values.at[i] = read_plain(own, i, code);
     };
     if (p_.cos_sin_code == Code::kFloat) {
       read_as(Code::kFloat);
@@ -208,36 +269,25 @@ class TransformedRow {
     }
   }
 
-  MLA_DEVICE void store(const QuantizedRow& row, const RowFormats& formats, int col,
-                        const Values& values, uint32_t largest) const {
-    const Packing& packing = formats.packing;
-    float unstored_scale = 1;
+  // `code` is from CacheRow::scale_code().
+  MLA_DEVICE void store(const CacheRow& target, bool has_cache, int col, const Values& values,
+                        uint32_t code) const {
+    const Packing& packing = target.packing;
     if (packing.scheme.latent == Code::kFloat) {
-      write_floats(reinterpret_cast<float*>(row.start()), col, values, formats.aligned);
-    } else if (formats.has_cache || !packing.is_block()) {
-      const float whole_scale = packing.is_block() ? 1 : t_.target.whole_scale();
-      CacheRow{row, packing, t_.width, formats.aligned, t_.min_scale_log2, whole_scale}.store(
-          col, values, largest);
+      write_floats(reinterpret_cast<float*>(target.row.start()), col, values, target.aligned);
+    } else if (has_cache || !packing.is_block()) {
+      target.store_scaled(col, values, code);
     } else {
-      const uint32_t code = choose_scale(packing.scheme, largest, t_.min_scale_log2);
-      const float scale = row.decode_scale(code);
-      row.store(col, t_.width, formats.aligned, quantize(packing, values, scale));
-      if (t_.target.scales.data == nullptr) {
-        unstored_scale = scale;
-      } else if (col % (1 << packing.scheme.group_log2) == 0) {
+      target.row.store(col, t_.width, target.aligned,
+                       quantize(packing, values, target.row.decode_scale(code)));
+      if (t_.target.scales.data != nullptr && col % (1 << packing.scheme.group_log2) == 0)
         store_scale(col >> packing.scheme.group_log2, code);
-      }
-    }
-    const HeadWeights& weights = t_.head_weights;
-    if (col == 0 && weights.folded != nullptr) {
-      const float weight = is_wanted_ ? read_plain(weights.given.row(at_), 0, weights.code) : 0;
-      weights.folded[row_] = weight * weights.factor * unstored_scale;
     }
   }
 
   // Stores a scale of `out`. Unlike those of a cache, a row's words need not be contiguous.
   MLA_DEVICE void store_scale(int group, uint32_t code) const {
-    char* first = t_.target.scales.row(at_);
+    char* first = place_.scales;
     if (t_.packing.scheme.scale == Code::kFloat) {
       *reinterpret_cast<float*>(first + group * t_.scale_word_stride) = bit_cast<float>(code);
     } else {
@@ -247,12 +297,7 @@ class TransformedRow {
 
   const Prepare& p_;
   const Transform& t_;
-  int row_;
-  RowIndex at_;
-  KeySlot slot_{0, 0};
-  bool is_wanted_ = false;
-  bool is_written_ = false;
-  const char* angles_ = nullptr;
+  const RowPlace& place_;
 };
 
 }  // namespace mla
