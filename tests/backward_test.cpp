@@ -112,6 +112,8 @@ TEST_P(BackwardTest, RandomPrompts) {
       shape.block_sizes = shape.list_lengths = upto(1) == 0;
     }
     check_gradients(shape, is_gpu() ? 7 : 1);
+    shape.fast_backward = true;
+    if (is_gpu()) check_gradients(shape, 7);
   }
 }
 
@@ -144,6 +146,21 @@ TEST_P(BackwardTest, FastBackwardOfRandomInputs) {
                            .sinks = true,
                            .fast_backward = true},
                           192, 128));
+}
+
+// Each block takes many work items, so its pipeline is reused between them.
+TEST_P(BackwardTest, FastBackwardOfMoreWorkItemsThanBlocks) {
+  if (!is_gpu()) GTEST_SKIP() << "for the persistent blocks of real GPUs";
+  for (const auto& [d_qk, d_v] : {std::pair{192, 128}, {128, 128}, {64, 64}}) {
+    check_gradients(prompts({.kv_lens = {700, 130, 300, 64},
+                             .q_lens = {700, 1, 0, 200},
+                             .heads = 64,
+                             .kv_heads = 64,
+                             .mask = MLA_MASK_CAUSAL_TOP_LEFT,
+                             .fast_backward = true},
+                            d_qk, d_v),
+                    101);
+  }
 }
 
 TEST_P(BackwardTest, RaggedGroupedHeadsWithSinks) {
@@ -235,7 +252,22 @@ TEST_P(BackwardTest, SparseListsOfEveryKind) {
   shapes[2].q_len = is_gpu() ? 100 : 2;  // more work items than blocks
   shapes[2].heads = 2;
   shapes[2].d_qk = shapes[2].d_v = 64;
-  for (const Shape& shape : shapes) check_gradients(shape);
+  for (Shape& shape : shapes) {
+    check_gradients(shape);
+    shape.fast_backward = true;
+    if (is_gpu()) check_gradients(shape);
+  }
+}
+
+TEST_P(BackwardTest, KeysWiderThan576AreRefused) {
+  RandomCase host({.kv_lens = {9}, .d_qk = 1088, .d_v = 1024, .prefill = true});
+  const DeviceCase forward(client(), host);
+  PrefillGradients gradients(host, Layout::kPacked, false);
+  gradients.args.forward = &forward.args;
+  mla_call_info info = MLA_CALL_INFO_INIT;
+  EXPECT_EQ(gradients.query(client(), info), MLA_ERROR_UNSUPPORTED);
+  EXPECT_TRUE(std::string_view(mla_last_error()).find("576/512") != std::string_view::npos)
+      << mla_last_error();
 }
 
 TEST_P(BackwardTest, DenseOverACache) {

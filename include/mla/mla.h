@@ -439,9 +439,9 @@ enum {
   /* A CPU's 16-bit integer instructions, for attention over FP16 or Q8_0 keys. The output stays as
    * accurate as an fp16 one, and the LSE is within 2e-3. */
   MLA_PRODUCTS_INT16 = 2,
-  /* Exact in the call itself. mla_prefill_backward may take each row's sums from the rounded
-   * output, as FlashAttention does, and round their gradients once. d_q and d_k then lose digits
-   * where one key leads a row, or where keys or values share a large mean. */
+  /* Exact in the call itself. mla_prefill_backward may do as FlashAttention does. It adds with
+   * atomics, so its last bits vary, and takes each row's sums from the rounded output, so d_q and
+   * d_k lose digits where one key leads a row, or where keys or values share a large mean. */
   MLA_PRODUCTS_FAST_BACKWARD = 3
 };
 

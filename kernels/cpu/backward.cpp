@@ -373,9 +373,10 @@ Kernel backward_kernel() {
   };
   return {"cpu_backward", "attention's gradients: threads, and the widest vectors", Platform::kCpu,
           load_simd,
-          Steps<AttentionBackward>{kPortableBackward, run_backward, [](const AttentionBackward&) {
-                                     return sizeof(BackwardBuffers);
-                                   }}};
+          Steps<AttentionBackward>{
+              kPortableBackward, run_backward, [](const AttentionBackward&, const Device& device) {
+                return device.properties().compute_units * sizeof(BackwardBuffers);
+              }}};
 }
 
 }  // namespace mla::cpu

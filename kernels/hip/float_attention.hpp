@@ -56,14 +56,6 @@ MLA_DEVICE Values read_values(const QuantizedTensor& tensor, RowIndex at, int co
   return row.is_scaled(col) ? scaled(values, row.scale(col)) : values;
 }
 
-// Reduces a value over the threads of a query row.
-template <class Operation>
-MLA_DEVICE float over_row(float value, Operation operation) {
-  MLA_UNROLL
-  for (int mask = 1; mask < kSide; mask *= 2) value = operation(value, shuffle_xor(value, mask));
-  return value;
-}
-
 template <int kPanels>
 class FloatAttention {
  public:
@@ -190,10 +182,10 @@ class FloatAttention {
 
     Softmax tile{max_};
     const float factor =
-        tile.raise_max(over_row(logit2, [](float a, float b) { return fmaxf(a, b); }));
+        tile.raise_max(over_lanes<kSide>(logit2, [](float a, float b) { return fmaxf(a, b); }));
     const float weight = tile.add(logit2);
     max_ = tile.max;
-    sum_ = sum_ * factor + over_row(weight, [](float a, float b) { return a + b; });
+    sum_ = sum_ * factor + over_lanes<kSide>(weight, [](float a, float b) { return a + b; });
     MLA_UNROLL
     for (Quad& columns : out_) columns = scaled(columns, factor);
     return weight;

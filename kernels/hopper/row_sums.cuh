@@ -50,7 +50,7 @@ struct RowSums {
     const RowFactors factors = RowFactors::of(row, top, top2);
     if (lane_column() == 0) {
       b.row(at).d_sink = row.d_sink;
-      b.factors[b.row_number(at)] = factors;
+      b.factors[b.row_number(at)] = b.is_fast ? factors.folded(b.p.scale_log2) : factors;
     }
     return factors;
   }

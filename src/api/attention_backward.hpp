@@ -3,8 +3,7 @@
 
 #include "kernels/ops/backward/attention.hpp"
 #include "src/api/workspace.hpp"
-#include "src/core/context.hpp"
-#include "src/core/kernel_table.hpp"
+#include "src/core/attend.hpp"
 
 namespace mla::api {
 
@@ -27,14 +26,7 @@ inline AttentionBackward backward_of(const Problem& forward) {
 }
 
 inline void place_backward(const Context& context, AttentionBackward& b, WorkspaceArrays& arrays) {
-  // The layout may change the kernel, so there is room for any of the platform's.
-  int64_t scratch_bytes = 0;
-  for (const Kernel& kernel : kernel_table()) {
-    if (!kernel.serves<AttentionBackward>() || !context.unavailable(kernel).empty()) continue;
-    if (const auto own_bytes = kernel.on<AttentionBackward>().scratch_bytes)
-      scratch_bytes = max(scratch_bytes, static_cast<int64_t>(own_bytes(b)));
-  }
-  arrays.take(b.scratch, context.device().properties().compute_units, scratch_bytes);
+  arrays.take(b.scratch, static_cast<int64_t>(scratch_bytes(context, b)));
   arrays.take(b.rows, b.p.queries.tokens, b.p.heads());
   arrays.take(b.factors, b.p.queries.tokens, b.p.heads());
   arrays.take(b.sums.words, b.sums.rows(), b.sums.row_words());

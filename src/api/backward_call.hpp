@@ -1,6 +1,6 @@
 // The two entry points of a backward pass. A `Call` is made from the context, its arguments and
-// whether it will run. It has place(arrays), run(stream), and `described` and `kernel`, which
-// choose its kernel.
+// whether it will run. It has place(arrays), run(stream), and `described`, which chooses its
+// kernel.
 #pragma once
 
 #include "src/api/needs.hpp"
@@ -27,8 +27,11 @@ mla_status query_backward(const char* function, mla_context* context, const Args
                           mla_call_info* info) {
   return guarded(function, [&] {
     const Context& ctx = open(context);
-    Call call(ctx, read_backward_args(args), false);
-    answer_query(ctx, call.described, call.kernel, 0, place_arrays(call, nullptr), info);
+    const Args a = read_backward_args(args);
+    Call call(ctx, a, false);
+    const char* forced = nullptr;
+    if constexpr (requires { a.kernel; }) forced = a.kernel;
+    answer_query(ctx, call.described, forced, 0, place_arrays(call, nullptr), info);
   });
 }
 

@@ -14,13 +14,13 @@ namespace {
 class PrefillBackwardCall {
  public:
   PrefillBackwardCall(const Context& context, const mla_prefill_backward_args& a, bool is_run)
-      : kernel(a.kernel), context_(context) {
+      : context_(context), kernel_(a.kernel) {
     const mla_attention_args forward = read_struct("forward", a.forward);
     const Needs needs = is_run ? Needs::kTensors : Needs::kShapes;
     described = backward_of(
         api::describe(forward, api::Call::kPrefill, needs, context.device().faults()).problem);
-    described.allows_rounded_output = forward.products == MLA_PRODUCTS_FAST_BACKWARD;
-    context.select(described, kernel);
+    described.is_fast = forward.products == MLA_PRODUCTS_FAST_BACKWARD;
+    context.select(described, kernel_);
     if (!is_run) return;
     if (described.p.queries.tokens > 0) read_query_side(a, forward);
     if (described.sums.slots > 0) read_key_side(a);
@@ -32,13 +32,12 @@ class PrefillBackwardCall {
   void place(WorkspaceArrays& arrays) { place_backward(context_, described, arrays); }
 
   void run(void* stream) const {
-    context_.select(described, kernel)
+    context_.select(described, kernel_)
         .on<AttentionBackward>()
         .run(described, context_.device(), stream);
   }
 
   AttentionBackward described;
-  const char* kernel;
 
  private:
   void read_query_side(const mla_prefill_backward_args& a, const mla_attention_args& forward) {
@@ -77,6 +76,7 @@ class PrefillBackwardCall {
   }
 
   const Context& context_;
+  const char* kernel_;
 };
 
 }  // namespace

@@ -33,16 +33,7 @@ class ScanBackwardCall {
   }
 
   void place(WorkspaceArrays& arrays) {
-    const Scan& s = described.s;
-    arrays.take(described.owners, described.slots());
-    if (context_.device().properties().platform != Platform::kCpu && described.suits_tiles()) {
-      arrays.take(described.block_sums, described.slots(),
-                  int64_t{described.blocks()} * s.states * 2 * kScanChunkSteps);
-      arrays.take(described.request_sums, int64_t{s.batch} * s.channels, s.states + 2);
-    } else {
-      arrays.take(described.channels, described.slots(), s.channels);
-    }
-    arrays.take(described.checkpoints, described.slots(), s.state_index(s.channels, 0));
+    described.place(arrays, context_.select(described).platform);
   }
 
   void run(void* stream) const {
@@ -50,7 +41,6 @@ class ScanBackwardCall {
   }
 
   ScanBackward described;
-  const char* kernel = nullptr;
 
  private:
   void read_step_gradients(const mla_scan_backward_args& a) {

@@ -61,7 +61,6 @@ class VsaBackwardCall {
   }
 
   VsaBackward described;
-  const char* kernel = nullptr;
 
  private:
   void differentiate_sparse_part(void* stream) {

@@ -5,6 +5,7 @@
 // row, and a barrier publishes the dS and P that replace them.
 #pragma once
 
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/hip/backward/products.hpp"
 
 namespace mla::gpu::hip::backward {
@@ -20,19 +21,6 @@ struct SharedStorage {
   AttentionBackward::Task task;
   Split split;
 };
-
-// Reduces a value over the threads of a row.
-template <class Value, class Operation>
-MLA_DEVICE Value over_row(Value value, Operation operation) {
-  MLA_UNROLL
-  for (int mask = 1; mask < kRowThreads; mask *= 2) {
-    auto words = bit_cast<Vector<uint32_t, sizeof(Value) / 4>>(value);
-    MLA_UNROLL
-    for (uint32_t& word : words.at) word = shuffle_xor(word, mask);
-    value = operation(value, bit_cast<Value>(words));
-  }
-  return value;
-}
 
 MLA_DEVICE uint32_t larger_bits(uint32_t a, uint32_t b) { return max(a, b); }
 
@@ -167,7 +155,7 @@ class RowStatistics : Sweep<T> {
       float top = -kInfinity;
       this->for_each_pair([&](int key, float logit2, float /*slope*/)
                               MLA_INLINE_LAMBDA { top = fmaxf(top, logits[key] = logit2); });
-      raise_max(over_row(top, [](float x, float y) { return fmaxf(x, y); }));
+      raise_max(over_lanes<kRowThreads>(top, [](float x, float y) { return fmaxf(x, y); }));
       MLA_UNROLL_TWICE
       for (int key = own_part(); key < kSide; key += kRowThreads) {
         const float weight = this->weight_of(logits[key], softmax.max);
@@ -177,8 +165,9 @@ class RowStatistics : Sweep<T> {
     });
     const auto add = [](double x, double y) { return x + y; };
     const RowIndex at = this->locate(own_row());
-    const RowGradient row = this->call().finish_row(at, softmax.max, over_row(weights, add),
-                                                    over_row(weighted_dp, add));
+    const RowGradient row =
+        this->call().finish_row(at, softmax.max, over_lanes<kRowThreads>(weights, add),
+                                over_lanes<kRowThreads>(weighted_dp, add));
     if (own_row() < this->rows() && own_part() == 0) this->call().row(at) = row;
   }
 };
@@ -216,7 +205,7 @@ class QueryGradients : Sweep<T> {
       for (const uint32_t pair : row.load(col, this->aligned_).at)
         bits = max(bits, max(pair & 0x7fffU, pair >> 16 & 0x7fffU));
     }
-    return T::decode(static_cast<uint16_t>(over_row(bits, larger_bits)));
+    return T::decode(static_cast<uint16_t>(over_lanes<kRowThreads>(bits, larger_bits)));
   }
 
   // A row's dS sums to about 0, so what its keys have in common cancels in d_q. The rounding of dS
@@ -271,7 +260,7 @@ class QueryGradients : Sweep<T> {
         const float factor = this->pairs(part).at[row][key];
         bound = max(bound, factor == 0 ? 0 : magnitude_bits(factor * smem().largest[part][row]));
       }
-      bound = over_row(bound, larger_bits);
+      bound = over_lanes<kRowThreads>(bound, larger_bits);
       if (own_part() == 0 && bound != 0)
         atomicMax(call().sums.bound(this->key_rows()[key], static_cast<KeySums::Part>(part)),
                   bound);

@@ -3,7 +3,8 @@
 // the schedulers and producers. pipeline.cuh describes the passes and their barriers.
 //
 // d_q and the gradients of the keys have a pass each, which both compute S and dP. That takes more
-// products than one pass would, but no atomics and no float32 copy of a gradient.
+// products than one pass would, but no atomics. The fast mode has that one pass, for bf16 up to
+// 192/128.
 #include <array>
 
 #include "kernels/gpu/item_steps.hpp"
@@ -11,6 +12,7 @@
 #include "kernels/hopper/backward/consumer.cuh"
 #include "kernels/hopper/backward/producer.cuh"
 #include "kernels/hopper/backward/repair.cuh"
+#include "kernels/hopper/read_statistics.cuh"
 #include "kernels/ops/backward/attention_steps.hpp"
 
 namespace mla::gpu::hopper {
@@ -27,9 +29,11 @@ __global__ __launch_bounds__(kThreads,
   if (threadIdx.x < Shape::kPipelines) {
     pipelines[threadIdx.x].opened.init(1);
     pipelines[threadIdx.x].closed.init(kWarpLanes);
-    pipelines[threadIdx.x].resident.init(1);
+    pipelines[threadIdx.x].resident.init(Shape::kSumsQueries ? Shape::kPipelineConsumers : 1);
     pipelines[threadIdx.x].score_ring.init(Shape::kPipelineConsumers);
     pipelines[threadIdx.x].value_ring.init(Shape::kPipelineConsumers);
+    pipelines[threadIdx.x].term_ring.init(Shape::kPipelineConsumers,
+                                          Shape::kPipelineConsumers * kGroupThreads);
     publish_barriers();
   }
   __syncthreads();
@@ -55,6 +59,10 @@ __global__ __launch_bounds__(kThreads,
         .mainloop();
   }
 }
+
+// The widest keys and values whose gradients fit the registers together.
+constexpr int kMaxJointDqk = 192;
+constexpr int kMaxJointDv = 128;
 
 constexpr int kRepairWarps = 16;
 
@@ -98,8 +106,10 @@ Variant variant_of() {
   };
   add.template operator()<Pass::kStatistics>();
   add.template operator()<Pass::kQueries>();
-  if constexpr (kDqk + kDv <= 192 + 128) {
+  if constexpr (kDqk <= kMaxJointDqk && kDv <= kMaxJointDv) {
     add.template operator()<Pass::kKeysAndValues>();
+    // In fp16 each key's dS has a scale of its own, so a sum over keys cannot use it.
+    if constexpr (std::is_same_v<T, Bf16> && !kListed) add.template operator()<Pass::kAll>();
   } else {
     add.template operator()<Pass::kKeys>();
     add.template operator()<Pass::kValues>();
@@ -131,7 +141,8 @@ Variant variant_for(const Problem& p) {
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty())
-    reason = load_item_steps<ClearRows, ClearUnusedKeys, ReadStatistics, SumSinkGradients>(device);
+    reason = load_item_steps<ClearRows, ClearUnusedKeys, ReadStatistics, ClearFloatSums,
+                             StoreQueryGradients, SumSinkGradients>(device);
   if (reason.empty()) reason = gpu::load(device, repair_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Variant& variant : variants_of(format)) {
@@ -179,20 +190,42 @@ void run_passes(const AttentionBackward& b, Device& device, void* stream) {
   const SideMaps keys{map_rows(p, p.sources[0].rows, key_extents(p, p.d_qk), variant.d_qk),
                       map_rows(p.values, key_extents(p, p.d_v))};
   const dim3 blocks(device.properties().compute_units);
-  for (int index = 0; index < kPasses; ++index) {
-    const auto pass = static_cast<Pass>(index);
-    const PassKernel own = variant.passes[index];
-    if (pass == Pass::kStatistics && b.allows_rounded_output) {
-      ForEachItem{device, stream}(ReadStatistics{b, p.row_order()});
-    } else if (own.kernel != nullptr) {
-      gpu::launch(device, stream, {blocks, kThreads, own.smem_bytes}, own.kernel, b,
-                  pass >= Pass::kKeysAndValues ? Maps{keys, queries} : Maps{queries, keys},
-                  order_work(b, pass));
-    }
+  const auto run_pass = [&](Pass pass) {
+    const PassKernel own = variant.passes[static_cast<int>(pass)];
+    if (own.kernel == nullptr) return;
+    gpu::launch(device, stream, {blocks, kThreads, own.smem_bytes}, own.kernel, b,
+                pass >= Pass::kKeysAndValues ? Maps{keys, queries} : Maps{queries, keys},
+                order_work(b, pass));
+  };
+  const ForEachItem for_each_item{device, stream};
+  if (ReadStatistics::suffices(b)) {
+    for_each_item(ReadStatistics{b, p.row_order()});
+  } else {
+    run_pass(Pass::kStatistics);
+  }
+  const bool is_one_pass =
+      b.is_fast && variant.passes[static_cast<int>(Pass::kAll)].kernel != nullptr;
+  if (is_one_pass) {
+    const FloatSums sums = query_sums(b, variant.d_qk);
+    for_each_item(ClearFloatSums{sums});
+    run_pass(Pass::kAll);
+    for_each_item(StoreQueryGradients{b, p.row_order(), sums});
+  } else {
+    for (const Pass pass : {Pass::kQueries, Pass::kKeysAndValues, Pass::kKeys, Pass::kValues})
+      run_pass(pass);
   }
   if (p.mask.hides_any())
     gpu::launch(device, stream, {blocks, kRepairWarps * kWarpLanes}, repair_kernel, b,
                 p.row_order());
+}
+
+// The sums have room for the widest variant, since a call's layout can change which one it takes.
+size_t scratch_bytes(const AttentionBackward& b, const Device& /*device*/) {
+  const Problem& p = b.p;
+  const bool may_sum =
+      b.is_fast && !p.has_cache() && p.d_qk <= kMaxJointDqk && p.d_v <= kMaxJointDv;
+  const size_t rows = may_sum ? static_cast<size_t>(p.queries.tokens) * p.heads() : 0;
+  return sizeof(Counters) + rows * kMaxJointDqk * sizeof(float);
 }
 
 void run(const AttentionBackward& b, Device& device, void* stream) {
@@ -211,11 +244,10 @@ Kernel backward_kernel() {
       kBasicAttention | k16BitKeys | Features{Feature::kUncachedKeys, Feature::kBlockLists};
   return {"hopper_backward", "attention's gradients: wgmma and TMA on sm_90; keys in no cache",
           Platform::kCuda, backward::load,
-          Steps<AttentionBackward>{
-              .supports = kFeatures,
-              .run = backward::run,
-              .scratch_bytes = [](const AttentionBackward&) { return sizeof(backward::Counters); },
-              .limits = backward::limits}};
+          Steps<AttentionBackward>{.supports = kFeatures,
+                                   .run = backward::run,
+                                   .scratch_bytes = backward::scratch_bytes,
+                                   .limits = backward::limits}};
 }
 
 }  // namespace mla::gpu::hopper

@@ -5,7 +5,7 @@
 // meanwhile.
 #pragma once
 
-#include "kernels/hopper/backward/pipeline.cuh"
+#include "kernels/hopper/backward/query_sums.cuh"
 #include "kernels/hopper/row_sums.cuh"
 
 namespace mla::gpu::hopper::backward {
@@ -98,14 +98,14 @@ class Consumer {
  public:
   // `member` is this consumer's index within its pipeline.
   MLA_DEVICE Consumer(const AttentionBackward& b, Shape::Pipeline& pipeline, int member)
-      : b_(b), p_(b.p), pipeline_(pipeline), member_(member) {}
+      : b_(b), p_(b.p), pipeline_(pipeline), member_(member), query_sums_(b, pipeline) {}
 
   MLA_DEVICE void mainloop() {
     for (;; parity_ ^= 1) {
       pipeline_.resident.full[member_].wait(parity_);
-      if (uniform(item().rows) < 0) return;
+      if (uniform(item().rows) < 0) break;
       prologue();
-      for (bool is_last = false; !is_last; score_.advance(), value_.advance()) {
+      for (bool is_first = true, is_last = false; !is_last; is_first = false) {
         pipeline_.score_ring.full[score_.index].wait(score_.parity);
         const Label& label = pipeline_.labels[score_.index];
         const int kind = uniform(label.kinds[member_]);
@@ -114,15 +114,25 @@ class Consumer {
           await_values();
           release_values();
           release_resident(is_last);
+        } else if constexpr (Shape::kByKeys && Shape::kHoldsBoth) {
+          overlap_queries(kind == Label::kMasked);
         } else if constexpr (Shape::kByKeys) {
           take_queries(kind == Label::kMasked, is_last);
         } else {
           take_keys(kind == Label::kMasked, is_last);
         }
         pipeline_.score_ring.empty[score_.index].arrive();
+        score_.advance();
+        value_.advance();
+        if constexpr (Shape::kSumsQueries) {
+          if (kind != Label::kHidden)
+            query_sums_.add(unhoisted_member(), is_first, is_last, scores_);
+        }
       }
+      if constexpr (Shape::kSumsQueries) release_all_resident();
       epilogue();
     }
+    if constexpr (Shape::kSumsQueries) wait_for_bulk_reads();
   }
 
  private:
@@ -154,7 +164,16 @@ class Consumer {
   MLA_DEVICE void await_values() { pipeline_.value_ring.full[value_.index].wait(value_.parity); }
   MLA_DEVICE void release_values() { pipeline_.value_ring.empty[value_.index].arrive(); }
   MLA_DEVICE void release_resident([[maybe_unused]] bool is_last) {
-    if constexpr (!Shape::kHoldsResident) pipeline_.resident.empty[member_].arrive_if(is_last);
+    if constexpr (!Shape::kHoldsResident && !Shape::kSumsQueries)
+      pipeline_.resident.empty[member_].arrive_if(is_last);
+  }
+
+  // For d_q, each consumer reads the keys of all. The producer refills the first stage first, so
+  // this order keeps a consumer from arriving twice in one phase.
+  MLA_DEVICE void release_all_resident() {
+    MLA_UNROLL
+    for (int member = Shape::kPipelineConsumers - 1; member >= 0; --member)
+      pipeline_.resident.empty[member].arrive();
   }
 
   MLA_DEVICE void prologue() {
@@ -280,7 +299,7 @@ class Consumer {
     PairOperand terms[2];
     round(dp_, terms[0]);
     const auto& keys = pipeline_.scores[score_.index];
-    if (b_.allows_rounded_output) {
+    if (b_.is_fast) {
       d_score_part_.pin();
       d_score_part_.add(terms[0], keys);
     } else {
@@ -306,6 +325,7 @@ class Consumer {
     scores_.pin();
     if (is_masked) hide_queries(columns);
     for_each_query(columns.exponents, [&](int index, RowFactors::Exponent exponent) {
+      if constexpr (Shape::kSumsQueries) exponent.top = 0;
       scores_.values[index] = exponent.weight(scores_.values[index], p_.scale_log2);
     });
     d_value_part_.fit(scores_);
@@ -328,15 +348,75 @@ class Consumer {
       pin(weights);
       for_each_query(columns.means, [&](int index, RowFactors::Mean mean) {
         const float weight = rounded(weights, index) * d_value_part_.inverse_scale(index / 2 % 2);
-        scores_.values[index] = mean.d_score(weight, scores_.values[index]);
+        scores_.values[index] = d_score(mean, weight, scores_.values[index]);
       });
       d_score_part_.fit(scores_);
       round(scores_, weights);
       d_score_part_.pin();
       d_score_part_.add(weights, pipeline_.scores[score_.index]);
+      share_d_scores(weights);
       wgmma_wait();
       d_score_part_.pin();
     }
+  }
+
+  // As take_queries(), with kHoldsBoth. Each product runs during a step that does not need it.
+  MLA_DEVICE void overlap_queries(bool is_masked) {
+    const QueryColumns& columns = pipeline_.columns[score_.index];
+    issue_scores();
+    await_values();
+    issue_dp(dp_);
+    // Smem reads are slow while wgmmas run, so they come before each wait.
+    const auto offsets = of_own_queries(columns.exponents, &RowFactors::Exponent::offset);
+    wgmma_wait<1>();
+    scores_.pin();
+    if (is_masked) hide_queries(columns);
+    MLA_UNROLL
+    for (int i = 0; i < 2 * Pairs::kPerRow; ++i)
+      scores_.values[i] =
+          fast_exp2(fmaf(scores_.values[i], p_.scale_log2, offsets.at[query_of(i)]));
+    PairOperand weights;
+    round(scores_, weights);
+    d_value_part_.pin();
+    d_value_part_.add(weights, pipeline_.values[value_.index]);
+
+    const auto means = of_own_queries(columns.means, &RowFactors::Mean::dp);
+    wgmma_wait<1>();
+    dp_.pin();
+    MLA_UNROLL
+    for (int i = 0; i < 2 * Pairs::kPerRow; ++i)
+      dp_.values[i] = scores_.values[i] * (dp_.values[i] - means.at[query_of(i)]);
+    PairOperand d_scores;
+    round(dp_, d_scores);
+    d_score_part_.pin();
+    d_score_part_.add(d_scores, pipeline_.scores[score_.index]);
+    share_d_scores(d_scores);
+    wgmma_wait();
+    d_value_part_.pin();
+    d_score_part_.pin();
+    release_values();
+  }
+
+  // Returns which of the thread's queries Pairs::values[index] belongs to.
+  MLA_DEVICE static constexpr int query_of(int index) { return index / 4 * 2 + index % 2; }
+
+  template <class Item>
+  MLA_DEVICE static Vector<float, Pairs::kPerRow> of_own_queries(const Item (&items)[kBoxRows],
+                                                                 float Item::* field) {
+    Vector<float, Pairs::kPerRow> own;
+    for_each_query(items, [&](int index, Item item) { own.at[query_of(index)] = item.*field; });
+    return own;
+  }
+
+  // The factors of Pass::kAll have no `top` and no `shift`: see RowFactors::folded().
+  MLA_DEVICE static float d_score(RowFactors::Mean mean, float weight, float dp) {
+    return Shape::kSumsQueries ? weight * (dp - mean.dp) : mean.d_score(weight, dp);
+  }
+
+  MLA_DEVICE void share_d_scores([[maybe_unused]] const PairOperand& d_scores) {
+    if constexpr (Shape::kSumsQueries)
+      query_sums_.put(unhoisted_member(), item().first.outer, uniform(item().rows),
+                      pipeline_.labels[score_.index], d_scores);
   }
 
   // Calls `visit` with each index of Pairs::values, and the item of its query.
@@ -372,8 +452,7 @@ class Consumer {
       if constexpr (Shape::kSumsScoreParts) {
         const Tensor& to = Shape::kByKeys ? b_.d_keys[KeySums::kKey] : b_.d_q;
         const int width = exists ? p_.d_qk : 0;
-        const int cols = min(min(p_.q.rope_col, p_.sources[0].rows.rope_col),
-                             min(width, Shape::kDqk - kAtomCols));
+        const int cols = min(main_key_cols(p_, Shape::kDqk), width);
         is_finite &= d_score_part_.store(half, p_.scale_log2 * kLn2, is_live, to.row(locate(half)),
                                          cols, width - cols);
       }
@@ -391,6 +470,7 @@ class Consumer {
   const Problem& p_;
   Shape::Pipeline& pipeline_;
   int member_;
+  QuerySums<Shape> query_sums_;
   int parity_ = 0;  // of the resident stage
   RingCursor<Shape::kScoreSlots> score_;
   RingCursor<Shape::kValueSlots> value_;

@@ -12,6 +12,7 @@
 //   scheduler --opened--> producer --closed--> scheduler
 #pragma once
 
+#include "kernels/hopper/float_sums.cuh"
 #include "kernels/hopper/row_tile.cuh"
 #include "kernels/ops/backward/attention.hpp"
 
@@ -20,16 +21,32 @@ namespace mla::gpu::hopper::backward {
 inline constexpr int kConsumers = 2;
 inline constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
 
-// What a launch computes. Queries are resident in the first two, and keys in the others. The last
-// two replace the third where d_k and d_v do not fit the registers together.
-enum class Pass { kStatistics, kQueries, kKeysAndValues, kKeys, kValues };
-inline constexpr int kPasses = 5;
+// What a launch computes. Queries are resident in the first two, and keys in the others. kKeys and
+// kValues replace kKeysAndValues where d_k and d_v do not fit the registers together. In the fast
+// mode kAll also gives d_q, which it adds up with atomics: see query_sums.cuh.
+enum class Pass { kStatistics, kQueries, kKeysAndValues, kKeys, kValues, kAll };
+inline constexpr int kPasses = 6;
 
-// What the launches of a call share in the workspace.
-struct Counters {
+// What the launches of a call share in the workspace. The sums of Pass::kAll follow it.
+struct alignas(256) Counters {
   int tickets[kPasses];
   int has_nan;  // set if a gradient is not finite: see repair.cuh
 };
+
+MLA_INLINE FloatSums query_sums(const AttentionBackward& b, int tile_cols) {
+  return {reinterpret_cast<Quad*>(b.scratch + sizeof(Counters)),
+          int64_t{b.p.queries.tokens} * b.p.heads(), tile_cols / kAtomCols};
+}
+
+// `token` counts through the whole batch.
+MLA_DEVICE int query_sums_row(const Problem& p, int token, int head) {
+  return head * p.queries.tokens + token;
+}
+
+// Returns the columns of a query or key that a tile has before its last atom, which has the rest.
+MLA_DEVICE int main_key_cols(const Problem& p, int tile_cols) {
+  return min(min(p.q.rope_col, p.sources[0].rows.rope_col), tile_cols - kAtomCols);
+}
 
 struct SideMaps {
   RowMaps scores;
@@ -84,7 +101,8 @@ struct Label {
 
   Kind kinds[kConsumers];
   bool is_last;  // of its work item
-  Span rows;     // the positions of streamed keys, which are the last rows of their tile
+  int head;
+  Span rows;  // the tokens or positions of the streamed rows, which are the last of their tile
 };
 
 // What a consumer of resident keys needs of each streamed query.
@@ -106,7 +124,8 @@ struct Shape {
   static constexpr bool kNeedsDp = kPass != Pass::kValues;
   // Whether the pass sums the streamed score parts, for d_q or d_k, and the value parts, for d_v.
   static constexpr bool kSumsScoreParts = kPass != Pass::kStatistics && kNeedsDp;
-  static constexpr bool kSumsValueParts = kPass == Pass::kKeysAndValues || kPass == Pass::kValues;
+  static constexpr bool kSumsValueParts = kByKeys && kPass != Pass::kKeys;
+  static constexpr bool kSumsQueries = kPass == Pass::kAll;
 
   static constexpr int kPipelines = kListed ? kConsumers : 1;
   static constexpr int kPipelineConsumers = kConsumers / kPipelines;
@@ -115,11 +134,14 @@ struct Shape {
   using ScoreTile = RowTile<kDqk, kBoxRows>;
   using ValueTile = RowTile<kDv, kBoxRows>;
 
+  // With kHoldsBoth, S and dP have an accumulator each, and so their products overlap the softmax.
+  static constexpr bool kHoldsBoth = !kByKeys || (kSumsQueries && kDqk + kDv <= 256);
+
   // The registers of a consumer thread that wgmmas read or write: the gradients, and S, dP and
   // their rounded forms. The warpgroups redistribute the 168 a thread that the block starts with,
   // and the compiler needs 32 beyond those operands.
   static constexpr int kOperandRegisters =
-      ((kSumsScoreParts ? kDqk : 0) + (kSumsValueParts ? kDv : 0)) / 2 + (kByKeys ? 48 : 80);
+      ((kSumsScoreParts ? kDqk : 0) + (kSumsValueParts ? kDv : 0)) / 2 + (kHoldsBoth ? 80 : 48);
   static constexpr int kConsumerRegisters = max(kListed ? 216 : 232, kOperandRegisters + 32);
   static constexpr int kProducerRegisters =
       (kConsumers + 1) * 168 - kConsumers * kConsumerRegisters;
@@ -132,13 +154,21 @@ struct Shape {
   static constexpr int kSteps = kScoreSteps + kDv / kMmaDepth;
   static constexpr bool kHoldsResident = kPass == Pass::kStatistics;
 
+  // What Pass::kAll adds to smem: see query_sums.cuh.
+  static constexpr int kTermSlots = 2;
+  using TermTiles =
+      std::conditional_t<kSumsQueries, RowTile<kBoxRows, kBoxRows>[kTermSlots][kConsumers], char>;
+  using StagedTerms =
+      std::conditional_t<kSumsQueries, Quad[kConsumers][kBoxRows][FloatSums::kAtomQuads], char>;
+  static_assert(!kSumsQueries || !kListed, "the consumers must share their tiles");
+
   // There are as many stages as fit smem, and one more for score parts if that fits.
   static constexpr size_t kPairBytes = sizeof(ScoreTile) + sizeof(ValueTile);
   static constexpr size_t kColumnBytes = kByKeys ? sizeof(QueryColumns) : 0;
   static constexpr int kResidentValues = kNeedsDp ? kPipelineConsumers : 1;
-  static constexpr size_t kRoom = kMaxSmemBytes / kPipelines - kAtomBytes / 2 -
-                                  kPipelineConsumers * sizeof(ScoreTile) -
-                                  kResidentValues * sizeof(ValueTile);
+  static constexpr size_t kRoom =
+      kMaxSmemBytes / kPipelines - kAtomBytes / 2 - kPipelineConsumers * sizeof(ScoreTile) -
+      kResidentValues * sizeof(ValueTile) - sizeof(TermTiles) - sizeof(StagedTerms);
   static constexpr int kValueSlots = min<int>(kRoom / (kPairBytes + kColumnBytes), 4);
   static constexpr size_t kSpare = kRoom - kValueSlots * (kPairBytes + kColumnBytes);
   static constexpr int kScoreSlots =
@@ -149,6 +179,8 @@ struct Shape {
     ValueTile resident_values[kResidentValues];
     ScoreTile scores[kScoreSlots];
     ValueTile values[kValueSlots];
+    TermTiles d_scores;  // keys by queries
+    StagedTerms staged_terms;
     std::conditional_t<kByKeys, QueryColumns, char> columns[kScoreSlots];
     Label labels[kScoreSlots];
     WorkItem items[kPipelineConsumers][2];  // an item's epilogue overlaps the next one's loads
@@ -158,6 +190,8 @@ struct Shape {
     StageBarriers<kPipelineConsumers> resident;
     StageBarriers<kScoreSlots> score_ring;
     StageBarriers<kValueSlots> value_ring;
+    StageBarriers<kTermSlots> term_ring;
+    Span term_rows[kTermSlots];  // those of a tile's queries among the sums of d_q
   };
   static_assert(kPipelines * sizeof(Pipeline) <= kMaxSmemBytes, "the pipelines must fit one SM");
   static_assert(kScoreSlots > 1, "a tile is loaded while the one before is in use");

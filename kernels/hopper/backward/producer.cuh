@@ -157,7 +157,9 @@ class Producer {
   MLA_DEVICE Label::Kind kind_for(Tile tile, int member) const {
     const Span seen = item().seen[member];
     const Span clear = item().clear[member];
-    if (max(seen.begin, tile.rows.begin) >= min(seen.end, tile.rows.end)) return Label::kHidden;
+    // For d_q, all consumers take a tile if any does.
+    if (max(seen.begin, tile.rows.begin) >= min(seen.end, tile.rows.end))
+      return Shape::kSumsQueries && !tile.rows.empty() ? Label::kMasked : Label::kHidden;
     const bool is_clear = tile.rows.end - tile.rows.begin == kBoxRows &&
                           clear.begin <= tile.rows.begin && clear.end >= tile.rows.end;
     return is_clear ? Label::kClear : Label::kMasked;
@@ -181,6 +183,7 @@ class Producer {
         item().request, tile.head, {tile.rows.begin - origin, tile.rows.end - origin}};
     if (elect_one()) {
       label.is_last = is_last;
+      label.head = tile.head;
       label.rows = tile.rows;
       full.arrive_expecting(sizeof(typename Shape::ScoreTile));
       pipeline_.scores[score().index].load(0, maps_.streamed.scores, box, full, kEvictNormal);

@@ -43,46 +43,27 @@ struct ClearUnusedKeys {
   }
 };
 
-// Replaces the statistics pass where the caller allows that. A row's sum of P * dP is the product
-// of d_out and its output. An item is one of the kRowLanes adjacent lanes that share a row.
-struct ReadStatistics {
-  static constexpr int kRowLanes = 4;
-
+// Rounds the sums of the one-pass mode into d_q. An item is 16 columns of a row.
+struct StoreQueryGradients {
   AttentionBackward b;
   RowOrder order;
+  FloatSums sums;
 
-  int64_t count() const { return round_up<int64_t>(int64_t{order.count} * kRowLanes, kWarpLanes); }
+  int64_t count() const { return int64_t{order.count} * sums.atoms * kAtomSteps; }
 
   MLA_DEVICE void operator()(int64_t index) const {
     const Problem& p = b.p;
-    const auto row = static_cast<int>(index / kRowLanes);
-    const bool exists = row < order.count && p.queries.owner_of(order.token(row), p.batch) >= 0;
-    const RowIndex at = order.locate(row);
-    const auto* out = reinterpret_cast<const Chunk*>(p.out.row(at));
-    const auto* d_out = reinterpret_cast<const Chunk*>(b.d_out.row(at));
-    float product = 0;
-    const auto add = [&]<class T>(T) {
-      MLA_UNROLL_TWICE
-      for (int chunk = lane_index() % kRowLanes; exists && chunk < p.d_v / kChunkValues;
-           chunk += kRowLanes) {
-        const Chunk values = out[chunk];
-        const Chunk factors = d_out[chunk];
-        MLA_UNROLL
-        for (int i = 0; i < kChunkValues; ++i)
-          product = fmaf(PairsOf<T>::decode_pair(values.at[i / 2]).at[i % 2],
-                         PairsOf<T>::decode_pair(factors.at[i / 2]).at[i % 2], product);
-      }
-    };
-    p.format == Format::kFp16 ? add(Fp16()) : add(Bf16());
-    MLA_UNROLL
-    for (int mask = 1; mask < kRowLanes; mask *= 2) product += shuffle_xor(product, mask);
-    if (!exists || lane_index() % kRowLanes != 0) return;
-    const float lse2 = *reinterpret_cast<const float*>(p.lse.row(at)) * kLog2e;
-    const float kept = sink_factor(sink_logit(p.sinks, at.head), lse2);
-    const RowGradient own =
-        b.finish_row(at, lse2, fabsf(lse2) == kInfinity ? 0 : 1, kept > 0 ? product / kept : 0);
-    b.rows[row].d_sink = own.d_sink;
-    b.factors[row] = RowFactors::of(own, 0, 0);
+    const auto [row, step] = Cell(index, sums.atoms * kAtomSteps);
+    const int token = order.token(static_cast<int>(row));
+    if (p.queries.owner_of(token, p.batch) < 0) return;
+    const RowIndex at = order.locate(static_cast<int>(row));
+    const int atom = step / kAtomSteps;
+    const int main_cols = main_key_cols(p, sums.atoms * kAtomCols);
+    const bool is_last = atom == sums.atoms - 1;
+    const int col = (is_last ? main_cols : atom * kAtomCols) + step % kAtomSteps * kMmaDepth;
+    if (!sums.store(query_sums_row(p, token, at.head), atom, step % kAtomSteps, p.scale_log2 * kLn2,
+                    b.d_q.row(at) + col * kValueBytes, (is_last ? p.d_qk : main_cols) - col))
+      reinterpret_cast<Counters*>(b.scratch)->has_nan = 1;
   }
 };
 

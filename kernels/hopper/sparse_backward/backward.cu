@@ -5,6 +5,7 @@
 
 #include "kernels/gpu/item_steps.hpp"
 #include "kernels/gpu/kernels.hpp"
+#include "kernels/hopper/read_statistics.cuh"
 #include "kernels/hopper/sparse_backward/gradients.cuh"
 #include "kernels/hopper/sparse_backward/statistics.cuh"
 #include "kernels/ops/backward/attention_steps.hpp"
@@ -36,19 +37,44 @@ __global__ __launch_bounds__(kThreads,
       b, [&](const WorkItem& item) MLA_INLINE_LAMBDA { find_statistics(b, item, bound_factor); });
 }
 
+template <bool kIsFast>
 __global__ __launch_bounds__(kThreads,
                              1) void gradients_kernel(const __grid_constant__ AttentionBackward b) {
   StoredTile* stored = reinterpret_cast<StoredTile*>(b.scratch) + blockIdx.x * stored_tiles(b.p);
-  for_each_item(b,
-                [&](const WorkItem& item) MLA_INLINE_LAMBDA { Gradients(b, item, stored).run(); });
+  for_each_item(b, [&](const WorkItem& item)
+                       MLA_INLINE_LAMBDA { Gradients<kIsFast>(b, item, stored).run(); });
 }
+
+struct ClearKeyFloats : ClearFloatSums {
+  explicit ClearKeyFloats(const KeySums& keys) : ClearFloatSums{as_floats(keys)} {}
+};
+
+// Rounds the fast mode's sums into d_k. An item is 16 columns of a key.
+struct StoreKeyFloats {
+  AttentionBackward b;
+
+  MLA_INLINE int steps() const { return ceil_div(b.p.d_qk, int{kMmaDepth}); }
+  int64_t count() const { return b.sums.rows() * steps(); }
+
+  MLA_DEVICE void operator()(int64_t index) const {
+    const auto [row, step] = Cell(index, steps());
+    const int col = step * kMmaDepth;
+    as_floats(b.sums).store(row, step / kAtomSteps, step % kAtomSteps, 1,
+                            b.d_keys[KeySums::kKey].row(b.sums.locate(row)) + col * kValueBytes,
+                            b.p.d_qk - col);
+  }
+};
 
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty())
-    reason = load_item_steps<ClearRows, ClearSums, StoreKeyGradients, SumSinkGradients>(device);
+    reason = load_item_steps<ClearRows, ClearSums, ClearKeyFloats, ReadStatistics,
+                             StoreKeyGradients, StoreKeyFloats, SumSinkGradients>(device);
   if (reason.empty()) reason = gpu::load(device, statistics_kernel, sizeof(SharedStorage));
-  return reason.empty() ? gpu::load(device, gradients_kernel, sizeof(SharedStorage)) : reason;
+  for (const auto kernel : {gradients_kernel<false>, gradients_kernel<true>}) {
+    if (reason.empty()) reason = gpu::load(device, kernel, sizeof(SharedStorage));
+  }
+  return reason;
 }
 
 const char* shape_limits(const Problem& p) {
@@ -64,8 +90,9 @@ const char* limits(const AttentionBackward& b) {
   return shape_limits(p);
 }
 
-size_t scratch_bytes(const AttentionBackward& b) {
-  return shape_limits(b.p) == nullptr ? stored_tiles(b.p) * sizeof(StoredTile) : 0;
+size_t scratch_bytes(const AttentionBackward& b, const Device& device) {
+  const size_t tiles = shape_limits(b.p) == nullptr ? stored_tiles(b.p) : 0;
+  return tiles * device.properties().compute_units * sizeof(StoredTile);
 }
 
 // A key's terms from one work item add up to at most its bound. So a sum has room for its bound to
@@ -78,14 +105,28 @@ float bound_factor(int items) {
 }
 
 void run(const AttentionBackward& call, Device& device, void* stream) {
-  const auto sweep = [&](const AttentionBackward& b) {
-    const int items = WorkItem::count(b);
-    const Grid grid{dim3(min(items, device.properties().compute_units)), kThreads,
-                    sizeof(SharedStorage)};
-    gpu::launch(device, stream, grid, statistics_kernel, b, bound_factor(items));
-    gpu::launch(device, stream, grid, gradients_kernel, b);
+  const ForEachItem for_each_item{device, stream};
+  const auto grid_of = [&](const AttentionBackward& b) {
+    return Grid{dim3(min(WorkItem::count(b), device.properties().compute_units)), kThreads,
+                sizeof(SharedStorage)};
   };
-  differentiate_attention(call, sweep, ForEachItem{device, stream});
+  if (call.is_fast && call.p.d_qk >= kAtomCols) {
+    const auto sweep = [&](const AttentionBackward& b) {
+      if (!ReadStatistics::suffices(b)) {
+        gpu::launch(device, stream, grid_of(b), statistics_kernel, b, 1.0F);
+        for_each_item(ClearKeyFloats(b.sums));  // over which that launch wrote its bounds
+      } else if (b.sums.first_head == 0) {
+        for_each_item(ReadStatistics{b, b.p.row_order()});
+      }
+      gpu::launch(device, stream, grid_of(b), gradients_kernel<true>, b);
+    };
+    return differentiate_attention<ClearKeyFloats, StoreKeyFloats>(call, sweep, for_each_item);
+  }
+  const auto sweep = [&](const AttentionBackward& b) {
+    gpu::launch(device, stream, grid_of(b), statistics_kernel, b, bound_factor(WorkItem::count(b)));
+    gpu::launch(device, stream, grid_of(b), gradients_kernel<false>, b);
+  };
+  differentiate_attention(call, sweep, for_each_item);
 }
 
 }  // namespace

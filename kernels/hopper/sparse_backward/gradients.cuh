@@ -4,8 +4,11 @@
 //
 // d_q has too many columns for the registers. So dS goes to the block's scratch memory, and after a
 // barrier each warpgroup sums d_q for 64 heads, three slices of columns at a time.
+//
+// In the fast mode the keys' sums are floats, and dS has one term.
 #pragma once
 
+#include "kernels/hopper/float_sums.cuh"
 #include "kernels/hopper/sparse_backward/pipeline.cuh"
 
 namespace mla::gpu::hopper::sparse_backward {
@@ -17,6 +20,13 @@ struct StoredTile {
   Chunk fragments[2][kSideSteps][kThreads];  // by term, 16 keys, and the thread that multiplies it
 };
 
+// The fast mode's sums, in the room of the KeySums. They fit if a key has at least an atom.
+MLA_INLINE FloatSums as_floats(const KeySums& sums) {
+  return {reinterpret_cast<Quad*>(sums.words), sums.slots * sums.heads,
+          ceil_div(sums.width, int{kAtomCols})};
+}
+
+template <bool kIsFast>
 class Gradients {
  public:
   MLA_DEVICE Gradients(const AttentionBackward& b, const WorkItem& item, StoredTile* stored)
@@ -51,7 +61,7 @@ class Gradients {
     });
     MLA_NO_UNROLL
     for (int tile = 0; tile < item_.tiles(); ++tile) {
-      const KeySum keys[2] = {sum_of(tile * kSide + own_row(0)), sum_of(tile * kSide + own_row(1))};
+      const OwnSum keys[2] = {sum_of(tile * kSide + own_row(0)), sum_of(tile * kSide + own_row(1))};
       Operands d_scores;
       Operands weights;
       PairProducts products;
@@ -83,10 +93,17 @@ class Gradients {
     FixedPoint fixed;
   };
 
-  MLA_DEVICE KeySum sum_of(int key) const {
+  // In the fast mode it is the key's row, or -1 if it is absent.
+  using OwnSum = std::conditional_t<kIsFast, int64_t, KeySum>;
+
+  MLA_DEVICE OwnSum sum_of(int key) const {
     const int64_t row = item_.sums_row(key);
-    const FixedPoint fixed(row >= 0 ? *b_.sums.bound(row, KeySums::kKey) : 0);
-    return {row >= 0 && fixed.is_finite() ? b_.sums.sums(row, KeySums::kKey) : nullptr, fixed};
+    if constexpr (kIsFast) {
+      return row;
+    } else {
+      const FixedPoint fixed(row >= 0 ? *b_.sums.bound(row, KeySums::kKey) : 0);
+      return {row >= 0 && fixed.is_finite() ? b_.sums.sums(row, KeySums::kKey) : nullptr, fixed};
+    }
   }
 
   // Rounds a tile's dS, with the softmax scale, and its P. It also stores dS.
@@ -119,10 +136,17 @@ class Gradients {
                     bit_cast<Chunk>(transposed(fragment)), kEvictFirst);
       };
       store(0, d_scores[step]);
-      store(1, products.dp.fragment<Bf16>(step));
+      if constexpr (!kIsFast) store(1, products.dp.fragment<Bf16>(step));
     }
     pin(d_scores);
     pin(weights);
+  }
+
+  MLA_DEVICE void add_to_keys(Sums& sums, const int64_t (&rows)[2], int first_col) const {
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (rows[half] >= 0) as_floats(b_.sums).add(rows[half], first_col / kAtomCols, sums, half);
+    }
   }
 
   // A warp lays out eight keys' terms in smem at a time, and TMA adds each key's to its sums.
@@ -160,8 +184,8 @@ class Gradients {
       const auto load = [&](int term, int tile) {
         MLA_UNROLL
         for (int step = 0; step < kSideSteps; ++step)
-          terms[term][step] = bit_cast<Fragment>(
-              load_chunk(&stored_[tile].fragments[term][step][thread_index()], kEvictFirst));
+          terms[term][step] = bit_cast<Fragment>(load_chunk(
+              &stored_[tile].fragments[kIsFast ? 0 : term][step][thread_index()], kEvictFirst));
       };
       const auto add = [&](int term, const Stage& stage) {
         pin(terms[term]);
@@ -182,17 +206,24 @@ class Gradients {
         own.clear();
         own.pin();
       }
-      // Each term is loaded while the other one is multiplied.
+      // Each term is loaded while the one before is multiplied. In the fast mode that is the one of
+      // the tile before.
+      const int last = item_.tiles() - 1;
       load(0, 0);
       MLA_NO_UNROLL
-      for (int tile = 0; tile < item_.tiles(); ++tile) {
-        const Stage& stage = stream.take();
-        add(0, stage);
-        load(1, tile);
+      for (int tile = 0; tile <= last; ++tile) {
+        const Stage* stage = &stream.take();
+        add(0, *stage);
+        load(1, kIsFast ? min(tile + 1, last) : tile);
         stream.refill();
         wait();
-        add(1, stage);
-        load(0, min(tile + 1, item_.tiles() - 1));
+        if constexpr (kIsFast) {
+          if (++tile > last) continue;
+          stage = &stream.take();
+        }
+        add(1, *stage);
+        load(0, min(tile + 1, last));
+        if constexpr (kIsFast) stream.refill();
         wait();
       }
       MLA_UNROLL

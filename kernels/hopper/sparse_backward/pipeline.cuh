@@ -4,6 +4,9 @@
 // keys. The heads' q and d_out do not fit smem, so they stream through it like the keys: in slices
 // of 128 rows by 64 columns, three to a stage. All threads copy and both warpgroups multiply, and
 // one block barrier for each stage publishes it and frees the one before.
+//
+// A list is first sorted by slot. All blocks then sweep the cache together, so that L2 serves most
+// of the keys and of their sums.
 #pragma once
 
 #include "kernels/hopper/row_tile.cuh"
@@ -28,8 +31,13 @@ enum Array : int { kQ, kDOut, kK };
 
 struct SharedStorage {
   Stage stages[kStages];
-  const char* keys[kMaxListKeys];  // the rows of the work item's keys; null for one that is absent
-  RowFactors factors[kSide];       // of each head
+  union {
+    const char*
+        keys[kMaxListKeys];         // the rows of the work item's keys; null for one that is absent
+    uint64_t sorted[kMaxListKeys];  // before that: each one's slot, above its place in the list
+  };
+  uint16_t places[kMaxListKeys];  // in the list
+  RowFactors factors[kSide];      // of each head
   float bounds[kSide];
   // A slice of one key's terms for each four lanes. The padding avoids bank conflicts.
   Vector<uint64_t, 2> terms[kThreads / 4][kAtomCols / 2 + 4];
@@ -61,8 +69,10 @@ class WorkItem {
     __syncthreads();
     tiles_ = uniform(ceil_div(max(run().end, 0), int{kSide}));
     if (heads() == 0) return;
+    sort_list();
     MLA_UNROLL_TWICE
     for (int key = thread_index(); key < tiles_ * kSide; key += kThreads) {
+      smem().places[key] = static_cast<uint16_t>(smem().sorted[key]);
       const KeySlot slot = slot_of(key);
       smem().keys[key] = slot.present()
                              ? p_.sources[0].rows.latent.row({slot.page, slot.token, kv_head()})
@@ -112,7 +122,41 @@ class WorkItem {
 
   MLA_DEVICE static const KeyRun& run() { return smem().split.runs[0]; }
   MLA_DEVICE static int kv_head() { return smem().split.block.kv_head; }
-  MLA_DEVICE KeySlot slot_of(int key) const { return p_.sources[0].locate(run(), key, p_.faults); }
+  MLA_DEVICE KeySlot slot_at(int place) const {
+    return p_.sources[0].locate(run(), place, p_.faults);
+  }
+  MLA_DEVICE KeySlot slot_of(int key) const { return slot_at(smem().places[key]); }
+
+  // A bitonic sort, which leaves the absent keys last.
+  MLA_DEVICE void sort_list() const {
+    uint64_t* sorted = smem().sorted;
+    int size = kSide;
+    while (size < tiles_ * kSide) size *= 2;
+    MLA_UNROLL_TWICE
+    for (int place = thread_index(); place < size; place += kThreads) {
+      const KeySlot slot = slot_at(place);
+      sorted[place] = static_cast<uint64_t>(slot.present() ? b_.sums.row_of(slot, kv_head()) : -1)
+                          << 16 |
+                      place;
+    }
+    __syncthreads();
+    MLA_NO_UNROLL
+    for (int run = 2; run <= size; run *= 2) {
+      MLA_NO_UNROLL
+      for (int apart = run / 2; apart > 0; apart /= 2) {
+        MLA_UNROLL_TWICE
+        for (int pair = thread_index(); pair < size / 2; pair += kThreads) {
+          const int low = 2 * pair - (pair & (apart - 1));
+          const uint64_t first = sorted[low];
+          const uint64_t second = sorted[low + apart];
+          if ((first > second) != ((low & run) == 0)) continue;
+          sorted[low] = second;
+          sorted[low + apart] = first;
+        }
+        __syncthreads();
+      }
+    }
+  }
 
   MLA_DEVICE void describe(int index) const {
     const Cell rest(index / head_groups(p_), p_.queries.tokens);

@@ -80,7 +80,14 @@ struct alignas(16) RowFactors {
             {row.mean_dp, row.d_lse / kept - row.mean_dp_rest}};
   }
 
-  MLA_INLINE bool is_finite() const { return (exponent.top + mean.dp + mean.shift) * 0 == 0; }
+  // The same with a `top` and a `shift` of 0, which the fast mode then need not apply.
+  MLA_INLINE RowFactors folded(float scale_log2) const {
+    return {{0, fmaf(-exponent.top, scale_log2, exponent.offset)}, {mean.dp - mean.shift, 0}};
+  }
+
+  MLA_INLINE bool is_finite() const {
+    return (exponent.top + mean.dp + mean.shift) * 0 == 0 && exponent.offset == exponent.offset;
+  }
 };
 
 // A row of dS or P is multiplied by a power of two before it is rounded to fp16, since gradients
@@ -143,7 +150,7 @@ struct AttentionBackward {
   Tensor d_q;
   Tensor d_keys[2];  // by KeySums::Part. A cache has only the first
   float* d_sinks = nullptr;
-  bool allows_rounded_output = false;  // see MLA_PRODUCTS_FAST_BACKWARD
+  bool is_fast = false;  // see MLA_PRODUCTS_FAST_BACKWARD
 
   // Optional, with block lists: of each `q_block_tokens` queries, how many take part.
   const int32_t* q_sizes = nullptr;

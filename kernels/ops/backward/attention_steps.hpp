@@ -38,12 +38,10 @@ struct StoreKeyGradients {
 
   MLA_INLINE void operator()(int64_t index) const {
     const auto [row, chunk] = Cell(index, chunks());
-    const auto [slot, head] = Cell(row, b.sums.heads);
-    const auto [page, token] = Cell(slot, b.sums.page_size);
     const bool is_key = chunk < key_chunks();
     const KeySums::Part part = is_key ? KeySums::kKey : KeySums::kValue;
     const FixedPoint fixed(*b.sums.bound(row, part));
-    char* to = b.d_keys[part].row({static_cast<int>(page), token, b.sums.first_head + head});
+    char* to = b.d_keys[part].row(b.sums.locate(row));
     const int first = (is_key ? chunk : chunk - key_chunks()) * kChunkValues;
     const int end = min(first + kChunkValues, is_key ? b.p.d_qk : b.p.d_v);
     for (int col = first; col < end; ++col)
@@ -84,14 +82,14 @@ void sum_sink_gradients(const AttentionBackward& b, ForEachItem for_each_item) {
 
 // Runs a whole call, for as many KV heads at a time as its sums have room for. `sweep` makes all
 // three sweeps for those heads.
-template <class Sweep, class ForEachItem>
+template <class Clear = ClearSums, class Store = StoreKeyGradients, class Sweep, class ForEachItem>
 void differentiate_attention(AttentionBackward b, Sweep sweep, ForEachItem for_each_item) {
   for_each_item(ClearRows{b});
   for (; b.sums.first_head < b.kv_heads(); b.sums.first_head += b.sums.heads) {
     b.sums.heads = min(b.sums.heads, b.kv_heads() - b.sums.first_head);
-    for_each_item(ClearSums{b.sums});
+    for_each_item(Clear{b.sums});
     if (b.p.queries.tokens > 0) sweep(b);
-    for_each_item(StoreKeyGradients{b});
+    for_each_item(Store{b});
   }
   sum_sink_gradients(b, for_each_item);
 }

@@ -59,6 +59,13 @@ struct KeySums {
     return (int64_t{slot.page} * page_size + slot.token) * heads + (kv_head - first_head);
   }
 
+  // Returns the key that a row belongs to.
+  MLA_INLINE RowIndex locate(int64_t row) const {
+    const auto [slot, head] = Cell(row, heads);
+    const auto [page, token] = Cell(slot, page_size);
+    return {static_cast<int>(page), token, first_head + head};
+  }
+
   MLA_INLINE uint32_t* bound(int64_t row, Part part) const {
     return reinterpret_cast<uint32_t*>(words + row * row_words()) + (value_col > 0 ? part : kKey);
   }

@@ -105,7 +105,19 @@ struct ScanBackward {
   float* block_sums = nullptr;    // [slots, blocks, states, 2 * kScanChunkSteps]
   float* request_sums = nullptr;  // [batch, channels, states + 2]
 
-  // Whether a call's shape suits that kernel.
+  // Takes the workspace that a platform's kernel needs, by arrays.take(array, rows, cols).
+  void place(auto& arrays, Platform platform) {
+    arrays.take(owners, slots());
+    if (platform != Platform::kCpu && suits_tiles()) {
+      arrays.take(block_sums, slots(), int64_t{blocks()} * s.states * 2 * kScanChunkSteps);
+      arrays.take(request_sums, int64_t{s.batch} * s.channels, s.states + 2);
+    } else {
+      arrays.take(channels, slots(), s.channels);
+    }
+    arrays.take(checkpoints, slots(), s.state_index(s.channels, 0));
+  }
+
+  // Whether a call's shape suits the tiled GPU kernel.
   bool suits_tiles() const {
     return s.states <= kTiledScanStates && s.delta_channels.value() == 1 &&
            s.group_channels.value() >= kTiledScanChannels / 2;
