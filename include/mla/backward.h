@@ -5,7 +5,7 @@
  * A backward call takes the arguments of its forward call, whose inputs and results must be as that
  * left them. Their workspace and `kernel` are ignored. d_x is the gradient of the loss with respect
  * to x. A call overwrites its gradients, none of which may overlap another buffer. The same call
- * gives the same bits.
+ * gives the same bits, unless the forward call has MLA_PRODUCTS_FAST_BACKWARD.
  *
  * In a build with -DMLA_BACKWARD=OFF, or without the operator, these functions give
  * MLA_ERROR_UNSUPPORTED.
@@ -47,7 +47,8 @@ typedef struct mla_prefill_backward_args {
 
   /* Device, 16-byte aligned; may hold anything on entry. It has 8 bytes for each value of d_k and
    * d_v, for as many KV heads at a time as fit 256 MiB, or one. With lists of keys on Hopper, each
-   * SM adds 512 bytes for each key of a list. */
+   * SM adds 512 bytes for each key of a list. With no cache, MLA_PRODUCTS_FAST_BACKWARD adds 768
+   * bytes there for each token and head. */
   void* workspace;
   uint64_t workspace_bytes;
 
