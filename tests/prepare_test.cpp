@@ -205,12 +205,7 @@ TEST_P(PrepareTest, ManyTokensHaveTheBitsOfAFew) {
              {.norm = MLA_NORM_RMS, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_584},
              {.width = 576, .turn = MLA_TURN_LAST, .cache_format = MLA_FORMAT_FP8_656},
              {.width = 128, .hadamard = 32, .cache_format = MLA_FORMAT_FP8_132}}});
-    Device device(client(), host);
-    finish(device, host);
-    expect_right(host);
-    device.args.tokens = 2;
-    device.run();
-    EXPECT_TRUE(device.holds(host));
+    check_with_two_tokens_again(host);
   }
 }
 
@@ -221,8 +216,8 @@ TEST_P(PrepareTest, ATransformThatFillsTheGpu) {
            {.heads = 30, .width = 512, .norm = MLA_NORM_RMS, .turn = MLA_TURN_LAST},
            {.heads = 30,
             .width = 128,
-            .turn = MLA_TURN_LAST,
-            .hadamard = 128,
+            .turn = MLA_TURN_FIRST,
+            .hadamard = 64,
             .out_format = MLA_FORMAT_E4M3,
             .scales = Scales::kFolded},
            {.width = 512,
@@ -233,12 +228,7 @@ TEST_P(PrepareTest, ATransformThatFillsTheGpu) {
            {.width = 128, .norm = MLA_NORM_LAYER, .cache_format = MLA_FORMAT_FP8_132}}) {
     PrepareCase host({.q_lens = {values / (large.heads * large.width) + 1},
                       .transforms = {{.width = 64}, large}});
-    Device device(client(), host);
-    finish(device, host);
-    expect_right(host);
-    device.args.tokens = 2;
-    device.run();
-    EXPECT_TRUE(device.holds(host));
+    check_with_two_tokens_again(host);
   }
 }
 

@@ -29,6 +29,16 @@ class PrepareTest : public OperatorTest<harness::PrepareCall, BackEndTest> {
     PrepareCase host(shape);
     check(host);
   }
+
+  // Also expects that a call for only the first two tokens gives them the same bits.
+  void check_with_two_tokens_again(PrepareCase& host) const {
+    Device device(client(), host);
+    finish(device, host);
+    expect_right(host);
+    device.args.tokens = 2;
+    device.run();
+    EXPECT_TRUE(device.holds(host));
+  }
 };
 
 }  // namespace mla::test

@@ -22,20 +22,18 @@ class HeldRow {
       : threads_log2_(threads_log2),
         first_((unhoisted_thread_index() & ((1 << threads_log2) - 1)) / Lanes::kRowThreads *
                kStepWidth) {
-    const int cols = source != nullptr ? t.width - first_ : 0;
-    const Chunk* own =
-        reinterpret_cast<const Chunk*>(source) + (first_ + Lanes::col(0)) / kChunkValues;
+    const int offset = (first_ + Lanes::col(0)) * kValueBytes;
     MLA_UNROLL
     for (int i = 0; i < kOwn; ++i) {
       chunks_[i] = {};
-      if (Lanes::col(i) < cols)
-        load_global(chunks_[i], reinterpret_cast<const char*>(own + i * Lanes::kRowThreads));
+      if (source != nullptr && Lanes::col(i) < t.width - first_)
+        load_global(chunks_[i], source + offset + i * Lanes::kRowThreads * sizeof(Chunk));
     }
   }
 
   MLA_DEVICE void clear() {
     MLA_UNROLL
-    for (int i = 0; i < kOwn; ++i) chunks_[i] = {};
+    for (Chunk& chunk : chunks_) chunk = {};
   }
 
   // The whole wave must call it. with_formats(body) calls `body` with the transform's formats.

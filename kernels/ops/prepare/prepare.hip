@@ -7,7 +7,6 @@
 // With a pool, a block has some consecutive tokens, of which only those that end a group have a
 // row. A scan lists those. In each round, all threads then pool up to sixteen rows into smem, and
 // after a barrier sixteen lanes take each. Another barrier ends the round.
-#include <algorithm>
 #include <array>
 #include <span>
 
@@ -23,7 +22,8 @@ constexpr int kBlockRows = kThreads / kStepLanes;
 
 // The second launch bound of a kernel. It limits the registers on NVIDIA GPUs, and would count
 // waves on AMD's.
-constexpr int resident_blocks(int blocks) { return MLA_GPU_CUDA ? blocks : 1; }
+template <int kBlocks>
+constexpr int kResident = MLA_GPU_CUDA ? kBlocks : 1;
 
 // A short call would wait for DRAM at each of a row's arrays in turn, so it prefetches them.
 MLA_DEVICE void prefetch_norm(const Norm& norm) {
@@ -66,8 +66,10 @@ struct LargeStorage {
 // takes nearly as many instructions as the rest. So one thread finds each of a block's `rows`, and
 // after a barrier they are held in turns.
 template <Common kTarget>
-__global__ __launch_bounds__(kThreads, resident_blocks(3)) void large_kernel(
-    const MLA_GRID_CONSTANT Prepare p, const int threads_log2, const int rows) {
+__global__ __launch_bounds__(kThreads,
+                             kResident<3>) void large_kernel(const MLA_GRID_CONSTANT Prepare p,
+                                                             const int threads_log2,
+                                                             const int rows) {
   auto& places = smem_as<LargeStorage>().places;
   const Transform& t = p.transforms[0];
   const int first = spread_index() * rows;
@@ -186,7 +188,7 @@ struct BlockRanges {
 };
 
 template <bool kHasPools, bool kIsCommon>
-__global__ __launch_bounds__(kThreads, resident_blocks(kIsCommon ? 2 : 1)) void prepare_kernel(
+__global__ __launch_bounds__(kThreads, kResident<kIsCommon ? 2 : 1>) void prepare_kernel(
     const MLA_GRID_CONSTANT Prepare call, const BlockRanges ranges) {
   // AMD's compiler would copy the parameter to scratch memory to index it.
   const Prepare& p = unhoisted_first_parameter(call);
@@ -234,8 +236,10 @@ auto large_kernels() {
 // Rows are held only if this is true. A held row's norm is summed in another order, so the choice
 // must not depend on the number of tokens.
 bool has_common_targets(const Prepare& p) {
-  return std::all_of(p.transforms, p.transforms + p.count,
-                     [](const Transform& t) { return common_target(t) != Common::kNone; });
+  bool is_common = true;
+  for (const Transform& t : std::span(p.transforms, p.count))
+    is_common = is_common && common_target(t) != Common::kNone;
+  return is_common;
 }
 
 bool is_large(const Prepare& p, const Transform& t, const Device& device) {
