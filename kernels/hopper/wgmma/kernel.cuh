@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kThreads,
         p, s, smem.plan_check, !kMulticast && !OwnProducer::kTakesMask && s.is_simple,
         [&](auto is_simple) __attribute__((always_inline)) {
           constexpr bool kDequantizes =
-              kCanDequantize<T, W, kKeys, Consumers::kSwapAb> && !is_simple.value;
+              kCanDequantize<T, W, kKeys == Keys::kListed, Consumers::kSwapAb> && !is_simple.value;
           producer_mainloop<kKeys == Keys::kListed, is_simple.value>(
               p, s, smem.plan_check,
               Producer<W, kKeys, Consumers::kSwapAb, kDequantizes>(p, s, maps, smem));

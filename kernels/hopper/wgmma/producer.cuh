@@ -13,9 +13,9 @@
 namespace mla::gpu::hopper {
 
 // The variant whose producer also takes a cache that Fp8Rows can read.
-template <class T, class W, Keys kKeys, bool kSwapAb>
+template <class T, class W, bool kIsListed, bool kSwapAb>
 inline constexpr bool kCanDequantize =
-    std::is_same_v<T, Bf16> && kKeys == Keys::kListed && !W::kHasRope && !kSwapAb;
+    std::is_same_v<T, Bf16> && kIsListed && !W::kHasRope && !kSwapAb;
 
 template <class W, Keys kKeys, bool kSwapAb, bool kDequantizes = false>
 class Producer {

@@ -252,7 +252,7 @@ class QkConsumer {
       float biased[kAtOnce];
       MLA_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        const float wide = bit_cast<float>(bits[i] << (32 - 8 * sizeof(Word)));
+        const auto wide = bit_cast<float>(bits[i] << (32 - 8 * sizeof(Word)));
         biased[i] = with_bias(scores.at(half, i),
                               sizeof(Word) == 4 || is_bias_wide() ? wide : Fp16::decode(bits[i]));
       }
