@@ -115,7 +115,7 @@ class RowSearch {
       }
       histogram.publish();
       smem().histograms[(pass + 1) % 2].clear();
-      if (wave_index() == 0) advance(histogram, threshold.wanted(), pass == 0);
+      if (wave_index() == 0) advance(histogram, threshold, pass == 0);
       __syncthreads();
       if (smem().progress.is_settled) return smem().progress;
       threshold = smem().progress.threshold;
@@ -138,11 +138,11 @@ class RowSearch {
   }
 
   // One whole wave must call it.
-  MLA_DEVICE static void advance(Histogram& histogram, int wanted, bool is_first) {
+  MLA_DEVICE static void advance(Histogram& histogram, const Range& own, bool is_first) {
     Progress& progress = smem().progress;
     // The blocks must agree on the number of passes, even if something overwrites their samples.
-    Range threshold = is_first ? Cluster::in_block(0, smem().first_range) : progress.threshold;
-    const FoundDigit found = histogram.find(wanted);
+    Range threshold = is_first ? Cluster::in_block(0, smem().first_range) : own;
+    const FoundDigit found = histogram.find(own.wanted());
     if (lane_index() != 0) return;
     if (found.digit >= 0) {
       threshold.narrow(found.digit, found.above.all);
