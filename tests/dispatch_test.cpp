@@ -20,8 +20,7 @@ TEST(Dispatch, HopperKernelsNameTheFeatureThatTheyLack) {
   if (std::string_view(usable_kernels(client, MLA_OPERATOR_ATTENTION).front()) != "hopper_narrow")
     GTEST_SKIP() << "needs a Hopper GPU";
   for (const auto& [shape, line] : std::initializer_list<std::pair<Shape, const char*>>{
-           {{.kv_lens = {9}, .bias = {MLA_FORMAT_FP32}},
-            "hopper_wgmma: the bias is not an fp16 mask"},
+           {{.kv_lens = {9}, .softcap = 30}, "hopper_wgmma: the logits are soft-capped"},
            {{.kv_lens = {9}, .lead = 3, .bias = {.format = MLA_FORMAT_FP16, .by_head = false}},
             "hopper_wgmma: the call has both a bias and kv_starts"},
            {{.kv_lens = {9}, .format = MLA_FORMAT_FP8_132}, "hopper_quantized: a cache is FP8_132"},
