@@ -26,13 +26,11 @@ constexpr int kQuadLanes = 4;
 constexpr int kRowChunks = kSelectDepth / kChunkBytes;
 constexpr int kKeySteps = kSelectDepth / kStepBytes;  // of an FP8 product
 
-// fp16 operands take more registers and smem, so fewer blocks share an SM. A prompt has the fewest,
-// which leaves room for more of its queries to share each key.
-constexpr int kFp8Blocks = 4;
-constexpr int kFp16Blocks = 3;
-constexpr int kPromptBlocks = 2;
+// fp16 operands take more registers.
+MLA_INLINE constexpr int blocks_per_sm(bool is_fp8) { return is_fp8 ? 4 : 3; }
 
-constexpr int kMaxRows = 5;  // the query tokens of a block
+// The query tokens of a block. Their smem must leave room for that many blocks.
+MLA_INLINE constexpr int max_rows(bool is_fp8) { return is_fp8 ? 4 : 3; }
 
 template <int kHeads, bool kIsFp8>
 struct Query {
@@ -162,14 +160,11 @@ class QuadKeys {
   MLA_DEVICE float scale() const { return scale_; }
 
   // Returns the weighted sum over the heads for the lane's own key.
-  template <int kBlocks, int kHeads>
+  template <int kHeads>
   MLA_DEVICE float sum(const Query<kHeads, kIsFp8>& query) const {
     using Products = Accumulator<kHeads>;
-    // With more blocks, the registers hold the products of only one wgmma tile at a time.
-    constexpr int kAtOnce = kBlocks == kPromptBlocks ? 2 : 1;
-    Products tiles[kAtOnce];
+    Products products;
     const auto start = [&](int tile) {
-      Products& products = tiles[tile % kAtOnce];
       products.pin();
       wgmma_fence();
       MLA_UNROLL
@@ -183,22 +178,17 @@ class QuadKeys {
       }
       wgmma_commit();
     };
-    MLA_UNROLL
-    for (int tile = 0; tile < kAtOnce; ++tile) start(tile);
-    // fp16 operands leave that many blocks no registers to hold the weights in.
+    start(0);
+    // fp16 operands leave no registers to hold the weights in.
     using Weights = std::remove_cvref_t<decltype(query.weights[0])>;
-    const std::conditional_t<kBlocks == kFp16Blocks, const Weights&, Weights> weights =
+    const std::conditional_t<kIsFp8, Weights, const Weights&> weights =
         query.weights[lane_index() % kQuadLanes];
     float sums[kQuadLanes];
     MLA_UNROLL
     for (int tile = 0; tile < 2; ++tile) {
-      if (tile >= kAtOnce) start(tile);
-      if (tile + 1 < kAtOnce) {
-        wgmma_wait<1>();
-      } else {
-        wgmma_wait();
-      }
-      Products& products = tiles[tile % kAtOnce];
+      // The two wgmma tiles run one after the other, which leaves registers for another block.
+      if (tile == 1) start(1);
+      wgmma_wait();
       products.pin();
       MLA_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -234,7 +224,7 @@ class QuadKeys {
 struct alignas(kAtomBytes) SharedStorage {
   KeyStage stage;
   // A row's entry is the run that it ends, or else has a count of 0. Its `keys` is always its own.
-  RowRun runs[kMaxRows];
+  RowRun runs[max_rows(true)];
   int first_key;
 };
 
@@ -244,9 +234,8 @@ MLA_DEVICE SharedStorage& smem() {
   return *reinterpret_cast<SharedStorage*>(smem_base);
 }
 
-template <int kHeads, int kBlocks>
+template <int kHeads, bool kIsFp8>
 MLA_DEVICE void score_run(const Select& s, const RowRun& run, int key_step, uint64_t policy) {
-  constexpr bool kIsFp8 = kBlocks == kFp8Blocks;
   KeyStage& stage = smem().stage;
   auto* queries = reinterpret_cast<Query<kHeads, kIsFp8>*>(&smem() + 1);
   const auto entry_of = [&](int key) { return s.pages.entry(run.pages, key, key < run.keys); };
@@ -279,8 +268,7 @@ MLA_DEVICE void score_run(const Select& s, const RowRun& run, int key_step, uint
     float* score = s.scores + run.first * s.scores_stride + key;
     MLA_NO_UNROLL
     for (int i = 0; i < rows; ++i, score += s.scores_stride) {
-      const float own =
-          Select::score(codes.is_present, keys.scale(), keys.template sum<kBlocks>(queries[i]));
+      const float own = Select::score(codes.is_present, keys.scale(), keys.sum(queries[i]));
       if (key < (&run)[i + 1 - rows].keys) *score = own;
     }
   }
@@ -301,11 +289,9 @@ MLA_DEVICE void find_runs(const Select& s, const SelectGrid& grid) {
   if (lane_index() == 0) smem().first_key = first_key;
 }
 
-template <int kHeads, int kBlocks>
-__global__ __launch_bounds__(kGroupThreads,
-                             kBlocks) void score_kernel(const __grid_constant__ Select s,
-                                                        const SelectGrid grid,
-                                                        const uint64_t policy) {
+template <int kHeads, bool kIsFp8>
+__global__ __launch_bounds__(kGroupThreads, blocks_per_sm(kIsFp8)) void score_kernel(
+    const __grid_constant__ Select s, const SelectGrid grid, const uint64_t policy) {
   prefetch_parameter(s);
   if (thread_index() < kWarpLanes) find_runs(s, grid);
   wait_for_prior_kernel();
@@ -314,53 +300,38 @@ __global__ __launch_bounds__(kGroupThreads,
   MLA_NO_UNROLL
   for (int i = 0; i < grid.rows; ++i) {
     if (uniform(smem().runs[i].count) > 0)
-      score_run<kHeads, kBlocks>(s, smem().runs[i], grid.shares * kGroupThreads, policy);
+      score_run<kHeads, kIsFp8>(s, smem().runs[i], grid.shares * kGroupThreads, policy);
   }
 }
 
 struct Form {
   void (*kernel)(Select, SelectGrid, uint64_t);
-  int row_bytes;
-  int blocks;  // that share an SM
-
-  // The GPU keeps kAtomBytes of smem for each block.
-  int max_rows() const {
-    const int room = (kMaxSmemBytes + kAtomBytes) / blocks - kAtomBytes - sizeof(SharedStorage);
-    return min(room / row_bytes, blocks == kPromptBlocks ? kMaxRows : kMaxRows - 1);
-  }
+  size_t row_bytes;
 
   // Blocks that overlap the kernel before them would crowd onto the first SMs to have room. So they
-  // ask for too much smem for any more to share one.
-  size_t smem_bytes(int rows) const {
-    return max<size_t>(sizeof(SharedStorage) + rows * row_bytes,
-                       kMaxSmemBytes / (blocks + 1) + kAtomBytes);
+  // ask for too much smem for any more than `resident` to share one.
+  size_t smem_bytes(int rows, int resident) const {
+    return max(sizeof(SharedStorage) + rows * row_bytes,
+               kMaxSmemBytes / (resident + 1) + kAtomBytes);
   }
 };
 
-template <int kHeads, int kBlocks>
-Form form_of() {
-  return {score_kernel<kHeads, kBlocks>, sizeof(Query<kHeads, kBlocks == kFp8Blocks>), kBlocks};
-}
-
-constexpr int kFewHeads = kMaxHeads / 2;
-
-Form form_for(const Select& s) {
-  const bool is_fp8 = s.allows_fp8_products && s.heads >= kMinFp8Heads;
-  if (s.heads <= kFewHeads)
-    return is_fp8 ? form_of<kFewHeads, kFp8Blocks>() : form_of<kFewHeads, kFp16Blocks>();
-  if (is_fp8) return form_of<kMaxHeads, kFp8Blocks>();
-  const Form usual = form_of<kMaxHeads, kFp16Blocks>();
-  return s.queries.tokens / s.batch > usual.max_rows() ? form_of<kMaxHeads, kPromptBlocks>()
-                                                       : usual;
+template <bool kIsFp8>
+Form form_for(int heads) {
+  constexpr int kFew = kMaxHeads / 2;
+  return heads <= kFew ? Form{score_kernel<kFew, kIsFp8>, sizeof(Query<kFew, kIsFp8>)}
+                       : Form{score_kernel<kMaxHeads, kIsFp8>, sizeof(Query<kMaxHeads, kIsFp8>)};
 }
 
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty()) reason = load_select_rows(device);
-  for (const Form form : {form_of<kFewHeads, kFp8Blocks>(), form_of<kFewHeads, kFp16Blocks>(),
-                          form_of<kMaxHeads, kFp8Blocks>(), form_of<kMaxHeads, kFp16Blocks>(),
-                          form_of<kMaxHeads, kPromptBlocks>()}) {
-    if (reason.empty()) reason = gpu::load(device, form.kernel, form.smem_bytes(form.max_rows()));
+  for (const int heads : {1, kMaxHeads}) {
+    for (const Form form : {form_for<false>(heads), form_for<true>(heads)}) {
+      if (reason.empty())
+        reason =
+            gpu::load(device, form.kernel, form.smem_bytes(max_rows(true), blocks_per_sm(false)));
+    }
   }
   return reason;
 }
@@ -370,15 +341,17 @@ const char* limits(const Select& s) {
 }
 
 void run(const Select& s, Device& device, void* stream) {
-  const Form form = form_for(s);
-  const int resident = form.blocks * device.properties().compute_units;
-  auto grid = SelectGrid::of(s, form.max_rows(), kGroupThreads, resident);
+  const bool is_fp8 = s.allows_fp8_products && s.heads >= kMinFp8Heads;
+  const int resident = blocks_per_sm(is_fp8) * device.properties().compute_units;
+  auto grid = SelectGrid::of(s, max_rows(is_fp8), kGroupThreads, resident);
   // Finding the request of a ragged row takes too long for every block to do it.
   grid.describes_rows = grid.blocks <= resident && s.queries.offsets == nullptr;
   if (!grid.describes_rows) describe_rows(s, device, stream);
   // Keys that are read once should leave L2 to the scores.
   const uint64_t policy = s.queries.tokens <= s.batch * grid.rows ? kEvictFirst : kEvictNormal;
-  gpu::launch(device, stream, {dim3(grid.blocks), kGroupThreads, form.smem_bytes(grid.rows)},
+  const Form form = is_fp8 ? form_for<true>(s.heads) : form_for<false>(s.heads);
+  gpu::launch(device, stream,
+              {dim3(grid.blocks), kGroupThreads, form.smem_bytes(grid.rows, blocks_per_sm(is_fp8))},
               form.kernel, s, grid, policy);
 }
 
