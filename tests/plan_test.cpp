@@ -132,7 +132,7 @@ TEST_P(KernelTest, BitsRepeatWhenAPlanIsFarOutOfDate) {
     DeviceCase device(client(), host, kernel());
     device.args.plan = planner.args.plan;
     device.attend();
-    check_results(device, host, 0, 4);
+    check_results(device, host);
     const auto first = host.bytes(Array::kOut);
     device.poison_results();
     device.attend();

@@ -176,8 +176,7 @@ TEST_P(PrepareTest, TheFloorOfAScale) {
   EXPECT_EQ(scales(MLA_FORMAT_E2M1, MLA_FORMAT_FP4_68, 0), std::pair(-126, -126));
 }
 
-// On a GPU a call of this many rows has a kernel of its own. Repeating its first tokens in a small
-// call must change no byte.
+// Repeating a call's first tokens in a small call must change no byte.
 TEST_P(PrepareTest, ManyTokensHaveTheBitsOfAFew) {
   constexpr int kHeads = 30;
   const int tokens = 3 * client().device().compute_units;

@@ -134,7 +134,7 @@ TEST_P(TopkTest, LongRowsOfEveryShape) {
       rows.emplace_back(length);
       for (int i = 0; i < length; ++i) rows.back()[i] = shape(static_cast<float>(i));
     }
-    for (const int k : {3, 2048}) check_rows(rows, k);
+    for (const int k : {3, 2048, 2560}) check_rows(rows, k);
   }
 }
 
