@@ -42,12 +42,24 @@ void describe_rows(const Select& s, Device& device, void* stream) {
 SelectGrid SelectGrid::of(const Select& s, int max_rows, int span_keys, int resident_blocks) {
   constexpr int kMaxRounds = 4;
   constexpr int kAmpleSpans = 8;  // for each block
+  constexpr int kFewShares = 8;
+  constexpr int kPrologueSpans = 2;  // the spans that take as long as loading a block's queries
   const int rows = s.has_token_keys() ? 1 : min(ceil_div(s.queries.tokens, s.batch), max_rows);
   const int groups = ceil_div(s.rows, rows);
   const int spans = ceil_div(s.max_keys, span_keys);
   const auto rounds = static_cast<int>(
       clamp<int64_t>(int64_t{groups} * spans / (kAmpleSpans * resident_blocks), 1, kMaxRounds));
-  const int shares = min(max(rounds * resident_blocks / groups, 1), spans);
+  const int least = min(max(rounds * resident_blocks / groups, 1), spans);
+  // With few shares, the last round of blocks may leave much of the chip idle. A few more can fill
+  // it, at the cost of loading each group's queries more often.
+  const auto cost = [&](int shares) {
+    return ceil_div<int64_t>(int64_t{groups} * shares, resident_blocks) *
+           (ceil_div(spans, shares) + kPrologueSpans);
+  };
+  int shares = least;
+  for (int more = least + 1; rounds > 1 && more <= min(kFewShares, spans); ++more) {
+    if (cost(more) < cost(shares)) shares = more;
+  }
   return {rows, shares, groups * shares};
 }
 
