@@ -137,7 +137,6 @@ TEST_P(BackwardTest, Fp16WithSmallGradients) {
   }
 }
 
-// The bound is that of the default, since random inputs have no leading key and no common mean.
 TEST_P(BackwardTest, FastBackwardOfRandomInputs) {
   check_gradients(prompts({.kv_lens = {is_gpu() ? 500 : 70, 9},
                            .q_lens = {is_gpu() ? 300 : 40, 12},
@@ -281,8 +280,8 @@ TEST_P(BackwardTest, DenseOverACache) {
 
 // Here a sum of P * dP that came from the rounded output would leave no digit of d_q.
 TEST_P(BackwardTest, ALeadingKeyAndValuesThatShareAMean) {
-  for (const double lead : {8.0, 14.0}) {
-    RandomCase host(prompts({.kv_lens = {200}, .q_len = 16, .heads = 1}));
+  for (const auto& [lead, is_fast] : {std::pair{8.0, false}, {14.0, false}, {14.0, true}}) {
+    RandomCase host(prompts({.kv_lens = {200}, .q_len = 16, .heads = 1, .fast_backward = is_fast}));
     edit_queries(host, 0, [](std::span<double> q, int) { q[0] = 8; });
     edit_keys(host, 0, [&](std::span<double> row, int position) {
       row[0] = position == 0 ? lead : 0;
@@ -296,9 +295,14 @@ TEST_P(BackwardTest, ALeadingKeyAndValuesThatShareAMean) {
 
 // The same in a cache, whose values are its keys' first columns.
 TEST_P(BackwardTest, ALeadingKeyInAListOfKeysThatShareAMean) {
-  for (const double lead : {8.0, 14.0}) {
-    RandomCase host(
-        {.kv_lens = {200}, .heads = 8, .d_qk = 64, .d_v = 32, .prefill = true, .topk = 200});
+  for (const auto& [lead, is_fast] : {std::pair{8.0, false}, {14.0, false}, {14.0, true}}) {
+    RandomCase host({.kv_lens = {200},
+                     .heads = 8,
+                     .d_qk = 64,
+                     .d_v = 32,
+                     .prefill = true,
+                     .topk = 200,
+                     .fast_backward = is_fast});
     edit_queries(host, 0, [](std::span<double> q, int) { q[63] = 8; });
     edit_keys(host, 0, [&](std::span<double> row, int position) {
       row[63] = position == 0 ? lead : 0;
@@ -307,6 +311,45 @@ TEST_P(BackwardTest, ALeadingKeyInAListOfKeysThatShareAMean) {
     });
     PrefillGradients gradients(host, Layout::kPacked, false);
     check_gradients(host, gradients);
+  }
+}
+
+// Each cause of cancelling gradients grows in steps, from harmless to far beyond what the fast
+// passes can take. A greater lead would leave d_q below the normal numbers of fp16. The dense calls
+// have more rows than the audit samples.
+TEST_P(BackwardTest, FastBackwardHoldsTheLimitAsGradientsCancel) {
+  if (!is_gpu()) GTEST_SKIP() << "only GPUs have fast passes";
+  constexpr int kWidth = 64;
+  const Shape dense = prompts({.kv_lens = {200}, .q_len = 200, .heads = 48, .causal = true});
+  Shape with_sinks = dense;
+  with_sinks.sinks = true;
+  Shape two_passes = dense;
+  two_passes.format = has_fp16() ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16;
+  const Shape sparse{
+      .kv_lens = {200}, .q_len = 20, .heads = 8, .d_qk = kWidth, .d_v = kWidth / 2, .topk = 200};
+  enum Cause { kLeadingKey, kKeyMean, kValueMean };
+  for (Shape shape : {dense, with_sinks, two_passes, sparse}) {
+    shape.prefill = shape.fast_backward = true;
+    for (const Cause cause : {kLeadingKey, kKeyMean, kValueMean}) {
+      for (const double size : {1.0, 1.5, 2.5, 4.0, 6.0}) {
+        SCOPED_TRACE(testing::Message() << "cause " << cause << ", size " << size);
+        RandomCase host(shape);
+        if (cause == kLeadingKey)
+          edit_queries(host, 0, [](std::span<double> q, int) { q[kWidth - 1] = 8; });
+        edit_keys(host, 0, [&](std::span<double> row, int position) {
+          if (cause == kLeadingKey) {
+            row[kWidth - 1] = position == 0 ? 1.5 * size : 0;
+            return;
+          }
+          const size_t first_value = shape.topk > 0 ? 0 : kWidth;
+          for (double& value :
+               row.subspan(cause == kKeyMean ? kWidth / 2 : first_value, kWidth / 2))
+            value += size;
+        });
+        PrefillGradients gradients(host, Layout::kPacked, false, shape.topk > 0 ? 1 : 5);
+        check_gradients(host, gradients);
+      }
+    }
   }
 }
 

@@ -439,9 +439,8 @@ enum {
   /* A CPU's 16-bit integer instructions, for attention over FP16 or Q8_0 keys. The output stays as
    * accurate as an fp16 one, and the LSE is within 2e-3. */
   MLA_PRODUCTS_INT16 = 2,
-  /* Exact in the call itself. mla_prefill_backward may do as FlashAttention does. It adds with
-   * atomics, so its last bits vary, and takes each row's sums from the rounded output, so d_q and
-   * d_k lose digits where one key leads a row, or where keys or values share a large mean. */
+  /* Exact in the call itself. mla_prefill_backward may add with atomics, so its last bits vary. It
+   * is then faster, except on inputs whose gradients nearly cancel: see docs/backward.md. */
   MLA_PRODUCTS_FAST_BACKWARD = 3
 };
 

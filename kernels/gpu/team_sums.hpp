@@ -18,6 +18,11 @@ MLA_DEVICE Value over_lanes(Value value, Operation operation) {
   return value;
 }
 
+template <int kLanes>
+MLA_DEVICE float sum_over_lanes(float value) {
+  return over_lanes<kLanes>(value, [](float a, float b) { return a + b; });
+}
+
 // Each of kLanes adjacent lanes has a part of kLanes sums. Lane i of those returns the whole of sum
 // i. In each round a lane keeps half of its sums, and gives the other half to its partner.
 template <int kLanes>

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "kernels/gpu/sm90/ptx.cuh"
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/ops/backward/attention.hpp"
 
 namespace mla::gpu::hopper {
 
-// A step for ForEachItem. A row's sum of P * dP is the product
-// of d_out and its output. An item is one of the kRowLanes adjacent lanes that share a row.
+// A step for ForEachItem. A row's sum of P * dP is the product of d_out and its output. An item is
+// one of the kRowLanes adjacent lanes that share a row.
 struct ReadStatistics {
   static constexpr int kRowLanes = 4;
 
@@ -42,8 +43,7 @@ struct ReadStatistics {
       }
     };
     p.format == Format::kFp16 ? add(Fp16()) : add(Bf16());
-    MLA_UNROLL
-    for (int mask = 1; mask < kRowLanes; mask *= 2) product += shuffle_xor(product, mask);
+    product = sum_over_lanes<kRowLanes>(product);
     if (!exists || lane_index() % kRowLanes != 0) return;
     const float lse2 = *reinterpret_cast<const float*>(p.lse.row(at)) * kLog2e;
     const float kept = sink_factor(sink_logit(p.sinks, at.head), lse2);

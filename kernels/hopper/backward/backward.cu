@@ -4,11 +4,12 @@
 //
 // d_q and the gradients of the keys have a pass each, which both compute S and dP. That takes more
 // products than one pass would, but no atomics. The fast mode has that one pass, for bf16 up to
-// 192/128.
+// 192/128. rounding_audit.hpp says when the default passes follow it.
 #include <array>
 
 #include "kernels/gpu/item_steps.hpp"
 #include "kernels/gpu/kernels.hpp"
+#include "kernels/hopper/audit_steps.cuh"
 #include "kernels/hopper/backward/consumer.cuh"
 #include "kernels/hopper/backward/producer.cuh"
 #include "kernels/hopper/backward/repair.cuh"
@@ -39,6 +40,7 @@ __global__ __launch_bounds__(kThreads,
   __syncthreads();
   wait_for_prior_kernel();
   allow_next_kernel();
+  if (!b.is_needed()) return;
 
   const int group = warpgroup_index();
   if (group == kConsumers) {
@@ -142,7 +144,7 @@ std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty())
     reason = load_item_steps<ClearRows, ClearUnusedKeys, ReadStatistics, ClearFloatSums,
-                             StoreQueryGradients, SumSinkGradients>(device);
+                             StoreQueryGradients, SampleGradients, SumSinkGradients>(device);
   if (reason.empty()) reason = gpu::load(device, repair_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (const Variant& variant : variants_of(format)) {
@@ -171,7 +173,8 @@ const char* limits(const AttentionBackward& b) {
 
 WorkOrder order_work(const AttentionBackward& b, Pass pass) {
   const Problem& p = b.p;
-  int* tickets = &reinterpret_cast<Counters*>(b.scratch)->tickets[static_cast<int>(pass)];
+  int* tickets = reinterpret_cast<Counters*>(b.scratch)->tickets[b.audit != nullptr ? 1 : 0] +
+                 static_cast<int>(pass);
   const int group = p.heads() / b.kv_heads();
   if (pass >= Pass::kKeysAndValues) {
     const int fitting =
@@ -214,9 +217,6 @@ void run_passes(const AttentionBackward& b, Device& device, void* stream) {
     for (const Pass pass : {Pass::kQueries, Pass::kKeysAndValues, Pass::kKeys, Pass::kValues})
       run_pass(pass);
   }
-  if (p.mask.hides_any())
-    gpu::launch(device, stream, {blocks, kRepairWarps * kWarpLanes}, repair_kernel, b,
-                p.row_order());
 }
 
 // The sums have room for the widest variant, since a call's layout can change which one it takes.
@@ -232,7 +232,17 @@ void run(const AttentionBackward& b, Device& device, void* stream) {
   const ForEachItem for_each_item{device, stream};
   if (b.d_sinks != nullptr) for_each_item(ClearRows{b});
   for_each_item(ClearUnusedKeys{b});
-  if (b.p.queries.tokens > 0) run_passes(b, device, stream);
+  if (b.p.queries.tokens == 0) return sum_sink_gradients(b, for_each_item);
+  run_passes(b, device, stream);
+  if (b.is_fast) {
+    RoundingAudit* audit = &reinterpret_cast<Counters*>(b.scratch)->audit;
+    for_each_item(SampleGradients(b, audit));
+    run_passes(b.in_default_mode(audit), device, stream);
+  }
+  if (b.p.mask.hides_any())
+    gpu::launch(device, stream,
+                {dim3(device.properties().compute_units), kRepairWarps * kWarpLanes}, repair_kernel,
+                b, b.p.row_order());
   sum_sink_gradients(b, for_each_item);
 }
 

@@ -29,7 +29,8 @@ inline constexpr int kPasses = 6;
 
 // What the launches of a call share in the workspace. The sums of Pass::kAll follow it.
 struct alignas(256) Counters {
-  int tickets[kPasses];
+  int tickets[2][kPasses];  // the second are those of the passes that follow the audit
+  RoundingAudit audit;
   int has_nan;  // set if a gradient is not finite: see repair.cuh
 };
 

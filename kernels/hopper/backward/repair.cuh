@@ -6,6 +6,7 @@
 // eight columns.
 #pragma once
 
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/hopper/backward/steps.cuh"
 
 namespace mla::gpu::hopper::backward {
@@ -80,9 +81,7 @@ class RowRepair {
     float sum = 0;
     MLA_UNROLL
     for (int i = 0; i < kChunkValues; ++i) sum = fmaf(a.at[i], b.at[i], sum);
-    MLA_UNROLL
-    for (int mask = 1; mask < kWarpLanes; mask *= 2) sum += shuffle_xor(sum, mask);
-    return sum;
+    return sum_over_lanes<kWarpLanes>(sum);
   }
 
   // Returns how often a query's block list names a key, or 1 if the call has no lists.

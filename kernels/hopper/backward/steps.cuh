@@ -29,10 +29,11 @@ struct KeyRow {
 struct ClearUnusedKeys {
   AttentionBackward b;
 
-  int64_t count() const { return b.sums.slots * b.kv_heads(); }
+  int64_t count() const { return max<int64_t>(b.sums.slots * b.kv_heads(), 1); }
 
   MLA_DEVICE void operator()(int64_t index) const {
     if (index == 0) *reinterpret_cast<Counters*>(b.scratch) = {};
+    if (b.sums.slots == 0) return;
     const KeyRow key(b, index);
     if (key.request >= 0 && b.p.queries.tokens > 0) return;
     for (const KeySums::Part part : {KeySums::kKey, KeySums::kValue}) {

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "kernels/common/numeric/quantized_row.hpp"
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/hopper/quantized/pipeline.cuh"
 
 namespace mla::gpu::hopper::quantized {
@@ -139,9 +140,9 @@ class QueryStore {
     const int lane = unhoisted_lane_index();
     MLA_UNROLL
     for (int band = 0; band < kOwnBands; ++band) {
-      uint32_t biased = max(largest[band] << 17 >> 24, largest[band] << 1 >> 24);
-      MLA_UNROLL
-      for (int mask = 1; mask < 4; mask *= 2) biased = max(biased, shuffle_xor(biased, mask));
+      const uint32_t biased =
+          over_lanes<4>(max(largest[band] << 17 >> 24, largest[band] << 1 >> 24),
+                        [](uint32_t a, uint32_t b) { return max(a, b); });
       if (lane % 4 == 0)
         smem.q_exponents[warp % kAtomStep][first_row(warp) + band * kBandRows + lane / 4] =
             static_cast<uint8_t>(biased);

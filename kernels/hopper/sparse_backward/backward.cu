@@ -5,6 +5,7 @@
 
 #include "kernels/gpu/item_steps.hpp"
 #include "kernels/gpu/kernels.hpp"
+#include "kernels/hopper/audit_steps.cuh"
 #include "kernels/hopper/read_statistics.cuh"
 #include "kernels/hopper/sparse_backward/gradients.cuh"
 #include "kernels/hopper/sparse_backward/statistics.cuh"
@@ -22,6 +23,7 @@ MLA_INLINE int stored_tiles(const Problem& p) {
 
 MLA_DEVICE void for_each_item(const AttentionBackward& b, auto body) {
   wait_for_prior_kernel();
+  if (!b.is_needed()) return;
   MLA_NO_UNROLL
   for (auto index = static_cast<int>(blockIdx.x); index < WorkItem::count(b);
        index += static_cast<int>(gridDim.x)) {
@@ -68,8 +70,11 @@ struct StoreKeyFloats {
 std::string load(Device& device) {
   std::string reason = load_sm90(device);
   if (reason.empty())
-    reason = load_item_steps<ClearRows, ClearSums, ClearKeyFloats, ReadStatistics,
-                             StoreKeyGradients, StoreKeyFloats, SumSinkGradients>(device);
+    reason =
+        load_item_steps<ClearRows, ClearSums, ClearKeyFloats, ReadStatistics, StoreKeyGradients,
+                        StoreKeyFloats, SumSinkGradients, ClearAudit, SampleGradients,
+                        UnlessPassed<ClearRows>, UnlessPassed<ClearSums>,
+                        UnlessPassed<StoreKeyGradients>, UnlessPassed<SumSinkGradients>>(device);
   if (reason.empty()) reason = gpu::load(device, statistics_kernel, sizeof(SharedStorage));
   for (const auto kernel : {gradients_kernel<false>, gradients_kernel<true>}) {
     if (reason.empty()) reason = gpu::load(device, kernel, sizeof(SharedStorage));
@@ -90,9 +95,14 @@ const char* limits(const AttentionBackward& b) {
   return shape_limits(p);
 }
 
-size_t scratch_bytes(const AttentionBackward& b, const Device& device) {
-  const size_t tiles = shape_limits(b.p) == nullptr ? stored_tiles(b.p) : 0;
+size_t stored_bytes(const Problem& p, const Device& device) {
+  const size_t tiles = shape_limits(p) == nullptr ? stored_tiles(p) : 0;
   return tiles * device.properties().compute_units * sizeof(StoredTile);
+}
+
+// The audit of the fast mode follows the blocks' stored tiles.
+size_t scratch_bytes(const AttentionBackward& b, const Device& device) {
+  return stored_bytes(b.p, device) + sizeof(RoundingAudit);
 }
 
 // A key's terms from one work item add up to at most its bound. So a sum has room for its bound to
@@ -110,23 +120,30 @@ void run(const AttentionBackward& call, Device& device, void* stream) {
     return Grid{dim3(min(WorkItem::count(b), device.properties().compute_units)), kThreads,
                 sizeof(SharedStorage)};
   };
-  if (call.is_fast && call.p.d_qk >= kAtomCols) {
-    const auto sweep = [&](const AttentionBackward& b) {
-      if (!ReadStatistics::suffices(b)) {
-        gpu::launch(device, stream, grid_of(b), statistics_kernel, b, 1.0F);
-        for_each_item(ClearKeyFloats(b.sums));  // over which that launch wrote its bounds
-      } else if (b.sums.first_head == 0) {
-        for_each_item(ReadStatistics{b, b.p.row_order()});
-      }
-      gpu::launch(device, stream, grid_of(b), gradients_kernel<true>, b);
-    };
-    return differentiate_attention<ClearKeyFloats, StoreKeyFloats>(call, sweep, for_each_item);
-  }
-  const auto sweep = [&](const AttentionBackward& b) {
+  const auto default_sweep = [&](const AttentionBackward& b) {
     gpu::launch(device, stream, grid_of(b), statistics_kernel, b, bound_factor(WorkItem::count(b)));
     gpu::launch(device, stream, grid_of(b), gradients_kernel<false>, b);
   };
-  differentiate_attention(call, sweep, for_each_item);
+  if (!call.is_fast || call.p.d_qk < kAtomCols || call.p.queries.tokens == 0)
+    return differentiate_attention(call.in_default_mode(), default_sweep, for_each_item);
+
+  const auto fast_sweep = [&](const AttentionBackward& b) {
+    if (!ReadStatistics::suffices(b)) {
+      gpu::launch(device, stream, grid_of(b), statistics_kernel, b, 1.0F);
+      for_each_item(ClearKeyFloats(b.sums));  // over which that launch wrote its bounds
+    } else if (b.sums.first_head == 0) {
+      for_each_item(ReadStatistics{b, b.p.row_order()});
+    }
+    gpu::launch(device, stream, grid_of(b), gradients_kernel<true>, b);
+  };
+  differentiate_attention<ClearKeyFloats, StoreKeyFloats>(call, fast_sweep, for_each_item);
+  auto* audit = reinterpret_cast<RoundingAudit*>(call.scratch + stored_bytes(call.p, device));
+  for_each_item(ClearAudit{audit});
+  for_each_item(SampleGradients(call, audit));
+  differentiate_attention(
+      call.in_default_mode(audit), default_sweep, [&]<class Step>(const Step& step) {
+        for_each_item(UnlessPassed<Step>{step, audit, call.p.scale_log2 * kLn2});
+      });
 }
 
 }  // namespace

@@ -32,9 +32,10 @@ enum Array : int { kQ, kDOut, kK };
 struct SharedStorage {
   Stage stages[kStages];
   union {
-    const char*
-        keys[kMaxListKeys];         // the rows of the work item's keys; null for one that is absent
-    uint64_t sorted[kMaxListKeys];  // before that: each one's slot, above its place in the list
+    // The rows of the work item's keys, or null for one that is absent.
+    const char* keys[kMaxListKeys];
+    // While the list is sorted: each key's slot, in the bits above its place in the list.
+    uint64_t sorted[kMaxListKeys];
   };
   uint16_t places[kMaxListKeys];  // in the list
   RowFactors factors[kSide];      // of each head

@@ -18,6 +18,7 @@
 #include "kernels/common/numeric/quantized_row.hpp"
 #include "kernels/common/scheduler/tile_scheduler.hpp"
 #include "kernels/ops/backward/key_sums.hpp"
+#include "kernels/ops/backward/rounding_audit.hpp"
 
 namespace mla {
 
@@ -160,7 +161,21 @@ struct AttentionBackward {
   RowGradient* rows = nullptr;    // [tokens, heads]
   RowFactors* factors = nullptr;  // the same
   KeySums sums;
-  char* scratch = nullptr;  // what a kernel's `scratch_bytes` asks for
+  char* scratch = nullptr;               // what a kernel's `scratch_bytes` asks for
+  const RoundingAudit* audit = nullptr;  // set in the default passes that follow fast ones
+
+  // Returns the call in the default mode. With the audit of fast passes that are `done`, its
+  // launches do nothing if that passes.
+  AttentionBackward in_default_mode(const RoundingAudit* done = nullptr) const {
+    AttentionBackward again = *this;
+    again.is_fast = false;
+    again.audit = done;
+    return again;
+  }
+
+  MLA_INLINE bool is_needed() const {
+    return audit == nullptr || !audit->passes(p.scale_log2 * kLn2);
+  }
 
   MLA_INLINE Code code() const { return packing_of(p.format).scheme.latent; }
   MLA_INLINE int kv_heads() const { return p.kv_repeats.quotient(p.kv_heads.value()); }

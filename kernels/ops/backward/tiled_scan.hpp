@@ -122,9 +122,7 @@ class TiledScanBackward {
     }
     MLA_UNROLL
     for (int i = 0; i < 2; ++i) {
-      auto sum = static_cast<float>(total(kOwnStates + i));
-      MLA_UNROLL
-      for (int mask = 1; mask < kQuads; mask *= 2) sum += shuffle_xor(sum, mask);
+      const float sum = sum_over_lanes<kQuads>(static_cast<float>(total(kOwnStates + i)));
       if (moved_quad() == 0 && has_moved_row()) sums_of(moved_channel())[s_.states + i] = sum;
     }
   }

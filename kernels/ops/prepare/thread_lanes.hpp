@@ -1,6 +1,7 @@
 // How the threads of a GPU stand for the lanes of a step of mla_prepare.
 #pragma once
 
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/gpu/wave.hpp"
 #include "kernels/ops/prepare/row.hpp"
 
@@ -59,10 +60,7 @@ class ThreadLanes {
       for (int i = 0; i < kOwn; ++i) sums[i] = body(first + col(i), sums[i]);
     }
     MLA_UNROLL
-    for (float& sum : sums) {
-      MLA_UNROLL
-      for (int mask = 1; mask < kRowThreads; mask *= 2) sum += shuffle_xor(sum, mask);
-    }
+    for (float& sum : sums) sum = sum_over_lanes<kRowThreads>(sum);
     over_own(sums, kOwn, [](float a, float b) { return a + b; });
     return sums[0];
   }
