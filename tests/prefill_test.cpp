@@ -112,6 +112,28 @@ TEST_P(AnyKernelTest, ExpandedGroupedHeadsSinksAndMaxLogits) {
   check_accepted(shapes);
 }
 
+// The caps go from far below the logits to far above them.
+TEST_P(AnyKernelTest, ExpandedSoftcap) {
+  std::vector<Shape> shapes;
+  for (const auto& [d_qk, d_v, cap, format] : {std::tuple{128, 128, 0.5F, MLA_FORMAT_BF16},
+                                               {64, 64, 100.0F, MLA_FORMAT_FP16},
+                                               {256, 256, 50.0F, MLA_FORMAT_BF16},
+                                               {192, 128, 8.0F, MLA_FORMAT_FP16}}) {
+    const int keys = is_simulated() ? 20 : 300;
+    Shape shape = expanded({.kv_lens = {keys, 7},
+                            .q_lens = {keys / 2, 7},
+                            .heads = 2,
+                            .format = format,
+                            .causal = true,
+                            .logit_deviation = 4,
+                            .max_logits = true,
+                            .softcap = cap});
+    std::tie(shape.d_qk, shape.d_v) = std::pair(d_qk, d_v);
+    shapes.push_back(shape);
+  }
+  check_accepted(shapes);
+}
+
 TEST_P(AnyKernelTest, ExpandedDecode) {
   Shape shape = expanded({.kv_lens = {compute_units() * 70, 3}, .heads = 4, .kv_heads = 2});
   shape.prefill = false;

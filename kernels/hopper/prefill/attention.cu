@@ -81,11 +81,12 @@ struct Widths {
   int d_qk;
   int d_v;
   bool takes_extras;  // block lists, or a bias
+  bool takes_softcap = false;
 };
 // The widths that have a variant, from the fastest.
-constexpr Widths kWidths[] = {{64, 64, true},   {96, 64, false},  {96, 128, false},
-                              {128, 128, true}, {192, 128, true}, {192, 192, false},
-                              {256, 256, false}};
+constexpr Widths kWidths[] = {{64, 64, true},         {96, 64, false},  {96, 128, false},
+                              {128, 128, true, true}, {192, 128, true}, {192, 192, false},
+                              {256, 256, false, true}};
 
 // Returns a variant with a null kernel if there is none.
 template <size_t kIndex = 0>
@@ -103,14 +104,18 @@ Variant variant_at(size_t index, Format format, Extra extra) {
       if (extra == Extra::kBlockLists) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kBlockLists>());
       if (extra == Extra::kBias) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kBias>());
     }
+    if constexpr (kOwn.takes_softcap) {
+      if (extra == Extra::kSoftcap) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kSoftcap>());
+    }
   }
   return variant;
 }
 
 // Returns the first variant that is wide enough for the call.
 Variant variant_for(const Problem& p) {
-  const Extra unlisted = p.bias.exists() ? Extra::kBias : Extra::kNothing;
-  const Extra extra = p.queries.listing == Listing::kBlocks ? Extra::kBlockLists : unlisted;
+  Extra extra = p.softcap_log2 != 0 ? Extra::kSoftcap : Extra::kNothing;
+  if (p.bias.exists()) extra = Extra::kBias;
+  if (p.queries.listing == Listing::kBlocks) extra = Extra::kBlockLists;
   for (size_t index = 0; index < std::size(kWidths); ++index) {
     const Widths own = kWidths[index];
     const Variant variant = variant_at(index, p.format, extra);
@@ -125,7 +130,8 @@ std::string load(Device& device) {
   if (reason.empty()) reason = gpu::load(device, bias_map_kernel);
   for (const Format format : {Format::kBf16, Format::kFp16}) {
     for (size_t index = 0; index < std::size(kWidths); ++index) {
-      for (const Extra extra : {Extra::kNothing, Extra::kBlockLists, Extra::kBias}) {
+      for (const Extra extra :
+           {Extra::kNothing, Extra::kBlockLists, Extra::kBias, Extra::kSoftcap}) {
         const Variant variant = variant_at(index, format, extra);
         if (reason.empty() && variant.kernel != nullptr)
           reason = gpu::load(device, variant.kernel, variant.smem_bytes);
@@ -137,11 +143,14 @@ std::string load(Device& device) {
 
 constexpr Features kFeatures =
     kBasicAttention | k16BitKeys |
-    Features{Feature::kUncachedKeys, Feature::kBlockLists, Feature::kBias};
+    Features{Feature::kUncachedKeys, Feature::kBlockLists, Feature::kBias, Feature::kSoftcap};
 
 const char* limits(const Problem& p) {
   const bool is_listed = p.queries.listing == Listing::kBlocks;
   if (is_listed && p.bias.exists()) return "the call has both block lists and a bias";
+  if (p.softcap_log2 != 0 &&
+      (is_listed || p.bias.exists() || p.softcap_log2 > kMaxSoftcap * kLog2e))
+    return "the logits are soft-capped, with block lists, a bias or a cap of over 100";
   if (variant_for(p).kernel == nullptr) {
     return is_listed || p.bias.exists()
                ? "the call has block lists or a bias, and is wider than 192/128"

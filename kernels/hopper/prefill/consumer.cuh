@@ -11,6 +11,8 @@
 
 namespace mla::gpu::hopper::prefill {
 
+inline constexpr float kMaxSoftcap = 100;
+
 template <class T, class Shape>
 class Consumer {
  public:
@@ -55,10 +57,10 @@ class Consumer {
       float normalizers[2];
       const int finished = item_;
       if (is_new) finish_rows(normalizers);
-      // Adding a bias takes the registers of the weights, so it cannot overlap P V.
-      Shape::kBiased ? await_pv() : wgmma_wait<1>();
+      // Adding a bias or capping takes the registers of the weights, so it cannot overlap P V.
+      kMakesLogits ? await_pv() : wgmma_wait<1>();
       apply_softmax(kind, factors);
-      if constexpr (!Shape::kBiased) await_pv();
+      if constexpr (!kMakesLogits) await_pv();
       round_weights();
       if (is_new) {
         epilogue(pipeline_.items[finished], normalizers);
@@ -71,6 +73,8 @@ class Consumer {
   }
 
  private:
+  // Whether the scores become logits before the softmax, which then does not scale them.
+  static constexpr bool kMakesLogits = Shape::kBiased || Shape::kCapped;
   static constexpr int kTileRows = Shape::kTileRows;
   // The columns of one P V wgmma. Each starts on an atom.
   static constexpr int kOutCols = Shape::kDv == 3 * kAtomCols ? kAtomCols : min(Shape::kDv, 128);
@@ -208,6 +212,7 @@ class Consumer {
     if constexpr (Shape::kBiased) {
       if (bias_.is_in_smem()) bias_.add_from_smem(scores_);
     }
+    if constexpr (Shape::kCapped) cap_logits();
     if (kind == Label::kMaskedKeys) apply_mask();
     if constexpr (Shape::kBiased) {
       const Label& label = pipeline_.labels[key_.index];
@@ -217,7 +222,7 @@ class Consumer {
         bias_.add_one_by_one(scores_, pipeline_.items[item_], label);
       }
     }
-    const float scale = Shape::kBiased ? 1 : p_.scale_log2;
+    const float scale = kMakesLogits ? 1 : p_.scale_log2;
     release_keys();
     float tops[2];
     MLA_UNROLL
@@ -248,6 +253,17 @@ class Consumer {
       for (int i = 0; i < Scores::kPerRow; ++i)
         scores_.at(half, i) = rows_[half].add(scores_.at(half, i), scale);
     }
+  }
+
+  // Turns the scores into soft-capped logits, by tanh(x) = 1 - 2 / (1 + e^2x). That is wrong by
+  // about 3e-7 of the cap, which kMaxSoftcap keeps small.
+  MLA_DEVICE void cap_logits() {
+    const float cap = p_.softcap_log2;
+    const float factor = 2 * kLog2e * p_.scale_log2 * fast_reciprocal(cap);
+    MLA_UNROLL
+    for (int i = 0; i < 2 * Scores::kPerRow; ++i)
+      scores_.values[i] =
+          fmaf(fast_reciprocal(1 + fast_exp2(scores_.values[i] * factor)), -2 * cap, cap);
   }
 
   MLA_DEVICE void apply_mask() {

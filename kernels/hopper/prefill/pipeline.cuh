@@ -53,7 +53,7 @@ struct BiasTile : Part<2, kConsumers * kMmaRows> {
 struct NoBiasTile {};
 
 // What a variant takes besides a mask.
-enum class Extra { kNothing, kBlockLists, kBias };
+enum class Extra { kNothing, kBlockLists, kBias, kSoftcap };
 
 // The shapes of a kernel variant, which also serves narrower calls, since TMA pads their rows with
 // zeros. With block lists, no two consumers want the same keys, so each has a pipeline of its own.
@@ -63,6 +63,7 @@ struct Shape {
   static constexpr int kDv = kValueCols;
   static constexpr bool kListed = kExtra == Extra::kBlockLists;
   static constexpr bool kBiased = kExtra == Extra::kBias;
+  static constexpr bool kCapped = kExtra == Extra::kSoftcap;
   static constexpr int kPipelines = kListed ? kConsumers : 1;
   static constexpr int kPipelineConsumers = kConsumers / kPipelines;
   static constexpr int kItemRows = kPipelineConsumers * kMmaRows;
@@ -70,7 +71,7 @@ struct Shape {
   // An output of over 128 columns leaves registers for the scores of only one box.
   static constexpr int kTileBoxes = kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
   static constexpr int kTileRows = kTileBoxes * kBoxRows;
-  static_assert(kExtra == Extra::kNothing || kTileBoxes == kMaxTileBoxes,
+  static_assert(!(kListed || kBiased) || kTileBoxes == kMaxTileBoxes,
                 "block lists and a bias are written for tiles of two boxes");
   using KeyTile = RowTile<kDqk, kTileRows>;
   using ValueTile = RowTile<kDv, kTileRows>;
