@@ -20,7 +20,7 @@ endfunction()
 
 function(mla_add_hopper library)
   set(sources narrow/attention.cu prefill/attention.cu quantized/attention.cu wgmma/attention.cu
-    tensor_map.cpp)
+    list_unions.cu tensor_map.cpp)
   list(TRANSFORM sources PREPEND kernels/hopper/)
   list(APPEND sources ${MLA_OPERATOR_HOPPER})
   list(TRANSFORM sources PREPEND ${mla_SOURCE_DIR}/)
@@ -38,10 +38,11 @@ function(mla_add_host_objects name platform)
   set(sources
     src/api/attention.cpp src/api/cache.cpp src/api/context.cpp src/api/describe.cpp
     src/api/describe_cache.cpp src/api/describe_keys.cpp src/api/describe_mask.cpp
+    src/api/describe_prepare.cpp
     src/api/layout.cpp src/api/memory.cpp src/api/merge.cpp src/api/prepare.cpp
     src/api/query_copy.cpp src/api/status.cpp
     src/core/attend.cpp src/core/cascade.cpp src/core/context.cpp src/core/features.cpp
-    src/core/kernel_table.cpp src/core/schedule.cpp
+    src/core/kernel_table.cpp src/core/list_unions.cpp src/core/schedule.cpp
     src/runtime/cpu_device.cpp src/runtime/cpu_quota.cpp src/runtime/thread_pool.cpp
     kernels/cpu/attention.cpp kernels/cpu/plan_combine.cpp kernels/cpu/processor.cpp
     kernels/ops/cache/cpu.cpp kernels/ops/merge/cpu.cpp kernels/ops/prepare/cpu.cpp

@@ -9,8 +9,8 @@ add_compile_options(-O0)
 # These use only the public API, so they run against the real library and the simulator's alike.
 add_library(mla_api_tests OBJECT
   activations_test.cpp arguments_test.cpp batching_test.cpp cache_test.cpp context_test.cpp decode_test.cpp
-  edges_test.cpp far_test.cpp faults_test.cpp floats_test.cpp formats_test.cpp hidden_keys_test.cpp
-  layout_test.cpp limits_test.cpp main.cpp masks_test.cpp merge_test.cpp plan_test.cpp pool_test.cpp prefill_test.cpp prepare_test.cpp
+  edges_test.cpp epilogue_test.cpp far_test.cpp faults_test.cpp floats_test.cpp formats_test.cpp hidden_keys_test.cpp
+  layout_test.cpp limits_test.cpp list_unions_test.cpp main.cpp masks_test.cpp merge_test.cpp plan_test.cpp pool_test.cpp prefill_test.cpp prepare_test.cpp
   program_test.cpp sparse_test.cpp tester.cpp values.cpp
   random/attention.cpp random/operators.cpp random/prepare.cpp random/random_test.cpp random/rows.cpp
   random/shapes.cpp random/trial.cpp)

@@ -188,6 +188,29 @@ TEST_P(AnyKernelTest, BiasOfWholeTilesInEveryFormat) {
   check_accepted(shapes, 60);
 }
 
+// transformers passes a padded batch's mask as a bias, at any model's widths.
+TEST_P(KernelTest, BiasAtOtherWidths) {
+  std::vector<Shape> shapes;
+  const int keys = is_simulated() ? 40 : 700;
+  for (int index = 0; const auto& [d_qk, d_v] : {std::pair{288, 256}, {160, 128}, {448, 384}}) {
+    Shape shape{.kv_lens = {keys, 9},
+                .q_len = 2,
+                .heads = is_simulated() ? 2 : 40,
+                .d_qk = d_qk,
+                .d_v = d_v,
+                .format = index++ == 1 ? MLA_FORMAT_FP16 : MLA_FORMAT_BF16,
+                .bias = {.format = MLA_FORMAT_FP16,
+                         .by_head = false,
+                         .values = harness::BiasValues::kBand,
+                         .multiple = 64}};
+    shapes.push_back(shape);
+    shape.bias = {MLA_FORMAT_FP32};
+    shape.page_size = 7;
+    shapes.push_back(shape);
+  }
+  check_accepted(shapes);
+}
+
 TEST_P(AnyKernelTest, BiasAtItsLimits) {
   for (RandomCase& host : forms({.kv_lens = {200}, .heads = 3, .bias = {MLA_FORMAT_FP32}})) {
     const std::span bias = host.view<float>(Array::kBias);

@@ -115,6 +115,11 @@ class Context {
     check(mla_prepare(get(), &args, stream));
   }
 
+  void prefill_and_prepare(const mla_attention_args& attention, const mla_prepare_args& epilogue,
+                           void* stream = nullptr) const {
+    check(mla_prefill_and_prepare(get(), &attention, &epilogue, stream));
+  }
+
   mla_call_info decode_query(const mla_attention_args& args) const {
     return query(mla_decode_query, args);
   }

@@ -166,6 +166,16 @@ typedef struct mla_prepare_args {
 
 MLA_API mla_status mla_prepare(mla_context* context, const mla_prepare_args* args, void* stream);
 
+/* mla_prefill, and then mla_prepare of its output. `epilogue` has one transform, whose `values` are
+ * attention->out. That array is scratch: unless the transform writes it, it holds nothing useful
+ * afterwards. Nor do the results of a token that belongs to no request.
+ *
+ * The attention kernel applies the transform itself where that is faster. docs/sparse-layer.md says
+ * which calls those are. Size the workspace with mla_prefill_query. */
+MLA_API mla_status mla_prefill_and_prepare(mla_context* context,
+                                           const mla_attention_args* attention,
+                                           const mla_prepare_args* epilogue, void* stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -44,6 +44,18 @@ struct Steps {
   const char* (*limits)(const Call&) = nullptr;
 };
 
+struct ListUnions;
+
+// How a kernel serves sparse calls with few heads by unions of lists: see list_unions.hpp.
+struct UnionSteps {
+  int rows;  // the most query rows that share a union
+  // Returns the time of a union's tile over that of a tile of the call as it is given, or 0 if the
+  // call's formats or widths have no unions.
+  float (*tile_cost)(const Problem&);
+  void (*attend)(const Launch&);
+  void (*unite)(const ListUnions&, Device&, void* stream);
+};
+
 template <>
 struct Steps<Problem> {
   Features supports;
@@ -61,6 +73,9 @@ struct Steps<Problem> {
   // Returns whether a hidden key's NaN or infinity can reach a row, so that the GPU's repair kernel
   // must follow the call. It is null for a kernel that always keeps those from the row itself.
   bool (*needs_repair)(const Problem&, const Device&) = nullptr;
+  // Optional. Returns whether the kernel can apply an OutputCast to the call, and gains by that.
+  bool (*casts)(const Problem&, const Device&) = nullptr;
+  const UnionSteps* unions = nullptr;
 };
 
 struct Select;

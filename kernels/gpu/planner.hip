@@ -85,6 +85,7 @@ MLA_DEVICE void write_boundaries(const Problem& p, const Schedule& s) {
     BoundaryFinder finder{s.first_request + run * run_length, smem.run_starts[run]};
     SplitBoundary boundary = finder.advance_to(p, s, shares, index);
     boundary.note = note;
+    if (p.cast.exists()) boundary.tile = 0;  // a combine writes only 16-bit outputs
     store_boundary(p, s, index, boundary);
   }
 }
@@ -94,7 +95,7 @@ __global__ __launch_bounds__(kThreads, 1) void plan_kernel(const MLA_GRID_CONSTA
   prefetch_parameter(p);
   wait_for_prior_kernel();
   allow_next_kernel();
-  write_boundaries(p, s);
+  if (s.is_wanted == nullptr || *s.is_wanted != 0) write_boundaries(p, s);
 }
 
 struct BalancerStorage {

@@ -73,6 +73,33 @@ MLA_DEVICE KeyRun uniform(KeyRun run) {
   return run;
 }
 
+// Whether a launch has work to do: see Schedule::is_wanted.
+MLA_DEVICE bool is_wanted(const Schedule& s) {
+  if (s.is_wanted == nullptr) [[likely]]
+    return true;
+  wait_for_prior_kernel();
+  return load_global(s.is_wanted) != 0;
+}
+
+// What a producer keeps in smem about each row of its block.
+union RowMasks {
+  RowView views[kMmaRows];
+  int tokens[kMmaRows];  // with unions of lists: its query among those of the whole batch
+
+  // Writes the mask bits of a row in the tile from entry `first_key` on. With lists they are copied
+  // by cp.async, which the tile's barrier must await.
+  template <bool kListed>
+  MLA_DEVICE void write_seen(const Problem& p, const KeySource& source, int row, int first_key,
+                             uint64_t& seen) const {
+    if constexpr (kListed) {
+      cp_async_half_chunk(smem_address(&seen),
+                          p.members.of(tokens[row], &source != p.sources, first_key), true);
+    } else {
+      seen = views[row].seen(first_key);
+    }
+  }
+};
+
 // Calls producer.open() for each split, producer.load() for each of its tiles, and at last
 // producer.stop(). At a break between fixed-size splits it calls producer.reopen(); each of those
 // has at least one tile. A tile's page-table or list entries are read while the tile before it is
@@ -134,7 +161,15 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, PlanCheck
     if (Producer::kTakesMask || unmasked.begin > 0 || unmasked.end < INT32_MAX) {
       __syncwarp();
       const RowView view = split.view(p, looked_up_row(warp));
-      if (lane_index() < kWarpRows) producer.views()[looked_up_row(warp)] = view;
+      if (lane_index() < kWarpRows) producer.row_masks().views[looked_up_row(warp)] = view;
+      __syncwarp();
+    }
+    const bool has_unions = Producer::kTakesUnions && !kIsSimple && p.queries.union_log2 > 0;
+    if (has_unions) {
+      __syncwarp();
+      if (const int row = looked_up_row(warp); lane_index() < kWarpRows)
+        producer.row_masks().tokens[row] =
+            split.block.request * p.queries.q_len + split.block.token(p, row);
       __syncwarp();
     }
 
@@ -156,7 +191,8 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, PlanCheck
       has_more = !run.empty() || breaks > 0;
       break_due -= kTileParts;
       const bool is_break = breaks > 0 && (break_due < kTileParts || run.empty());
-      const bool masked = !kSparse && (key < unmasked.begin || key + kTileKeys > unmasked.end);
+      const bool masked =
+          kSparse ? has_unions : key < unmasked.begin || key + kTileKeys > unmasked.end;
       const uint32_t flags = (is_break ? TileLabel::kBreak : 0U) |
                              (is_break || !has_more ? TileLabel::kLast : 0U) |
                              (masked ? TileLabel::kMasked : 0U);

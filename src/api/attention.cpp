@@ -1,8 +1,10 @@
 // Entry points for attention.
-#include "src/api/describe.hpp"
+#include "src/api/attention.hpp"
+
 #include "src/api/needs.hpp"
 #include "src/api/query_copy.hpp"
 #include "src/core/attend.hpp"
+#include "src/core/list_unions.hpp"
 
 using namespace mla;
 using namespace mla::api;
@@ -25,17 +27,26 @@ Problem as_served(const Context& context, const Problem& problem) {
 
 void query(Call call, const Context& context, const mla_attention_args& a, mla_call_info* info) {
   const auto [problem, window] = describe(a, call, Needs::kShapes, context.device().faults());
-  answer_query(
-      context, as_served(context, problem), a.kernel, call == Call::kDecode ? kPlanBytes : 0,
-      window.bytes() + query_copy_bytes(context, problem) + workspace_bytes(context, problem),
-      info);
+  answer_query(context, as_served(context, problem), a.kernel,
+               call == Call::kDecode ? kPlanBytes : 0,
+               window.bytes() + query_copy_bytes(context, problem) + union_bytes(context, problem) +
+                   workspace_bytes(context, problem),
+               info);
 }
 
-// The workspace holds a window's lists, then any copy of the queries, and then what the kernel
-// needs. A workspace that was sized for aligned queries has no room for a copy, and the call then
-// reads its queries where they are.
 void run(Call call, const Context& context, const mla_attention_args& a, void* stream) {
-  auto [given, window] = describe(a, call, Needs::kTensors, context.device().faults());
+  run_attention(call, context, a, describe(a, call, Needs::kTensors, context.device().faults()), {},
+                stream);
+}
+
+}  // namespace
+
+// The workspace holds a window's lists, then any copy of the queries, then any unions of lists, and
+// then what the kernel needs. The copy and the unions only make a call faster, so it does without
+// them if a workspace that was sized for another call has no room.
+bool mla::api::run_attention(Call call, const Context& context, const mla_attention_args& a,
+                             Attention attention, const OutputCast& cast, void* stream) {
+  auto& [given, window] = attention;
   const size_t least =
       given.queries.tokens > 0 ? window.bytes() + workspace_bytes(context, given) : 0;
   char* const room =
@@ -44,8 +55,10 @@ void run(Call call, const Context& context, const mla_attention_args& a, void* s
   if (a.workspace_bytes < least + copy_bytes) copy_bytes = 0;
   Problem problem = copy_bytes > 0 ? with_query_copy(given, room) : given;
   const Kernel& kernel = context.select(problem, a.kernel);
-  if (problem.queries.tokens == 0) return;
-  const size_t workspace_used = least + copy_bytes;
+  if (problem.queries.tokens == 0) return false;
+  size_t list_bytes = takes_unions(context, kernel, problem) ? union_bytes(context, problem) : 0;
+  if (a.workspace_bytes < least + copy_bytes + list_bytes) list_bytes = 0;
+  const size_t workspace_used = least + copy_bytes + list_bytes;
   const char* sizer = call == Call::kDecode ? "mla_decode_query" : "mla_prefill_query";
   require_buffer(sizer, "workspace", a.workspace, a.workspace_bytes, workspace_used);
   void* plan = call == Call::kDecode ? a.plan : nullptr;
@@ -59,10 +72,14 @@ void run(Call call, const Context& context, const mla_attention_args& a, void* s
     context.row_kernels().list_window(window, context.device(), stream);
   }
   if (copy_bytes > 0) copy_queries(context, given, problem, stream);
-  attend(context, kernel, problem, plan, room + copy_bytes, stream);
+  if (cast.exists() && list_bytes == 0 && kernel.on().casts != nullptr &&
+      kernel.on().casts(problem, context.device()))
+    problem.cast = cast;
+  attend(context, kernel, problem,
+         {plan, room + copy_bytes + list_bytes, list_bytes > 0 ? room + copy_bytes : nullptr},
+         stream);
+  return problem.cast.exists();
 }
-
-}  // namespace
 
 mla_status mla_decode_query(mla_context* context, const mla_attention_args* args,
                             mla_call_info* info) {

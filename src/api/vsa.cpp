@@ -41,7 +41,7 @@ mla_status mla_vsa(mla_context* context, const mla_vsa_args* args, void* stream)
 
     const DeviceScope scope(ctx.device(), stream);
     video.choose_blocks(stream);
-    attend(ctx, attention, video.sparse(), nullptr, a.workspace, stream);
+    attend(ctx, attention, video.sparse(), {nullptr, a.workspace}, stream);
     own.combine(video.whole(), ctx.device(), stream);
   });
 }

@@ -16,8 +16,6 @@ constexpr double kCheckedPairs = 4e6;
 constexpr double kBrieflyCheckedPairs = 2e5;
 constexpr size_t kComparedKeys = 4096;
 
-using Copies = std::deque<harness::DeviceCase>;
-
 void plan_for_reversed_lengths(harness::RandomCase& host, const harness::DeviceCase& device) {
   const auto reverse_lengths = [&] {
     std::ranges::reverse(host.view<int32_t>(harness::Array::kKvLens));
@@ -26,27 +24,6 @@ void plan_for_reversed_lengths(harness::RandomCase& host, const harness::DeviceC
   reverse_lengths();
   device.plan();
   reverse_lengths();
-}
-
-Timing time_attention(const harness::Client& client, const Workload& workload,
-                      harness::RandomCase& host, const Copies& copies) {
-  const harness::Shape& shape = workload.shape;
-  const auto count = static_cast<int>(copies.size());
-  Timing timing;
-  timing.kernel = copies.front().kernel();
-  timing.workspace_bytes = copies.front().args.workspace_bytes;
-  if (!shape.prefill && !workload.is_brief)
-    timing.plan_seconds = time_calls(client, 1, [&](int) { copies.front().plan(); });
-  if (workload.has_stale_plan) plan_for_reversed_lengths(host, copies.front());
-  timing.seconds = time_calls(
-      client, count, [&](int index) { copies[index % count].attend(); }, workload.is_brief);
-
-  copies.back().download_results(host);
-  double keys = 1;
-  for (const int length : shape.kv_lens) keys += Work::most_keys(shape, length);
-  const double pairs = workload.is_brief ? kBrieflyCheckedPairs : kCheckedPairs;
-  timing.accuracy = harness::measure(host, static_cast<int>(std::max(pairs / keys, 2.0)));
-  return timing;
 }
 
 // Gathers the keys, appends them again, and compares a sample of each with the reference.
@@ -111,7 +88,41 @@ int probe_shape(const harness::Client& client, const Workload& workload, const c
                        (shape.topk > 0 ? Work::token_bytes(shape) *
                                              std::accumulate(padded.begin(), padded.end(), 0.0)
                                        : 0);
-  return count_copies(client, bytes, Work(shape, shape.kv_lens, workload.operation).bytes);
+  return count_copies(client, bytes, Work(shape, shape.kv_lens, workload.operation).bytes,
+                      workload.is_brief);
+}
+
+Copies make_copies(const harness::Client& client, const harness::RandomCase& host, int count,
+                   const char* kernel) {
+  Copies copies;
+  for (int index = 0; index < count; ++index)
+    copies.emplace_back(client, host, kernel, index > 0 ? &copies.front() : nullptr);
+  return copies;
+}
+
+Timing time_attention(const harness::Client& client, const Workload& workload,
+                      harness::RandomCase& host, int count, const char* kernel) {
+  const harness::Shape& shape = workload.shape;
+  const Copies copies = make_copies(client, host, count, kernel);
+  Timing timing;
+  timing.kernel = copies.front().kernel();
+  timing.workspace_bytes = copies.front().args.workspace_bytes;
+  copies.front().plan();
+  if (!shape.prefill && !workload.is_brief)
+    timing.plan_seconds = time_calls(client, 1, [&](int) { copies.front().plan(); });
+  if (workload.has_stale_plan) plan_for_reversed_lengths(host, copies.front());
+  timing.seconds = time_calls(
+      client, count, [&](int index) { copies[index % count].attend(); }, workload.is_brief);
+
+  copies.back().download_results(host);
+  return timing;
+}
+
+harness::Accuracy check_attention(const Workload& workload, harness::RandomCase& host) {
+  double keys = 1;
+  for (const int length : workload.shape.kv_lens) keys += Work::most_keys(workload.shape, length);
+  const double pairs = workload.is_brief ? kBrieflyCheckedPairs : kCheckedPairs;
+  return harness::measure(host, static_cast<int>(std::max(pairs / keys, 2.0)));
 }
 
 Timing time_on_cache(const harness::Client& client, const Workload& workload, const char* kernel) {
@@ -123,14 +134,14 @@ Timing time_on_cache(const harness::Client& client, const Workload& workload, co
     return timing;
   }
   harness::RandomCase host(workload.shape);
-  Copies copies;
-  for (int index = 0; index < count; ++index) {
-    // As in a server, the layers of a step take turns with one plan and one workspace.
-    copies.emplace_back(client, host, kernel, index > 0 ? &copies.front() : nullptr);
-  }
-  return workload.operation == Operation::kAttend
-             ? time_attention(client, workload, host, copies)
-             : time_transfer(client, workload.operation, host, copies);
+  if (workload.operation != Operation::kAttend)
+    return time_transfer(client, workload.operation, host,
+                         make_copies(client, host, count, kernel));
+  Timing timing = time_attention(client, workload, host, count, kernel);
+  timing.accuracy = check_attention(workload, host);
+  if (workload.has_epilogue && timing.accuracy.passed())
+    time_epilogue(client, workload.shape, host, make_copies(client, host, count, kernel), timing);
+  return timing;
 }
 
 }  // namespace mla::cli

@@ -1,5 +1,5 @@
-// Timing mla_prepare beside a copy of its bytes, and a whole layer's step beside its selection and
-// attention.
+// Timing mla_prepare beside a copy of its bytes, as a prefill's epilogue, and in a whole layer's
+// step beside its selection and attention.
 #include "src/cli/layer_rows.hpp"
 #include "src/cli/rotation.hpp"
 #include "src/harness/select_case.hpp"
@@ -38,6 +38,33 @@ Timing time_prepare(const harness::Client& client, const harness::PrepareShape& 
   timing.seconds = Rotation(client, host, count).time_whole(host);
   timing.yardstick = {"a copy of its bytes", time_copy(client, timing.work.bytes, count)};
   return timing;
+}
+
+// The yardstick's epilogue reads the attention's output too, some of which L2 still has.
+void time_epilogue(const harness::Client& client, const harness::Shape& shape,
+                   const harness::RandomCase& host, const Copies& copies, Timing& timing) {
+  harness::TransformShape transform = transform_of(Rows::kOutput, shape.heads);
+  transform.width = shape.d_v;
+  harness::PrepareCase epilogue(
+      step_of(static_cast<int>(shape.kv_lens.size()), shape.q_len, shape.kv_lens[0], {transform}));
+  std::ranges::copy(host.bytes(harness::Array::kOut),
+                    epilogue.view<std::byte>(epilogue.transforms[0].values).begin());
+  harness::OnDevice<harness::PrepareCall> device(client, epilogue);
+  const auto count = static_cast<int>(copies.size());
+  timing.yardstick = {"mla_prefill and then mla_prepare", time_calls(client, count, [&](int turn) {
+                        copies[turn % count].attend();
+                        device.transforms[0].values = copies[turn % count].args.out;
+                        device.run();
+                      })};
+  harness::OnDevice<harness::PrepareCall> fresh(client, epilogue);
+  timing.seconds = time_calls(client, count, [&](int turn) {
+    harness::check(fresh.call_after(client, copies[turn % count].args));
+  });
+  fresh.download_results(epilogue);
+  // A kernel that applies the epilogue splits no keys, so its output differs in the last bits.
+  harness::Accuracy accuracy = epilogue.measure(kCheckedTransformRows);
+  accuracy.out_limit = timing.accuracy.out_limit;
+  join(timing.accuracy, accuracy);
 }
 
 // Each call has data of its own, and is checked by itself.

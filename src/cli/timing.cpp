@@ -14,7 +14,6 @@
 namespace mla::cli {
 namespace {
 
-constexpr double kRotatedBytes = 400e6;
 constexpr double kFewestCopies = 2;
 constexpr double kMostCopies = 64;
 constexpr double kMostCalls = 2048;
@@ -23,13 +22,14 @@ struct Pace {
   size_t bursts;
   double burst_seconds;
   std::chrono::milliseconds pause;
+  double rotated_bytes;
 };
-constexpr Pace kFullPace{7, 10e-3, std::chrono::milliseconds(100)};
-constexpr Pace kBriefPace{3, 1e-3, {}};
+constexpr Pace kFullPace{7, 10e-3, std::chrono::milliseconds(100), 400e6};
+constexpr Pace kBriefPace{3, 0.5e-3, {}, 150e6};
 
 }  // namespace
 
-int count_copies(const harness::Client& client, double bytes, double bytes_read) {
+int count_copies(const harness::Client& client, double bytes, double bytes_read, bool is_brief) {
   const double host =
       static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
   const double copies = kFewestCopies + (client.device().backend == MLA_BACKEND_CPU ? 1 : 0);
@@ -37,7 +37,7 @@ int count_copies(const harness::Client& client, double bytes, double bytes_read)
     fail("the shape's data is {:.1f} GB, and {} copies of it do not fit in memory", bytes / 1e9,
          copies);
   }
-  const double wanted = std::ceil(kRotatedBytes / bytes_read);
+  const double wanted = std::ceil((is_brief ? kBriefPace : kFullPace).rotated_bytes / bytes_read);
   const double room = static_cast<double>(client.device().memory_bytes) / 2 / bytes;
   return static_cast<int>(std::clamp(std::min(wanted, room), kFewestCopies, kMostCopies));
 }
@@ -53,6 +53,7 @@ double time_calls(const harness::Client& client, int copies, const std::function
     return burst;
   };
   const double estimate = record_burst(copies)() / copies;
+  if (is_brief && estimate > pace.burst_seconds) return estimate;
   const double rounds =
       std::clamp(std::round(pace.burst_seconds / estimate / copies), 1.0, kMostCalls / copies);
   const int calls = static_cast<int>(rounds) * copies;

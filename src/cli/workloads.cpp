@@ -321,7 +321,14 @@ Workload make_workload(const std::string& name, const Fields& fields) {
   }
   workload.has_stale_plan = fields.choice("plan", {"fresh", "stale"}) == 1;
   workload.sms = fields.number("sms", 0);
-  workload.is_backward = fields.choice("pass", {"forward", "backward"}) == 1;
+  const size_t pass = fields.choice("pass", {"forward", "backward", "epilogue"});
+  workload.is_backward = pass == 1;
+  workload.has_epilogue = pass == 2;
+  if (workload.has_epilogue &&
+      (op != kSparsePrefill || workload.shape.layout != harness::Layout::kPacked ||
+       workload.shape.format == MLA_FORMAT_FP16 || workload.shape.float_q))
+    fail("{}pass is epilogue; only a packed sparse_prefill with a bf16 output has one",
+         fields.where());
   if (workload.is_backward && !workload.shape.prefill && op != kVsa && op != kScan)
     fail("{}pass is backward; only the prefills, block_sparse, vsa and scan have one",
          fields.where());

@@ -18,6 +18,7 @@ struct Workload {
   bool is_brief = false;            // a rough time of attention is enough: see time_calls
   harness::PrepareShape prepare{};  // in place of `shape`
   bool is_backward = false;
+  bool has_epilogue = false;    // a prefill is followed by the inverse RoPE and the FP8 cast
   bool has_stale_plan = false;  // a decode is planned for its lengths in reverse order
   int sms = 0;                  // if not 0, the call runs in a CUDA green context of this many SMs
 };

@@ -5,6 +5,7 @@
 #include "kernels/common/scheduler/fixed_splits.hpp"
 #include "src/core/cascade.hpp"
 #include "src/core/kernel_table.hpp"
+#include "src/core/list_unions.hpp"
 
 namespace mla {
 namespace {
@@ -37,7 +38,8 @@ void plan_pass(const Context& context, const Kernel& kernel, const Problem& prob
 }
 
 void run_pass(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
-              char* workspace, void* stream) {
+              char* workspace, void* stream, const int* is_wanted = nullptr) {
+  const bool has_unions = problem.queries.union_log2 > 0;
   const Tiling tiling = tiling_of(context, kernel, problem);
   const WorkspaceLayout layout(problem, tiling);
   const int step = kernel.on().splits_kv ? launch_requests(problem) : problem.batch;
@@ -49,13 +51,14 @@ void run_pass(const Context& context, const Kernel& kernel, const Problem& probl
   schedule.partials = workspace + layout.partials;
   schedule.partial_max = reinterpret_cast<float*>(workspace + layout.partial_max);
   schedule.scratch = workspace + layout.scratch;
+  schedule.is_wanted = is_wanted;
 
   const Launch launch{problem, schedule, context.device(), stream};
   for (int first = 0; first < problem.batch; first += step) {
     schedule.first_request = first;
     schedule.end_request = std::min(first + step, problem.batch);
     if (plan == nullptr) kernel.on().plan(launch);
-    kernel.on().attend(launch);
+    (has_unions ? kernel.on().unions->attend : kernel.on().attend)(launch);
     if (kernel.on().combine != nullptr && (schedule.workers > 1 || problem.invariant))
       kernel.on().combine(launch);
   }
@@ -90,11 +93,12 @@ void make_plan(const Context& context, const Kernel& kernel, const Problem& prob
     plan_pass(context, kernel, cascade_pass(TwoPasses(problem, nullptr), pass), plan, stream);
 }
 
-void attend(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
-            void* workspace, void* stream) {
-  const auto address = reinterpret_cast<uintptr_t>(workspace);
-  char* base =
-      static_cast<char*>(workspace) + (round_up(address, WorkspaceLayout::kAlignment) - address);
+void attend(const Context& context, const Kernel& kernel, const Problem& problem, CallMemory memory,
+            void* stream) {
+  void* const plan = memory.plan;
+  const auto address = reinterpret_cast<uintptr_t>(memory.workspace);
+  char* base = static_cast<char*>(memory.workspace) +
+               (round_up(address, WorkspaceLayout::kAlignment) - address);
   const DeviceScope scope(context.device(), stream);
   const RowKernels steps = context.row_kernels();
   if (cascades(problem)) {
@@ -102,6 +106,11 @@ void attend(const Context& context, const Kernel& kernel, const Problem& problem
     for (const Pass pass : {Pass::kPrefixes, Pass::kRest})
       run_pass(context, kernel, cascade_pass(passes, pass), plan, base, stream);
     steps.merge(passes.merge(), context.device(), stream);
+  } else if (memory.unions != nullptr) {
+    const ListUnions unions = place_unions(*kernel.on().unions, problem, memory.unions);
+    kernel.on().unions->unite(unions, context.device(), stream);
+    run_pass(context, kernel, united(unions), nullptr, base, stream, &unions.verdict->wants_unions);
+    run_pass(context, kernel, problem, plan, base, stream, &unions.verdict->wants_lists);
   } else {
     run_pass(context, kernel, problem, plan, base, stream);
   }

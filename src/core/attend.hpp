@@ -14,8 +14,13 @@ size_t scratch_bytes(const Context& context, const AttentionBackward& call);
 void make_plan(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
                void* stream);
 
-// Makes a plan in the workspace if `plan` is null.
-void attend(const Context& context, const Kernel& kernel, const Problem& problem, void* plan,
-            void* workspace, void* stream);
+struct CallMemory {
+  void* plan;  // if it is null, the call makes one in the workspace
+  void* workspace;
+  void* unions = nullptr;  // room for unions of lists, if the call takes them
+};
+
+void attend(const Context& context, const Kernel& kernel, const Problem& problem, CallMemory memory,
+            void* stream);
 
 }  // namespace mla

@@ -54,6 +54,8 @@ int choose_blocks_per_worker(const Problem& p, const Tiling& tiling) {
 Tiling tiling_of(const Context& context, const Kernel& kernel, const Problem& problem) {
   Tiling tiling = kernel.on().tiling(problem, context.device());
   tiling.blocks = std::min(tiling.blocks, kPlanBoundaries);
+  // The queries of a union share one block.
+  if (problem.queries.union_log2 > 0) tiling.block_rows = kernel.on().unions->rows;
   return tiling;
 }
 

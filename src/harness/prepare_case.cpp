@@ -49,6 +49,16 @@ mla_status PrepareCall::call(const Client& client, const Buffer& /*workspace*/) 
   return mla_prepare(client.context(), &own, client.stream());
 }
 
+mla_status PrepareCall::call_after(const Client& client,
+                                   const mla_attention_args& attention) const {
+  mla_transform transform = bound(0);
+  transform.values = attention.out;
+  const mla_transform* list = &transform;
+  mla_prepare_args own = args;
+  own.transforms = &list;
+  return mla_prefill_and_prepare(client.context(), &attention, &own, client.stream());
+}
+
 PrepareCase::PrepareCase(const PrepareShape& shape) : shape_(shape) {
   shape_.first_positions.resize(shape.q_lens.size());
   for (size_t request = 0; request < shape.q_lens.size(); ++request) {

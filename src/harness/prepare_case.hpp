@@ -22,6 +22,10 @@ struct PrepareCall {
 
   static mla_call_info needs(const Client& /*client*/) { return {}; }
   mla_status call(const Client& client, const Buffer& workspace) const;
+
+  // Queues mla_prefill_and_prepare, with the attention's output in place of the first transform's
+  // values. Both must be packed.
+  mla_status call_after(const Client& client, const mla_attention_args& attention) const;
 };
 
 enum class Pooling { kNone, kPlain, kOverlapping };

@@ -28,6 +28,32 @@ def test_scales_with_the_tokens_adjacent(device):
     assert torch.equal(codes.view(torch.uint8), wanted.view(torch.uint8))
 
 
+@pytest.mark.parametrize("scales_dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_prefill_and_cast_gives_the_bits_of_the_two_calls(device, scales_dtype, compiles):
+    cast = tensors.prefill_and_cast
+    if compiles:
+        cast = torch.compile(cast, backend="aot_eager", fullgraph=True)
+    options = {"group_size": 32, "scales_dtype": scales_dtype}
+    for _ in range(2):  # the second call reuses the first one's description
+        q, cache = normal(2, 3, 64, 512), normal(90, 1, 512)
+        lists = torch.randint(-1, 90, (2, 3, 50), dtype=torch.int32)
+        positions, cos_sin = torch.randint(0, 20, (6,)), torch.randn(20, 64)
+        out, lse = tensors.prefill(q, cache, indices=lists)
+        codes, scales, _ = tensors.prepare(
+            out.flatten(0, 1),
+            positions=positions,
+            cos_sin=cos_sin,
+            inverse=True,
+            out_dtype=torch.float8_e4m3fn,
+            **options,
+        )
+        got = cast(q, cache, positions, cos_sin, indices=lists, **options)
+        assert torch.equal(got.codes.flatten(0, 1).view(torch.uint8), codes.view(torch.uint8))
+        assert torch.equal(got.scales.flatten(0, 1), scales)
+        assert torch.allclose(got.lse, lse, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -3,6 +3,7 @@
 
 #include "kernels/common/attention/bias.hpp"
 #include "kernels/common/attention/block_lists.hpp"
+#include "kernels/common/attention/output_cast.hpp"
 #include "kernels/common/attention/prefix.hpp"
 
 namespace mla {
@@ -10,6 +11,20 @@ namespace mla {
 // A kernel that keeps a key and its separate value in one tile row puts the value at this column.
 inline constexpr int kSeparateCols = 256;
 static_assert(2 * kSeparateCols <= kMaxDv, "both fit the room for a latent key");
+
+// Where queries share a union of their lists: a bit for each of its entries, which is set if a
+// query's own list has that entry.
+struct UnionMembers {
+  uint64_t* words = nullptr;
+  int token_words = 0;       // for each query token of the batch
+  int second_list_word = 0;  // the first that is of the second cache's list
+
+  // Returns the word of the 64 entries from `first` on.
+  MLA_INLINE uint64_t* of(int token, bool is_second, int first) const {
+    return words +
+           (int64_t{token} * token_words + (is_second ? second_list_word : 0) + (first >> 6));
+  }
+};
 
 struct Problem {
   int batch = 0;
@@ -45,6 +60,8 @@ struct Problem {
   Tensor values;  // the separate V of keys that are in no cache
   BlockLists blocks;
   Bias bias;
+  UnionMembers members;
+  OutputCast cast;
 
   MLA_INLINE bool has_cache() const { return sources[0].pages.has_table; }
 
@@ -68,6 +85,7 @@ struct Problem {
     plain.invariant = invariant;
     plain.queries = queries;
     plain.queries.listing = listing;
+    plain.queries.union_log2 = 0;
     plain.mask.ahead = mask.ahead;
     plain.faults = faults;
     MLA_UNROLL
@@ -87,7 +105,8 @@ struct Problem {
                                mask.partition.total_lens == nullptr;
     return is_plain_mask && prefix.pass == Pass::kOnly && kv_heads.value() == 1 && has_cache() &&
            sources[0].pages.starts == nullptr && queries.listing != Listing::kBlocks &&
-           !sources[0].selection.holds_positions && !sources[1].selection.holds_positions;
+           queries.union_log2 == 0 && !sources[0].selection.holds_positions &&
+           !sources[1].selection.holds_positions;
   }
 
   // As as_plain(), for the "simple" calls, which are the commonest plain ones: uniform queries, and

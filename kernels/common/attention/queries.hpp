@@ -25,6 +25,8 @@ struct Queries {
   int tokens = 0;                    // the queries of the whole batch
   Divisor heads_per_kv;
   Listing listing = Listing::kNone;
+  // With lists of keys, 2^union_log2 consecutive queries share one: see list_unions.hpp.
+  int union_log2 = 0;
 
   MLA_INLINE bool sparse() const { return listing == Listing::kKeys; }
 
@@ -61,12 +63,13 @@ struct Queries {
   // The query tokens in each of a request's matrices. The last matrix may have fewer.
   MLA_INLINE int matrix_tokens(QueryRange range) const {
     if (listing == Listing::kNone) return range.count;
-    return sparse() ? 1 : kBlockTokens;
+    return sparse() ? 1 << union_log2 : kBlockTokens;
   }
 
   MLA_INLINE int matrices(QueryRange range) const {
     if (listing == Listing::kNone) return 1;
-    return sparse() ? range.count : ceil_div(range.count, kBlockTokens);
+    return sparse() ? (range.count + (1 << union_log2) - 1) >> union_log2
+                    : ceil_div(range.count, kBlockTokens);
   }
 
   MLA_INLINE int rows(QueryRange range) const {

@@ -41,6 +41,15 @@ struct RowOrder {
   }
 };
 
+// An array of 32-bit or of 64-bit integers.
+struct Integers {
+  const int32_t* narrow = nullptr;
+  const int64_t* wide = nullptr;
+
+  MLA_INLINE bool exists() const { return narrow != nullptr || wide != nullptr; }
+  MLA_INLINE int64_t operator[](int i) const { return narrow != nullptr ? narrow[i] : wide[i]; }
+};
+
 struct Tensor {
   char* data = nullptr;
   int64_t outer_stride = 0;

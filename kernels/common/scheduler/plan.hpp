@@ -70,6 +70,9 @@ struct Schedule {
   int end_request = 0;
   bool is_plain = false;   // see Problem::as_plain
   bool is_simple = false;  // see Problem::as_simple
+  // If it is set, the launch does nothing unless an earlier one has left a value other than 0
+  // there.
+  const int* is_wanted = nullptr;
 
   // The partial results of work items that were split. There are 2 * workers slots of `slot_rows`
   // rows each. FixedSplits::partial_row gives the layout in batch-invariant mode.

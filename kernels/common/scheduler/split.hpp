@@ -41,7 +41,9 @@ struct RowBlock {
     int skipped = 0;
     if (p.queries.listing != Listing::kNone) {
       const int matrix = s.matrix_groups.quotient(turn);
-      skipped = p.queries.sparse() ? s.query_in_turn(matrix, queries.count) : matrix * kBlockTokens;
+      skipped = p.queries.sparse()
+                    ? s.query_in_turn(matrix, p.queries.matrices(queries)) << p.queries.union_log2
+                    : matrix * kBlockTokens;
       row_group = s.matrix_groups.remainder(turn);
     }
     const int tokens = min(p.queries.matrix_tokens(queries), queries.count - skipped);

@@ -125,10 +125,11 @@ struct Accumulator {
     }
   }
 
-  // As above, in half the instructions, for kernels with smem to spare.
+  // Gives a row times `factor`, in a 16-bit format. Of every 32 columns, the row's four lanes get
+  // a chunk each.
   template <class T>
-  MLA_DEVICE void store_row(int half, float factor, char* row, int cols, Staging& staging) {
-    Chunk chunks[kPerRow / kChunkValues];
+  MLA_DEVICE void to_chunks(int half, float factor, Staging& staging,
+                            Chunk (&chunks)[kPerRow / kChunkValues]) {
     MLA_UNROLL
     for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
       Fragment pairs;
@@ -139,6 +140,13 @@ struct Accumulator {
       }
       chunks[chunk] = staging.to_chunk(pairs);
     }
+  }
+
+  // As the store_row() above, in half the instructions, for kernels with smem to spare.
+  template <class T>
+  MLA_DEVICE void store_row(int half, float factor, char* row, int cols, Staging& staging) {
+    Chunk chunks[kPerRow / kChunkValues];
+    to_chunks<T>(half, factor, staging, chunks);
     MLA_UNROLL
     for (int chunk = 0; chunk < kPerRow / kChunkValues; ++chunk) {
       const int index = chunk * 4 + lane_index() % 4;

@@ -42,7 +42,8 @@ Kernel narrow_kernel() {
                                   .plan = gpu::plan,
                                   .attend = attend_16_bit<SwapAbConsumers>,
                                   .combine = nullptr,
-                                  .defers = defers}};
+                                  .defers = defers,
+                                  .unions = &wgmma_unions()}};
 }
 
 }  // namespace mla::gpu::hopper

@@ -61,6 +61,7 @@ __global__ __launch_bounds__(kThreads,
   if constexpr (Formats::kIsPadded) smem.clear_tiles();
   if (threadIdx.x == kWarpLanes && codes.usable) prefetch_tensor_map(codes.map);
   __syncthreads();
+  if (!is_wanted(s)) return;
 
   const int group = warpgroup_index();
   if (group == kProducerGroup) {
@@ -274,6 +275,13 @@ void attend(const Launch& launch) {
   merge_states(passes.merge(), launch.device, launch.stream);
 }
 
+// Twice the rows, the mask, and making the unions each add to the cost.
+float union_tile_cost(const Problem& p) {
+  return has_full_widths(p) && !has_unlike_caches(p) ? 1.47F : 0;
+}
+
+constexpr UnionSteps kUnionSteps{kUnionRows, union_tile_cost, launch_once, unite_lists};
+
 }  // namespace
 }  // namespace quantized
 
@@ -287,7 +295,8 @@ Kernel quantized_kernel() {
                                   .tiling = quantized::tiling,
                                   .plan = quantized::plan,
                                   .attend = quantized::attend,
-                                  .combine = nullptr}};
+                                  .combine = nullptr,
+                                  .unions = &quantized::kUnionSteps}};
 }
 
 }  // namespace mla::gpu::hopper

@@ -14,6 +14,9 @@
 
 namespace mla::gpu::hopper::quantized {
 
+// The rows of the blocks that take unions of lists. A tile of 64 rows costs too much more.
+inline constexpr int kUnionRows = 32;
+
 struct NoScales {};
 
 template <class Formats, int kRows>
@@ -60,7 +63,7 @@ struct SharedStorage {
   Barrier queries_issued;
   FusedCombine fused_combine;
   PlanCheck plan_check;
-  RowView views[kMmaRows];  // each row's mask, for the producer alone
+  RowMasks row_masks;
 
   // See QueryStore::convert. With 16 rows, two warps each find a row's exponent in half of it.
   static constexpr int kConvertedRows = Formats::kHasFp8Scores ? 1 : kRows;

@@ -24,6 +24,7 @@ class Producer {
  public:
   static constexpr bool kNeedsEverySplit = false;
   static constexpr bool kTakesMask = false;
+  static constexpr bool kTakesUnions = kListed && kRows == kUnionRows && !Formats::kIsPadded;
 
   MLA_DEVICE Producer(const Problem& p, const QuantizedMap& codes, SharedStorage& smem)
       : p_(p), codes_(codes), smem_(smem), warp_(uniform(warp_in_group())) {}
@@ -36,7 +37,7 @@ class Producer {
     if (!has_keys) load(p_.sources[0], {-1, 0}, 0, TileLabel::kLast, 0);
   }
 
-  MLA_DEVICE RowView* views() const { return smem_.views; }
+  MLA_DEVICE RowMasks& row_masks() const { return smem_.row_masks; }
 
   MLA_DEVICE void reopen() {
     Destination next{};
@@ -54,6 +55,12 @@ class Producer {
     stage.empty.sleep_until(tile_.parity ^ 1);
     const auto oldest = tile_.behind(kTilesUnderWay);
     smem_.stages[oldest.index].full.sleep_until(oldest.parity);
+    const auto write_seen = [&] {
+      if (const int row = looked_up_row(warp_); (flags & TileLabel::kMasked) != 0 && row < kRows)
+        row_masks().template write_seen<kListed>(p_, source, row, first_key,
+                                                 smem_.seen(tile_.index)[row]);
+    };
+    if constexpr (kListed) write_seen();  // copy_keys() awaits it
     int bulk_bytes = kWarpRows * kPitch;
     if (!is_box) {
       const auto& layout = codes_.layouts[kListed && &source != p_.sources ? 1 : 0];
@@ -70,9 +77,7 @@ class Producer {
         stage.format = source.rows.format;
       }
     }
-    if ((flags & TileLabel::kMasked) != 0 && looked_up_row(warp_) < kRows)
-      smem_.seen(tile_.index)[looked_up_row(warp_)] =
-          smem_.views[looked_up_row(warp_)].seen(first_key);
+    if constexpr (!kListed) write_seen();
     stage.full.arrive_expecting(bulk_bytes / kWarpLanes);
     tile_.advance();
   }

@@ -42,7 +42,8 @@ class PvConsumer {
     const uint32_t flags = stage.label.flags;
     // The product starts to read keys at once, but the QK consumer may yet clear those of a masked
     // tile.
-    if (!p_.queries.sparse() && any_lane((flags & TileLabel::kMasked) != 0))
+    if ((kRows == kUnionRows || !p_.queries.sparse()) &&
+        any_lane((flags & TileLabel::kMasked) != 0))
       stage.p_full.sleep_until(tile_.parity);
     with_tile_format<Formats>(p_, stage.format, [&](auto format) {
       PvProduct<format.value, kRows, Formats::kAtoms> product(smem_.tiles[tile_.index],

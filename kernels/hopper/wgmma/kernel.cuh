@@ -43,6 +43,7 @@ __global__ __launch_bounds__(kThreads,
   }
   __syncthreads();
   if constexpr (kMulticast) sync_cluster();
+  if (has_lists(kKeys) && !is_wanted(s)) return;
 
   const int group = warpgroup_index();
   if (group == kProducerGroup) {
@@ -50,11 +51,12 @@ __global__ __launch_bounds__(kThreads,
     // Multicast serves long calls, whose mainloop is faster without a second copy for simple calls
     // in the kernel.
     smem.fused_combine.produce_and_prepare(
-        p, s, smem.plan_check, !kMulticast && !OwnProducer::kTakesMask && s.is_simple,
+        p, s, smem.plan_check,
+        !kMulticast && !OwnProducer::kTakesMask && !OwnProducer::kTakesUnions && s.is_simple,
         [&](auto is_simple) __attribute__((always_inline)) {
           constexpr bool kDequantizes =
               kCanDequantize<T, W, kKeys == Keys::kListed, Consumers::kSwapAb> && !is_simple.value;
-          producer_mainloop<kKeys == Keys::kListed, is_simple.value>(
+          producer_mainloop<has_lists(kKeys), is_simple.value>(
               p, s, smem.plan_check,
               Producer<W, kKeys, Consumers::kSwapAb, kDequantizes>(p, s, maps, smem));
         });
@@ -63,12 +65,12 @@ __global__ __launch_bounds__(kThreads,
       OwnProducer(p, s, maps, smem).load_prologue_queries();
       grow_registers<kQkRegisters>();
       typename Consumers::template QkConsumer<T, W, kKeys>(p, s, smem,
-                                                           kKeys != Keys::kListed && maps.usable)
+                                                           !has_lists(kKeys) && maps.usable)
           .mainloop();
       FusedCombine::join_as_qk_consumer();
     } else {
       if (group == kRight) {
-        if constexpr (kKeys != Keys::kListed) smem.plan_check.run(p, s);
+        if constexpr (!has_lists(kKeys)) smem.plan_check.run(p, s);
       } else if (has_prologue_keys) {
         OwnProducer(p, s, maps, smem).load_prologue_keys();
       } else {
@@ -91,14 +93,14 @@ struct Variant {
   bool has_rope_atom = false;
 };
 
-// Padded variants have neither multicast nor masks, which keeps the build short.
+// Padded variants have no multicast, and the narrowest no mask, which keeps the build short.
 template <class Consumers, class W>
 Variant variant_of(Format format, Keys keys) {
   Variant variant{nullptr, W::Half::kAtoms, W::kHasRope};
   with_format(format, [&]<class T>(T) {
     variant.kernel = keys == Keys::kListed ? attention_kernel<Consumers, T, W, Keys::kListed>
                                            : attention_kernel<Consumers, T, W, Keys::kPaged>;
-    if constexpr (!W::kIsPadded) {
+    if constexpr (W::kDv > kMaxDv / 4) {
       if (keys == Keys::kPagedMasked)
         variant.kernel = attention_kernel<Consumers, T, W, Keys::kPagedMasked>;
     }
@@ -116,7 +118,7 @@ Variant variant_for(Format format, Keys keys, int d_qk, int padded_cols) {
   if constexpr (!Consumers::kSwapAb) {
     if (padded_cols > kMaxDv / 2)
       return variant_of<Consumers, Widths<kMaxDv, true, true>>(format, keys);
-    if (padded_cols > kMaxDv / 4)
+    if (padded_cols > (keys == Keys::kPagedMasked ? 0 : kMaxDv / 4))
       return variant_of<Consumers, Widths<kMaxDv / 2, true, true>>(format, keys);
     if (padded_cols > 0) return variant_of<Consumers, Widths<kMaxDv / 4, true, true>>(format, keys);
   }
@@ -147,7 +149,7 @@ inline constexpr Features k16BitFeatures =
 template <class Consumers>
 const char* limits_16_bit(const Problem& p) {
   if (!has_full_widths(p)) {
-    if (Consumers::kSwapAb || p.bias.exists())
+    if (Consumers::kSwapAb)
       return "d_qk/d_v is not 576/512 or 512/512, or a separate RoPE part is not 64 wide";
     if (padded_latent_cols(p) == 0)
       return "a key is not a multiple of 64 columns that include V, and then a RoPE part of at "
@@ -208,6 +210,15 @@ inline bool is_short_call(const Problem& p, const Schedule& s) {
   return tiles > 0 && tiles * p.batch <= int64_t{kFewTiles} * s.workers;
 }
 
+inline void launch_16_bit(const Launch& launch, Variant variant, const CacheMaps& maps,
+                          int cluster_blocks = 1) {
+  const Schedule& s = launch.schedule;
+  gpu::launch(
+      launch.device, launch.stream,
+      {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage), cluster_blocks},
+      variant.kernel, launch.problem, s, maps);
+}
+
 // In a long call whose workers have an even number of 64-row blocks, those form multicast clusters
 // of two if TMA can be used. Each block then loads half of every tile for both.
 template <class Consumers>
@@ -218,7 +229,7 @@ void attend_16_bit(const Launch& launch) {
   const auto variant = [&](Keys keys) {
     return variant_for<Consumers>(p.format, keys, p.d_qk, padded_cols);
   };
-  const Variant widths = variant(Keys::kPaged);
+  const Variant widths = variant(p.bias.exists() ? Keys::kPagedMasked : Keys::kPaged);
   CacheMaps maps =
       map_cache(p, padded_cols > 0 ? padded_cols : kMaxDv, widths.half_atoms, widths.has_rope_atom);
   // The pass over a shared prefix should use the same kernel variant as the second pass, which then
@@ -240,10 +251,7 @@ void attend_16_bit(const Launch& launch) {
   // Loading K in the prologue delays Q, so do it only for 16-row tiles or short calls.
   maps.has_prologue_keys = maps.usable && has_plain_work_items(p, s) &&
                            (s.block_rows == kSwapAbRows || is_short_call(p, s));
-  gpu::launch(
-      launch.device, launch.stream,
-      {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage), cluster_blocks},
-      variant(p.queries.sparse() ? Keys::kListed : paged).kernel, p, s, maps);
+  launch_16_bit(launch, variant(p.queries.sparse() ? Keys::kListed : paged), maps, cluster_blocks);
 }
 
 }  // namespace mla::gpu::hopper

@@ -18,7 +18,10 @@
 namespace mla::gpu::hopper {
 
 // kPagedMasked is for calls with a bias. With kListed, every row sees every key of a tile.
-enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed };
+// kUnited is for unions of lists, whose tiles are all masked.
+enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed, kUnited };
+
+MLA_INLINE constexpr bool has_lists(Keys keys) { return keys >= Keys::kListed; }
 
 // The widths of a kernel variant's tiles. With kIsPadded a call may be narrower, and the producer
 // fills the rest of each part with zeros.
@@ -116,7 +119,7 @@ struct SharedStorage {
   // The factors by which the PV consumers rescale O before adding the tile.
   alignas(8) float factors[kStages][kMmaRows];
   OpenSplit splits[kOpenSplits];
-  RowView views[kMmaRows];    // each row's mask, for the producer alone
+  RowMasks row_masks;
   bool has_prologue_queries;  // the QK consumer has loaded the first split's Q
   // A PV consumer has loaded a warp's rows of the first KV tile.
   bool has_prologue_keys[kGroupWarps];

@@ -29,6 +29,7 @@ class Producer {
   // A block of a multicast cluster must load its share of the keys even if it has no query rows.
   static constexpr bool kNeedsEverySplit = kMulticast;
   static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
+  static constexpr bool kTakesUnions = kKeys == Keys::kUnited;
 
   MLA_DEVICE void open(const Destination& split, bool has_keys) {
     acquire_left(has_keys ? 0U : TileLabel::kLast);
@@ -45,22 +46,21 @@ class Producer {
     // Only sparse calls have splits so short that Q is much of the traffic, so only they prefetch
     // Q's right half.
     if (const int lane = unhoisted_lane_index();
-        kKeys == Keys::kListed && !W::kIsPadded && (present >> lane & 1U) != 0) {
+        has_lists(kKeys) && !W::kIsPadded && (present >> lane & 1U) != 0) {
       const char* right =
           mine.latent + ptrdiff_t{kHalfCols} * kValueBytes + lane / kWarpRows * kCacheLineBytes;
       prefetch_to_l2(right);
       if (kHasRope || lane < kWarpRows) prefetch_to_l2(right + 2 * kCacheLineBytes);
     }
     gather_tile<kQueryRows>(mine, present,
-                            kKeys == Keys::kListed && p_.is_prefill ? kEvictFirst : kEvictNormal);
+                            has_lists(kKeys) && p_.is_prefill ? kEvictFirst : kEvictNormal);
   }
 
   // Loads the first split's Q, so that it need not wait for the tile scheduler, nor the first keys
   // for it. The QK consumer calls this before its mainloop. Each warp puts its rows where open()
   // would.
   MLA_DEVICE void load_prologue_queries() {
-    const RowBlock block =
-        first_rows(p_, s_, kKeys == Keys::kListed ? Listing::kKeys : Listing::kNone);
+    const RowBlock block = first_rows(p_, s_, has_lists(kKeys) ? Listing::kKeys : Listing::kNone);
     const bool fetches = any_lane(block.rows > 0) && !smem_.plan_check.is_stale(s_);
     if (warp_ == 0 && elect_one()) smem_.has_prologue_queries = fetches;
     smem_.prologue_issued.arrive();
@@ -100,7 +100,7 @@ class Producer {
     smem_.prologue_issued.arrive();
   }
 
-  MLA_DEVICE RowView* views() const { return smem_.views; }
+  MLA_DEVICE RowMasks& row_masks() const { return smem_.row_masks; }
 
   MLA_DEVICE void reopen() {
     const Destination& before = smem_.splits[open_].split;
@@ -111,7 +111,7 @@ class Producer {
   MLA_DEVICE void load(const KeySource& source, KeySlot slot, int kv_head, uint32_t flags,
                        int first_key, const MaskTile* mask = nullptr) {
     const uint32_t present = present_rows(slot);
-    const bool by_tma = kKeys != Keys::kListed && maps_.usable && present == kAllPresent;
+    const bool by_tma = !has_lists(kKeys) && maps_.usable && present == kAllPresent;
     const bool fetches = by_tma && has_turn() && !has_prologue_keys_;
     has_prologue_keys_ = false;
     const Box box{uniform(slot.page), uniform(slot.token) / kBandRows, kv_head};
@@ -122,7 +122,8 @@ class Producer {
     if (!kMulticast && W::kDv == kMaxDv && by_tma && !maps_.prefetches)
       smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
-      smem_.seen[cursor_.stage][lane_row()] = smem_.views[lane_row()].seen(first_key);
+      row_masks().template write_seen<has_lists(kKeys)>(p_, source, lane_row(), first_key,
+                                                        smem_.seen[cursor_.stage][lane_row()]);
     // The QK consumer has few loads in flight, so it must find its bias in L1. It writes the
     // stage's factors only after the tile has landed.
     if (kTakesMask && !kSwapAb && (flags & TileLabel::kMixed) != 0) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gpu/partials.hpp"
+#include "kernels/gpu/team_sums.hpp"
 #include "kernels/hopper/wgmma/pipeline.cuh"
 
 namespace mla::gpu::hopper {
@@ -33,7 +34,7 @@ class PvProduct {
     }
   }
 
- private:
+ protected:
   // ptxas allows no wider wgmma in a block of 512 threads.
   static constexpr int kOutTileCols = min(W::kHalfCols, 128);
   static constexpr int kOutTiles = W::kHalfCols / kOutTileCols;
@@ -84,8 +85,7 @@ class PvProduct {
     float largest = max_of<kOutTiles * OutputTile::kPerRow>([&](int i) {
       return fabsf(out_tiles_[i / OutputTile::kPerRow].at(half, i % OutputTile::kPerRow));
     });
-    MLA_UNROLL
-    for (int mask = 1; mask < 4; mask *= 2) largest = fmaxf(largest, shuffle_xor(largest, mask));
+    largest = over_lanes<4>(largest, [](float a, float b) { return fmaxf(a, b); });
     const PartialScale scale(largest);
     const int row = own_row(half);
     PartialRow& partial = *s_.partial<PartialRow>(open.split.partial_row + row);

@@ -15,6 +15,8 @@ namespace mla::gpu::hopper {
 template <class T, class W, Keys kKeys>
 class QkConsumer {
   static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
+  // The variants with a mask in every tile have the fewest registers to spare.
+  static constexpr bool kIsTight = kTakesMask || kKeys == Keys::kUnited;
 
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
@@ -81,7 +83,7 @@ class QkConsumer {
   static constexpr int kFirstRightStep = W::first_step(kRight);
   // The first steps read Q from smem. Those wgmmas queue up, which leaves time to test a barrier.
   // A mask needs the registers of one more step.
-  static constexpr int kRegisterSteps = min(kTakesMask ? 20 : 21, kSteps - 1);
+  static constexpr int kRegisterSteps = min(kIsTight ? 20 : 21, kSteps - 1);
   static constexpr int kSmemSteps = kSteps - kRegisterSteps;
   static_assert(kSmemSteps <= kHalfAtoms * kAtomSteps, "the rest of Q must fit q_rest");
 
@@ -132,7 +134,7 @@ class QkConsumer {
   MLA_DEVICE void take_queries() {
     wait_for(kRight);
     // With a mask, there are no registers for the addresses that the compiler would hoist.
-    const int thread = kTakesMask ? unhoisted_thread_in_group() : thread_index() % kGroupThreads;
+    const int thread = kIsTight ? unhoisted_thread_in_group() : thread_index() % kGroupThreads;
     MLA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Fragment fragment =

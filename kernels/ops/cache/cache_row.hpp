@@ -7,15 +7,6 @@
 
 namespace mla {
 
-// An array of 32-bit or of 64-bit integers.
-struct Integers {
-  const int32_t* narrow = nullptr;
-  const int64_t* wide = nullptr;
-
-  MLA_INLINE bool exists() const { return narrow != nullptr || wide != nullptr; }
-  MLA_INLINE int64_t operator[](int i) const { return narrow != nullptr ? narrow[i] : wide[i]; }
-};
-
 // Decodes a slot to append to. A negative one is absent, and one past the cache is also a fault.
 MLA_INLINE KeySlot slot_to_write(const PagedKeys& pages, int64_t given, FaultFlags faults) {
   const KeySlot slot =

@@ -14,12 +14,23 @@ import (
 // Prepare queues mla_prepare of the transforms.
 func (c *Context) Prepare(args *PrepareArgs, transforms []*Transform, stream Stream) error {
 	return c.call(func(pins *runtime.Pinner) C.mla_status {
-		own := args.pinned(pins)
-		if own != nil {
-			own.count, own.transforms = pinnedList(transforms, (*Transform).pinned, pins)
-		}
-		return C.mla_prepare(c.handle, (*C.mla_prepare_args)(unsafe.Pointer(own)), unsafe.Pointer(stream))
+		return C.mla_prepare(c.handle, args.inC(transforms, pins), unsafe.Pointer(stream))
 	})
+}
+
+// PrefillAndPrepare queues mla_prefill_and_prepare, whose epilogue has the one transform.
+func (c *Context) PrefillAndPrepare(attention *AttentionArgs, epilogue *PrepareArgs, transform *Transform, stream Stream) error {
+	return c.call(func(pins *runtime.Pinner) C.mla_status {
+		return C.mla_prefill_and_prepare(c.handle, attention.inC(pins), epilogue.inC([]*Transform{transform}, pins), unsafe.Pointer(stream))
+	})
+}
+
+func (args *PrepareArgs) inC(transforms []*Transform, pins *runtime.Pinner) *C.mla_prepare_args {
+	own := args.pinned(pins)
+	if own != nil {
+		own.count, own.transforms = pinnedList(transforms, (*Transform).pinned, pins)
+	}
+	return (*C.mla_prepare_args)(unsafe.Pointer(own))
 }
 
 // Topk queues mla_topk.

@@ -65,3 +65,19 @@ func TestPrepare(t *testing.T) {
 	expectAt[float32](t, context, normalized.Out, 0.75, -0.75)
 	expectAt(t, context, rounded.Out, bf16Three)
 }
+
+func TestPrefillAndPrepare(t *testing.T) {
+	context := open(t, nil)
+	row := make([]uint16, 8)
+	row[0], row[1] = bf16Three, bf16One
+	data, scratch := onDevice(t, context, row...), onDevice(t, context, make([]uint16, 8)...)
+	args := &AttentionArgs{Batch: 1, Heads: 1, Q: data, Out: scratch,
+		Cache:  &Cache{Format: FormatBf16, NumPages: 1, PageSize: 1, DQk: 8, Data: data},
+		KvLens: onDevice[int32](t, context, 1), PageTable: onDevice[int32](t, context, 0), PageTableLen: 1}
+	args.WorkspaceBytes = must(context.PrefillQuery(args)).WorkspaceBytes
+	args.Workspace = onDevice(t, context, make([]uint8, args.WorkspaceBytes)...)
+	widened := &Transform{Width: 8, Values: scratch, OutFormat: FormatFp32,
+		Out: onDevice(t, context, make([]float32, 8)...)}
+	expect(t, context.PrefillAndPrepare(args, &PrepareArgs{Tokens: 1}, widened, nil), nil)
+	expectAt[float32](t, context, widened.Out, 3, 1)
+}

@@ -918,6 +918,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mla_scan_backward_query": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanBackwardArgs), ct.POINTER(CallInfo),),
     "mla_scan_backward": (ct.c_int32, ct.c_void_p, ct.POINTER(ScanBackwardArgs), ct.c_void_p,),
     "mla_prepare": (ct.c_int32, ct.c_void_p, ct.POINTER(PrepareArgs), ct.c_void_p,),
+    "mla_prefill_and_prepare": (ct.c_int32, ct.c_void_p, ct.POINTER(AttentionArgs), ct.POINTER(PrepareArgs), ct.c_void_p,),
     "mla_topk": (ct.c_int32, ct.c_void_p, ct.POINTER(TopkArgs), ct.c_void_p,),
     "mla_select_query": (ct.c_int32, ct.c_void_p, ct.POINTER(SelectArgs), ct.POINTER(CallInfo),),
     "mla_select": (ct.c_int32, ct.c_void_p, ct.POINTER(SelectArgs), ct.c_void_p,),

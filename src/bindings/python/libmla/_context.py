@@ -128,6 +128,11 @@ class Context:
     def prefill(self, args: abi.AttentionArgs, stream: int = 0) -> None:
         check(lib.mla_prefill(self._handle, args, stream))
 
+    def prefill_and_prepare(
+        self, attention: abi.AttentionArgs, epilogue: abi.PrepareArgs, stream: int = 0
+    ) -> None:
+        check(lib.mla_prefill_and_prepare(self._handle, attention, epilogue, stream))
+
     def merge(self, args: abi.MergeArgs, stream: int = 0) -> None:
         check(lib.mla_merge(self._handle, args, stream))
 

@@ -84,4 +84,18 @@ impl Stream<'_> {
         vsa_backward = mla_vsa_backward(mla_vsa_backward_args);
         scan_backward = mla_scan_backward(mla_scan_backward_args);
     }
+
+    /// Queues `mla_prefill_and_prepare`.
+    ///
+    /// # Safety
+    /// As for [`Self::prefill`] and [`Self::prepare`].
+    pub unsafe fn prefill_and_prepare(
+        &self,
+        attention: &sys::mla_attention_args,
+        epilogue: &sys::mla_prepare_args,
+    ) -> Result<()> {
+        let context = self.context.as_ptr();
+        // SAFETY: as above.
+        check(unsafe { sys::mla_prefill_and_prepare(context, attention, epilogue, self.handle) })
+    }
 }

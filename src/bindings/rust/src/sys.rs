@@ -693,6 +693,7 @@ extern "C" {
     pub fn mla_scan_backward_query(context: *mut mla_context, args: *const mla_scan_backward_args, info: *mut mla_call_info) -> mla_status;
     pub fn mla_scan_backward(context: *mut mla_context, args: *const mla_scan_backward_args, stream: *mut c_void) -> mla_status;
     pub fn mla_prepare(context: *mut mla_context, args: *const mla_prepare_args, stream: *mut c_void) -> mla_status;
+    pub fn mla_prefill_and_prepare(context: *mut mla_context, attention: *const mla_attention_args, epilogue: *const mla_prepare_args, stream: *mut c_void) -> mla_status;
     pub fn mla_topk(context: *mut mla_context, args: *const mla_topk_args, stream: *mut c_void) -> mla_status;
     pub fn mla_select_query(context: *mut mla_context, args: *const mla_select_args, info: *mut mla_call_info) -> mla_status;
     pub fn mla_select(context: *mut mla_context, args: *const mla_select_args, stream: *mut c_void) -> mla_status;

@@ -13,13 +13,28 @@ from ..tensors._operator import require_tensor
 from ._names import rename
 from ._types import refuse_float32
 
-_SPARSE_NAMES = {
+SPARSE_NAMES = {
     "cache": "kv",
     "sinks": "attn_sink",
     "softmax_scale": "sm_scale",
     "topk_lengths": "topk_length",
 }
 _DENSE_NAMES = {"q_offsets": "cu_seqlens_qo", "kv_offsets": "cu_seqlens_kv"}
+
+
+def checked_sparse_kv(q: Tensor, kv: Tensor, indices: Tensor, attn_sink: Tensor | None) -> Tensor:
+    """Checks the shapes of a sparse prefill, and returns kv with strides that a cache can have."""
+    for name, each in {"q": q, "kv": kv, "indices": indices}.items():
+        require_tensor(name, each, 3)
+    refuse_float32(q)
+    heads, kv_heads = q.shape[1], kv.shape[1]
+    if kv_heads == 0 or heads % kv_heads != 0:
+        raise ValueError(f"kv has {kv_heads} heads; they must divide q's, which are {heads}")
+    if indices.shape[1] != kv_heads:
+        raise ValueError(f"indices has lists for {indices.shape[1]} heads; kv has {kv_heads}")
+    if attn_sink is not None and attn_sink.shape != (heads,):
+        raise ValueError(f"attn_sink has the shape {list(attn_sink.shape)}; it must be [{heads}]")
+    return kv.contiguous() if kv.stride(-1) != 1 or 0 in kv.stride() else kv
 
 
 def flash_mla_sparse_fwd(
@@ -44,18 +59,8 @@ def flash_mla_sparse_fwd(
     that sees no key, those are -inf and +inf. They are in base 2 if `return_log2_lse` is True, and
     are None if it is False.
     """
-    for name, each in {"q": q, "kv": kv, "indices": indices}.items():
-        require_tensor(name, each, 3)
-    refuse_float32(q)
+    kv = checked_sparse_kv(q, kv, indices, attn_sink)
     (tokens, heads), kv_heads = q.shape[:2], kv.shape[1]
-    if kv_heads == 0 or heads % kv_heads != 0:
-        raise ValueError(f"kv has {kv_heads} heads; they must divide q's, which are {heads}")
-    if indices.shape[1] != kv_heads:
-        raise ValueError(f"indices has lists for {indices.shape[1]} heads; kv has {kv_heads}")
-    if attn_sink is not None and attn_sink.shape != (heads,):
-        raise ValueError(f"attn_sink has the shape {list(attn_sink.shape)}; it must be [{heads}]")
-    if kv.stride(-1) != 1 or 0 in kv.stride():
-        kv = kv.contiguous()
     if out is None:
         out = q.new_empty((tokens, heads, max(d_v, 0)))
     max_logits, lse = (q.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2))
@@ -79,7 +84,7 @@ def flash_mla_sparse_fwd(
                 positive_empty_lse=True,
             )
     except (TypeError, ValueError) as error:
-        rename(error, _SPARSE_NAMES)
+        rename(error, SPARSE_NAMES)
         raise
     if return_log2_lse is None:
         return out, max_logits, lse

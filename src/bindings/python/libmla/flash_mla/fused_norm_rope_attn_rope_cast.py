@@ -7,8 +7,7 @@ interleaved in pieces: 16 values at a time in q, and 32 at a time in each group 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +15,9 @@ from torch import Tensor
 from .. import tensors
 from ..tensors._operator import require_tensor
 from ._decode import flash_mla_with_kvcache
+from ._names import rename
 from ._plan import FlashMLASchedMeta
-from ._prefill import flash_mla_sparse_fwd
+from ._prefill import SPARSE_NAMES, checked_sparse_kv
 
 _Q_PIECE, _OUT_PIECE = 16, 32
 _WORD_SCALES = 4  # e8m0 codes in an int32
@@ -80,31 +80,34 @@ class _Steps(NamedTuple):
                 f"n_wv_group is {self.n_wv_group}; it must divide q's {q.shape[1]} heads"
             )
 
-    def around(
-        self, q: Tensor, attend: Callable[[Tensor], tuple[Tensor, ...]]
-    ) -> tuple[Tensor, ...]:
-        """Returns the output's codes and scales, and then what else `attend` gives."""
-        self.check(q)
-        rope: tensors.PrepareOptions = {
+    def _rope(self) -> dict[str, Any]:
+        return {
             "positions": self.token_positions,
             "cos_sin": self.cos_sin_cache,
             "rope_halves": bool(self.is_rope_neox_style),
         }
-        norm: tensors.PrepareOptions = (
+
+    def queries(self, q: Tensor) -> Tensor:
+        """Returns q in the order of its heads, after the norm and RoPE."""
+        self.check(q)
+        norm: dict[str, Any] = (
             {"norm": "rms", "epsilon": self.rms_norm_eps} if self.enable_q_norm else {}
         )
         heads = _swap_pieces(q.flatten(1), 1, q.shape[2] // _Q_PIECE, _Q_PIECE).view(q.shape)
-        turned = tensors.prepare(heads, **(rope | norm)).out
+        turned = tensors.prepare(heads, **(self._rope() | norm)).out
         assert turned is not None
-        out, *statistics = attend(turned)
-        rope |= {"inverse": True, "group_size": _OUT_PIECE, "amax_floor": _AMAX_FLOOR}
-        rope |= {"out_dtype": torch.float8_e4m3fn, "scales_dtype": torch.int32}
-        codes, words, _ = tensors.prepare(out, **rope)
-        assert codes is not None and words is not None
-        group = q.shape[1] // self.n_wv_group
+        return turned
+
+    def cast_options(self) -> dict[str, Any]:
+        cast = {"group_size": _OUT_PIECE, "amax_floor": _AMAX_FLOOR, "scales_dtype": torch.int32}
+        return self._rope() | cast
+
+    def interleaved(self, codes: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
+        """Reorders the output's codes and scales for the permuted output projection."""
+        group = codes.shape[1] // self.n_wv_group
         codes, words = (torch.unflatten(x, 1, (-1, group)).flatten(2) for x in (codes, words))
         scales = _rows_adjacent(_swap_scales(words, group), 0)
-        return _swap_codes(codes, 2, group, _OUT_PIECE), scales, *statistics
+        return _swap_codes(codes, 2, group, _OUT_PIECE), scales
 
 
 def prefill(
@@ -135,9 +138,29 @@ def prefill(
     norm = enable_q_norm, rms_norm_eps
     rope = token_positions, is_rope_neox_style, rope_dim, cos_sin_cache
     cast = n_wv_group, num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
-    return _Steps(*(norm + rope + cast)).around(
-        q, lambda x: flash_mla_sparse_fwd(x, kv, indices, sm_scale, d_v, attn_sink, topk_length)
-    )
+    steps = _Steps(*(norm + rope + cast))
+    turned = steps.queries(q)
+    kv = checked_sparse_kv(q, kv, indices, attn_sink)
+    if kv.shape[1] != 1:
+        raise ValueError(f"kv has {kv.shape[1]} heads; it must have one")
+    max_logits = q.new_empty(q.shape[:2], dtype=torch.float32)
+    try:
+        codes, words, lse = tensors.prefill_and_cast(
+            turned[None],
+            kv,
+            indices=indices[None, :, 0],
+            topk_lengths=None if topk_length is None else topk_length[None],
+            d_v=d_v,
+            softmax_scale=None if sm_scale is None else float(sm_scale),
+            sinks=attn_sink,
+            max_logits=max_logits[None],
+            positive_empty_lse=True,
+            **steps.cast_options(),
+        )
+    except (TypeError, ValueError) as error:
+        rename(error, SPARSE_NAMES)
+        raise
+    return *steps.interleaved(codes[0], words[0]), max_logits, lse[0]
 
 
 def decode(
@@ -169,32 +192,33 @@ def decode(
 
     `use_legacy` is as in flash_mla_with_kvcache. Returns the output, its scales and the LSE.
     """
-
-    def attend(x: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = flash_mla_with_kvcache(
-            x[:, None],
-            k_cache,
-            None,
-            None,
-            d_v,
-            FlashMLASchedMeta(),
-            softmax_scale=sm_scale,
-            indices=indices_in_kvcache[:, None],
-            attn_sink=attn_sink,
-            extra_k_cache=extra_k_cache,
-            extra_indices_in_kvcache=None
-            if extra_indices_in_kvcache is None
-            else extra_indices_in_kvcache[:, None],
-            topk_length=topk_length,
-            extra_topk_length=extra_topk_length,
-            use_legacy=use_legacy,
-        )
-        return out[:, 0], lse[..., 0]
-
     norm = enable_q_norm, rms_norm_eps
     rope = token_positions, is_rope_neox_style, rope_dim, cos_sin_cache
     cast = n_wv_group, num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
-    return _Steps(*(norm + rope + cast)).around(q, attend)
+    steps = _Steps(*(norm + rope + cast))
+    out, lse = flash_mla_with_kvcache(
+        steps.queries(q)[:, None],
+        k_cache,
+        None,
+        None,
+        d_v,
+        FlashMLASchedMeta(),
+        softmax_scale=sm_scale,
+        indices=indices_in_kvcache[:, None],
+        attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache,
+        extra_indices_in_kvcache=None
+        if extra_indices_in_kvcache is None
+        else extra_indices_in_kvcache[:, None],
+        topk_length=topk_length,
+        extra_topk_length=extra_topk_length,
+        use_legacy=use_legacy,
+    )
+    codes, words, _ = tensors.prepare(
+        out[:, 0], inverse=True, out_dtype=torch.float8_e4m3fn, **steps.cast_options()
+    )
+    assert codes is not None and words is not None
+    return *steps.interleaved(codes, words), lse[..., 0]
 
 
 def permute_q_b_proj(

@@ -8,6 +8,7 @@ option means, and the docstrings here give the tensors' shapes.
 from ._attention import AttentionOptions, decode, empty_plan, prefill
 from ._cache import AppendOptions, CacheOptions, GatherOptions, cache_append, cache_gather
 from ._call import FORMATS, HALVES, Call, context_for, current_stream, strides_of
+from ._cast import Cast, CastOptions, prefill_and_cast
 from ._merge import MergeOptions, merge
 from ._prepare import Prepared, PrepareOptions, prepare
 from ._scan import ScanOptions, scan, selective_scan_fn
@@ -21,6 +22,8 @@ __all__ = [
     "AttentionOptions",
     "CacheOptions",
     "Call",
+    "Cast",
+    "CastOptions",
     "GatherOptions",
     "MergeOptions",
     "PrepareOptions",
@@ -37,6 +40,7 @@ __all__ = [
     "empty_plan",
     "merge",
     "prefill",
+    "prefill_and_cast",
     "prepare",
     "scan",
     "select",

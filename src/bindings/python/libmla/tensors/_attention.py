@@ -106,7 +106,7 @@ class AttentionOptions(CacheOptions, total=False):
     max_logits: Tensor | None  # [tokens, heads] of float32; written only if it is given
 
 
-def _allocate(inputs: Inputs) -> None:
+def allocate_results(inputs: Inputs) -> None:
     require_tensor("q", inputs.get("q"), 3)
     q = inputs["q"]
     rows, d_qk = q.shape[:-1], q.shape[-1]
@@ -130,9 +130,9 @@ _SIGNATURE = (
     AttentionOptions,
     ["out", "lse", "max_logits", "new_plan"],
 )
-decode_operator = Operator("decode", *_SIGNATURE, describe_decode, _allocate)
+decode_operator = Operator("decode", *_SIGNATURE, describe_decode, allocate_results)
 _prefill = with_backward(
-    Operator("prefill", *_SIGNATURE, describe_prefill, _allocate), AttentionOptions
+    Operator("prefill", *_SIGNATURE, describe_prefill, allocate_results), AttentionOptions
 )
 
 

@@ -50,6 +50,21 @@ class Description(Call):
         """Whether an input had to be copied, so that the description serves one call only."""
         return bool(self._held)
 
+    def part(
+        self, inputs: Inputs, names: dict[str, str], describe: Callable[[Description], Args]
+    ) -> Args:
+        """Describes another operator's arguments from `inputs`, which are views of this call's.
+
+        `names` gives this call's name for those that have another.
+        """
+        inner = Description(self.device, inputs, ())
+        inner._held = self._held
+        args = describe(inner)
+        self.bindings += [
+            (owner, field, names.get(name, name)) for owner, field, name in inner.bindings
+        ]
+        return args
+
     def ndim(self, name: str) -> int:
         return int(self.inputs[name].ndim) if name in self.inputs else 0
 

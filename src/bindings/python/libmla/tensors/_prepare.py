@@ -176,7 +176,7 @@ def _out(call: Description, t: Transform, values: Tensor) -> None:
         t.scale_strides = ScaleStrides(token=token, head=head, word=word)
 
 
-def _describe(call: Description) -> Launch:
+def prepare_args(call: Description) -> PrepareArgs:
     inputs = call.inputs
     for name, needed in _NEEDS.items():
         if inputs.get(name, False) is not False and needed not in inputs:
@@ -213,8 +213,13 @@ def _describe(call: Description) -> Launch:
         t.head_weight_format, t.head_weights_stride = format_of(weights), weights.stride(0)
         t.head_factor = call.positive("head_factor")
         call.packed(t, "folded", "weights", values.shape[:-1], FLOAT32)
-    context = call.context
-    return (lambda _, stream: context.prepare(args, stream)) if tokens * heads else do_nothing
+    return args
+
+
+def _describe(call: Description) -> Launch:
+    context, args = call.context, prepare_args(call)
+    has_rows = call.inputs["values"].shape[:-1].numel() > 0
+    return (lambda _, stream: context.prepare(args, stream)) if has_rows else do_nothing
 
 
 def _allocate(inputs: Inputs) -> None:
