@@ -7,7 +7,7 @@
 //
 // The tables are not probed, since a warp would wait for its unluckiest lane. Each word goes to the
 // first entry that wants it. A slot that loses its word in both tables stays once for each query
-// that lists it, which is just as right. That happens to about 3% of them.
+// that lists it, which is just as right. The tables' sizes make that rare.
 #include "kernels/common/scheduler/list_unions.hpp"
 #include "kernels/common/scheduler/tile_scheduler.hpp"
 #include "kernels/gpu/block_scan.hpp"

@@ -41,7 +41,7 @@ constexpr const char* kUsage = R"(usage: mla COMMAND [OPTIONS]
                      --layout padded|head_major|misaligned|misaligned_q
                      --second FORMAT  --second-topk N
                      --overlap PERCENT  --prompt N  --token-room N  --plan fresh|stale  --sms N
-                     --channels N  --states N  --segments N  --pass forward|backward
+                     --channels N  --states N  --segments N  --pass forward|backward|epilogue
                      --rows latent|query|index_query|key|entry|index_entry|output
   sweep [NAME...]  change workloads in pairs of features, and list the calls that are slow for
                    their bytes and FLOPs. It takes workloads and shapes as bench does

@@ -27,6 +27,7 @@ MLA_INLINE int padded_list_log2(int topk) {
   return log2;
 }
 
+// The tiles of each sample, apart and united, and which of the two launches of attention runs.
 struct UnionVerdict {
   struct Tiles {
     int apart;
@@ -36,6 +37,7 @@ struct UnionVerdict {
   int wants_lists;
 };
 
+// A call as the caller gave it, and the arrays of its unions in the workspace.
 struct ListUnions {
   Problem given;
   int union_log2;

@@ -275,7 +275,7 @@ void attend(const Launch& launch) {
   merge_states(passes.merge(), launch.device, launch.stream);
 }
 
-// Twice the rows, the mask, and making the unions each add to the cost.
+// See UnionSteps::tile_cost. Twice the rows, the mask and making the unions each add to it.
 float union_tile_cost(const Problem& p) {
   return has_full_widths(p) && !has_unlike_caches(p) ? 1.47F : 0;
 }

@@ -79,8 +79,8 @@ bool casts(const Problem& p, const Device& device) {
   return idle_tiles <= kItemSaving * static_cast<double>(items) + kLaunchSaving * blocks;
 }
 
-// A tile of 16 rows, on hopper_narrow, is the faster. The rest of each cost is the mask, and making
-// the unions.
+// See UnionSteps::tile_cost. The mask and making the unions add to every tile. A call of up to 16
+// heads also loses the faster tiles of hopper_narrow.
 float union_tile_cost(const Problem& p) {
   if (p.format != Format::kBf16 || !has_full_widths(p)) return 0;
   return p.heads() <= kSwapAbRows ? 1.35F : 1.12F;
