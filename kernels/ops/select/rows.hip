@@ -52,9 +52,9 @@ SelectGrid SelectGrid::of(const Select& s, int max_rows, int span_keys, int resi
   const int least = min(max(rounds * resident_blocks / groups, 1), spans);
   // With few shares, the last round of blocks may leave much of the chip idle. A few more can fill
   // it, at the cost of loading each group's queries more often.
-  const auto cost = [&](int shares) {
-    return ceil_div<int64_t>(int64_t{groups} * shares, resident_blocks) *
-           (ceil_div(spans, shares) + kPrologueSpans);
+  const auto cost = [&](int count) {
+    return ceil_div<int64_t>(int64_t{groups} * count, resident_blocks) *
+           (ceil_div(spans, count) + kPrologueSpans);
   };
   int shares = least;
   for (int more = least + 1; rounds > 1 && more <= min(kFewShares, spans); ++more) {
