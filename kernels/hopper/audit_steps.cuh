@@ -69,11 +69,8 @@ class SampleGradients {
     return sum_over_lanes<kRowLanes>(sum);
   }
 
-  MLA_DEVICE Values read(const char* chunk) const {
-    return decode(load_codes(chunk, 16), b_.code(), {});
-  }
   MLA_DEVICE Values read(const Tensor& tensor, RowIndex at, int col) const {
-    return read(tensor.row(at) + col * kValueBytes);
+    return b_.read(tensor.row(at) + col * kValueBytes);
   }
 
   // Every lane of a row passes the same value.
@@ -95,7 +92,7 @@ class SampleGradients {
       return products;
     });
     const int width = exists ? p.d_qk : 0;
-    const float q = squared_norm(width, [&](int col) { return read(p.q.row(at).column(col)); });
+    const float q = squared_norm(width, [&](int col) { return b_.read(p.q.row(at).column(col)); });
     const float d_q = squared_norm(width, [&](int col) { return read(b_.d_q, at, col); });
     add(audit_->terms, terms, queries_);
     add(audit_->weighted_terms, terms * q, queries_);
@@ -112,7 +109,7 @@ class SampleGradients {
       return read(b_.d_keys[KeySums::kKey], at, col);
     });
     const float key = squared_norm(d_k != 0 ? p.d_qk : 0, [&](int col) {
-      return read(p.sources[0].rows.row(at).column(col));
+      return b_.read(p.sources[0].rows.row(at).column(col));
     });
     add(audit_->d_k, d_k, keys_);
     add(audit_->keys, key, keys_);
@@ -130,13 +127,12 @@ class SampleGradients {
 template <class Step>
 struct UnlessPassed {
   Step step;
-  const RoundingAudit* audit;
-  float softmax_scale;
+  AuditGate gate;
 
   int64_t count() const { return step.count(); }
 
   MLA_DEVICE void operator()(int64_t index) const {
-    if (!audit->passes(softmax_scale)) step(index);
+    if (gate.is_open()) step(index);
   }
 };
 

@@ -63,6 +63,12 @@ MLA_INLINE uint32_t choose_scale(const QuantScheme& scheme, uint32_t largest, in
   return scheme.scale == Code::kFloat ? bit_cast<uint32_t>(scale) : E8m0::encode(scale);
 }
 
+// Returns the byte offset of a group's scale in a row of scales whose 4-byte words are
+// `word_stride` bytes apart. A word holds one float, or four byte scales.
+MLA_INLINE int64_t scale_offset(int group, int64_t word_stride, bool is_byte) {
+  return is_byte ? group / 4 * word_stride + group % 4 : group * word_stride;
+}
+
 // The e2m1 codes of values / scale, in far fewer instructions than a division and an encode.
 MLA_INLINE uint32_t quantize_e2m1(const Values& values, float scale) {
   constexpr float kCeiling = 6.5F;  // a ratio that surely takes the largest code

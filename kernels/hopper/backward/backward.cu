@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads,
   __syncthreads();
   wait_for_prior_kernel();
   allow_next_kernel();
-  if (!b.is_needed()) return;
+  if (!b.gate.is_open()) return;
 
   const int group = warpgroup_index();
   if (group == kConsumers) {
@@ -173,7 +173,7 @@ const char* limits(const AttentionBackward& b) {
 
 WorkOrder order_work(const AttentionBackward& b, Pass pass) {
   const Problem& p = b.p;
-  int* tickets = reinterpret_cast<Counters*>(b.scratch)->tickets[b.audit != nullptr ? 1 : 0] +
+  int* tickets = reinterpret_cast<Counters*>(b.scratch)->tickets[b.gate.audit != nullptr ? 1 : 0] +
                  static_cast<int>(pass);
   const int group = p.heads() / b.kv_heads();
   if (pass >= Pass::kKeysAndValues) {

@@ -59,7 +59,7 @@ class RowRepair {
   MLA_DEVICE static int col() { return lane_index() * kChunkValues; }
 
   MLA_DEVICE Values read(const RowParts& row, int width) const {
-    return col() < width ? decode(load_codes(row.column(col()), 16), b_.code(), {}) : Values{};
+    return col() < width ? b_.read(row.column(col())) : Values{};
   }
   MLA_DEVICE Values read(const Tensor& tensor, RowIndex at, int width) const {
     return read({tensor.row(at), tensor.row(at), width}, width);

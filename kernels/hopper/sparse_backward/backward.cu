@@ -23,7 +23,7 @@ MLA_INLINE int stored_tiles(const Problem& p) {
 
 MLA_DEVICE void for_each_item(const AttentionBackward& b, auto body) {
   wait_for_prior_kernel();
-  if (!b.is_needed()) return;
+  if (!b.gate.is_open()) return;
   MLA_NO_UNROLL
   for (auto index = static_cast<int>(blockIdx.x); index < WorkItem::count(b);
        index += static_cast<int>(gridDim.x)) {
@@ -140,10 +140,10 @@ void run(const AttentionBackward& call, Device& device, void* stream) {
   auto* audit = reinterpret_cast<RoundingAudit*>(call.scratch + stored_bytes(call.p, device));
   for_each_item(ClearAudit{audit});
   for_each_item(SampleGradients(call, audit));
-  differentiate_attention(
-      call.in_default_mode(audit), default_sweep, [&]<class Step>(const Step& step) {
-        for_each_item(UnlessPassed<Step>{step, audit, call.p.scale_log2 * kLn2});
-      });
+  const AttentionBackward again = call.in_default_mode(audit);
+  differentiate_attention(again, default_sweep, [&]<class Step>(const Step& step) {
+    for_each_item(UnlessPassed<Step>{step, again.gate});
+  });
 }
 
 }  // namespace

@@ -122,12 +122,12 @@ class CastProduct : PvProduct<T, W> {
     }
     if (!wanted || (lane & (group_chunks - 1)) != 0) return;
     const int group = (first_col + lane * kStepCols) >> cast.group_log2;
-    char* scales = cast.scales.row(at);
+    char* place =
+        cast.scales.row(at) + scale_offset(group, cast.scale_word_stride, cast.has_byte_scales);
     if (cast.has_byte_scales) {
-      store_global(scales + group / 4 * cast.scale_word_stride + group % 4,
-                   static_cast<char>(E8m0::encode(own_scale)));
+      store_global(place, static_cast<char>(E8m0::encode(own_scale)));
     } else {
-      store_global(reinterpret_cast<float*>(scales + group * cast.scale_word_stride), own_scale);
+      store_global(reinterpret_cast<float*>(place), own_scale);
     }
   }
 

@@ -161,23 +161,23 @@ struct AttentionBackward {
   RowGradient* rows = nullptr;    // [tokens, heads]
   RowFactors* factors = nullptr;  // the same
   KeySums sums;
-  char* scratch = nullptr;               // what a kernel's `scratch_bytes` asks for
-  const RoundingAudit* audit = nullptr;  // set in the default passes that follow fast ones
+  char* scratch = nullptr;  // what a kernel's `scratch_bytes` asks for
+  AuditGate gate;
 
   // Returns the call in the default mode. With the audit of fast passes that are `done`, its
   // launches do nothing if that passes.
   AttentionBackward in_default_mode(const RoundingAudit* done = nullptr) const {
     AttentionBackward again = *this;
     again.is_fast = false;
-    again.audit = done;
+    again.gate = {done, p.scale_log2 * kLn2};
     return again;
   }
 
-  MLA_INLINE bool is_needed() const {
-    return audit == nullptr || !audit->passes(p.scale_log2 * kLn2);
-  }
-
   MLA_INLINE Code code() const { return packing_of(p.format).scheme.latent; }
+  // Reads an aligned chunk of one of the call's 16-bit arrays.
+  MLA_INLINE Values read(const char* chunk) const {
+    return decode(load_codes(chunk, 16), code(), {});
+  }
   MLA_INLINE int kv_heads() const { return p.kv_repeats.quotient(p.kv_heads.value()); }
 
   MLA_INLINE int row_number(RowIndex at) const {

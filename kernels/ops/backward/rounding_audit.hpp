@@ -32,4 +32,13 @@ struct RoundingAudit {
   }
 };
 
+// Whether a launch of the default passes has work to do. It has none if it follows fast passes
+// whose audit has passed.
+struct AuditGate {
+  const RoundingAudit* audit = nullptr;  // null unless the launch follows fast passes
+  float softmax_scale = 0;
+
+  MLA_INLINE bool is_open() const { return audit == nullptr || !audit->passes(softmax_scale); }
+};
+
 }  // namespace mla

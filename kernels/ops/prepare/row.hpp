@@ -287,11 +287,12 @@ class TransformedRow {
 
   // Stores a scale of `out`. Unlike those of a cache, a row's words need not be contiguous.
   MLA_DEVICE void store_scale(int group, uint32_t code) const {
-    char* first = place_.scales;
-    if (t_.packing.scheme.scale == Code::kFloat) {
-      *reinterpret_cast<float*>(first + group * t_.scale_word_stride) = bit_cast<float>(code);
+    const bool is_byte = t_.packing.scheme.scale != Code::kFloat;
+    char* place = place_.scales + scale_offset(group, t_.scale_word_stride, is_byte);
+    if (is_byte) {
+      *place = static_cast<char>(code);
     } else {
-      first[group / 4 * t_.scale_word_stride + group % 4] = static_cast<char>(code);
+      *reinterpret_cast<float*>(place) = bit_cast<float>(code);
     }
   }
 
