@@ -176,6 +176,15 @@ TEST_P(AnyKernelTest, BiasOfWholeTilesInEveryFormat) {
                                  .causal = format == MLA_FORMAT_BF16,
                                  .bias = {.format = format, .multiple = 8}}));
     }
+    // A prefill with a wide V has tiles of half as many keys.
+    if (!is_simulated()) {
+      Shape wide = shapes.back();
+      wide.d_qk = wide.d_v = format == MLA_FORMAT_FP16 ? 192 : 256;
+      shapes.push_back(wide);
+      wide.bias = {.format = format, .by_head = false, .values = harness::BiasValues::kBand};
+      wide.format = MLA_FORMAT_FP16;
+      shapes.push_back(wide);
+    }
     // A block of a decode holds several tokens, or only some of one token's heads.
     for (const int heads : {6, is_simulated() ? 17 : 100}) {
       shapes.push_back({.kv_lens = {is_simulated() ? 70 : 2000, 130},

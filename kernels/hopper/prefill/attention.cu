@@ -80,13 +80,19 @@ struct Variant {
 struct Widths {
   int d_qk;
   int d_v;
-  bool takes_extras;  // block lists, or a bias
+  bool takes_lists = false;
+  bool takes_bias = false;
   bool takes_softcap = false;
 };
 // The widths that have a variant, from the fastest.
-constexpr Widths kWidths[] = {{64, 64, true},         {96, 64, false},  {96, 128, false},
-                              {128, 128, true, true}, {192, 128, true}, {192, 192, false},
-                              {256, 256, false, true}};
+constexpr Widths kWidths[] = {
+    {.d_qk = 64, .d_v = 64, .takes_lists = true, .takes_bias = true},
+    {.d_qk = 96, .d_v = 64},
+    {.d_qk = 96, .d_v = 128},
+    {.d_qk = 128, .d_v = 128, .takes_lists = true, .takes_bias = true, .takes_softcap = true},
+    {.d_qk = 192, .d_v = 128, .takes_lists = true, .takes_bias = true},
+    {.d_qk = 192, .d_v = 192},
+    {.d_qk = 256, .d_v = 256, .takes_bias = true, .takes_softcap = true}};
 
 // Returns a variant with a null kernel if there is none.
 template <size_t kIndex = 0>
@@ -100,8 +106,10 @@ Variant variant_at(size_t index, Format format, Extra extra) {
       with_format(format, [&]<class T>(T) { variant.kernel = attention_kernel<T, Shape>; });
     };
     if (extra == Extra::kNothing) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kNothing>());
-    if constexpr (kOwn.takes_extras) {
+    if constexpr (kOwn.takes_lists) {
       if (extra == Extra::kBlockLists) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kBlockLists>());
+    }
+    if constexpr (kOwn.takes_bias) {
       if (extra == Extra::kBias) choose(Shape<kOwn.d_qk, kOwn.d_v, Extra::kBias>());
     }
     if constexpr (kOwn.takes_softcap) {
@@ -152,9 +160,8 @@ const char* limits(const Problem& p) {
       (is_listed || p.bias.exists() || p.softcap_log2 > kMaxSoftcap * kLog2e))
     return "the logits are soft-capped, with block lists, a bias or a cap of over 100";
   if (variant_for(p).kernel == nullptr) {
-    return is_listed || p.bias.exists()
-               ? "the call has block lists or a bias, and is wider than 192/128"
-               : "a separate RoPE part is over 64 wide, or follows over 192 columns";
+    return is_listed ? "the call has block lists, and is wider than 192/128"
+                     : "a separate RoPE part is over 64 wide, or follows over 192 columns";
   }
   return can_map_rows(p) ? nullptr : "a stride is too large for TMA";
 }

@@ -10,9 +10,10 @@
 
 namespace mla::gpu::hopper::prefill {
 
+template <int kTileBoxes>
 class TileBias {
  public:
-  static constexpr int kTileRows = kMaxTileBoxes * kBoxRows;
+  static constexpr int kTileRows = kTileBoxes * kBoxRows;
   using Scores = Accumulator<kTileRows>;
 
   MLA_DEVICE TileBias(const Problem& p, BiasTile& smem) : p_(p), smem_(smem) {}
@@ -25,7 +26,8 @@ class TileBias {
       return;
     }
     const int col = first_col(item, label, 0);
-    const bool is_whole = label.count[1] == kBoxRows && col + kTileRows <= p_.bias.kv_len;
+    const bool is_whole =
+        label.count[kTileBoxes - 1] == kBoxRows && col + kTileRows <= p_.bias.kv_len;
     if (any_lane(!is_first && col == col_ && is_whole)) return;
     const Bias& bias = p_.bias;
     const Tensor& rows = bias.values;
@@ -42,7 +44,7 @@ class TileBias {
   }
 
   // Waits for any copy that is under way.
-  MLA_DEVICE static void finish() {
+  MLA_DEVICE void finish() const {
     cp_async_wait_all();
     __syncwarp();
   }
@@ -54,9 +56,11 @@ class TileBias {
     finish();
     if (p_.bias.code == Code::kFloat) {
       add_floats(scores, 0);
-      copy_next(kBoxRows);
-      finish();
-      add_floats(scores, 1);
+      if constexpr (kTileBoxes > 1) {
+        copy_next(kBoxRows);
+        finish();
+        add_floats(scores, 1);
+      }
     } else if (p_.bias.code == Code::kFp16) {
       add_16_bit<Fp16>(scores);
     } else {
@@ -119,6 +123,7 @@ class TileBias {
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int byte = (i * 4 + thread % 4) * kChunkBytes;
+        if (kTileBoxes == 1 && i >= value_bytes()) break;
         cp_async_chunk(smem_address(smem_.bytes) + offset_of(own_row(thread, half), byte),
                        source + byte, true);
       }
@@ -157,13 +162,14 @@ class TileBias {
 
   MLA_DEVICE void add_floats(Scores& scores, int box) const {
     const int thread = unhoisted_thread_index();
+    constexpr int kBoxValues = Accumulator<kBoxRows>::kPerRow * 2;
     MLA_UNROLL
-    for (int i = 0; i < Scores::kPerRow; i += 2) {
+    for (int i = 0; i < kBoxValues; i += 2) {
       const int col = i / 4 * kChunkValues + thread % 4 * 2;
       const float2 pair = *reinterpret_cast<const float2*>(
           smem_.bytes + offset_of(own_row(thread, i / 2 % 2), col * int{sizeof(float)}));
-      add<true>(scores.values[box * Scores::kPerRow + i], pair.x);
-      add<true>(scores.values[box * Scores::kPerRow + i + 1], pair.y);
+      add<true>(scores.values[box * kBoxValues + i], pair.x);
+      add<true>(scores.values[box * kBoxValues + i + 1], pair.y);
     }
   }
 

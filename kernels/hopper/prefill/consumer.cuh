@@ -175,8 +175,10 @@ class Consumer {
       mma_add<T>(scores_, q_[step], keys.across(step), step > 0);
     if constexpr (kHeldSteps < kKeySteps) {
       const int rows = unhoisted_member() * kMmaRows / kBandRows * Shape::Rest::kBandBytes;
+      if constexpr (kHeldSteps == 0)
+        mma_assign<T>(scores_, operand(pipeline_.q_rest) + rows, keys.across(0));
       MLA_UNROLL
-      for (int step = kHeldSteps; step < kKeySteps; ++step)
+      for (int step = max(kHeldSteps, 1); step < kKeySteps; ++step)
         mma_add<T>(scores_, operand(pipeline_.q_rest, step - kHeldSteps) + rows, keys.across(step));
     }
     wgmma_commit();
@@ -344,18 +346,18 @@ class Consumer {
     finish_rows(normalizers);
     await_pv();
     epilogue(item, normalizers);
-    if constexpr (Shape::kBiased) TileBias::finish();
+    if constexpr (Shape::kBiased) bias_.finish();
   }
 
   const Problem& p_;
   Shape::Pipeline& pipeline_;
   int member_;
-  std::conditional_t<Shape::kBiased, TileBias, NoBias> bias_;
+  std::conditional_t<Shape::kBiased, TileBias<Shape::kTileBoxes>, NoBias> bias_;
   int item_ = 0;
   RingCursor<Shape::kKeySlots> key_;
   RingCursor<Shape::kValueSlots> value_;
   OnlineSoftmax<Rule> rows_[2];
-  Fragment q_[kHeldSteps];
+  Fragment q_[max(kHeldSteps, 1)];
   Fragment weights_[kValueSteps];
   Scores scores_;
   OutputTile out_[kOutTiles];

@@ -71,8 +71,8 @@ struct Shape {
   // An output of over 128 columns leaves registers for the scores of only one box.
   static constexpr int kTileBoxes = kDv > 2 * kAtomCols ? 1 : kMaxTileBoxes;
   static constexpr int kTileRows = kTileBoxes * kBoxRows;
-  static_assert(!(kListed || kBiased) || kTileBoxes == kMaxTileBoxes,
-                "block lists and a bias are written for tiles of two boxes");
+  static_assert(!kListed || kTileBoxes == kMaxTileBoxes,
+                "block lists are written for tiles of two boxes");
   using KeyTile = RowTile<kDqk, kTileRows>;
   using ValueTile = RowTile<kDv, kTileRows>;
   // The stages of the K ring that a work item's Q takes.
