@@ -174,6 +174,34 @@ TEST_P(KernelTest, Fp8QueriesAndKeys) {
   check(negated);
 }
 
+// A call must be long before hopper_quantized gives it blocks of 48 or 64 rows.
+TEST_P(KernelTest, Fp8ProductsInBlocksOfEverySize) {
+  if (is_simulated() || GetParam().backend == MLA_BACKEND_CPU)
+    GTEST_SKIP() << "for the pipelines of real GPUs";
+  std::vector<Shape> shapes;
+  for (const int heads : {17, 32, 33, 48, 64, 90}) {
+    Shape shape{.kv_lens = mixed_lengths(compute_units() / 2, 1, 3000),
+                .heads = heads,
+                .format = MLA_FORMAT_E4M3,
+                .logit_deviation = 4,
+                .e4m3_q = true,
+                .fp8_products = true};
+    shape.invariant = heads % 2 != 0;
+    shapes.push_back(shape);
+    shape.max_logits = shape.sinks = true;
+    shape.topk = 700;
+    shape.holes = 0.1;
+    shapes.push_back(shape);
+    shape.topk = 0;
+    shape.q_len = heads / 8;
+    shape.heads = 8;
+    shape.causal = true;
+    shape.invariant = false;
+    shapes.push_back(shape);
+  }
+  check_accepted(shapes, 100);
+}
+
 // A shape of few heads as it is, and in each encoding with the many heads for which an AMD GPU has
 // a form of its own.
 std::vector<Shape> narrow_and_wide(const Shape& shape) {

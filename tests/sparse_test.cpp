@@ -188,6 +188,13 @@ TEST_P(KernelTest, SecondCache) {
                   with({MLA_FORMAT_BF16}, {MLA_FORMAT_FP8_528_SPLIT}, 4),
                   with({MLA_FORMAT_BF16}, {MLA_FORMAT_E5M2}, 4),
                   with({MLA_FORMAT_E4M3}, {MLA_FORMAT_FP16}, 4)});
+  if (is_simulated() || GetParam().backend == MLA_BACKEND_CPU) return;
+  // A long call has blocks of 64 rows, whose kernel depends on both formats.
+  for (const mla_format second : {MLA_FORMAT_FP8_584, MLA_FORMAT_FP8_528}) {
+    Shape shape = with({MLA_FORMAT_FP8_584}, {second}, 64);
+    shape.kv_lens.assign(2 * static_cast<size_t>(compute_units()), 200);
+    check_accepted({shape}, 20);
+  }
 }
 
 // A window of 40 keys over the first cache.

@@ -49,7 +49,7 @@ class CombinedRow {
       MLA_UNROLL
       for (int i = 0; i < kCount * kChunkValues; ++i) {
         float& value = values[i / kChunkValues].at[i % kChunkValues];
-        value = round_to_bf16(value, static_cast<Rounding>(rounding_));
+        value = before_rounding(value, static_cast<Rounding>(rounding_));
       }
     }
     const auto store_as = [&]<class T>(T) {

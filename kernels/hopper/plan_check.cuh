@@ -2,9 +2,9 @@
 // call.
 //
 // One warpgroup, which is idle until the first tile, compares the call's lengths with the plan's
-// notes. If they have drifted, it divides the batch into even shares, and writes those boundaries
-// to the workspace. Every block finds the same ones and writes them all, so no block waits for
-// another. `checked_` publishes the verdict and the boundaries.
+// notes, and publishes its verdict with `checked_`. If they have drifted, the producer divides the
+// batch into even shares, and writes those boundaries to the workspace. Every block finds the same
+// ones and writes them all, so no block waits for another.
 #pragma once
 
 #include "kernels/gpu/block_scan.hpp"
@@ -38,8 +38,6 @@ class PlanCheck {
       if (!is_guess) break;
       wait_for_prior_kernel();
     }
-    if (is_stale) [[unlikely]]
-      replan(p, s);
     if (slot == 0) is_stale_ = is_stale;
     checked_.arrive();
   }
@@ -51,7 +49,15 @@ class PlanCheck {
     return any_lane(is_stale_);
   }
 
-  // Returns the schedule with the boundaries that the launch follows.
+  // Replaces the plan if it is stale. The whole producer warpgroup must call it.
+  MLA_DEVICE void mend(const Problem& p, const Schedule& s) {
+    if (!is_stale(s)) [[likely]]
+      return;
+    replan(p, s);
+    sync_warpgroup(kVoteBarrier);
+  }
+
+  // Returns the schedule with the boundaries that the launch follows, after mend().
   MLA_DEVICE Schedule followed(Schedule s) {
     if (is_stale(s)) s.boundaries = s.spare_boundaries;
     return s;

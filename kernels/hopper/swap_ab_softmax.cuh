@@ -7,6 +7,8 @@
 // weights.
 #pragma once
 
+#include <bit>
+
 #include "kernels/hopper/producer_mainloop.cuh"
 
 namespace mla::gpu::hopper {
@@ -77,8 +79,9 @@ struct SoftmaxTables {
 };
 
 // The softmax state of one split. The warpgroup must sync at kQkBarrier between constructing it and
-// using it.
-template <class Weight, int kRows, bool kHasGains = false>
+// using it. With kKeepsMaxima, each thread keeps its own max logits until the epilogue. That is
+// faster but takes registers, and all keys must have the same factor to logits.
+template <class Weight, int kRows, bool kHasGains = false, bool kKeepsMaxima = false>
 class SwapAbSoftmax {
   using Rule = RescaleRule<Weight>;
   static constexpr bool kSumsRounded = std::is_same_v<Weight, Bf16>;
@@ -96,6 +99,8 @@ class SwapAbSoftmax {
       tables_.offsets[row] = kNoOffset;
       tables_.max_logits[row] = tables_.peaks[row] = -kInfinity;
     }
+    MLA_UNROLL
+    for (float& top : maxima_) top = -kInfinity;
   }
 
   // Reads the rows' offsets for the next tile. It is best called while that tile's wgmmas run.
@@ -135,7 +140,7 @@ class SwapAbSoftmax {
     bool is_outside = largest > __float_as_int(Rule::kCeiling) || has_huge_rows_;
     if constexpr (Rule::kFalls) is_outside |= is_under_floor(lane, exponents) && has_keys;
     const bool moves = any_in_warpgroup<kQkBarrier>(is_outside);
-    if (warp_ == 0 && elect_one()) has_rescales = moves && !is_first;
+    if ((warp_ | lane) == 0) has_rescales = moves && !is_first;
     if (moves) [[unlikely]] {
       move_references(scores, factors, rescales);
       read_offsets(unhoisted_lane_index(), offsets);
@@ -153,6 +158,10 @@ class SwapAbSoftmax {
   // `publish`, and writes the statistics.
   MLA_DEVICE void epilogue(const Schedule& s, auto& open, float unit, auto publish) {
     const int lane = unhoisted_lane_index();
+    if (kKeepsMaxima && p_.max_logits.data != nullptr) {
+      raise_max_logits(lane, maxima_);
+      sync_warpgroup(kQkBarrier);
+    }
     const auto add = [](float a, float b) { return a + b; };
     share(0, lane, fold(lane, exact_, add), exact_);
     if constexpr (kSumsRounded) share(1, lane, fold(lane, rounded_, add), rounded_);
@@ -174,6 +183,8 @@ class SwapAbSoftmax {
 
  private:
   static constexpr int kChecked = kCount / kGroupWarps;  // see is_under_floor
+  // fold() halves a thread's rows, so it pads them to a power of two.
+  static constexpr int kFolded = std::bit_ceil(unsigned{kCount});
   // Stands for infinity, which cannot be subtracted from itself.
   static constexpr float kNoOffset = 1e38F;
 
@@ -252,14 +263,14 @@ class SwapAbSoftmax {
   // Reduces each row's values over the eight lanes that share the row. At each step two lanes swap
   // half of their rows, as long as they hold more than two. Returns the index of the first of the
   // two rows that the lane is left with.
-  template <int kMask = 4, int kHeld = kCount, class Combine>
+  template <int kMask = 4, int kHeld = kFolded, class Combine>
   MLA_DEVICE static int fold(int lane, ByRow& values, Combine combine) {
     constexpr int kKept = max(kHeld / 2, 2);
     const bool keeps_upper = (lane & kMask) != 0;
     MLA_UNROLL
     for (int i = 0; i < kKept; ++i) {
       const float lower = values[i];
-      const float upper = values[i + kHeld - kKept];
+      const float upper = values[min(i + kHeld - kKept, kCount - 1)];
       values[i] =
           combine(keeps_upper ? upper : lower, shuffle_xor(keeps_upper ? lower : upper, kMask));
     }
@@ -272,7 +283,8 @@ class SwapAbSoftmax {
   // Stores each warp's reduced values in a table, for all warps to read after a barrier.
   MLA_DEVICE void share(int table, int lane, int first, const ByRow& folded) {
     float* mine = tables_.by_warp[table][own_row() / kWarpLanes];
-    *reinterpret_cast<float2*>(&mine[query_row(lane, first)]) = {folded[0], folded[1]};
+    if (kFolded == kCount || first < kCount)
+      *reinterpret_cast<float2*>(&mine[query_row(lane, first)]) = {folded[0], folded[1]};
   }
 
   // Summarizes the warps' largest logits for the row that this thread keeps.
@@ -281,35 +293,46 @@ class SwapAbSoftmax {
     return {max_of<kGroupWarps>(of), fminf(fminf(of(0), of(1)), fminf(of(2), of(3)))};
   }
 
-  // Reduces the largest logit of each row over the warp, with or without the gains. Returns what
-  // fold() does.
-  MLA_DEVICE static int fold_logits(int lane, Scores& scores, const KeyFactors& factors,
-                                    bool with_gains, ByRow& tops) {
+  // Gives the thread's larger logit in each row, with or without the gains.
+  MLA_DEVICE static void find_tops(Scores& scores, const KeyFactors& factors, bool with_gains,
+                                   ByRow& tops) {
     const auto logit = [&](int key, int i) {
       const int gain = with_gains || !kHasGains ? 0 : factors.gain_log2[key];
       return fmaf(scores.at(key, i), factors.to_logit[key], static_cast<float>(-gain));
     };
     MLA_UNROLL
     for (int i = 0; i < kCount; ++i) tops[i] = fmaxf(logit(0, i), logit(1, i));
-    return fold(lane, tops, [](float a, float b) { return fmaxf(a, b); });
   }
 
-  MLA_DEVICE void track_max_logits(Scores& scores, const KeyFactors& factors) {
-    const int lane = unhoisted_lane_index();
-    ByRow tops;
-    const int first = fold_logits(lane, scores, factors, false, tops);
-    share(0, lane, first, tops);
+  // Reduces the threads' `tops` for logits_of_row(). It ends with a warpgroup barrier.
+  MLA_DEVICE void share_tops(int lane, ByRow& tops) {
+    share(0, lane, fold(lane, tops, [](float a, float b) { return fmaxf(a, b); }), tops);
     sync_warpgroup(kQkBarrier);
+  }
+
+  MLA_DEVICE void raise_max_logits(int lane, ByRow& tops) {
+    share_tops(lane, tops);
     if (const int row = own_row(); row < kRows)
       tables_.max_logits[row] = fmaxf(tables_.max_logits[row], logits_of_row().max);
   }
 
+  MLA_DEVICE void track_max_logits(Scores& scores, const KeyFactors& factors) {
+    if constexpr (kKeepsMaxima) {
+      MLA_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        maxima_[i] =
+            fmaxf(maxima_[i], fmaxf(scores.at(0, i), scores.at(1, i)) * factors.to_logit[0]);
+    } else {
+      ByRow tops;
+      find_tops(scores, factors, false, tops);
+      raise_max_logits(unhoisted_lane_index(), tops);
+    }
+  }
+
   MLA_DEVICE void move_references(Scores& scores, const KeyFactors& factors, float* rescales) {
     ByRow values;
-    const int lane = unhoisted_lane_index();
-    const int first = fold_logits(lane, scores, factors, true, values);
-    share(0, lane, first, values);
-    sync_warpgroup(kQkBarrier);
+    find_tops(scores, factors, true, values);
+    share_tops(unhoisted_lane_index(), values);
     bool is_huge_row = false;
     if (const int row = own_row(); row < kRows) {
       const TileLogits tile = logits_of_row();
@@ -346,6 +369,7 @@ class SwapAbSoftmax {
   uint32_t lowest_rows_ = 0;
   ByRow exact_{};
   ByRow rounded_{};
+  ByRow maxima_;
 };
 
 }  // namespace mla::gpu::hopper

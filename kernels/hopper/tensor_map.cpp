@@ -145,6 +145,7 @@ CacheMaps map_cache(const Problem& p, int latent_cols, int half_atoms, bool has_
   const QuantizedTensor& cache = p.sources[0].rows;
   CacheMaps maps{};
   maps.latent_cols = latent_cols;
+  maps.half_atoms = half_atoms;
   if (!has_whole_boxes(p) || cache.rope_col < latent_cols) return maps;
   // The map of a RoPE part that has no columns is only read out of bounds, for its zeros.
   const int rope_cols = p.d_qk - latent_cols;

@@ -110,11 +110,13 @@ struct Fp16 {
 // In the order of mla_rounding.
 enum class Rounding : int32_t { kNearestEven, kTruncate, kHalfAway };
 
-// Rounds to bf16 by truncation or with ties away from zero. Returns a float that Bf16::encode keeps
-// exactly.
-MLA_INLINE float round_to_bf16(float value, Rounding rounding) {
-  const uint32_t bits = bit_cast<uint32_t>(value) + (rounding == Rounding::kHalfAway ? 0x8000U : 0);
-  return value != value ? value : bit_cast<float>(bits & 0xffff0000U);
+// Returns a float that Bf16::encode rounds as `value` is rounded by truncation, or with ties away
+// from zero. Setting the lowest bit moves a tie, and nothing else, to the next bf16.
+MLA_INLINE float before_rounding(float value, Rounding rounding) {
+  const bool truncates = rounding == Rounding::kTruncate;
+  const uint32_t bits =
+      (bit_cast<uint32_t>(value) & (truncates ? 0xffff0000U : ~0U)) | (truncates ? 0U : 1U);
+  return fabsf(value) < kInfinity ? bit_cast<float>(bits) : value;
 }
 
 // Calls `body` with a Bf16 or an Fp16, so that it can use the format as a type. Formats left out of

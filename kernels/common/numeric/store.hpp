@@ -16,7 +16,7 @@ template <class T, class Call, int kCount>
 MLA_INLINE void store_output(const Call& p, char* row, int col, Vector<float, kCount> values) {
   if (p.rounding != Rounding::kNearestEven) {
     MLA_UNROLL
-    for (float& value : values.at) value = round_to_bf16(value, p.rounding);
+    for (float& value : values.at) value = before_rounding(value, p.rounding);
   }
   uint16_t* first = reinterpret_cast<uint16_t*>(row) + col;
   const auto pairs = rounded<T>(values);

@@ -24,7 +24,7 @@ MLA_INLINE void store_floats(const Problem& p, RowIndex at, int col, const float
     for (int i = 0; i < count; ++i) narrow[col + i] = Bf16::encode(values[i]);
   } else {
     for (int i = 0; i < count; ++i)
-      narrow[col + i] = Bf16::encode(round_to_bf16(values[i], rounding));
+      narrow[col + i] = Bf16::encode(before_rounding(values[i], rounding));
   }
 }
 

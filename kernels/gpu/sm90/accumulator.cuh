@@ -160,7 +160,8 @@ struct Accumulator {
                                auto&... staging) {
     if (rounding != Rounding::kNearestEven) {
       MLA_UNROLL
-      for (int i = 0; i < kPerRow; ++i) at(half, i) = round_to_bf16(at(half, i) * factor, rounding);
+      for (int i = 0; i < kPerRow; ++i)
+        at(half, i) = before_rounding(at(half, i) * factor, rounding);
       factor = 1;
     }
     store_row<T>(half, factor, row, cols, staging...);
@@ -182,10 +183,16 @@ struct Accumulator {
     for (int i = 0; i < kPerRow; ++i) at(half, i) = softmax.centered(at(half, i), scale);
   }
 
-  // Keeps the compiler from moving uses of the values across a wgmma's issue or wait.
+  // Keeps the compiler from moving uses of the values across a wgmma's issue or wait. A
+  // statement for each value would be slower to compile.
   MLA_DEVICE void pin() {
     MLA_UNROLL
-    for (int i = 0; i < 2 * kPerRow; ++i) asm volatile("" : "+f"(values[i])::"memory");
+    for (int i = 0; i < 2 * kPerRow; i += 8) {
+      asm volatile(""
+                   : "+f"(values[i]), "+f"(values[i + 1]), "+f"(values[i + 2]), "+f"(values[i + 3]),
+                     "+f"(values[i + 4]), "+f"(values[i + 5]), "+f"(values[i + 6]),
+                     "+f"(values[i + 7])::"memory");
+    }
   }
 };
 

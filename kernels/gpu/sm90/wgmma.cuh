@@ -62,14 +62,15 @@ MLA_DEVICE void wgmma_wait() {
 #define MLA_OUT8(c, v, i)                                                                         \
   c((v)[i]), c((v)[(i) + 1]), c((v)[(i) + 2]), c((v)[(i) + 3]), c((v)[(i) + 4]), c((v)[(i) + 5]), \
       c((v)[(i) + 6]), c((v)[(i) + 7])
+#define MLA_OUT24(c, v) MLA_OUT8(c, v, 0), MLA_OUT8(c, v, 8), MLA_OUT8(c, v, 16)
 #define MLA_OUT32(c, v, i) \
   MLA_OUT8(c, v, i), MLA_OUT8(c, v, (i) + 8), MLA_OUT8(c, v, (i) + 16), MLA_OUT8(c, v, (i) + 24)
 #define MLA_IN(a, b, adds)                                                                     \
   "r"((a).words[0]), "r"((a).words[1]), "r"((a).words[2]), "r"((a).words[3]), "l"((b).bits()), \
       "r"(int{adds})
 #define MLA_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define MLA_FIRST32 \
-  MLA_FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MLA_FIRST24 MLA_FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define MLA_FIRST32 MLA_FIRST24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define MLA_SECOND32                                                                           \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -89,6 +90,13 @@ MLA_DEVICE void mma_add_e4m3(Accumulator<64>& d, const Fragment& a, Descriptor b
   asm volatile(MLA_OPEN("%37") "m64n64k32.f32.e4m3.e4m3 {" MLA_FIRST32
                                "}, {%32, %33, %34, %35}, %36, adds, 1, 1;}"
                : MLA_OUT32("+f", d.values, 0)
+               : MLA_IN(a, b, adds));
+}
+
+MLA_DEVICE void mma_add_e4m3(Accumulator<48>& d, const Fragment& a, Descriptor b, bool adds) {
+  asm volatile(MLA_OPEN("%29") "m64n48k32.f32.e4m3.e4m3 {" MLA_FIRST24
+                               "}, {%24, %25, %26, %27}, %28, adds, 1, 1;}"
+               : MLA_OUT24("+f", d.values)
                : MLA_IN(a, b, adds));
 }
 
@@ -131,6 +139,13 @@ MLA_DEVICE void mma_add(Accumulator<64>& d, const Fragment& a, Descriptor b, boo
             "{" MLA_FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38;}" : MLA_OUT32(
                 "+f", d.values, 0) : MLA_IN(a, b, adds),
             "n"(int{kUntransposed}))
+}
+
+template <class T>
+MLA_DEVICE void mma_add(Accumulator<48>& d, const Fragment& a, Descriptor b, bool adds = true) {
+  MLA_WGMMA(T, "%29", "m64n48k16",
+            "{" MLA_FIRST24 "}, {%24, %25, %26, %27}, %28, adds, 1, 1, 0;}" : MLA_OUT24(
+                "+f", d.values) : MLA_IN(a, b, adds))
 }
 
 template <class T>
@@ -187,8 +202,10 @@ MLA_DEVICE void mma_add_down(Accumulator<64>& d, Descriptor a, Descriptor b, boo
 
 #undef MLA_IN
 #undef MLA_OUT8
+#undef MLA_OUT24
 #undef MLA_OUT32
 #undef MLA_FIRST16
+#undef MLA_FIRST24
 #undef MLA_FIRST32
 #undef MLA_SECOND32
 #undef MLA_OPEN

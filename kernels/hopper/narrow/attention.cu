@@ -17,6 +17,7 @@ struct SwapAbConsumers {
   using PvProduct = narrow::PvProduct<T>;
 
   static constexpr bool kSwapAb = true;
+  static constexpr bool kTakesFp16 = true;
 };
 
 const char* defers(const Problem& p, const Device& device) {

@@ -58,8 +58,8 @@ class PvProduct {
   MLA_DEVICE void epilogue() {
     if (!is_partial_) {
       rescale(open_.normalizers);
-      if (p_.rounding != Rounding::kNearestEven)
-        for_each_value([&](float& value, int) { value = round_to_bf16(value, p_.rounding); });
+      if (std::is_same_v<T, Bf16> && p_.rounding != Rounding::kNearestEven)
+        for_each_value([&](float& value, int) { value = before_rounding(value, p_.rounding); });
       store_rows<T>();
       return;
     }

@@ -1,5 +1,5 @@
 // hopper_quantized: attention over FP8 and FP4 caches for sm_90a. One block fills an SM and takes
-// 16, 32 or 64 query rows through 64-key tiles.
+// 16 to 64 query rows through 64-key tiles.
 //
 // Both products are swap-AB, which makes K and V the operand that a wgmma takes from registers.
 // They are dequantized on their way there, so smem holds only the cache's own bytes, and few rows
@@ -66,9 +66,16 @@ __global__ __launch_bounds__(kThreads,
   const int group = warpgroup_index();
   if (group == kProducerGroup) {
     shrink_registers<kProducerRegisters>();
+    // Block formats mostly have lists, and padded widths mostly have none. To keep the build short,
+    // only the common case has a copy of the code for simple calls.
+    constexpr bool kHasSimplePages = !Formats::First::kIsBlock;
+    constexpr bool kHasSimpleLists = !Formats::kIsPadded;
     smem.fused_combine.produce_and_prepare(
-        p, s, smem.plan_check, s.is_simple, [&](auto is_simple) __attribute__((always_inline)) {
-          if (p.queries.sparse()) {
+        p, s, smem.plan_check,
+        s.is_simple && (p.queries.sparse() ? kHasSimpleLists : kHasSimplePages),
+        [&](auto is_simple) MLA_INLINE_LAMBDA {
+          if (is_simple.value && kHasSimplePages != kHasSimpleLists ? kHasSimpleLists
+                                                                    : p.queries.sparse()) {
             producer_mainloop<true, is_simple.value>(
                 p, s, smem.plan_check, Producer<Formats, kRows, true>(p, codes, smem));
           } else {
@@ -78,11 +85,9 @@ __global__ __launch_bounds__(kThreads,
         });
     return;
   }
-  if (group == kQkGroup) {
-    grow_registers<kQkRegisters>();
-    QkConsumer<Formats, kRows>(p, s, smem).mainloop();
-    FusedCombine::join_as_qk_consumer();
-  } else {
+  // The compiler places the last branch first, where code is the fastest to start. The QK consumer
+  // gains the most by that.
+  if (group < kQkGroup) {
     if (p.queries.sparse()) {
       prefetch_first_queries<kRows>(p, s);
     } else if (group == kRight) {
@@ -95,6 +100,10 @@ __global__ __launch_bounds__(kThreads,
     grow_registers<kPvRegisters>();
     PvConsumer<Formats, kRows>(p, s, smem).mainloop();
     FusedCombine::join_as_pv_consumer();
+  } else {
+    grow_registers<kQkRegisters>();
+    QkConsumer<Formats, kRows>(p, s, smem).mainloop();
+    FusedCombine::join_as_qk_consumer();
   }
   smem.fused_combine.combine(p, s);
 }
@@ -110,10 +119,16 @@ constexpr int kMinRows = 16;
 constexpr int kMaxPaddedRows = 32;
 constexpr int kPaddedAtoms[] = {3, 5, kMaxAtoms};
 
+// Blocks of 16 rows are memory-bound, so FP8 products would not make them faster.
+constexpr int kMinFp8Rows = 32;
+
+// Returns the first variant from kRows on that has `rows` rows. Rows double from each to the next,
+// but with FP8 products they grow by 16.
 template <class Formats, int kRows = kMinRows>
 Variant variant_for(int rows) {
   if constexpr (kRows < (Formats::kIsPadded ? kMaxPaddedRows : kMmaRows)) {
-    if (rows > kRows) return variant_for<Formats, 2 * kRows>(rows);
+    if (rows > kRows)
+      return variant_for<Formats, Formats::kHasFp8Scores ? kRows + kWarpRows : 2 * kRows>(rows);
   }
   return {attention_kernel<Formats, kRows>, sizeof(SharedStorage<Formats, kRows>),
           Formats::First::kPitch};
@@ -130,22 +145,28 @@ Variant padded_variant_for(int d_qk, int d_v, int rows) {
   return variant_for<Formats>(rows);
 }
 
-Variant variant_for(Format cache, bool has_fp8_products, int rows) {
-  const Packing packing = packing_of(cache);
-  // Blocks of fewer rows are memory-bound, so FP8 products would not make them faster.
-  if (cache == Format::kE4m3 && has_fp8_products && rows == kMmaRows)
-    return variant_for<AllE4m3, kMmaRows>(rows);
+// `last` is the format of the call's second cache, or of its only one.
+Variant variant_for(Format first, Format last, bool has_fp8_products, int rows) {
+  const Packing packing = packing_of(first);
+  if (has_fp8_products && rows >= kMinFp8Rows) return variant_for<AllE4m3, kMinFp8Rows>(rows);
   if (!packing.is_block()) return variant_for<WholeScaled>(rows);
-  if (cache == Format::kFp8Of528F32) return variant_for<FloatScaled512>(rows);
+  if (first == Format::kFp8Of528F32) return variant_for<FloatScaled512>(rows);
+  if (first == Format::kFp8Of584 && last == first && rows == kMmaRows)
+    return variant_for<Only584, kMmaRows>(rows);
   return packing.d_qk == kMaxDqk ? variant_for<Blocks576>(rows) : variant_for<Blocks512>(rows);
+}
+
+bool takes_fp8_products(const Problem& p) {
+  return p.allows_fp8_products && p.q.format == Format::kE4m3 &&
+         p.sources[0].rows.format == Format::kE4m3 && has_full_widths(p) && !has_unlike_caches(p);
 }
 
 std::string load(Device& device) {
   std::vector<Variant> variants;
-  for (int rows = kMinRows; rows <= kMmaRows; rows *= 2) {
-    for (const Format cache :
-         {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584, Format::kFp8Of528F32})
-      variants.push_back(variant_for(cache, true, rows));
+  for (int rows = kMinRows; rows <= kMmaRows; rows += kWarpRows) {
+    for (const Format cache : {Format::kE4m3, Format::kE5m2, Format::kFp8Of656, Format::kFp8Of584,
+                               Format::kFp8Of528, Format::kFp8Of528F32})
+      variants.push_back(variant_for(cache, cache, cache == Format::kE4m3, rows));
     for (const int atoms : kPaddedAtoms)
       variants.push_back(padded_variant_for(atoms * kAtomCols, 0, rows));
   }
@@ -209,7 +230,12 @@ Tiling tiling(const Problem& p, const Device& device) {
   const int most = !has_full_widths(p)        ? kMaxPaddedRows
                    : is_short_call(p, blocks) ? kMmaRows / 2
                                               : kMmaRows;
-  while (rows < min(p.deciding_rows(p.typical_rows()), most)) rows *= 2;
+  const int wanted = p.deciding_rows(p.typical_rows());
+  while (rows < min(wanted, most)) rows *= 2;
+  constexpr int kThreeQuarters = kMmaRows - kWarpRows;
+  if (rows == kMmaRows && takes_fp8_products(p) &&
+      ceil_div(wanted, kThreeQuarters) == ceil_div(wanted, kMmaRows))
+    rows = kThreeQuarters;
   // The states of two passes follow the blocks' counters in the scratch.
   const size_t states = needs_two_passes(p) ? TwoPasses::states_bytes(p) : 0;
   // A work item's prologue and epilogue take about as long as two tiles.
@@ -241,10 +267,10 @@ void launch_once(const Launch& launch) {
   const Schedule& s = launch.schedule;
   const bool read_once =
       p.typical_rows() <= s.block_rows && (!p.queries.sparse() || p.queries.tokens <= p.batch);
-  const Format cache = p.sources[0].rows.format;
   const Variant variant =
       has_full_widths(p)
-          ? variant_for(cache, p.allows_fp8_products && p.q.format == Format::kE4m3, s.block_rows)
+          ? variant_for(p.sources[0].rows.format, p.sources[p.source_count - 1].rows.format,
+                        takes_fp8_products(p), s.block_rows)
           : padded_variant_for(p.d_qk, p.d_v, s.block_rows);
   QuantizedMap codes = map_quantized_cache(p, variant.pitch);
   codes.policy = read_once ? kEvictFirst : kEvictNormal;

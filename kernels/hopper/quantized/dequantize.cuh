@@ -157,4 +157,8 @@ using Blocks576 = Family<Format::kFp8Of656>;
 using FloatScaled512 = Family<Format::kFp8Of528F32>;
 using Blocks512 = Family<Format::kFp8Of584, Format::kFp8Of528, Format::kFp4Of288>;
 
+// The mainloops of 64 rows nearly fill the instruction cache, and are a tenth slower if those of
+// other formats lie in between. So the commonest format of Blocks512 also has a kernel of its own.
+using Only584 = Family<Format::kFp8Of584>;
+
 }  // namespace mla::gpu::hopper::quantized

@@ -21,8 +21,8 @@ struct NoScales {};
 
 template <class Formats, int kRows>
 struct SharedStorage {
-  using Softmax =
-      SwapAbSoftmax<typename Formats::First::Weight, kRows, Formats::First::kHasFloatScales>;
+  using Softmax = SwapAbSoftmax<typename Formats::First::Weight, kRows,
+                                Formats::First::kHasFloatScales, Formats::kHasFp8Scores>;
 
   static constexpr int kPitch = Formats::First::kPitch;
   // There are four stages where they fit. Block formats have three: they mostly serve sparse calls,

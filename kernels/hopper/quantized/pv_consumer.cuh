@@ -93,7 +93,7 @@ class PvConsumer {
     }
     rescale(open.normalizers);
     if (p_.rounding != Rounding::kNearestEven) [[unlikely]]
-      for_each_value([&](float& value) { value = round_to_bf16(value, p_.rounding); });
+      for_each_value([&](float& value) { value = before_rounding(value, p_.rounding); });
     if (Formats::First::kIsBlock || p_.format == Format::kBf16) {
       store_whole<Bf16>(open.split.block);
     } else {

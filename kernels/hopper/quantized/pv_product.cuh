@@ -86,7 +86,7 @@ class PvProduct {
 
   // kBatch wgmmas are issued together, and kPending batches stay in flight meanwhile. Each holds on
   // to registers, of which 64 rows leave few.
-  static constexpr int kBatch = kRows == kMmaRows ? 1 : kSums;
+  static constexpr int kBatch = kRows == kMmaRows ? 1 : kRows > kMmaRows / 2 ? 2 : kSums;
   static constexpr int kPending = kRows == kMmaRows && Read::kIsBlock ? 0 : 1;
 
   // The next step's keys are read after the fragment of this accumulator.

@@ -80,7 +80,7 @@ class QkConsumer {
     const float scale = cache_scale() * p_.q.whole_scale();
     float power = 1;
     if constexpr (Formats::kHasFp8Scores) {
-      Fp8QkProduct::store_queries(p_, block, warp_, signbit(scale), smem_.q);
+      Fp8QkProduct<kRows>::store_queries(p_, block, warp_, signbit(scale), smem_.q);
     } else {
       const auto scaling = Queries::convert(p_, block, warp_, copysignf(1, scale), smem_);
       power = scaling.common;
@@ -92,7 +92,7 @@ class QkConsumer {
 
   template <Format kFormat>
   MLA_DEVICE KeyFactors multiply(int lane, Scores& scores, auto signal_pv, auto meanwhile) const {
-    std::conditional_t<Formats::kHasFp8Scores, Fp8QkProduct,
+    std::conditional_t<Formats::kHasFp8Scores, Fp8QkProduct<kRows>,
                        QkProduct<kFormat, kRows, Formats::kAtoms>>
         product(smem_.tiles[tile_.index] + warp_ * kWarpRows * SharedStorage::kPitch, lane, scale_,
                 !has_row_factors_);

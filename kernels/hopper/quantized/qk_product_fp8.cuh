@@ -6,9 +6,10 @@
 
 namespace mla::gpu::hopper::quantized {
 
+template <int kRows>
 class Fp8QkProduct {
  public:
-  using Queries = Part<kFp8Atoms, kMmaRows>;
+  using Queries = Part<kFp8Atoms, kRows>;
 
   // Loads Q into smem, with zeros for rows past the block's last. Ends with a warpgroup barrier.
   MLA_DEVICE static void store_queries(const Problem& p, const RowBlock& block, int warp,
@@ -31,7 +32,7 @@ class Fp8QkProduct {
       const int atom = i % kMaxAtoms;
       const uint32_t offset =
           Queries::chunk_offset(row_of(i), atom % 2 * 4 + lane % 4) + atom / 2 * kAtomBytes;
-      *reinterpret_cast<Chunk*>(q.bytes + offset) = chunks[i];
+      if (warp < kRows / kWarpRows) *reinterpret_cast<Chunk*>(q.bytes + offset) = chunks[i];
     }
     fence_async_proxy();
     sync_warpgroup(kQkBarrier);
@@ -45,7 +46,7 @@ class Fp8QkProduct {
         scale_(scale) {}
 
   template <int kAtoms, class Cue, class Meanwhile>
-  MLA_DEVICE KeyFactors run(const Queries& q, Accumulator<kMmaRows>& scores, Cue signal_pv,
+  MLA_DEVICE KeyFactors run(const Queries& q, Accumulator<kRows>& scores, Cue signal_pv,
                             Meanwhile meanwhile) const {
     Fragment fragments[kAtoms * kSteps];
     const auto load = [&](int atom) {
@@ -75,7 +76,7 @@ class Fp8QkProduct {
 
  private:
   static constexpr int kSteps = kAtomCols / kStepBytes;  // the wgmma steps in an atom
-  static constexpr int kAtomsAhead = 3;
+  static constexpr int kAtomsAhead = kRows > 2 * kWarpRows ? 3 : 5;
   static constexpr int kPending = 1;
 
   uint32_t codes_;

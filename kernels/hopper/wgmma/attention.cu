@@ -16,33 +16,34 @@ struct WideConsumers {
   using PvProduct = hopper::PvProduct<T, W>;
 
   static constexpr bool kSwapAb = false;
+  static constexpr bool kTakesFp16 = true;
 };
 
-struct CastingConsumers : WideConsumers {
+// The variants for an OutputCast and for unions of lists are for bf16 and full widths alone, which
+// keeps the build short.
+struct Bf16Consumers : WideConsumers {
+  static constexpr bool kTakesFp16 = false;
+};
+
+struct CastingConsumers : Bf16Consumers {
   template <class T, class W>
   using PvProduct = CastProduct<T, W>;
 };
 
-template <bool kHasRope>
-using FullWidths = Widths<kMaxDv, kHasRope, false>;
-
-// The variants for an OutputCast and for unions of lists are for bf16 and full widths alone, which
-// keeps the build short.
 Variant casting_variant() {
-  return {attention_kernel<CastingConsumers, Bf16, FullWidths<false>, Keys::kListed>};
+  return attention_kernel<CastingConsumers, FullWidths<false>, Keys::kListed>;
 }
 
 Variant united_variant(int d_qk) {
-  return {d_qk == kMaxDqk
-              ? attention_kernel<WideConsumers, Bf16, FullWidths<true>, Keys::kUnited>
-              : attention_kernel<WideConsumers, Bf16, FullWidths<false>, Keys::kUnited>};
+  return d_qk == kMaxDqk ? attention_kernel<Bf16Consumers, FullWidths<true>, Keys::kUnited>
+                         : attention_kernel<Bf16Consumers, FullWidths<false>, Keys::kUnited>;
 }
 
 std::string load(Device& device) {
   std::string reason = load_16_bit<WideConsumers>(device);
   for (const Variant variant :
        {casting_variant(), united_variant(kMaxDqk), united_variant(kMaxDv)}) {
-    if (reason.empty()) reason = gpu::load(device, variant.kernel, sizeof(SharedStorage));
+    if (reason.empty()) reason = gpu::load(device, variant, sizeof(SharedStorage));
   }
   return reason.empty() ? load_list_unions(device) : reason;
 }

@@ -5,7 +5,12 @@
 // Q and the softmax, and two PV consumers own half of O each. Smem is a three-stage pipeline
 // between them, whose barriers pipeline.cuh describes. The `Consumers` parameter names the QK
 // consumer and the PV product.
+//
+// Most of a kernel's code is its producer and its combine. So one kernel holds the consumers of
+// both 16-bit types, and of all padded widths, which keeps the build short.
 #pragma once
+
+#include <bit>
 
 #include "kernels/hopper/heuristics.hpp"
 #include "kernels/hopper/limits.hpp"
@@ -22,7 +27,47 @@ static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGro
                   64 * 1024,
               "the warpgroups share out the SM's whole register file");
 
+// Calls `body` with the call's 16-bit type and the Widths of its tiles. The compiler places the
+// last alternative first in the kernel, where code is the fastest to start, so that is the
+// commonest.
+template <class Consumers, class W>
+MLA_DEVICE void with_tile_type(const Problem& p, const CacheMaps& maps, auto body) {
+  const auto with_widths = [&](auto type) MLA_INLINE_LAMBDA {
+    if constexpr (!W::kIsPadded) {
+      body(type, W());
+    } else if (maps.half_atoms == kHalfAtoms) {
+      body(type, W());
+    } else if (maps.half_atoms == kHalfAtoms / 4) {
+      body(type, Widths<kMaxDv / 4, true, true>());
+    } else {
+      body(type, Widths<kMaxDv / 2, true, true>());
+    }
+  };
+  if constexpr (MLA_FP16 && Consumers::kTakesFp16) {
+    if (p.format == Format::kFp16) return with_widths(Fp16());
+  }
+  with_widths(Bf16());
+}
+
+// Runs the warpgroup `group`, which is one of the three consumers, up to the combine.
 template <class Consumers, class T, class W, Keys kKeys>
+MLA_DEVICE void consume(const Problem& p, const Schedule& s, const CacheMaps& maps,
+                        SharedStorage& smem, int group) {
+  if (group == kQkGroup) {
+    grow_registers<kQkRegisters>();
+    typename Consumers::template QkConsumer<T, W, kKeys>(p, s, smem,
+                                                         !has_lists(kKeys) && maps.usable)
+        .mainloop();
+    FusedCombine::join_as_qk_consumer();
+  } else {
+    grow_registers<kPvRegisters>();
+    PvConsumer<typename Consumers::template PvProduct<T, W>>(p, s, smem, group)
+        .mainloop(cluster_blocks_of(kKeys));
+    FusedCombine::join_as_pv_consumer();
+  }
+}
+
+template <class Consumers, class W, Keys kKeys>
 __global__ __launch_bounds__(kThreads,
                              1) void attention_kernel(const __grid_constant__ Problem p,
                                                       const __grid_constant__ Schedule s,
@@ -31,12 +76,11 @@ __global__ __launch_bounds__(kThreads,
   extern __shared__ __align__(kAtomBytes) char smem_base[];
   SharedStorage& smem = *reinterpret_cast<SharedStorage*>(smem_base);
   constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
-  constexpr int kClusterBlocks = kMulticast ? 2 : 1;
   using OwnProducer = Producer<W, kKeys, Consumers::kSwapAb>;
   const bool has_prologue_keys = kKeys == Keys::kPaged && maps.has_prologue_keys;
 
   prefetch_parameter(p);
-  if (threadIdx.x == 0) smem.init_barriers(kClusterBlocks, has_prologue_keys ? 2 : 1);
+  if (threadIdx.x == 0) smem.init_barriers(cluster_blocks_of(kKeys), has_prologue_keys ? 2 : 1);
   if (threadIdx.x == kWarpLanes && maps.usable) {
     prefetch_tensor_map(maps.halves);
     if (W::kHasRope) prefetch_tensor_map(maps.rope);
@@ -55,7 +99,7 @@ __global__ __launch_bounds__(kThreads,
         !kMulticast && !OwnProducer::kTakesMask && !OwnProducer::kTakesUnions && s.is_simple,
         [&](auto is_simple) __attribute__((always_inline)) {
           constexpr bool kDequantizes =
-              kCanDequantize<T, W, kKeys == Keys::kListed, Consumers::kSwapAb> && !is_simple.value;
+              kCanDequantize<W, kKeys == Keys::kListed, Consumers::kSwapAb> && !is_simple.value;
           producer_mainloop<has_lists(kKeys), is_simple.value>(
               p, s, smem.plan_check,
               Producer<W, kKeys, Consumers::kSwapAb, kDequantizes>(p, s, maps, smem));
@@ -63,81 +107,55 @@ __global__ __launch_bounds__(kThreads,
   } else {
     if (group == kQkGroup) {
       OwnProducer(p, s, maps, smem).load_prologue_queries();
-      grow_registers<kQkRegisters>();
-      typename Consumers::template QkConsumer<T, W, kKeys>(p, s, smem,
-                                                           !has_lists(kKeys) && maps.usable)
-          .mainloop();
-      FusedCombine::join_as_qk_consumer();
+    } else if (group == kRight) {
+      if constexpr (!has_lists(kKeys)) smem.plan_check.run(p, s);
+    } else if (has_prologue_keys) {
+      OwnProducer(p, s, maps, smem).load_prologue_keys();
     } else {
-      if (group == kRight) {
-        if constexpr (!has_lists(kKeys)) smem.plan_check.run(p, s);
-      } else if (has_prologue_keys) {
-        OwnProducer(p, s, maps, smem).load_prologue_keys();
-      } else {
-        prefetch_first_keys(p, s, maps.policy);
-      }
-      grow_registers<kPvRegisters>();
-      PvConsumer<typename Consumers::template PvProduct<T, W>>(p, s, smem, group)
-          .mainloop(kClusterBlocks);
-      FusedCombine::join_as_pv_consumer();
+      prefetch_first_keys(p, s, maps.policy);
     }
+    with_tile_type<Consumers, W>(p, maps, [&]<class T, class Own>(T, Own) MLA_INLINE_LAMBDA {
+      consume<Consumers, T, Own, kKeys>(p, s, maps, smem, group);
+    });
     smem.fused_combine.combine(p, s);
   }
   // The other block of the cluster may still arrive at this block's barriers.
   if constexpr (kMulticast) sync_cluster();
 }
 
-struct Variant {
-  void (*kernel)(Problem, Schedule, CacheMaps) = nullptr;
-  int half_atoms = 0;
-  bool has_rope_atom = false;
-};
+using Variant = void (*)(Problem, Schedule, CacheMaps);
 
-// Padded variants have no multicast, and the narrowest no mask, which keeps the build short.
+template <bool kHasRope>
+using FullWidths = Widths<kMaxDv, kHasRope, false>;
+
 template <class Consumers, class W>
-Variant variant_of(Format format, Keys keys) {
-  Variant variant{nullptr, W::Half::kAtoms, W::kHasRope};
-  with_format(format, [&]<class T>(T) {
-    variant.kernel = keys == Keys::kListed ? attention_kernel<Consumers, T, W, Keys::kListed>
-                                           : attention_kernel<Consumers, T, W, Keys::kPaged>;
-    if constexpr (W::kDv > kMaxDv / 4) {
-      if (keys == Keys::kPagedMasked)
-        variant.kernel = attention_kernel<Consumers, T, W, Keys::kPagedMasked>;
-    }
-    if constexpr (!W::kIsPadded && !Consumers::kSwapAb) {
-      if (keys == Keys::kPagedMulticast)
-        variant.kernel = attention_kernel<Consumers, T, W, Keys::kPagedMulticast>;
-    }
-  });
-  return variant;
+Variant variant_of(Keys keys) {
+  if constexpr (!W::kIsPadded && !Consumers::kSwapAb) {
+    if (keys == Keys::kPagedMulticast) return attention_kernel<Consumers, W, Keys::kPagedMulticast>;
+  }
+  if (keys == Keys::kPagedMasked) return attention_kernel<Consumers, W, Keys::kPagedMasked>;
+  return keys == Keys::kListed ? attention_kernel<Consumers, W, Keys::kListed>
+                               : attention_kernel<Consumers, W, Keys::kPaged>;
 }
 
-// `padded_cols` is a call's padded_latent_cols(), or 0 if it has full widths.
+// `full_d_qk` is the d_qk of a call with full widths, and 0 for any other.
 template <class Consumers>
-Variant variant_for(Format format, Keys keys, int d_qk, int padded_cols) {
+Variant variant_for(Keys keys, int full_d_qk) {
   if constexpr (!Consumers::kSwapAb) {
-    if (padded_cols > kMaxDv / 2)
-      return variant_of<Consumers, Widths<kMaxDv, true, true>>(format, keys);
-    if (padded_cols > (keys == Keys::kPagedMasked ? 0 : kMaxDv / 4))
-      return variant_of<Consumers, Widths<kMaxDv / 2, true, true>>(format, keys);
-    if (padded_cols > 0) return variant_of<Consumers, Widths<kMaxDv / 4, true, true>>(format, keys);
+    if (full_d_qk == 0) return variant_of<Consumers, Widths<kMaxDv, true, true>>(keys);
   }
-  return d_qk == kMaxDqk ? variant_of<Consumers, Widths<kMaxDv, true, false>>(format, keys)
-                         : variant_of<Consumers, Widths<kMaxDv, false, false>>(format, keys);
+  return full_d_qk == kMaxDqk ? variant_of<Consumers, FullWidths<true>>(keys)
+                              : variant_of<Consumers, FullWidths<false>>(keys);
 }
 
 template <class Consumers>
 std::string load_16_bit(Device& device) {
-  constexpr std::pair<int, int> kAllWidths[] = {
-      {kMaxDqk, 0}, {kMaxDv, 0}, {0, kMaxDv}, {0, kMaxDv / 2}, {0, kMaxDv / 4}};
   std::string reason = load_sm90(device);
-  for (const Format format : {Format::kBf16, Format::kFp16}) {
-    for (const auto& [d_qk, padded_cols] : kAllWidths) {
-      for (const Keys keys :
-           {Keys::kPaged, Keys::kPagedMulticast, Keys::kPagedMasked, Keys::kListed}) {
-        const Variant variant = variant_for<Consumers>(format, keys, d_qk, padded_cols);
-        if (reason.empty()) reason = gpu::load(device, variant.kernel, sizeof(SharedStorage));
-      }
+  for (const int full_d_qk : {kMaxDqk, kMaxDv, 0}) {
+    for (const Keys keys :
+         {Keys::kPaged, Keys::kPagedMulticast, Keys::kPagedMasked, Keys::kListed}) {
+      if (reason.empty())
+        reason = gpu::load(device, variant_for<Consumers>(keys, full_d_qk), sizeof(SharedStorage));
     }
   }
   return reason;
@@ -216,7 +234,7 @@ inline void launch_16_bit(const Launch& launch, Variant variant, const CacheMaps
   gpu::launch(
       launch.device, launch.stream,
       {dim3(s.blocks_per_worker, s.workers), kThreads, sizeof(SharedStorage), cluster_blocks},
-      variant.kernel, launch.problem, s, maps);
+      variant, launch.problem, s, maps);
 }
 
 // In a long call whose workers have an even number of 64-row blocks, those form multicast clusters
@@ -225,18 +243,16 @@ template <class Consumers>
 void attend_16_bit(const Launch& launch) {
   const Problem& p = launch.problem;
   const Schedule& s = launch.schedule;
-  const int padded_cols = has_full_widths(p) ? 0 : padded_latent_cols(p);
-  const auto variant = [&](Keys keys) {
-    return variant_for<Consumers>(p.format, keys, p.d_qk, padded_cols);
-  };
-  const Variant widths = variant(p.bias.exists() ? Keys::kPagedMasked : Keys::kPaged);
+  const bool is_padded = !has_full_widths(p);
+  const int latent_cols = is_padded ? padded_latent_cols(p) : kMaxDv;
+  const auto half_atoms = std::bit_ceil<unsigned>(ceil_div(latent_cols, kSides * kAtomCols));
   CacheMaps maps =
-      map_cache(p, padded_cols > 0 ? padded_cols : kMaxDv, widths.half_atoms, widths.has_rope_atom);
+      map_cache(p, latent_cols, static_cast<int>(half_atoms), is_padded || p.d_qk == kMaxDqk);
   // The pass over a shared prefix should use the same kernel variant as the second pass, which then
   // finds its code in the caches.
   const bool is_first_pass = p.prefix.pass == Pass::kPrefixes;
   const bool multicasts =
-      maps.usable && padded_cols == 0 && !p.bias.exists() && s.blocks_per_worker % 2 == 0 &&
+      maps.usable && !is_padded && !p.bias.exists() && s.blocks_per_worker % 2 == 0 &&
       s.block_rows == kMmaRows && !is_short_call(p, s) &&
       (!is_first_pass || p.queries.rows({0, max(p.queries.q_len, 1)}) > kMmaRows);
   const int cluster_blocks = multicasts ? 2 : 1;
@@ -251,7 +267,10 @@ void attend_16_bit(const Launch& launch) {
   // Loading K in the prologue delays Q, so do it only for 16-row tiles or short calls.
   maps.has_prologue_keys = maps.usable && has_plain_work_items(p, s) &&
                            (s.block_rows == kSwapAbRows || is_short_call(p, s));
-  launch_16_bit(launch, variant(p.queries.sparse() ? Keys::kListed : paged), maps, cluster_blocks);
+  launch_16_bit(
+      launch,
+      variant_for<Consumers>(p.queries.sparse() ? Keys::kListed : paged, is_padded ? 0 : p.d_qk),
+      maps, cluster_blocks);
 }
 
 }  // namespace mla::gpu::hopper

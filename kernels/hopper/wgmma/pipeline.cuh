@@ -23,6 +23,10 @@ enum class Keys { kPaged, kPagedMulticast, kPagedMasked, kListed, kUnited };
 
 MLA_INLINE constexpr bool has_lists(Keys keys) { return keys >= Keys::kListed; }
 
+MLA_INLINE constexpr int cluster_blocks_of(Keys keys) {
+  return keys == Keys::kPagedMulticast ? 2 : 1;
+}
+
 // The widths of a kernel variant's tiles. With kIsPadded a call may be narrower, and the producer
 // fills the rest of each part with zeros.
 template <int kLatentCols, bool kHasRopeAtom, bool kPads>

@@ -13,10 +13,10 @@
 namespace mla::gpu::hopper {
 
 // The variant whose producer also takes a cache that Fp8Rows can read.
-template <class T, class W, bool kIsListed, bool kSwapAb>
-inline constexpr bool kCanDequantize =
-    std::is_same_v<T, Bf16> && kIsListed && !W::kHasRope && !kSwapAb;
+template <class W, bool kIsListed, bool kSwapAb>
+inline constexpr bool kCanDequantize = kIsListed && !W::kHasRope && !kSwapAb;
 
+// A padded `W` stands for all padded widths, and CacheMaps has the call's own.
 template <class W, Keys kKeys, bool kSwapAb, bool kDequantizes = false>
 class Producer {
   static constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;
@@ -119,7 +119,7 @@ class Producer {
     acquire_left(flags);
     // A block that shares its KV with no other is bandwidth-bound. More than a tile and a half in
     // flight would only queue, unless the tiles are narrow.
-    if (!kMulticast && W::kDv == kMaxDv && by_tma && !maps_.prefetches)
+    if (!kMulticast && half_atoms() == kHalfAtoms && by_tma && !maps_.prefetches)
       smem_.full[cursor_.previous_stage()][kLeft].wait(cursor_.previous_parity());
     if ((flags & TileLabel::kMasked) != 0)
       row_masks().template write_seen<has_lists(kKeys)>(p_, source, lane_row(), first_key,
@@ -144,11 +144,11 @@ class Producer {
       return;
     }
     if (fetches && elect_one()) fetch_left(box);
-    publish(kLeft, kWarpBands * (Half::kBandBytes + (kHasRope ? RopePart::kBandBytes : 0)));
+    publish(kLeft, warp_bytes(half_atoms() + (kHasRope ? 1 : 0)));
     if (maps_.prefetches && fetches && !right_is_free() && elect_one()) prefetch(box, kRight);
     acquire_right();
     if (fetches && elect_one()) fetch_right(box);
-    publish(kRight, kWarpBands * Half::kBandBytes);
+    publish(kRight, warp_bytes(half_atoms()));
     cursor_ = cursor_.next();
   }
 
@@ -158,7 +158,6 @@ class Producer {
   }
 
  private:
-  using Half = W::Half;
   static constexpr bool kHasRope = W::kHasRope;
   // How many of a warp's 16 tile rows can hold queries.
   static constexpr int kQueryRows = kSwapAb ? kBandRows : kWarpRows;
@@ -215,9 +214,21 @@ class Producer {
     smem_.full[cursor_.stage][side].arrive_expecting(tma_bytes / kWarpLanes);
   }
 
-  template <int kAtoms>
-  MLA_DEVICE void fetch(Part<kAtoms>& part, const CUtensorMap& map, BoxOrigin origin, Side side) {
-    const uint32_t rows = smem_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes;
+  MLA_DEVICE int half_atoms() const { return W::kIsPadded ? maps_.half_atoms : kHalfAtoms; }
+
+  // The bytes of a warp's rows in a tile part that is `atoms` wide.
+  MLA_DEVICE static int warp_bytes(int atoms) { return kWarpBands * atoms * kAtomBytes; }
+
+  // These return the smem address of the warp's rows in a part of the tile.
+  MLA_DEVICE uint32_t half_rows(Side side) const {
+    return smem_address(&smem_.halves[cursor_.half(side)]) + warp_ * warp_bytes(half_atoms());
+  }
+
+  MLA_DEVICE uint32_t rope_rows() const {
+    return smem_address(&smem_.ropes[cursor_.stage]) + warp_ * warp_bytes(1);
+  }
+
+  MLA_DEVICE void fetch(uint32_t rows, const CUtensorMap& map, BoxOrigin origin, Side side) {
     Barrier& full = smem_.full[cursor_.stage][side];
     if constexpr (kMulticast) {
       tma_load_multicast(rows, map, origin, full, maps_.policy);
@@ -227,7 +238,7 @@ class Producer {
   }
 
   MLA_DEVICE BoxOrigin origin(Box box, Side side) const {
-    return {box.kv_head * maps_.head_cols, 0, side * Half::kAtoms, box.band, box.page};
+    return {box.kv_head * maps_.head_cols, 0, side * half_atoms(), box.band, box.page};
   }
 
   MLA_DEVICE BoxOrigin rope_origin(Box box) const {
@@ -237,12 +248,12 @@ class Producer {
   }
 
   MLA_DEVICE void fetch_left(Box box) {
-    fetch(smem_.half<W>(cursor_, kLeft), maps_.halves, origin(box, kLeft), kLeft);
-    if constexpr (kHasRope) fetch(smem_.ropes[cursor_.stage], maps_.rope, rope_origin(box), kLeft);
+    fetch(half_rows(kLeft), maps_.halves, origin(box, kLeft), kLeft);
+    if constexpr (kHasRope) fetch(rope_rows(), maps_.rope, rope_origin(box), kLeft);
   }
 
   MLA_DEVICE void fetch_right(Box box) {
-    fetch(smem_.half<W>(cursor_, kRight), maps_.halves, origin(box, kRight), kRight);
+    fetch(half_rows(kRight), maps_.halves, origin(box, kRight), kRight);
   }
 
   MLA_DEVICE void prefetch(Box box, Side side) const {
@@ -285,40 +296,43 @@ class Producer {
   // Only a row's last atom can be in a second buffer.
   template <int kRows>
   MLA_DEVICE void gather_left(RowParts mine, uint32_t present, uint64_t policy) const {
-    gather<kRows, Half::kAtoms>(smem_.half<W>(cursor_, kLeft), 0, mine.latent, latent_cols(),
-                                present, policy);
+    gather<kRows, kHalfAtoms>(half_rows(kLeft), half_atoms(), mine.latent, latent_cols(), present,
+                              policy);
     if constexpr (kHasRope)
-      gather<kRows, 1>(smem_.ropes[cursor_.stage], 0, mine.column(latent_cols()),
-                       p_.d_qk - latent_cols(), present, policy);
+      gather<kRows, 1>(rope_rows(), 1, mine.column(latent_cols()), p_.d_qk - latent_cols(), present,
+                       policy);
   }
 
   template <int kRows>
   MLA_DEVICE void gather_right(RowParts mine, uint32_t present, uint64_t policy) const {
-    constexpr int kAtoms = kHasRope ? Half::kAtoms : Half::kAtoms - 1;
-    Half& right = smem_.half<W>(cursor_, kRight);
-    gather<kRows, kAtoms>(right, 0, mine.latent + ptrdiff_t{W::kHalfCols} * kValueBytes,
-                          latent_cols() - W::kHalfCols, present, policy);
+    constexpr int kAtoms = kHasRope ? kHalfAtoms : kHalfAtoms - 1;
+    const int half_cols = half_atoms() * kAtomCols;
+    gather<kRows, kAtoms>(half_rows(kRight), half_atoms(),
+                          mine.latent + ptrdiff_t{half_cols} * kValueBytes,
+                          latent_cols() - half_cols, present, policy);
     if constexpr (!kHasRope)
-      gather<kRows, 1>(right, kAtoms, mine.column(W::kDqk - kAtomCols), kAtomCols, present, policy);
+      gather<kRows, 1>(half_rows(kRight) + kAtoms * kAtomBytes, kHalfAtoms,
+                       mine.column(W::kDqk - kAtomCols), kAtomCols, present, policy);
   }
 
-  // Fills kCount atoms of a part. In a padded variant, only the first `cols` columns are read.
-  template <int kRows, int kCount, int kAtoms>
-  MLA_DEVICE void gather(Part<kAtoms>& part, int first_atom, const char* mine, int cols,
-                         uint32_t present, uint64_t policy) const {
+  // Fills up to kCount atoms of the warp's `rows`, in a part that is `atoms` wide. In a padded
+  // variant, only the first `cols` columns are read.
+  template <int kRows, int kCount>
+  MLA_DEVICE void gather(uint32_t rows, int atoms, const char* mine, int cols, uint32_t present,
+                         uint64_t policy) const {
     const int lane = unhoisted_lane_index();
     const int chunk = lane % kRowLanes;
-    const uint32_t rows = smem_address(&part) + warp_ * kWarpBands * Part<kAtoms>::kBandBytes +
-                          first_atom * kAtomBytes;
     MLA_UNROLL
     for (int first_row = 0; first_row < kRows; first_row += kWarpLanes / kRowLanes) {
       const int row = first_row + lane / kRowLanes;
       const char* source = pointer_of_lane(mine, row) + ptrdiff_t{chunk} * kChunkBytes;
+      const uint32_t place = rows + first_row / kBandRows * atoms * kAtomBytes +
+                             RopePart::chunk_offset(row % kBandRows, chunk);
       MLA_UNROLL
       for (int atom = 0; atom < kCount; ++atom) {
+        if (atom >= atoms) break;
         const bool is_inside = !W::kIsPadded || atom * kAtomCols + chunk * kChunkValues < cols;
-        cp_async_chunk(rows + Part<kAtoms>::chunk_offset(row, chunk) + atom * kAtomBytes,
-                       source + ptrdiff_t{atom} * kAtomRowBytes,
+        cp_async_chunk(place + atom * kAtomBytes, source + ptrdiff_t{atom} * kAtomRowBytes,
                        is_inside && (present >> row & 1U) != 0, policy);
       }
     }

@@ -71,9 +71,10 @@ class PvProduct {
   MLA_DEVICE void store_whole(const OpenSplit& open, int half, bool wanted) {
     const int row = own_row(half);
     char* out = p_.out.row(open.split.block.locate(p_, row));
+    const Rounding rounding = std::is_same_v<T, Bf16> ? p_.rounding : Rounding::kNearestEven;
     MLA_UNROLL
     for (int out_tile = 0; out_tile < kOutTiles; ++out_tile) {
-      out_tiles_[out_tile].template store_result<T>(half, open.normalizers[row], p_.rounding,
+      out_tiles_[out_tile].template store_result<T>(half, open.normalizers[row], rounding,
                                                     out + out_tile_offset(out_tile),
                                                     cols_of(out_tile, wanted), staging());
     }

@@ -15,8 +15,10 @@ namespace mla::gpu::hopper {
 template <class T, class W, Keys kKeys>
 class QkConsumer {
   static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
-  // The variants with a mask in every tile have the fewest registers to spare.
-  static constexpr bool kIsTight = kTakesMask || kKeys == Keys::kUnited;
+  // The variants with a mask in every tile have the fewest registers to spare, and those for lists
+  // of fp16 keys.
+  static constexpr bool kIsTight =
+      kTakesMask || kKeys == Keys::kUnited || (has_lists(kKeys) && std::is_same_v<T, Fp16>);
 
  public:
   MLA_DEVICE QkConsumer(const Problem& p, const Schedule& s, SharedStorage& smem, bool uses_tma)
