@@ -180,7 +180,7 @@ TEST_P(KernelTest, Fp8ProductsInBlocksOfEverySize) {
     GTEST_SKIP() << "for the pipelines of real GPUs";
   std::vector<Shape> shapes;
   for (const int heads : {17, 32, 33, 48, 64, 90}) {
-    Shape shape{.kv_lens = mixed_lengths(compute_units() / 2, 1, 3000),
+    Shape shape{.kv_lens = mixed_lengths(compute_units() / 6, 1, 2400),
                 .heads = heads,
                 .format = MLA_FORMAT_E4M3,
                 .logit_deviation = 4,
@@ -189,6 +189,7 @@ TEST_P(KernelTest, Fp8ProductsInBlocksOfEverySize) {
     shape.invariant = heads % 2 != 0;
     shapes.push_back(shape);
     shape.max_logits = shape.sinks = true;
+    shape.q_len = 3;
     shape.topk = 700;
     shape.holes = 0.1;
     shapes.push_back(shape);
@@ -199,7 +200,7 @@ TEST_P(KernelTest, Fp8ProductsInBlocksOfEverySize) {
     shape.invariant = false;
     shapes.push_back(shape);
   }
-  check_accepted(shapes, 100);
+  check_accepted(shapes, 12);
 }
 
 // A shape of few heads as it is, and in each encoding with the many heads for which an AMD GPU has

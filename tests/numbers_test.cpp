@@ -53,5 +53,22 @@ TEST(Numbers, Divisor) {
   }
 }
 
+TEST(Numbers, OutputRoundingsMatchTheirDefinitions) {
+  for (uint32_t high = 0; high <= 0xffff; ++high) {
+    for (const uint32_t low : {0U, 1U, 0x7ffeU, 0x7fffU, 0x8000U, 0x8001U, 0xffffU}) {
+      const uint32_t bits = high << 16 | low;
+      const auto value = bit_cast<float>(bits);
+      const uint16_t truncated = Bf16::encode(before_rounding(value, Rounding::kTruncate));
+      const uint16_t away = Bf16::encode(before_rounding(value, Rounding::kHalfAway));
+      if (std::isnan(value)) {
+        ASSERT_TRUE(std::isnan(Bf16::decode(truncated)) && std::isnan(Bf16::decode(away))) << bits;
+      } else {
+        ASSERT_EQ(truncated, high) << bits;
+        ASSERT_EQ(away, (bits + 0x8000) >> 16) << bits;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace mla::test

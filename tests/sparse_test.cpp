@@ -192,8 +192,8 @@ TEST_P(KernelTest, SecondCache) {
   // A long call has blocks of 64 rows, whose kernel depends on both formats.
   for (const mla_format second : {MLA_FORMAT_FP8_584, MLA_FORMAT_FP8_528}) {
     Shape shape = with({MLA_FORMAT_FP8_584}, {second}, 64);
-    shape.kv_lens.assign(2 * static_cast<size_t>(compute_units()), 200);
-    check_accepted({shape}, 20);
+    shape.q_len = 2 * compute_units();
+    check_accepted({shape}, 200);
   }
 }
 

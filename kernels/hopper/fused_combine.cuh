@@ -30,7 +30,6 @@ class FusedCombine {
   // since a short call stalls on every jump to cold code.
   MLA_DEVICE void produce_and_prepare(const Problem& p, const Schedule& s, PlanCheck& plan_check,
                                       bool is_simple, auto producer_mainloop) {
-    if (!p.queries.sparse()) plan_check.mend(p, s);
     if (!is_simple) {
       producer_mainloop(std::false_type());
       prepare(p, plan_check.followed(s));

@@ -34,7 +34,7 @@ class PlanCheck {
       const float noted = read(&s.boundaries[slot].note);
       const float share = read(&s.boundaries[kShareNote].note);
       is_stale =
-          any_in_warpgroup<kVoteBarrier>(has_drifted(load_of_slot(p, s, slot, read), noted, share));
+          any_in_warpgroup<kBarrier>(has_drifted(load_of_slot(p, s, slot, read), noted, share));
       if (!is_guess) break;
       wait_for_prior_kernel();
     }
@@ -49,23 +49,15 @@ class PlanCheck {
     return any_lane(is_stale_);
   }
 
-  // Replaces the plan if it is stale. The whole producer warpgroup must call it.
-  MLA_DEVICE void mend(const Problem& p, const Schedule& s) {
-    if (!is_stale(s)) [[likely]]
-      return;
-    replan(p, s);
-    sync_warpgroup(kVoteBarrier);
-  }
-
-  // Returns the schedule with the boundaries that the launch follows, after mend().
+  // Returns the schedule with the boundaries that the launch follows. If the plan is stale, that
+  // must be after replan().
   MLA_DEVICE Schedule followed(Schedule s) {
     if (is_stale(s)) s.boundaries = s.spare_boundaries;
     return s;
   }
 
- private:
-  static constexpr int kVoteBarrier = 6;
-
+  // Writes new boundaries in place of a stale plan. The whole producer warpgroup must call it.
+  //
   // Each warp scans the whole batch in every round. The first round gives the size of a share, and
   // in each later one a thread finds one boundary.
   MLA_DEVICE static void replan(const Problem& p, const Schedule& s) {
@@ -100,7 +92,12 @@ class PlanCheck {
       share = total / s.workers + 1;
       if (index >= 0 && index < s.workers) s.spare_boundaries[index] = found;
     }
+    sync_warpgroup(kBarrier);
   }
+
+ private:
+  // The vote has ended before the verdict is published, so replan() can use the same barrier.
+  static constexpr int kBarrier = 6;
 
   Barrier checked_;
   bool is_stale_;

@@ -113,7 +113,12 @@ MLA_DEVICE void producer_mainloop(const Problem& p, const Schedule& s, PlanCheck
   wait_for_prior_kernel();
   allow_next_kernel();
   const int warp = uniform(warp_in_group());
-  TileScheduler scheduler(p, kSparse ? s : plan_check.followed(s), static_cast<int>(blockIdx.y));
+  TileScheduler scheduler(p, s, static_cast<int>(blockIdx.y));
+  // The wait for the verdict costs little, since the check leaves the lengths in L1.
+  if (!kSparse && plan_check.is_stale(s)) [[unlikely]] {
+    PlanCheck::replan(p, s);
+    scheduler = TileScheduler(p, plan_check.followed(s), static_cast<int>(blockIdx.y));
+  }
   for (;;) {
     Split split{};
     bool found = false;

@@ -1,6 +1,8 @@
 // The 16-bit number formats. Each converts to float exactly, and from float to nearest even.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/common/numeric/math.hpp"
 
 namespace mla {
