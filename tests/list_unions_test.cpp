@@ -70,6 +70,14 @@ TEST_P(ListUnionsTest, EverySizeOfUnion) {
   }
 }
 
+TEST_P(ListUnionsTest, Fp8Products) {
+  Shape shape = overlapping(16, 1024);
+  shape.format = MLA_FORMAT_E4M3;
+  shape.e4m3_q = shape.fp8_products = true;
+  RandomCase host(shape);
+  if (accepts(host)) check_unions(host);
+}
+
 TEST_P(ListUnionsTest, ListsThatShareLittleStayApart) {
   Shape shape = overlapping(16, 1024);
   shape.kv_lens = {60000};

@@ -74,8 +74,8 @@ __global__ __launch_bounds__(kThreads,
         p, s, smem.plan_check,
         s.is_simple && (p.queries.sparse() ? kHasSimpleLists : kHasSimplePages),
         [&](auto is_simple) MLA_INLINE_LAMBDA {
-          if (is_simple.value && kHasSimplePages != kHasSimpleLists ? kHasSimpleLists
-                                                                    : p.queries.sparse()) {
+          constexpr bool kIsKnown = is_simple.value && kHasSimplePages != kHasSimpleLists;
+          if (kIsKnown ? kHasSimpleLists : p.queries.sparse()) {
             producer_mainloop<true, is_simple.value>(
                 p, s, smem.plan_check, Producer<Formats, kRows, true>(p, codes, smem));
           } else {
@@ -232,6 +232,7 @@ Tiling tiling(const Problem& p, const Device& device) {
                                               : kMmaRows;
   const int wanted = p.deciding_rows(p.typical_rows());
   while (rows < min(wanted, most)) rows *= 2;
+  // With FP8 products there are also blocks of 48 rows, which serve if they are no more in number.
   constexpr int kThreeQuarters = kMmaRows - kWarpRows;
   if (rows == kMmaRows && takes_fp8_products(p) &&
       ceil_div(wanted, kThreeQuarters) == ceil_div(wanted, kMmaRows))

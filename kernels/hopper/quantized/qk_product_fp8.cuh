@@ -76,6 +76,7 @@ class Fp8QkProduct {
 
  private:
   static constexpr int kSteps = kAtomCols / kStepBytes;  // the wgmma steps in an atom
+  // The wgmmas of fewer rows end sooner, and leave registers for reading further ahead.
   static constexpr int kAtomsAhead = kRows > 2 * kWarpRows ? 3 : 5;
   static constexpr int kPending = 1;
 

@@ -33,13 +33,9 @@ static_assert((kProducerRegisters + kQkRegisters + kSides * kPvRegisters) * kGro
 template <class Consumers, class W>
 MLA_DEVICE void with_tile_type(const Problem& p, const CacheMaps& maps, auto body) {
   const auto with_widths = [&](auto type) MLA_INLINE_LAMBDA {
-    if constexpr (!W::kIsPadded) {
-      body(type, W());
-    } else if (maps.half_atoms == kHalfAtoms) {
-      body(type, W());
-    } else if (maps.half_atoms == kHalfAtoms / 4) {
-      body(type, Widths<kMaxDv / 4, true, true>());
-    } else {
+    if (!W::kIsPadded || maps.half_atoms == kHalfAtoms) return body(type, W());
+    if constexpr (W::kIsPadded) {
+      if (maps.half_atoms == kHalfAtoms / 4) return body(type, Widths<kMaxDv / 4, true, true>());
       body(type, Widths<kMaxDv / 2, true, true>());
     }
   };
