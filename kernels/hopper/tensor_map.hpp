@@ -19,7 +19,7 @@ struct CacheMaps {
   int head_cols;    // the columns from one KV head to the next
   int rope_head_cols;
   int latent_cols;  // the columns of a key in the two halves of a tile; the rest are its RoPE part
-  int half_atoms;   // the width of a half
+  int half_atoms;   // the 64-column atoms in each of those halves
   bool has_prologue_keys;  // the first tile is loaded in the prologue
   bool prefetches;         // a tile's right half is prefetched to L2 while it waits for smem
   bool usable;             // false if TMA cannot fetch from this cache

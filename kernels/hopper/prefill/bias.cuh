@@ -123,7 +123,7 @@ class TileBias {
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int byte = (i * 4 + thread % 4) * kChunkBytes;
-        // A row of one box has a chunk for each lane and each byte of a value.
+        // In a tile of 64 keys, a lane copies two chunks of 16-bit values, or four of floats.
         if (kTileBoxes == 1 && i >= value_bytes()) break;
         cp_async_chunk(smem_address(smem_.bytes) + offset_of(own_row(thread, half), byte),
                        source + byte, true);

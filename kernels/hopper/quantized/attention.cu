@@ -232,7 +232,7 @@ Tiling tiling(const Problem& p, const Device& device) {
                                               : kMmaRows;
   const int wanted = p.deciding_rows(p.typical_rows());
   while (rows < min(wanted, most)) rows *= 2;
-  // With FP8 products there are also blocks of 48 rows, which serve if they are no more in number.
+  // With FP8 products, blocks of 48 rows replace those of 64 if a request needs no more of them.
   constexpr int kThreeQuarters = kMmaRows - kWarpRows;
   if (rows == kMmaRows && takes_fp8_products(p) &&
       ceil_div(wanted, kThreeQuarters) == ceil_div(wanted, kMmaRows))

@@ -16,7 +16,8 @@ namespace mla::gpu::hopper {
 template <class W, bool kIsListed, bool kSwapAb>
 inline constexpr bool kCanDequantize = kIsListed && !W::kHasRope && !kSwapAb;
 
-// A padded `W` stands for all padded widths, and CacheMaps has the call's own.
+// If the Widths `W` are padded, one producer serves every padded width, and takes the call's own
+// from CacheMaps::half_atoms.
 template <class W, Keys kKeys, bool kSwapAb, bool kDequantizes = false>
 class Producer {
   static constexpr bool kMulticast = kKeys == Keys::kPagedMulticast;

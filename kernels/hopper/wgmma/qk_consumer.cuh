@@ -15,8 +15,8 @@ namespace mla::gpu::hopper {
 template <class T, class W, Keys kKeys>
 class QkConsumer {
   static constexpr bool kTakesMask = kKeys == Keys::kPagedMasked;
-  // The variants with a mask in every tile have the fewest registers to spare, and those for lists
-  // of fp16 keys.
+  // Whether the variant has few registers to spare, because it masks every tile or takes lists of
+  // fp16 keys.
   static constexpr bool kIsTight =
       kTakesMask || kKeys == Keys::kUnited || (has_lists(kKeys) && std::is_same_v<T, Fp16>);
 
